@@ -1,0 +1,134 @@
+"""What a worker and a gateway say to each other: token ids, never text.
+
+One WebSocket carries all of a gateway's requests as MessagePack. Structs travel as maps, so a field with a default can
+be added freely. One that an older worker must not ignore (a grammar, an image) also raises `PROTOCOL_VERSION`.
+"""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from stoker_core.kv_format import KvFormat
+
+PROTOCOL_VERSION = 1
+MAX_MESSAGE_BYTES = 64 * 2**20
+MAX_TOP_LOGPROBS = 20
+
+
+class Role(StrEnum):
+    """A routing label. Every worker can do both jobs."""
+
+    PREFILL = "prefill"
+    DECODE = "decode"
+    MIXED = "mixed"
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How tokens are drawn. A draw depends only on the logits, `seed` and the position, not on the worker."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    seed: int = 0  # a signed 64-bit integer
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """The model's own log-probabilities at one position, before penalties and temperature."""
+
+    chosen: float
+    top: list[tuple[int, float]]  # (token id, log-probability), likeliest first
+
+
+class Ticket(Struct, frozen=True):
+    """Where to pull the KV of a request's first `token_count` tokens, while the holder's lease lasts."""
+
+    host: str
+    port: int
+    lease_id: str
+    token_count: int
+
+
+class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Start or continue a request.
+
+    token_ids  |------ prompt ------|-- output made elsewhere --|
+               0               prompt_length
+    """
+
+    request_id: str
+    token_ids: list[int]
+    prompt_length: int
+    max_tokens: int  # of output in all, including what `token_ids` already holds
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()
+    tenant: str = ""  # requests of different tenants share no cache
+    hand_off: bool = False  # stop after one token and lease the KV to another worker
+    ticket: Ticket | None = None
+
+
+class Release(Struct, frozen=True, tag=True):
+    """Stop a request and drop its lease. Safe to repeat, and for ids that the worker does not know."""
+
+    request_id: str
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    HANDED_OFF = "handed_off"
+
+
+class Output(Struct, omit_defaults=True):
+    """What one step made for one request."""
+
+    request_id: str
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None = None
+    cached_tokens: int = 0  # in the first output: prompt tokens found in this worker's own cache
+    finish: Finish | None = None
+    ticket: Ticket | None = None  # with HANDED_OFF
+
+
+class Outputs(Struct, frozen=True, tag=True):
+    outputs: list[Output]
+
+
+class Refusal(StrEnum):
+    BUSY = "busy"
+    TOO_LONG = "too_long"
+    INVALID = "invalid"
+
+
+class Refused(Struct, frozen=True, tag=True):
+    request_id: str
+    reason: Refusal
+    message: str
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """What a worker serves. It is the first message on a connection, and is sent again when the role changes."""
+
+    protocol_version: int
+    worker_id: str
+    model: str
+    role: Role
+    kv_format: KvFormat
+    vocab_size: int
+    context_tokens: int
+    kv_tokens: int
+    max_running: int
+    step_tokens: int
+
+
+class TextFiles(Struct, frozen=True):
+    """The files that a gateway needs to turn a model's text into tokens and back, by name."""
+
+    files: dict[str, str]
+
+
+ToWorker = Submit | Release
+FromWorker = Offer | Outputs | Refused

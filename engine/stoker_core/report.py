@@ -1,0 +1,57 @@
+"""What a worker tells its node agent. Counts run from the worker's start."""
+
+from msgspec import Struct, field
+
+from stoker_core.protocol import Role
+
+
+class Progress(Struct, frozen=True):
+    """How far a worker that is not serving yet has come. `total_bytes` is 0 when unknown."""
+
+    phase: str  # "starting", "downloading", "verifying" or "loading"
+    done_bytes: int = 0
+    total_bytes: int = 0
+
+
+class TierReport(Struct):
+    used_bytes: int = 0  # held blocks, and those kept for reuse
+    capacity_bytes: int = 0
+    hit_tokens: int = 0
+
+
+class Tiers(Struct):
+    device: TierReport = field(default_factory=TierReport)
+    host: TierReport = field(default_factory=TierReport)
+    disk: TierReport = field(default_factory=TierReport)
+    cluster: TierReport = field(default_factory=TierReport)
+
+
+class KvReport(Struct):
+    total_blocks: int = 0
+    held_blocks: int = 0  # by a request or a lease
+    reusable_blocks: int = 0  # held by nobody, kept for the next request with that prefix
+    leases: int = 0
+    expired_leases: int = 0
+    received_bytes: int = 0
+    sent_bytes: int = 0
+    failed_transfers: int = 0
+    tiers: Tiers = field(default_factory=Tiers)
+
+
+class WorkerReport(Struct):
+    role: Role
+    loading: Progress | None = None  # None once it serves
+    device: str | None = None  # such as "cpu" or "cuda:0"
+    kernels: str | None = None
+    threads: int | None = None
+    transport: str | None = None  # "tcp" or "mooncake"
+    weight_bytes: int = 0
+    running: int = 0
+    queued: int = 0
+    steps: int = 0
+    busy_s: float = 0.0
+    prefilled_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    kv: KvReport = field(default_factory=KvReport)
+    warnings: list[str] = []

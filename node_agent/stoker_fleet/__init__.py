@@ -1,0 +1,1 @@
+"""The whole fleet: its file, its state, and the client that reads and changes it."""

@@ -1,0 +1,105 @@
+"""What a node agent reports. None always means unknown, never zero."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from stoker_core.protocol import Role
+from stoker_core.report import WorkerReport
+from stoker_fleet.traffic import TrafficSample
+
+
+class State(StrEnum):
+    LOADING = "loading"
+    READY = "ready"
+    CORDONED = "cordoned"
+    DRAINING = "draining"
+    STALLED = "stalled"
+    DOWN = "down"
+
+
+class WorkerRates(Struct, frozen=True):
+    """Over the last few seconds."""
+
+    busy_share: float
+    prefill_tokens_per_s: float
+    output_tokens_per_s: float
+    sent_bytes_per_s: float
+    received_bytes_per_s: float
+
+
+class WorkerStatus(Struct, frozen=True):
+    id: str
+    node: str
+    model: str
+    role: Role
+    state: State
+    url: str | None = None
+    pid: int | None = None
+    incarnation: int = 0  # counts the worker's processes, so that an action can name the one it was meant for
+    restarts: int = 0
+    error: str | None = None  # why it is down or stalled
+    memory_bytes: int | None = None  # resident, on the host
+    report: WorkerReport | None = None
+    rates: WorkerRates | None = None
+
+
+class GatewayReport(Struct, frozen=True):
+    active: int = 0  # requests with a worker
+    waiting: int = 0  # requests waiting for one
+    workers: list[str] = []  # those it can route to
+    warnings: list[str] = []
+
+
+class GatewayStatus(Struct, frozen=True):
+    url: str
+    state: State
+    pid: int | None = None
+    started_at: float | None = None  # Unix time
+    error: str | None = None
+    report: GatewayReport | None = None
+
+
+class GpuStatus(Struct, frozen=True):
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    utilisation_percent: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    temperature_c: int | None = None
+    error: str | None = None
+
+
+class HostStatus(Struct, frozen=True):
+    hostname: str  # nodes of a local fleet share one
+    cores: int
+    cpu_percent: float | None  # of all cores
+    memory_used_bytes: int
+    memory_total_bytes: int
+    gpus: list[GpuStatus] = []
+    no_gpu_reason: str | None = None
+
+
+class Event(Struct, frozen=True):
+    """A line of a node's journal: a start, an exit, a role change."""
+
+    id: int  # rises within a node
+    at: float  # Unix time
+    subject: str
+    text: str
+
+
+class NodeStatus(Struct, frozen=True):
+    """A snapshot. On the live stream, later messages have the same shape but only the list items that are new."""
+
+    id: str
+    pid: int
+    at: float  # Unix time on the node
+    host: HostStatus
+    gateway: GatewayStatus | None
+    workers: list[WorkerStatus]
+    traffic: list[TrafficSample]  # oldest first
+    events: list[Event]  # oldest first

@@ -1,0 +1,40 @@
+"""What clients experienced, second by second, as the gateways measured it."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+
+from stoker_fleet.histogram import Histogram
+
+HISTORY_S = 300
+
+
+class TrafficSample(Struct, omit_defaults=True):
+    """One gateway's traffic in one second. A second in which nothing happened has no sample."""
+
+    second: int  # Unix time
+    completed: int = 0
+    rejected: int = 0  # for lack of capacity: 429 and 503
+    failed: int = 0  # the fleet's fault, not the client's
+    cancelled: int = 0
+    prompt_tokens: int = 0  # counted at a request's first token, as are `cached_tokens`
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    ttft: Histogram = field(default_factory=Histogram)
+    inter_token: Histogram = field(default_factory=Histogram)
+
+    @classmethod
+    def merged(cls, samples: Sequence["TrafficSample"]) -> "TrafficSample":
+        """The sum over any seconds and gateways."""
+        return cls(
+            second=max((sample.second for sample in samples), default=0),
+            completed=sum(sample.completed for sample in samples),
+            rejected=sum(sample.rejected for sample in samples),
+            failed=sum(sample.failed for sample in samples),
+            cancelled=sum(sample.cancelled for sample in samples),
+            prompt_tokens=sum(sample.prompt_tokens for sample in samples),
+            cached_tokens=sum(sample.cached_tokens for sample in samples),
+            output_tokens=sum(sample.output_tokens for sample in samples),
+            ttft=Histogram.merged(sample.ttft for sample in samples),
+            inter_token=Histogram.merged(sample.inter_token for sample in samples),
+        )

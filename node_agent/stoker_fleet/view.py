@@ -1,0 +1,75 @@
+"""The fleet as one client sees it, and the interface through which the console sees and changes it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import Struct
+
+from stoker_core.protocol import Role
+from stoker_fleet.state import Event, GatewayStatus, NodeStatus, State, WorkerStatus
+from stoker_fleet.traffic import TrafficSample
+
+STALE_AFTER_S = 3.0
+
+
+class Targets(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The fleet's p90 latency goals, if it has any."""
+
+    ttft_ms: float | None = None
+    inter_token_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class NodeView:
+    id: str
+    url: str
+    status: NodeStatus | None  # the last one heard
+    age_s: float | None  # of `status`
+    error: str | None  # why its agent cannot be reached; None while connected, and before the first attempt ends
+    workers: tuple[WorkerStatus, ...]  # from `status`; before one arrives, the fleet file's, as down
+
+    @property
+    def stale(self) -> bool:
+        return self.error is not None or self.age_s is None or self.age_s > STALE_AFTER_S
+
+
+@dataclass(frozen=True)
+class FleetView:
+    name: str
+    at: float  # Unix time
+    targets: Targets
+    nodes: tuple[NodeView, ...]
+
+    @property
+    def workers(self) -> list[WorkerStatus]:
+        return [worker for node in self.nodes for worker in node.workers]
+
+    @property
+    def gateways(self) -> list[GatewayStatus]:
+        return [status.gateway for status in self._statuses if status.gateway]
+
+    @property
+    def traffic(self) -> list[TrafficSample]:
+        """Every gateway's samples of the last `HISTORY_S`, in no order."""
+        return [sample for status in self._statuses for sample in status.traffic]
+
+    @property
+    def events(self) -> list[Event]:
+        """Oldest first."""
+        return sorted((event for status in self._statuses for event in status.events), key=lambda event: event.at)
+
+    @property
+    def _statuses(self) -> list[NodeStatus]:
+        return [node.status for node in self.nodes if node.status]
+
+    def pool(self, model: str, role: Role) -> list[WorkerStatus]:
+        """The serving workers of one role."""
+        return [w for w in self.workers if w.model == model and w.role is role and w.state is State.READY]
+
+
+class FleetSource(Protocol):
+    def view(self) -> FleetView:
+        """The latest state. Never waits for the network."""
+
+    async def set_role(self, worker: WorkerStatus, role: Role) -> None:
+        """Raises `StokerError` if refused, or if the worker has restarted since `worker` was read."""

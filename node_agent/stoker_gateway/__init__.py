@@ -1,0 +1,1 @@
+"""The request path: client APIs, text, routing and hand-off."""

@@ -1,0 +1,87 @@
+"""The seam between the client APIs and whatever generates: requests and text, with no workers in sight."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from stoker_core.protocol import Sampling
+
+
+class RequestError(Exception):
+    """Why a request cannot be served, in a form that each API renders in its own error shape."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after_s: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.code = code
+        self.param = param
+        self.retry_after_s = retry_after_s
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, object]]  # as a chat template takes them, with `content` as one string
+    template_variables: dict[str, object] = field(default_factory=dict)
+
+
+Prompt = Chat | str | list[int]
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    id: str
+    model: str
+    prompt: Prompt
+    sampling: Sampling
+    max_tokens: int | None  # None: as many as fit
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    session: str | None = None  # requests that share one prefer the same workers
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token: bytes  # may be part of a character
+    logprob: float
+    top: tuple[tuple[bytes, float], ...]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Worker ids. They are the same when one worker does both jobs."""
+
+    prefill: str
+    decode: str
+
+
+@dataclass(frozen=True)
+class Delta:
+    text: str  # may be empty, while a character or a possible stop string is incomplete
+    usage: Usage  # so far
+    placement: Placement
+    logprobs: tuple[TokenLogprob, ...] = ()
+    finish_reason: Literal["stop", "length"] | None = None  # on the last delta, and only there
+
+
+class Backend(Protocol):
+    def models(self) -> list[str]:
+        """The names that clients may ask for."""
+
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        """Yield at least one delta, or raise `RequestError`. Closing the generator stops the work at once."""
