@@ -1,0 +1,77 @@
+"""Figures and untrusted text as the console and the command line print them. Unknown is always "n/a"."""
+
+import math
+import re
+import unicodedata
+
+UNKNOWN = "n/a"
+
+_ESCAPE_SEQUENCE = re.compile(
+    r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]"  # colours and cursor movement
+    r"|(?:\x1b[\]PX^_]|[\x90\x98\x9d-\x9f])[^\x07\x1b\x80-\x9f]*(?:\x07|\x1b\\|\x9c)"  # titles, links, the clipboard
+    r"|\x1b[ -/]*[0-~]"
+)
+_LINE_BREAKS = re.compile(r"[\t\n\v\f\r\x85\u2028\u2029]+")
+_UNPRINTABLE_CATEGORIES = {"Cc", "Cf", "Cs"}  # controls, invisible formatting such as bidi overrides, lone surrogates
+
+
+def plain(text: str) -> str:
+    """One line that cannot restyle, reorder or move anything in a terminal. Markup is kept: never parse the result."""
+    if text.isprintable():
+        return text
+    line = _LINE_BREAKS.sub(" ", _ESCAPE_SEQUENCE.sub("", text))
+    return "".join(char for char in line if unicodedata.category(char) not in _UNPRINTABLE_CATEGORIES).strip()
+
+
+def size(n_bytes: int | None) -> str:
+    """Such as "512 B", "1.5 MiB" or "80 GiB"."""
+    if n_bytes is None:
+        return UNKNOWN
+    if abs(n_bytes) < 1000:
+        return f"{n_bytes} B"
+    return _scaled(n_bytes / 1024, 1024, (" KiB", " MiB", " GiB", " TiB", " PiB"))
+
+
+def duration(seconds: float | None) -> str:
+    """Such as "4.2 ms", "480 ms", "1.3 s", "45 s", "12 min", "3.5 h" or "2 d"."""
+    if seconds is None or not math.isfinite(seconds):
+        return UNKNOWN
+    if seconds <= 0:  # an age is negative when two hosts' clocks differ
+        return "0 s"
+    if seconds < 0.9995:
+        return f"{_digits(seconds * 1000)} ms"
+    if seconds < 99.5:
+        return f"{_digits(seconds)} s"
+    if seconds < 99.5 * 60:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 48 * 3600:
+        return f"{_digits(seconds / 3600)} h"
+    return f"{_digits(seconds / 86400)} d"
+
+
+def count(n: float | None) -> str:
+    """Such as "0.4", "62", "1.2k" or "35M": at most four characters."""
+    if n is None or not math.isfinite(n):
+        return UNKNOWN
+    if 0 < n < 0.05:
+        return "<0.1"
+    return _scaled(n, 1000, ("", "k", "M", "G", "T"))
+
+
+def percent(share: float | None) -> str:
+    """A share of 1 in whole percent."""
+    if share is None or not math.isfinite(share):
+        return UNKNOWN
+    return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
+
+
+def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
+    for unit in units[:-1]:
+        if abs(value) < 999.5:
+            return _digits(value) + unit
+        value /= step
+    return _digits(value) + units[-1]
+
+
+def _digits(value: float) -> str:
+    return f"{value:.1f}".removesuffix(".0") if abs(value) < 9.95 else f"{value:.0f}"
