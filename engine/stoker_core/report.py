@@ -1,5 +1,7 @@
 """What a worker tells its node agent. Counts run from the worker's start."""
 
+from collections.abc import Callable
+
 from msgspec import Struct, field
 
 from stoker_core.protocol import Role
@@ -11,6 +13,9 @@ class Progress(Struct, frozen=True):
     phase: str  # "starting", "downloading", "verifying" or "loading"
     done_bytes: int = 0
     total_bytes: int = 0
+
+
+OnProgress = Callable[[Progress], None]
 
 
 class TierReport(Struct):

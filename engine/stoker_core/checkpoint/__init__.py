@@ -1,0 +1,1 @@
+"""Finds, checks and identifies a model's files without loading them."""

@@ -1,0 +1,82 @@
+"""Fetches a model from the Hugging Face hub into its usual cache."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from stoker_core.checkpoint.config import read_config
+from stoker_core.checkpoint.tensors import INDEX_FILE, shard_names
+from stoker_core.errors import StokerError
+from stoker_core.report import OnProgress, Progress
+
+TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_PARALLEL_SHARDS = 4
+
+
+def hub_folder(repo_id: str, on_progress: OnProgress) -> Path:
+    """A complete cached copy is used without asking the hub, so that a restart needs no network."""
+    from huggingface_hub import errors, try_to_load_from_cache  # slow to import, and a folder does not need it
+
+    try:
+        config = try_to_load_from_cache(repo_id, "config.json")
+        if isinstance(config, str) and _is_complete(Path(config).parent):
+            return Path(config).parent
+        return _download(repo_id, on_progress)
+    except StokerError:
+        raise
+    except errors.HFValidationError as error:
+        raise StokerError(f"{repo_id!r} is neither a folder nor a Hugging Face id") from error
+    except errors.GatedRepoError as error:
+        raise StokerError(f"{repo_id} is gated: accept its licence on Hugging Face and set HF_TOKEN") from error
+    except Exception as error:  # the client lets the errors of several HTTP libraries through
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise StokerError(f"{repo_id} is not a folder, and fetching it from Hugging Face failed: {reason}") from error
+
+
+def _is_complete(folder: Path) -> bool:
+    return all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *shard_names(folder)))
+
+
+def _download(repo_id: str, on_progress: OnProgress) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from tqdm import tqdm
+
+    bars: list[Any] = []
+
+    class Bar(tqdm):  # type: ignore[misc]
+        """The hub client reports only to progress bars; this one draws nothing and sums the bytes."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: object, **__: object) -> None:
+            pass
+
+    class ShardBar(Bar):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options)
+            bars.append(self)
+
+        def update(self, n: float = 1) -> None:
+            super().update(n)
+            on_progress(Progress("downloading", sum(int(bar.n) for bar in bars), sum(bar.total or 0 for bar in bars)))
+
+    on_progress(Progress("downloading"))
+    folder = Path(snapshot_download(repo_id, allow_patterns=[*TEXT_FILES, INDEX_FILE], tqdm_class=Bar))
+    read_config(folder / "config.json")  # refuse what cannot run before fetching its weights
+
+    def fetch(name: str) -> None:
+        hf_hub_download(repo_id, name, revision=folder.name, tqdm_class=ShardBar)
+
+    with ThreadPoolExecutor(_PARALLEL_SHARDS) as pool:
+        list(pool.map(fetch, shard_names(folder)))
+    return folder

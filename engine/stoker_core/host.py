@@ -1,0 +1,33 @@
+"""The cores and memory that this process may really use, inside a container too."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """Physical cores: a second thread on one adds nothing to a matrix product."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    with suppress(OSError, ValueError):  # no limit reads "max"
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def available_memory_bytes() -> int:
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        available = min(available, int((_CGROUP / "memory.max").read_text()))
+    return available
+
+
+def even_share(total: int, parts: int, index: int) -> int:
+    """Part `index` of `total` divided as evenly as whole numbers allow."""
+    return total // parts + (index < total % parts)

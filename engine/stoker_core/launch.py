@@ -1,0 +1,110 @@
+"""The contract between a node agent and the processes it starts."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from stoker_core.auth import TOKEN_VARIABLE
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Role
+
+log = logging.getLogger(__name__)
+
+LISTENER_FD_VARIABLE = "STOKER_LISTENER_FD"  # the agent binds the port, so the address is known before the start
+FAILURE_FILE_VARIABLE = "STOKER_FAILURE_FILE"  # where a process leaves the one line that says why it gave up
+
+TransportChoice = Literal["auto", "mooncake", "tcp"]
+KernelChoice = Literal["auto", "reference", "cpu", "triton"]
+KvDtype = Literal["float32", "float16", "bfloat16"]
+
+
+class WorkerSpec(Struct, frozen=True):
+    """A worker's one command-line argument, as JSON."""
+
+    id: str
+    model: str
+    source: str
+    role: Role
+    host: str
+    transport: TransportChoice = "auto"
+    device: str = "auto"  # "cpu", "cuda:N", or "auto" for a GPU when there is one
+    peer_index: int = 0  # its place among the `peer_count` workers of this host that name the same device
+    peer_count: int = 1
+    peer_dir: str | None = None  # a folder that they share, to agree on GPU memory
+    threads: int = 1
+    kv_device_bytes: int | None = None
+    kv_dtype: KvDtype | None = None
+    block_size: int = 16
+    kernels: KernelChoice = "auto"
+
+
+Spec = TypeVar("Spec", bound=Struct)
+
+
+def configure_logging() -> None:
+    logging.Formatter.converter = time.gmtime
+    logging.basicConfig(format="%(asctime)sZ %(levelname)s %(name)s: %(message)s", level=logging.WARNING)
+    for package in ("stoker_agent", "stoker_core", "stoker_engine", "stoker_fleet", "stoker_gateway"):
+        logging.getLogger(package).setLevel(logging.INFO)
+
+
+def run_child(spec_type: type[Spec], serve: Callable[[Spec, socket.socket, str], Coroutine[Any, Any, None]]) -> None:
+    """The whole life of a supervised process: call `serve(spec, listener, token)` until SIGTERM, then exit."""
+    configure_logging()
+    spec = msgspec.json.decode(sys.argv[1], type=spec_type)
+    listener = socket.socket(fileno=int(os.environ.pop(LISTENER_FD_VARIABLE)))
+    listener.set_inheritable(False)
+    token = os.environ.pop(TOKEN_VARIABLE)
+
+    async def main() -> None:
+        serving = asyncio.create_task(serve(spec, listener, token))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
+        status = 0
+        try:
+            with suppress(asyncio.CancelledError):
+                await serving
+        except Exception as error:
+            status = 1
+            _record_failure(error)
+        logging.shutdown()
+        os._exit(status)  # a thread may be deep in a download, a step or a transfer, and cannot be joined
+
+    asyncio.run(main())
+
+
+def _record_failure(error: BaseException) -> None:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    expected = isinstance(error, StokerError)
+    reason = str(error) if expected else f"{type(error).__name__}: {error}"
+    log.error("%s", reason, exc_info=None if expected else error)
+    with suppress(OSError):
+        Path(os.environ[FAILURE_FILE_VARIABLE]).write_text(reason, errors="replace")
+
+
+@asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket, grace_s: float = 0.5) -> AsyncIterator[None]:
+    """A handler is cancelled when its client leaves; on the way out, the rest get `grace_s` to finish."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_s)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=1024).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")

@@ -1,0 +1,36 @@
+"""How a worker's share of a device is divided between weights, activations and KV."""
+
+from stoker_core.checkpoint.config import ModelConfig
+from stoker_core.errors import StokerError
+from stoker_core.kv_format import KvFormat
+from stoker_core.scheduling.limits import Limits
+
+GPU_USABLE_SHARE = 0.92  # the rest covers fragmentation and the libraries' own workspaces
+HOST_KV_SHARE = 0.25  # of available RAM, for all of a host's workers: it has other things to run
+_SAMPLER_BYTES_PER_LOGIT = 48  # float32 copies, a sort with its int64 indices, and the noise
+
+
+def activation_bytes(config: ModelConfig, limits: Limits, element_bytes: int) -> int:
+    """A bound on one step's temporaries. It follows the step budget, not the context."""
+    qkv_size = (config.heads + 2 * config.kv_heads) * config.head_dim
+    per_token = 4 * config.hidden_size + 3 * config.mlp_size + 3 * qkv_size
+    forward = max(limits.step_tokens.values()) * per_token * element_bytes
+    return forward + limits.max_running * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
+
+
+def kv_blocks(kv_format: KvFormat, room_bytes: int, requested_bytes: int | None, wanted_tokens: int) -> int:
+    """The pool's size: what was requested, else all the room, up to what `wanted_tokens` need."""
+    block_bytes = kv_format.block_bytes
+    if requested_bytes is not None and requested_bytes > room_bytes:
+        raise StokerError(f"a KV pool of {_mib(requested_bytes)} does not fit: {_mib(room_bytes)} is left for it")
+    if requested_bytes is not None and requested_bytes < block_bytes:
+        raise StokerError(f"a KV pool of {requested_bytes:,} bytes is too small: one block takes {block_bytes:,}")
+    if requested_bytes is not None:
+        return requested_bytes // block_bytes
+    if room_bytes < block_bytes:
+        raise StokerError(f"the model does not fit: this worker's share of memory is {_mib(-room_bytes)} short")
+    return min(room_bytes // block_bytes, kv_format.blocks_for(wanted_tokens))
+
+
+def _mib(size_bytes: int) -> str:
+    return f"{max(size_bytes, 0) / 2**20:,.0f} MiB"

@@ -1,0 +1,65 @@
+"""Blocks kept for another worker to pull."""
+
+from dataclasses import dataclass
+
+from stoker_core.scheduling.cache import Pin
+
+LEASE_S = 30.0
+
+
+class LeaseError(Exception):
+    """The blocks asked for are not on offer."""
+
+
+@dataclass(frozen=True)
+class _Lease:
+    pin: Pin
+    fingerprint: bytes
+    expires_at_s: float
+
+
+class Leases:
+    """Release and expiry may come in any order, and more than once; the blocks go back exactly once."""
+
+    def __init__(self) -> None:
+        self._leases: dict[str, _Lease] = {}  # all last equally long, so the oldest expires first
+        self.expired = 0
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def __contains__(self, lease_id: str) -> bool:
+        return lease_id in self._leases
+
+    @property
+    def next_expiry_s(self) -> float | None:
+        return next((lease.expires_at_s for lease in self._leases.values()), None)
+
+    def grant(self, lease_id: str, pin: Pin, fingerprint: bytes, now_s: float) -> None:
+        self._leases[lease_id] = _Lease(pin, fingerprint, now_s + LEASE_S)
+
+    def pin(self, lease_id: str, fingerprint: bytes, first_block: int, block_count: int) -> Pin:
+        """Hold some of a lease's blocks while they are read, even if the lease ends meanwhile."""
+        lease = self._leases.get(lease_id)
+        if lease is None:
+            raise LeaseError("the lease has expired or was released")
+        if lease.fingerprint != fingerprint:
+            raise LeaseError("the lease is for other tokens, weights or another KV format")
+        if first_block < 0 or block_count < 1 or first_block + block_count > len(lease.pin.blocks[0]):
+            raise LeaseError("the lease does not cover those blocks")
+        return lease.pin.part(first_block, block_count)
+
+    def release(self, lease_id: str) -> None:
+        if lease := self._leases.pop(lease_id, None):
+            lease.pin.release()
+
+    def expire(self, now_s: float) -> list[str]:
+        expired = []
+        for lease_id, lease in self._leases.items():
+            if lease.expires_at_s > now_s:
+                break
+            expired.append(lease_id)
+        for lease_id in expired:
+            self.release(lease_id)
+        self.expired += len(expired)
+        return expired

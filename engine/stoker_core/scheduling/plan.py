@@ -1,0 +1,38 @@
+"""What the scheduler asks of the model in one step, and what comes back. Plain data, so that it can cross ranks."""
+
+from msgspec import Struct
+
+from stoker_core.protocol import Logprobs, Sampling
+from stoker_core.scheduling.cache import Blocks
+
+
+class Joined(Struct):
+    """A request takes over a slot. Sent once; later plans carry only what changed."""
+
+    slot: int
+    sampling: Sampling
+    token_ids: list[int]
+    prompt_length: int
+
+
+class Work(Struct):
+    """Compute `token_ids`, which stand at positions `start` and on."""
+
+    slot: int
+    start: int
+    token_ids: list[int]
+    new_blocks: Blocks | None  # to append to the slot's block table
+    samples: bool  # False in the middle of a prompt
+
+
+class Plan(Struct):
+    joined: list[Joined]
+    work: list[Work]
+
+
+class Sampled(Struct):
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None = None
+
+
+StepResult = dict[int, Sampled]  # by slot

@@ -1,0 +1,169 @@
+"""Decides what each step computes. It counts tokens, not phases: a prompt chunk and a decode are the same thing."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stoker_core.protocol import Output, Submit
+from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.fetch import Fetch
+from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
+from stoker_core.scheduling.sequence import Sequence
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    prefilled_tokens: int = 0
+    generated_tokens: int = 0
+    hit_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """First come, first served; when blocks run out, the newest request gives way to older ones.
+
+    Several plans may be in flight. `update` must see them in order, and a sequence's blocks and slot are freed only
+    when no plan uses them.
+    """
+
+    def __init__(self, cache: KvCache, max_running: int, on_finish: Callable[[Sequence, Output], None]) -> None:
+        """`on_finish` sees a sequence's last output while its blocks are still held."""
+        self._cache = cache
+        self._on_finish = on_finish
+        self._waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self._running: dict[str, Sequence] = {}  # oldest first
+        self._in_slot: dict[int, Sequence] = {}
+        self._free_slots = list(reversed(range(max_running)))
+        self._new_fetches: list[Fetch] = []
+        self.counters = Counters()
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._running or request_id in self._waiting
+
+    def add(self, request: Submit) -> None:
+        self._waiting[request.request_id] = Sequence(request, self._cache)
+
+    def abort(self, request_id: str) -> None:
+        self._waiting.pop(request_id, None)
+        if sequence := self._running.get(request_id):
+            self._end(sequence)
+
+    def take_fetches(self) -> list[Fetch]:
+        """The fetches that `schedule` has opened. Their sequences wait until the caller ends them."""
+        fetches, self._new_fetches = self._new_fetches, []
+        return fetches
+
+    def schedule(self, token_budget: int) -> Plan | None:
+        plan = Plan([], [])
+        starved = False
+        # Streams go before prompts, so that a long prompt slows them by one chunk at most.
+        for sequence in list(self._running.values()):
+            if sequence.pending == 1 and token_budget and not sequence.fetching and sequence.id in self._running:
+                if self._make_room(sequence):
+                    token_budget -= self._plan_tokens(plan, sequence, token_budget)
+                else:
+                    starved = True
+        for sequence in self._running.values():
+            if sequence.pending > 1 and token_budget and not sequence.fetching:
+                token_budget -= self._plan_tokens(plan, sequence, token_budget)
+        while self._waiting and self._free_slots and not starved:
+            sequence = next(iter(self._waiting.values()))
+            if not (token_budget or sequence.ticket) or not self._admit(sequence):
+                break
+            if token_budget and not sequence.fetching:
+                token_budget -= self._plan_tokens(plan, sequence, token_budget)
+        return plan if plan.work else None
+
+    def update(self, plan: Plan, result: StepResult) -> list[Output]:
+        self.counters.steps += 1
+        outputs = []
+        for work in plan.work:
+            sequence = self._in_slot[work.slot]
+            sequence.plans_in_flight -= 1
+            end = work.start + len(work.token_ids)
+            self.counters.prefilled_tokens += max(0, min(end, sequence.request.prompt_length) - work.start)
+            sequence.table.publish(sequence.token_ids, end)
+            if sequence.ended:
+                self._vacate_if_unused(sequence)
+            elif sampled := result.get(work.slot):
+                output = sequence.accept(sampled)
+                self.counters.generated_tokens += len(output.token_ids)
+                outputs.append(output)
+                if output.finish:
+                    self._on_finish(sequence, output)
+                    self._end(sequence)
+        return outputs
+
+    def _admit(self, sequence: Sequence) -> bool:
+        # A spare block for each running sequence keeps a newcomer from being preempted as soon as it has started.
+        cached = sequence.table.claim(sequence.token_ids, spare_blocks=len(self._running))
+        if cached is None:
+            return False
+        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        sequence.slot = self._free_slots.pop()
+        self._in_slot[sequence.slot] = sequence
+        sequence.computed = cached
+        sequence.blocks_sent = 0
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(cached, sequence.request.prompt_length)
+            self.counters.hit_tokens += sequence.cached_tokens
+        ticket, sequence.ticket = sequence.ticket, None
+        if ticket and ticket.token_count > cached:
+            self._new_fetches.append(Fetch(sequence, ticket, self._cache.format))
+        return True
+
+    def _plan_tokens(self, plan: Plan, sequence: Sequence, token_budget: int) -> int:
+        request, table = sequence.request, sequence.table
+        if not sequence.blocks_sent:
+            plan.joined.append(Joined(sequence.slot, request.sampling, list(sequence.token_ids), request.prompt_length))
+        new_blocks = None
+        if len(table) > sequence.blocks_sent:
+            new_blocks = [blocks[sequence.blocks_sent :] for blocks in table.blocks]
+            sequence.blocks_sent = len(table)
+        start, count = sequence.computed, min(sequence.pending, token_budget)
+        sequence.computed += count
+        sequence.plans_in_flight += 1
+        token_ids = sequence.token_ids[start : start + count]
+        plan.work.append(Work(sequence.slot, start, token_ids, new_blocks, samples=not sequence.pending))
+        return count
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """With no younger sequence to preempt, it sits this step out and keeps what it has."""
+        while not sequence.table.grow(len(sequence.token_ids)):
+            victim = self._youngest_idle_after(sequence)
+            if victim is None:
+                return False
+            del self._running[victim.id]
+            self._vacate_if_unused(victim)
+            self._waiting[victim.id] = victim
+            self._waiting.move_to_end(victim.id, last=False)
+            self.counters.preemptions += 1
+        return True
+
+    def _youngest_idle_after(self, sequence: Sequence) -> Sequence | None:
+        for other in reversed(self._running.values()):
+            if other is sequence:
+                break
+            if not other.plans_in_flight and not other.fetching:
+                return other
+        return None
+
+    def _end(self, sequence: Sequence) -> None:
+        sequence.ended = True
+        del self._running[sequence.id]
+        self._vacate_if_unused(sequence)
+
+    def _vacate_if_unused(self, sequence: Sequence) -> None:
+        if not sequence.plans_in_flight:
+            sequence.table.release()
+            del self._in_slot[sequence.slot]
+            self._free_slots.append(sequence.slot)

@@ -1,0 +1,55 @@
+"""A request as the scheduler tracks it."""
+
+from stoker_core.protocol import Finish, Output, Submit, Ticket
+from stoker_core.scheduling.cache import BlockTable, KvCache
+from stoker_core.scheduling.plan import Sampled
+
+
+class Sequence:
+    """
+    token_ids  |---- KV written, or in a plan ----|---- pending ----|
+               0                               computed        len(token_ids)
+    """
+
+    def __init__(self, request: Submit, cache: KvCache) -> None:
+        self.request = request
+        self.token_ids = list(request.token_ids)
+        self.table = BlockTable(cache, request.tenant)
+        self.ticket: Ticket | None = request.ticket  # until it has been tried
+        self.computed = 0
+        self.cached_tokens: int | None = None  # as found when first admitted
+        self.slot = -1
+        self.blocks_sent = 0  # to the runner; 0 until it has joined
+        self.plans_in_flight = 0
+        self.fetching = False
+        self.ended = False
+
+    @property
+    def id(self) -> str:
+        return self.request.request_id
+
+    @property
+    def pending(self) -> int:
+        return len(self.token_ids) - self.computed
+
+    def accept(self, sampled: Sampled) -> Output:
+        """Append the sampled tokens, up to the one that ends the request."""
+        first = len(self.token_ids) == len(self.request.token_ids)
+        output = Output(self.id, [], cached_tokens=(self.cached_tokens or 0) if first else 0)
+        for token_id in sampled.token_ids:
+            self.token_ids.append(token_id)
+            output.token_ids.append(token_id)
+            output.finish = self._finish_after(token_id)
+            if output.finish:
+                break
+        if sampled.logprobs:
+            output.logprobs = sampled.logprobs[: len(output.token_ids)]
+        return output
+
+    def _finish_after(self, token_id: int) -> Finish | None:
+        request = self.request
+        if token_id in request.stop_token_ids:
+            return Finish.STOP
+        if len(self.token_ids) - request.prompt_length >= request.max_tokens:
+            return Finish.LENGTH
+        return Finish.HANDED_OFF if request.hand_off else None

@@ -1,0 +1,19 @@
+"""What a worker needs from its model: real weights in the engine, a stand-in under the simulator."""
+
+from typing import Protocol
+
+from stoker_core.scheduling.cache import Blocks
+from stoker_core.scheduling.plan import Plan, StepResult
+
+
+class Executor(Protocol):
+    """Copies run beside steps. Even when cancelled, a copy returns only once it has stopped touching memory.
+
+    Off the device, a run of blocks is laid out block by block, and within a block group by group.
+    """
+
+    async def execute(self, plan: Plan) -> StepResult: ...
+
+    async def read_blocks(self, blocks: Blocks, into: memoryview) -> None: ...
+
+    async def write_blocks(self, blocks: Blocks, data: memoryview) -> None: ...

@@ -1,0 +1,218 @@
+"""A serving worker: takes requests from gateways, runs steps, and hands KV on."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from stoker_core.kv_format import KvFormat
+from stoker_core.protocol import (
+    PROTOCOL_VERSION,
+    Finish,
+    FromWorker,
+    Offer,
+    Output,
+    Outputs,
+    Refusal,
+    Refused,
+    Release,
+    Role,
+    Submit,
+    Ticket,
+    ToWorker,
+)
+from stoker_core.report import KvReport, TierReport, Tiers, WorkerReport
+from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.fetch import Fetch
+from stoker_core.scheduling.hashing import fingerprint
+from stoker_core.scheduling.leases import Leases
+from stoker_core.scheduling.limits import Limits
+from stoker_core.scheduling.scheduler import Scheduler
+from stoker_core.scheduling.sequence import Sequence
+from stoker_core.serving.executor import Executor
+from stoker_core.serving.transfer import CHUNK_BYTES, BlockMover, KvSource, TransferError, staging_bytes
+
+log = logging.getLogger(__name__)
+
+Client = Callable[[FromWorker], None]  # sends to one gateway, without waiting
+
+
+@dataclass(frozen=True)
+class ServiceConfig:
+    worker_id: str
+    model: str
+    kv_format: KvFormat
+    kv_blocks: int
+    limits: Limits
+    kv_address: tuple[str, int]  # where peers pull from
+    chunk_bytes: int = CHUNK_BYTES
+
+
+class WorkerService:
+    """All state is touched on the event loop only; the executor does its work elsewhere."""
+
+    def __init__(self, config: ServiceConfig, role: Role, executor: Executor, source: KvSource) -> None:
+        self._config = config
+        self._role = role
+        self._executor = executor
+        self._source = source
+        self._cache = KvCache(config.kv_format, config.kv_blocks)
+        self._scheduler = Scheduler(self._cache, config.limits.max_running, self._on_finish)
+        self._leases = Leases()
+        self._wake = asyncio.Event()
+        block_bytes = config.kv_format.block_bytes
+        chunk_blocks = staging_bytes(config.kv_format, config.chunk_bytes) // block_bytes
+        self.mover = BlockMover(executor, self._leases, block_bytes, chunk_blocks, self._wake.set)
+        self._clients: set[Client] = set()
+        self._owners: dict[str, Client] = {}  # of each request and lease
+        self._fetches: dict[str, asyncio.Task[None]] = {}
+        self._now_s = asyncio.get_running_loop().time
+        self._busy_s = 0.0
+        self._step_started_s: float | None = None
+        self._failed_transfers = 0
+
+    def connect(self, client: Client) -> None:
+        self._clients.add(client)
+        client(self._offer())
+
+    def disconnect(self, client: Client) -> None:
+        """Nobody is left to read a lost gateway's answers, or to release its leases."""
+        self._clients.discard(client)
+        for request_id in [request_id for request_id, owner in self._owners.items() if owner == client]:
+            self._release(request_id, "its gateway disconnected")
+
+    def receive(self, client: Client, message: ToWorker) -> None:
+        if isinstance(message, Release):
+            if self._owners.get(message.request_id) == client:
+                self._release(message.request_id, "the gateway released it")
+        elif refusal := self._check(message):
+            log.warning("refused %s: %s", message.request_id, refusal.message)
+            client(refusal)
+        else:
+            self._owners[message.request_id] = client
+            self._scheduler.add(message)
+            self._wake.set()
+
+    def set_role(self, role: Role) -> None:
+        if role is not self._role:
+            log.info("role changed from %s to %s", self._role, role)
+            self._role = role
+            for client in self._clients:
+                client(self._offer())
+
+    async def run(self) -> None:
+        """Step until cancelled. A failed step ends the worker, since its device may be in any state."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._wake.clear()
+                for lease_id in self._leases.expire(self._now_s()):
+                    log.warning("the lease of %s expired", lease_id)
+                    del self._owners[lease_id]
+                plan = self._scheduler.schedule(self._config.limits.step_tokens[self._role])
+                for fetch in self._scheduler.take_fetches():
+                    task = self._fetches[fetch.request_id] = tasks.create_task(self._fetch(fetch))
+                    task.add_done_callback(partial(self._end_fetch, fetch))
+                if plan is None:
+                    await self._sleep_until_needed()
+                    continue
+                self._step_started_s = self._now_s()
+                result = await self._executor.execute(plan)
+                self._busy_s += self._now_s() - self._step_started_s
+                self._step_started_s = None
+                self._deliver(self._scheduler.update(plan, result))
+
+    def report(self) -> WorkerReport:
+        cache, counters = self._cache, self._scheduler.counters
+        block_bytes = cache.format.block_bytes
+        used_bytes = (cache.held_blocks + cache.reusable_blocks) * block_bytes
+        current_step_s = 0.0 if self._step_started_s is None else self._now_s() - self._step_started_s
+        return WorkerReport(
+            role=self._role,
+            running=self._scheduler.running,
+            queued=self._scheduler.queued,
+            steps=counters.steps,
+            busy_s=self._busy_s + current_step_s,
+            prefilled_tokens=counters.prefilled_tokens,
+            generated_tokens=counters.generated_tokens,
+            preemptions=counters.preemptions,
+            kv=KvReport(
+                total_blocks=cache.block_count,
+                held_blocks=cache.held_blocks,
+                reusable_blocks=cache.reusable_blocks,
+                leases=len(self._leases),
+                expired_leases=self._leases.expired,
+                received_bytes=self.mover.received_bytes,
+                sent_bytes=self.mover.sent_bytes,
+                failed_transfers=self._failed_transfers,
+                tiers=Tiers(device=TierReport(used_bytes, cache.block_count * block_bytes, counters.hit_tokens)),
+            ),
+        )
+
+    def _offer(self) -> Offer:
+        config, limits = self._config, self._config.limits
+        return Offer(
+            protocol_version=PROTOCOL_VERSION,
+            worker_id=config.worker_id,
+            model=config.model,
+            role=self._role,
+            kv_format=config.kv_format,
+            vocab_size=limits.vocab_size,
+            context_tokens=limits.context_tokens,
+            kv_tokens=self._cache.capacity_tokens,
+            max_running=limits.max_running,
+            step_tokens=limits.step_tokens[self._role],
+        )
+
+    def _check(self, request: Submit) -> Refused | None:
+        if request.request_id in self._owners or request.request_id in self._fetches:
+            return Refused(request.request_id, Refusal.INVALID, "that request id is in use")
+        return self._config.limits.check(request, self._cache.capacity_tokens, self._scheduler.queued)
+
+    def _release(self, request_id: str, reason: str) -> None:
+        if request_id in self._scheduler:
+            log.info("stopped %s: %s", request_id, reason)
+        del self._owners[request_id]
+        self._scheduler.abort(request_id)
+        self._leases.release(request_id)
+        if fetch := self._fetches.get(request_id):
+            fetch.cancel()
+        self._wake.set()
+
+    def _on_finish(self, sequence: Sequence, output: Output) -> None:
+        if output.finish is Finish.HANDED_OFF:
+            kv_format, token_count = self._cache.format, len(sequence.token_ids) - 1
+            pin = sequence.table.pin(0, kv_format.blocks_for(token_count))
+            content = fingerprint(kv_format, sequence.request.tenant, sequence.token_ids[:token_count])
+            self._leases.grant(sequence.id, pin, content, self._now_s())
+            output.ticket = Ticket(*self._config.kv_address, sequence.id, token_count)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        batches: dict[Client, list[Output]] = defaultdict(list)
+        for output in outputs:
+            batches[self._owners[output.request_id]].append(output)
+            if output.finish and not output.ticket:
+                del self._owners[output.request_id]
+        for client, batch in batches.items():
+            client(Outputs(batch))
+
+    async def _fetch(self, fetch: Fetch) -> None:
+        try:
+            await self.mover.bring_in(fetch, self._source)
+        except TransferError as error:
+            self._failed_transfers += 1
+            log.warning("computing %d blocks of %s here: %s", fetch.missing_blocks, fetch.request_id, error)
+
+    def _end_fetch(self, fetch: Fetch, _: object) -> None:
+        # A callback, because a task that is cancelled before it starts runs none of its own code.
+        fetch.end()
+        del self._fetches[fetch.request_id]
+        self._wake.set()
+
+    async def _sleep_until_needed(self) -> None:
+        expiry_s = self._leases.next_expiry_s
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(expiry_s):
+                await self._wake.wait()

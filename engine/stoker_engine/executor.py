@@ -1,0 +1,40 @@
+"""Keeps steps and copies off the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from stoker_core.scheduling.cache import Blocks
+from stoker_core.scheduling.plan import Plan, StepResult
+
+if TYPE_CHECKING:
+    from stoker_engine.runner import Runner
+
+
+class ThreadedExecutor:
+    def __init__(self, runner: "Runner", step_thread: ThreadPoolExecutor) -> None:
+        """`step_thread` must be the one that built the runner: it holds the current device and the thread count."""
+        self._runner = runner
+        self._step_thread = step_thread
+        self._copy_threads = ThreadPoolExecutor(2, "kv-copy")
+
+    async def execute(self, plan: Plan) -> StepResult:
+        return await asyncio.wrap_future(self._step_thread.submit(self._runner.execute, plan))
+
+    async def read_blocks(self, blocks: Blocks, into: memoryview) -> None:
+        await self._copy(self._runner.store.read_blocks, blocks, into)
+
+    async def write_blocks(self, blocks: Blocks, data: memoryview) -> None:
+        await self._copy(self._runner.store.write_blocks, blocks, data)
+
+    async def _copy(self, copy: Callable[[Blocks, memoryview], None], blocks: Blocks, staging: memoryview) -> None:
+        copying = asyncio.wrap_future(self._copy_threads.submit(copy, blocks, staging))
+        try:
+            await asyncio.shield(copying)
+        finally:
+            # A thread cannot be cancelled, and the caller is about to give its blocks and staging to someone else.
+            while not copying.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([copying])

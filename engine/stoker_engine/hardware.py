@@ -1,0 +1,65 @@
+"""Which device, cores and memory a worker takes, when it shares its host with others."""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from stoker_core.errors import StokerError
+from stoker_core.host import even_share
+from stoker_core.launch import WorkerSpec
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    threads: int
+    sharers: int  # workers on this device, this one included
+
+
+def choose_hardware(spec: WorkerSpec, gpu_count: int) -> Hardware:
+    threads = spec.threads
+    if spec.device == "cpu" or (spec.device == "auto" and not gpu_count):
+        return Hardware(torch.device("cpu"), threads, spec.peer_count)
+    if spec.device == "auto":
+        index = spec.peer_index % gpu_count
+        return Hardware(torch.device("cuda", index), threads, even_share(spec.peer_count, gpu_count, index))
+    device = torch.device(spec.device)
+    if device.index >= gpu_count:
+        raise StokerError(
+            f"the device {spec.device} was asked for, but torch {torch.__version__} sees {gpu_count} GPUs"
+        )
+    return Hardware(device, threads, spec.peer_count)
+
+
+@contextmanager
+def memory_share(
+    ledger: Path, sharers: int, free_bytes: Callable[[], int], own_bytes: Callable[[], int]
+) -> Iterator[int]:
+    """Give this worker's share of a device; allocate it inside the block.
+
+    Workers start together and restart alone, so free memory by itself would give each a different answer. They take
+    turns, and each notes what it took. Adding back what live peers hold gives all of them the same total.
+    """
+    ledger.mkdir(parents=True, exist_ok=True)
+    with (ledger / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        free = free_bytes()
+        peers_bytes = sum(_live_claim_bytes(claim) for claim in ledger.glob("*.claim"))
+        yield min(free, (free + peers_bytes) // sharers)
+        (ledger / f"{os.getpid()}.claim").write_text(f"{psutil.Process().create_time()} {own_bytes()}")
+
+
+def _live_claim_bytes(claim: Path) -> int:
+    with suppress(psutil.Error, ValueError):
+        started_at, size_bytes = claim.read_text().split()
+        holder = psutil.Process(int(claim.stem))
+        if abs(holder.create_time() - float(started_at)) < 2 and holder.status() != psutil.STATUS_ZOMBIE:
+            return int(size_bytes)
+    claim.unlink()
+    return 0

@@ -1,0 +1,1 @@
+"""Model architectures, assembled from shared layers."""

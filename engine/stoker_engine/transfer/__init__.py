@@ -1,0 +1,1 @@
+"""Moves staged KV between workers, over the built-in transport or Mooncake."""

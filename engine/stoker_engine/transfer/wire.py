@@ -1,0 +1,85 @@
+"""The connection between a puller and a holder. Both transports negotiate over it; the built-in one also sends on it.
+
+puller                        holder
+Hello(token)           --->
+Pull(chunk)            --->   stages the blocks
+                       <---   Staged, or Denied
+the bytes follow, or the puller reads them through Mooncake
+the next Pull, or closing, gives the staging back
+"""
+
+import asyncio
+import socket
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stoker_core.serving.transfer import ChunkRequest, TransferError
+
+WIRE_VERSION = 1
+_MAX_FRAME_BYTES = 4096
+
+Frame = TypeVar("Frame")
+
+
+class Hello(Struct, frozen=True):
+    version: int
+    token: str
+
+
+class Pull(Struct, frozen=True):
+    chunk: ChunkRequest
+    by_mooncake: bool
+
+
+class RemoteMemory(Struct, frozen=True):
+    segment: str
+    address: int
+
+
+class Staged(Struct, frozen=True, tag=True):
+    size_bytes: int
+    checksum: int
+    remote: RemoteMemory | None  # None: the bytes follow
+
+
+class Denied(Struct, frozen=True, tag=True):
+    reason: str
+
+
+class Wire:
+    """Works on the bare socket, because a stream would copy each chunk twice more on its way to staging."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection
+        self._loop = asyncio.get_running_loop()
+
+    async def send(self, frame: Struct) -> None:
+        body = msgspec.msgpack.encode(frame)
+        await self.send_bytes(len(body).to_bytes(4, "little") + body)
+
+    async def receive(self, decoder: msgspec.msgpack.Decoder[Frame]) -> Frame:
+        prefix = bytearray(4)
+        await self.receive_into(memoryview(prefix))
+        size = int.from_bytes(prefix, "little")
+        if size > _MAX_FRAME_BYTES:
+            raise TransferError(f"the peer announced a message of {size} bytes")
+        body = bytearray(size)
+        await self.receive_into(memoryview(body))
+        try:
+            return decoder.decode(body)
+        except (ValueError, RecursionError) as error:
+            raise TransferError(f"the peer's message makes no sense: {error}") from error
+
+    async def send_bytes(self, data: bytes | memoryview) -> None:
+        await self._loop.sock_sendall(self._connection, data)
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        while buffer:
+            count = await self._loop.sock_recv_into(self._connection, buffer)
+            if not count:
+                raise ConnectionResetError("the peer closed the connection")
+            buffer = buffer[count:]

@@ -1,0 +1,57 @@
+"""A worker process: listen at once, load on the step thread, then serve."""
+
+import asyncio
+import gc
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from stoker_core.checkpoint.source import open_checkpoint
+from stoker_core.launch import WorkerSpec, serving
+from stoker_core.network import listen
+from stoker_core.protocol import TextFiles
+from stoker_core.report import OnProgress, Progress
+from stoker_core.serving.api import Loaded, WorkerApi
+from stoker_core.serving.service import ServiceConfig, WorkerService
+from stoker_core.serving.transfer import staging_bytes
+from stoker_engine.executor import ThreadedExecutor
+from stoker_engine.transfer.transport import Transport
+
+if TYPE_CHECKING:
+    from stoker_engine.startup import Engine
+
+
+async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
+    api = WorkerApi(spec.role, token)
+    async with serving(api.app, listener):
+        transport = Transport(spec.transport, spec.host, token)
+        step_thread = ThreadPoolExecutor(1, "step")
+        engine, text_files = await asyncio.wrap_future(step_thread.submit(_load, spec, api.show_progress))
+
+        kv_listener = listen(spec.host)
+        kv_address = (spec.host, kv_listener.getsockname()[1])
+        config = ServiceConfig(spec.id, spec.model, engine.kv_format, engine.kv_blocks, engine.limits, kv_address)
+        chunk_bytes = staging_bytes(engine.kv_format)
+        executor = ThreadedExecutor(engine.runner, step_thread)
+        service = WorkerService(config, spec.role, executor, transport.source(chunk_bytes))
+        facts = {
+            "device": str(engine.hardware.device),
+            "kernels": engine.selection.kernels.name,
+            "threads": engine.hardware.threads,
+            "transport": transport.name,
+            "weight_bytes": engine.weight_bytes,
+            "warnings": [warning for warning in (engine.selection.warning, transport.warning) if warning],
+        }
+        gc.freeze()  # or each full collection would walk all of torch in the middle of a step
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(service.run())
+            tasks.create_task(transport.holder(service.mover.stage, chunk_bytes).serve(kv_listener))
+            api.start_serving(Loaded(service, text_files, facts))
+
+
+def _load(spec: WorkerSpec, on_progress: OnProgress) -> tuple["Engine", TextFiles]:
+    checkpoint = open_checkpoint(spec.source, on_progress)
+    on_progress(Progress("starting"))
+    from stoker_engine.startup import start_engine  # torch takes seconds to import, and the listener must answer
+
+    return start_engine(spec, checkpoint, on_progress), checkpoint.text_files
