@@ -1,0 +1,64 @@
+"""Options and habits that commands share."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from stoker_console.formatting import plain
+from stoker_core.errors import StokerError
+from stoker_fleet.config import FleetConfig
+from stoker_fleet.fleet_file import find_fleet_file, load_fleet
+from stoker_fleet.view import FleetView
+
+FleetOption = Annotated[
+    Path | None,
+    typer.Option("--fleet", metavar="FILE", help="The fleet file. Else $STOKER_FLEET, else the one `up` wrote."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
+NoWaitOption = Annotated[bool, typer.Option("--no-wait", help="Do not wait for the result.")]
+
+
+@dataclass(frozen=True)
+class Globals:
+    """Options given before the command's name."""
+
+    fleet: Path | None
+
+
+def fleet_of(context: typer.Context, given: Path | None) -> FleetConfig:
+    return load_fleet(find_fleet_file(given or context.obj.fleet))
+
+
+def has_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def complain(message: str) -> None:
+    print(f"stoker: {plain(message)}", file=sys.stderr)
+
+
+def print_json(body: object) -> None:
+    """As ASCII, so that it is safe on a terminal too."""
+    print(json.dumps(msgspec.to_builtins(body), indent=2))
+
+
+def require_an_agent(view: FleetView) -> None:
+    if all(node.status is None for node in view.nodes):
+        first = view.nodes[0]
+        raise StokerError(f"no node agent answers; {first.id} at {first.url}: {first.error}. Is the fleet running?")
+
+
+def confirm(yes: bool) -> None:
+    if yes:
+        return
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise StokerError("nothing was changed: there is no terminal to ask on, so add --yes")
+    if not typer.confirm("Go ahead?", default=False, err=True):
+        raise StokerError("nothing was changed")

@@ -1,0 +1,1 @@
+"""A whole fleet on this host, for `stoker up`."""

@@ -1,0 +1,144 @@
+"""A local fleet's files and ports."""
+
+import asyncio
+import fcntl
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stoker_agent.node import stop_leftovers
+from stoker_agent.placement import node_directories
+from stoker_agent.store import open_store
+from stoker_core.errors import StokerError
+from stoker_core.launch import TransportChoice
+from stoker_core.network import http_url, listen
+from stoker_core.protocol import Role
+from stoker_fleet.config import (
+    FLEET_FILE_VERSION,
+    ByteCount,
+    FleetConfig,
+    GatewayEntry,
+    ModelEntry,
+    NodeEntry,
+    WorkerEntry,
+)
+from stoker_fleet.fleet_file import FILE_NAME, load_fleet, save_fleet
+
+DEFAULT_PORT = 8000
+_HOST = "127.0.0.1"
+_TOKEN_FILE = "local.token"
+_COMMENT = "Written by `stoker up`, which replaces it at each start."
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    source: str
+    name: str
+    roles: list[Role]
+    transport: TransportChoice
+    kv_device_bytes: int | None
+    port: int | None
+    max_wait_s: float | None
+    state_dir: Path
+
+
+@dataclass(frozen=True)
+class LocalFleet:
+    file: Path
+    config: FleetConfig
+    gateway_url: str
+
+
+@contextmanager
+def claim_local_fleet(options: LocalOptions) -> Iterator[LocalFleet]:
+    """Take the state directory and the ports, and write the fleet file."""
+    directory, file = options.state_dir, options.state_dir / FILE_NAME
+    with ExitStack() as stack:
+        try:
+            directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+            fcntl.flock(stack.enter_context((directory / "up.lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _refuse_foreign_file(file)
+            _stop_earlier_fleet(directory)
+            gateway_url = http_url(_HOST, _reserve_gateway_port(stack, options.port))
+            agent_urls = [http_url(_HOST, _reserve_port(stack, 0)) for _ in options.roles]
+            _write_token(directory / _TOKEN_FILE)
+            save_fleet(_describe(options, gateway_url, agent_urls), file, _COMMENT)
+        except BlockingIOError:
+            message = f"a fleet is already running from {directory}; use `stoker down`, or another --state-dir"
+            raise StokerError(message) from None
+        except OSError as error:
+            raise StokerError(f"cannot use the state directory {directory}: {error.strerror}") from error
+        yield LocalFleet(file, load_fleet(file), gateway_url)
+
+
+def _stop_earlier_fleet(directory: Path) -> None:
+    """Whatever outlived both its agent and `stoker up` still holds ports and memory."""
+    for node in node_directories(directory):
+        with open_store(node) as store:
+            asyncio.run(stop_leftovers(store))
+            store.forget_roles()  # the flags say what the roles are
+
+
+def _refuse_foreign_file(file: Path) -> None:
+    if file.exists() and _COMMENT.encode() not in file.read_bytes().partition(b"\n")[0]:
+        raise StokerError(f"{file} was not written by `stoker up`, which would replace it; choose another --state-dir")
+
+
+def _reserve_gateway_port(stack: ExitStack, port: int | None) -> int:
+    if port is not None:
+        return _reserve_port(stack, port)
+    try:
+        return _reserve_port(stack, DEFAULT_PORT)
+    except StokerError:
+        return _reserve_port(stack, 0)
+
+
+def _reserve_port(stack: ExitStack, port: int) -> int:
+    """On Linux, a socket that is bound but not listening keeps a port from other uses, yet lets its owner listen."""
+    with listen(_HOST, port) as probe:
+        port = int(probe.getsockname()[1])
+    if sys.platform == "linux":
+        placeholder = stack.enter_context(socket.socket())
+        placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        placeholder.bind((_HOST, port))
+    return port
+
+
+def _write_token(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(secrets.token_urlsafe(32) + "\n")
+
+
+def _describe(options: LocalOptions, gateway_url: str, agent_urls: list[str]) -> FleetConfig:
+    source = Path(options.source).expanduser()
+    is_path = source.exists() or options.source.startswith(".")
+    kv_device = None if options.kv_device_bytes is None else ByteCount(options.kv_device_bytes)
+    gateway = GatewayEntry(gateway_url)
+    if options.max_wait_s is not None:
+        gateway = replace(gateway, max_wait_s=options.max_wait_s)
+    nodes = tuple(
+        NodeEntry(
+            id=f"node-{index}",
+            url=url,
+            gateway=gateway if index == 0 else None,
+            workers=(WorkerEntry(f"worker-{index}", role, kv_device=kv_device),),
+        )
+        for index, (role, url) in enumerate(zip(options.roles, agent_urls, strict=True))
+    )
+    return FleetConfig(
+        version=FLEET_FILE_VERSION,
+        name="local",
+        token_file=_TOKEN_FILE,
+        state_dir=".",
+        transport=options.transport,
+        models=(ModelEntry(str(source.absolute()) if is_path else options.source, options.name),),
+        nodes=nodes,
+    )

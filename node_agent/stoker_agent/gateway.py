@@ -1,0 +1,65 @@
+"""The node's gateway, as its agent runs and watches it."""
+
+import asyncio
+import time
+
+import aiohttp
+import msgspec
+
+from stoker_agent.supervisor import NodeContext, Program, Supervisor
+from stoker_agent.workers import POLL_TIMEOUT_S, SILENT_AFTER_S
+from stoker_core.network import http_url
+from stoker_fleet.agent_link import LINK_ERRORS
+from stoker_fleet.config import GATEWAY_ID, host_and_port
+from stoker_fleet.control import GATEWAY_REPORT_PATH, GatewayPoll, GatewaySpec, recent_traffic
+from stoker_fleet.state import GatewayStatus, State
+from stoker_fleet.traffic import TrafficSample
+
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class ManagedGateway:
+    def __init__(self, spec: GatewaySpec, node: NodeContext, session: aiohttp.ClientSession) -> None:
+        host, port = host_and_port(spec.settings.url)
+        self._url = spec.settings.url
+        self._report_url = http_url(_LOOPBACK_FOR.get(host, host), port) + GATEWAY_REPORT_PATH
+        self._node = node
+        self._session = session
+        self.supervisor = Supervisor(Program(GATEWAY_ID, "stoker_gateway", lambda: spec, spec, host, port), node)
+        self._polling = asyncio.Lock()
+        self._heard_pid: int | None = None
+        self._heard_s = 0.0
+        self._last_poll: GatewayPoll | None = None
+        self.traffic: list[TrafficSample] = []
+
+    @property
+    def starting(self) -> bool:
+        return self.status().state is State.LOADING
+
+    async def poll(self) -> None:
+        async with self._polling:
+            self.traffic = recent_traffic(self.traffic, time.time())
+            if (process := self.supervisor.process) is None:
+                return
+            query = {"since": self.traffic[-1].second if self.traffic else 0}
+            try:
+                async with asyncio.timeout(POLL_TIMEOUT_S), self._session.get(self._report_url, params=query) as reply:
+                    reply.raise_for_status()
+                    poll = msgspec.json.decode(await reply.read(), type=GatewayPoll)
+            except LINK_ERRORS:
+                return
+            if self._last_poll is None or self._last_poll.report.workers != poll.report.workers:
+                self._node.on_change()
+            self._heard_pid, self._heard_s, self._last_poll = process.pid, time.monotonic(), poll
+            self.traffic = recent_traffic(self.traffic + poll.traffic, time.time())
+
+    def status(self) -> GatewayStatus:
+        process, error, poll = self.supervisor.process, self.supervisor.error, self._last_poll
+        if process is None or not process.alive:
+            return GatewayStatus(self._url, State.DOWN if process or error else State.LOADING, error=error)
+        if poll is None or process.pid != self._heard_pid:
+            return GatewayStatus(self._url, State.LOADING, process.pid)
+        if (silent_s := time.monotonic() - self._heard_s) > SILENT_AFTER_S:
+            error = f"it has not answered for {silent_s:.0f} s"
+            return GatewayStatus(self._url, State.STALLED, process.pid, poll.started_at, error)
+        return GatewayStatus(self._url, State.READY, process.pid, poll.started_at, report=poll.report)

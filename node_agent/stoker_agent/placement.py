@@ -1,0 +1,63 @@
+"""Turns the fleet file's entries for one node into what its processes are started with."""
+
+from pathlib import Path
+
+from stoker_core.host import even_share
+from stoker_core.launch import WorkerSpec
+from stoker_core.network import is_loopback
+from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
+from stoker_fleet.control import GatewaySpec
+from stoker_fleet.fleet_file import default_state_dir
+
+
+def state_root(fleet: FleetConfig) -> Path:
+    return Path(fleet.state_dir) if fleet.state_dir else default_state_dir()
+
+
+def node_directory(root: Path, node_id: str) -> Path:
+    return root / "nodes" / node_id
+
+
+def node_directories(root: Path) -> list[Path]:
+    return sorted((root / "nodes").glob("*/"))
+
+
+def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[WorkerSpec]:
+    """All workers of a host divide its cores and devices, whichever agent runs them."""
+    neighbours = [worker for other in fleet.nodes if _machine(other) == _machine(node) for worker in other.workers]
+    unpinned = [worker for worker in neighbours if worker.threads is None]
+    spare_cores = cores - sum(worker.threads or 0 for worker in neighbours)
+    specs = []
+    for worker in node.workers:
+        peers = [other for other in neighbours if other.device == worker.device]
+        specs.append(
+            WorkerSpec(
+                id=worker.id,
+                model=worker.model,
+                source=fleet.source_of(worker.model),
+                role=worker.role,
+                host=host_and_port(node.url)[0],
+                transport=fleet.transport,
+                device=worker.device,
+                peer_index=peers.index(worker),
+                peer_count=len(peers),
+                peer_dir=str(state_root(fleet) / "gpu-memory"),
+                threads=worker.threads or max(1, even_share(spare_cores, len(unpinned), unpinned.index(worker))),
+                kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
+                kv_dtype=worker.kv_dtype,
+                block_size=worker.block_size,
+                kernels=worker.kernels,
+            )
+        )
+    return specs
+
+
+def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
+    if node.gateway is None:
+        return None
+    return GatewaySpec(node.gateway, [model.name for model in fleet.models], {n.id: n.url for n in fleet.nodes})
+
+
+def _machine(node: NodeEntry) -> str:
+    host = host_and_port(node.url)[0]
+    return "localhost" if is_loopback(host) else host

@@ -1,0 +1,127 @@
+"""What a node must remember across restarts of its agent: desired roles, its processes, and its journal."""
+
+import fcntl
+import logging
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from sqlite_utils import Database
+
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Role
+from stoker_fleet.control import MAX_EVENTS
+from stoker_fleet.state import Event
+
+log = logging.getLogger(__name__)
+
+STORE_VERSION = 1
+_KEPT_EVENTS = 10_000
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE roles (worker TEXT PRIMARY KEY, configured TEXT NOT NULL, role TEXT NOT NULL);
+    CREATE TABLE processes (
+        name TEXT PRIMARY KEY, mark TEXT NOT NULL, settings TEXT NOT NULL, url TEXT NOT NULL,
+        incarnation INTEGER NOT NULL
+    );
+    CREATE TABLE events (id INTEGER PRIMARY KEY, at REAL NOT NULL, subject TEXT NOT NULL, text TEXT NOT NULL);
+    PRAGMA user_version = {STORE_VERSION};
+    COMMIT;
+"""
+
+
+class NodeBusyError(StokerError):
+    """Another agent holds this node's state."""
+
+
+@dataclass(frozen=True)
+class ProcessRecord:
+    name: str
+    mark: str  # in the environment of the process and its children; a process id could be someone else's by now
+    settings: str  # a digest of all that cannot change without a restart
+    url: str
+    incarnation: int
+
+
+class NodeStore:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        newest = database.query("SELECT * FROM events ORDER BY id DESC LIMIT ?", [MAX_EVENTS])
+        self.events = deque(reversed([Event(**row) for row in newest]), maxlen=MAX_EVENTS)
+
+    def role(self, worker_id: str, configured: Role) -> Role:
+        """An operator's choice holds until the fleet file gives that worker another role."""
+        self._write("DELETE FROM roles WHERE worker = ? AND configured != ?", worker_id, configured.value)
+        rows = self._database.query("SELECT role FROM roles WHERE worker = ?", [worker_id])
+        return next((Role(row["role"]) for row in rows), configured)
+
+    def set_role(self, worker_id: str, configured: Role, role: Role) -> None:
+        self._write("INSERT OR REPLACE INTO roles VALUES (?, ?, ?)", worker_id, configured.value, role.value)
+
+    def forget_roles(self) -> None:
+        self._write("DELETE FROM roles")
+
+    def processes(self) -> dict[str, ProcessRecord]:
+        return {row["name"]: ProcessRecord(**row) for row in self._database.query("SELECT * FROM processes")}
+
+    def save_process(self, record: ProcessRecord) -> None:
+        self._write("INSERT OR REPLACE INTO processes VALUES (?, ?, ?, ?, ?)", *asdict(record).values())
+
+    def forget_process(self, name: str) -> None:
+        self._write("DELETE FROM processes WHERE name = ?", name)
+
+    def journal(self, subject: str, text: str) -> None:
+        """Never fails: a full disk must not keep a worker from being restarted."""
+        log.info("%s: %s", subject, text)
+        event = Event(self.events[-1].id + 1 if self.events else 1, time.time(), subject, text)
+        self.events.append(event)
+        try:
+            self._write("INSERT INTO events VALUES (?, ?, ?, ?)", event.id, event.at, subject, text)
+            self._write("DELETE FROM events WHERE id <= ?", event.id - _KEPT_EVENTS)
+        except StokerError as error:
+            log.warning("%s", error)
+
+    def _write(self, statement: str, *values: object) -> None:
+        try:
+            with self._database.conn:
+                self._database.execute(statement, values)
+        except sqlite3.Error as error:
+            raise StokerError(f"cannot save the node's state: {error}") from error
+
+
+@contextmanager
+def open_store(directory: Path) -> Iterator[NodeStore]:
+    """Holds the node's lock, so that two agents never supervise the same processes."""
+    path = directory / "node.db"
+    try:
+        directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock = (directory / "lock").open("w")
+    except OSError as error:
+        raise StokerError(f"cannot use {directory}: {error.strerror}") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise NodeBusyError(f"an agent is already running from {directory}") from None
+        try:
+            database = _open_database(path)
+            store = NodeStore(database)
+        except sqlite3.Error as error:
+            raise StokerError(f"cannot open {path}: {error}; move it away to start afresh") from error
+        with closing(database):
+            yield store
+
+
+def _open_database(path: Path) -> Database:
+    database = Database(path, execute_plugins=False)
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > STORE_VERSION:
+        raise StokerError(f"{path} has format {version}, from a newer Stoker; this one reads {STORE_VERSION}")
+    database.enable_wal()
+    if version == 0:
+        database.executescript(_SCHEMA)
+    return database

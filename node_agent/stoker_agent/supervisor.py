@@ -1,0 +1,157 @@
+"""Keeps one process running."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from stoker_agent.processes import MARK_VARIABLE, ProcessGroup
+from stoker_agent.store import NodeStore, ProcessRecord
+from stoker_core.auth import TOKEN_VARIABLE
+from stoker_core.errors import StokerError
+from stoker_core.launch import FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
+from stoker_core.network import http_url, listen
+
+log = logging.getLogger(__name__)
+
+MAX_LOG_BYTES = 16 * 2**20  # and one older file of that size
+_FIRST_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 30.0
+_STEADY_AFTER_S = 60.0
+
+
+class Backoff:
+    """Pauses that double while a process keeps dying young."""
+
+    def __init__(self) -> None:
+        self._pause_s = _FIRST_PAUSE_S
+
+    def pause_after(self, lived_s: float) -> float:
+        pause_s = _FIRST_PAUSE_S if lived_s >= _STEADY_AFTER_S else self._pause_s
+        self._pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        return pause_s
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    module: str
+    spec: Callable[[], msgspec.Struct]  # asked at each start
+    settings: object  # a survivor that was started with other settings is replaced, not adopted
+    host: str
+    port: int = 0
+
+
+@dataclass(frozen=True)
+class NodeContext:
+    directory: Path
+    store: NodeStore
+    token: str
+    on_change: Callable[[], None]
+
+
+class Supervisor:
+    def __init__(self, program: Program, node: NodeContext) -> None:
+        self._program = program
+        self._node = node
+        self._settings = hashlib.sha256(msgspec.json.encode([program.settings, node.token], enc_hook=int)).hexdigest()
+        self._log_file = node.directory / f"{program.name}.log"
+        self._failure_file = node.directory / f"{program.name}.failure"
+        self.name = program.name
+        self.record = node.store.processes().get(program.name)
+        self.process: ProcessGroup | None = None
+        self.error: str | None = None  # why the last process ended
+
+    def adopt(self, survivor: ProcessGroup) -> bool:
+        if self.record is None or self.record.settings != self._settings:
+            return False
+        self.process = survivor
+        self._node.store.journal(self.name, f"adopted process {survivor.pid}")
+        return True
+
+    async def run(self) -> None:
+        """Until cancelled, which leaves the process running."""
+        backoff = Backoff()
+        while True:
+            started_s = time.monotonic()
+            try:
+                self.process = self.process or self._start()
+                self._node.on_change()
+                ending = await self.process.wait()
+                self.error = self._last_words() or f"{ending}; see {self._log_file}"
+            except (StokerError, OSError, psutil.Error) as error:
+                self.error = str(error)
+            self.process = None
+            pause_s = backoff.pause_after(time.monotonic() - started_s)
+            self._node.store.journal(self.name, f"down, restarting in {pause_s:g} s: {self.error}")
+            self._node.on_change()
+            await asyncio.sleep(pause_s)
+
+    async def stop(self) -> None:
+        """Call it once `run` is cancelled."""
+        if self.process:
+            await self.process.stop()
+            self._node.store.journal(self.name, "stopped")
+        self.process = None
+        with suppress(StokerError):
+            self._node.store.forget_process(self.name)
+
+    def trim_log(self) -> None:
+        # The process keeps its file open, so the file is copied and emptied, not renamed.
+        with suppress(OSError):
+            if self._log_file.stat().st_size > MAX_LOG_BYTES:
+                try:
+                    shutil.copyfile(self._log_file, f"{self._log_file}.1")
+                finally:
+                    os.truncate(self._log_file, 0)
+
+    def _start(self) -> ProcessGroup:
+        program = self._program
+        self._failure_file.unlink(missing_ok=True)
+        with listen(program.host, program.port) as listener, self._log_file.open("ab") as log_file:
+            mark = self._record_start(http_url(program.host, listener.getsockname()[1]))
+            environment = os.environ | {
+                MARK_VARIABLE: mark,
+                TOKEN_VARIABLE: self._node.token,
+                LISTENER_FD_VARIABLE: str(listener.fileno()),
+                FAILURE_FILE_VARIABLE: str(self._failure_file),
+            }
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", program.module, msgspec.json.encode(program.spec()).decode()],
+                stdin=subprocess.DEVNULL,
+                stdout=log_file,
+                stderr=log_file,
+                cwd=self._node.directory,
+                env=environment,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+        self._node.store.journal(self.name, f"started process {child.pid}")
+        return ProcessGroup(psutil.Process(child.pid), child)
+
+    def _record_start(self, url: str) -> str:
+        """Before the process exists, so that an agent killed in between still finds it."""
+        incarnation = self.record.incarnation + 1 if self.record else 1
+        self.record = ProcessRecord(self.name, secrets.token_hex(16), self._settings, url, incarnation)
+        try:
+            self._node.store.save_process(self.record)
+        except StokerError as error:
+            log.warning("a later agent will not find %s: %s", self.name, error)
+        return self.record.mark
+
+    def _last_words(self) -> str | None:
+        with suppress(OSError):
+            return self._failure_file.read_text(errors="replace")[:2000]
+        return None

@@ -1,0 +1,101 @@
+"""The connection to one node agent."""
+
+import asyncio
+import errno
+import os
+import time
+from collections.abc import Callable
+
+import aiohttp
+import msgspec
+
+from stoker_core.channel import HEARTBEAT_S
+from stoker_core.errors import StokerError
+from stoker_fleet.control import with_changes
+from stoker_fleet.state import NodeStatus
+
+CALL_TIMEOUT_S = 5.0
+_RECONNECT_S = (0.1, 2.0)  # the first pause, and the longest
+_STATUS = msgspec.json.Decoder(NodeStatus)
+
+LINK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError, msgspec.DecodeError)
+
+
+def describe_failure(error: BaseException) -> str:
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "it refuses this fleet's token" if error.status == 401 else f"it answers with HTTP {error.status}"
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    if isinstance(error, msgspec.DecodeError):
+        return f"its answer cannot be read ({error})"
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
+        return os.strerror(error.errno).lower()
+    return str(error) or type(error).__name__
+
+
+class AgentLink:
+    def __init__(self, node_id: str, url: str, session: aiohttp.ClientSession) -> None:
+        self.node_id = node_id
+        self.url = url
+        self._session = session
+        self.status: NodeStatus | None = None
+        self.error: str | None = None
+        self._heard_s = 0.0
+
+    @property
+    def age_s(self) -> float | None:
+        return None if self.status is None else time.monotonic() - self._heard_s
+
+    async def refresh(self) -> None:
+        """Ask for a fresh snapshot. A failure is kept in `error`."""
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S), self._session.get(f"{self.url}/v1/status") as response:
+                response.raise_for_status()
+                self._hear(_STATUS.decode(await response.read()))
+        except LINK_ERRORS as error:
+            self.error = describe_failure(error)
+
+    async def follow(self, on_change: Callable[[], None]) -> None:
+        """Keep `status` current until cancelled, through any number of reconnections."""
+        pause_s, longest_pause_s = _RECONNECT_S
+        while True:
+            try:
+                async with asyncio.timeout(CALL_TIMEOUT_S):
+                    stream = await self._session.ws_connect(f"{self.url}/v1/stream", heartbeat=HEARTBEAT_S)
+                async with stream:
+                    await self._read(stream, on_change)
+                pause_s = _RECONNECT_S[0]
+                self.error = self.error or "it closed the connection"
+            except LINK_ERRORS as error:
+                self.error = describe_failure(error)
+            on_change()
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, longest_pause_s)
+
+    async def post(self, path: str, body: object = None, timeout_s: float = CALL_TIMEOUT_S) -> None:
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                self._session.post(f"{self.url}{path}", data=msgspec.json.encode(body)) as response,
+            ):
+                if response.status in (400, 404, 409, 503):
+                    raise StokerError(msgspec.json.decode(await response.read(), type=dict[str, str]).get("error"))
+                response.raise_for_status()
+        except LINK_ERRORS as error:
+            raise StokerError(f"cannot reach {self.node_id} at {self.url}: {describe_failure(error)}") from error
+
+    async def _read(self, stream: aiohttp.ClientWebSocketResponse, on_change: Callable[[], None]) -> None:
+        current = None
+        async for frame in stream:
+            if frame.type is not aiohttp.WSMsgType.TEXT:
+                return
+            message = _STATUS.decode(frame.data)
+            current = message if current is None else with_changes(current, message)
+            self._hear(current)
+            on_change()
+
+    def _hear(self, status: NodeStatus) -> None:
+        if status.id != self.node_id:
+            self.error = f"the agent there is {status.id}"
+            return
+        self.status, self.error, self._heard_s = status, None, time.monotonic()

@@ -1,0 +1,81 @@
+"""Reads and changes a fleet through its agents. The console and the command line both use it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import aiohttp
+
+from stoker_core.auth import bearer
+from stoker_core.protocol import Role
+from stoker_fleet.agent_link import AgentLink
+from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.control import RoleChange
+from stoker_fleet.fleet_file import read_token
+from stoker_fleet.state import State, WorkerStatus
+from stoker_fleet.view import FleetView, NodeView
+
+_STOP_TIMEOUT_S = 30.0
+
+
+def fleet_session(token: str) -> aiohttp.ClientSession:
+    """For talking to agents, workers and gateways. Callers set their own deadlines, since streams have none."""
+    return aiohttp.ClientSession(
+        headers=bearer(token), timeout=aiohttp.ClientTimeout(), connector=aiohttp.TCPConnector(limit=0)
+    )
+
+
+class FleetClient:
+    def __init__(self, config: FleetConfig, session: aiohttp.ClientSession) -> None:
+        self.config = config
+        self._links = {node.id: AgentLink(node.id, node.url, session) for node in config.nodes}
+
+    async def refresh(self) -> FleetView:
+        await asyncio.gather(*(link.refresh() for link in self._links.values()))
+        return self.view()
+
+    @asynccontextmanager
+    async def following(self, on_change: Callable[[], None] = lambda: None) -> AsyncIterator[None]:
+        """Keep `view` current inside the block."""
+        tasks = [asyncio.create_task(link.follow(on_change)) for link in self._links.values()]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def view(self) -> FleetView:
+        nodes = tuple(self._node_view(node) for node in self.config.nodes)
+        return FleetView(self.config.name, time.time(), self.config.targets, nodes)
+
+    async def set_role(self, worker: WorkerStatus, role: Role) -> None:
+        change = RoleChange(role, worker.incarnation or None)
+        await self._links[worker.node].post(f"/v1/workers/{worker.id}/role", change)
+
+    async def stop_node(self, node_id: str, wait: bool = True) -> None:
+        """Stop a node's gateway and workers, and then its agent."""
+        await self._links[node_id].post("/v1/stop" if wait else "/v1/stop?wait=false", timeout_s=_STOP_TIMEOUT_S)
+
+    def _node_view(self, node: NodeEntry) -> NodeView:
+        link = self._links[node.id]
+        if link.status:
+            workers = tuple(link.status.workers)
+        else:
+            unknown = "its node agent cannot be reached"
+            workers = tuple(
+                WorkerStatus(w.id, node.id, w.model, w.role, State.DOWN, error=unknown) for w in node.workers
+            )
+        return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers)
+
+
+@asynccontextmanager
+async def connect(config: FleetConfig) -> AsyncIterator[FleetClient]:
+    async with fleet_session(read_token(config)) as session:
+        yield FleetClient(config, session)
+
+
+async def read_fleet(config: FleetConfig) -> FleetView:
+    async with connect(config) as client:
+        return await client.refresh()

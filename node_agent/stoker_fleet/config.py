@@ -1,0 +1,85 @@
+"""The fleet file's contents: which nodes there are, and what each should run."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+from stoker_core.launch import KernelChoice, KvDtype, TransportChoice
+from stoker_core.protocol import Role
+from stoker_fleet.view import Targets
+
+FLEET_FILE_VERSION = 1
+GATEWAY_ID = "gateway"  # in journals and the names of logs, beside worker ids
+AGENT_ID = "agent"
+
+# Ids become file names and header values.
+Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
+Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+
+
+class ByteCount(int):
+    """A number, or text such as `64GiB`."""
+
+
+class Entry(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelEntry(Entry, frozen=True):
+    source: Text
+    name: str = ""  # the source, unless given
+
+
+class WorkerEntry(Entry, frozen=True, omit_defaults=True):
+    id: Id
+    role: Role = Role.MIXED
+    model: str = ""  # may be left out when the fleet has one
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda:(0|[1-9][0-9]?))\Z")] = "auto"
+    threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    kv_device: ByteCount | None = None
+    kv_dtype: KvDtype | None = None
+    block_size: Annotated[int, Meta(ge=4, le=256)] = 16
+    kernels: KernelChoice = "auto"
+
+
+class GatewayEntry(Entry, frozen=True):
+    url: Text
+    api_keys_file: Text | None = None
+    max_wait_s: Annotated[float, Meta(ge=0, le=3600)] = 15.0
+    max_waiting: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
+
+
+class NodeEntry(Entry, frozen=True):
+    id: Id
+    url: Text
+    gateway: GatewayEntry | None = None
+    workers: tuple[WorkerEntry, ...] = ()
+
+
+class FleetConfig(Entry, frozen=True, kw_only=True):
+    """Once loaded, paths are absolute and every default that depends on another entry is filled in."""
+
+    version: int
+    name: Text = "fleet"
+    token_file: Text = "token"
+    state_dir: Text | None = None
+    transport: TransportChoice = "auto"
+    targets: Targets = Targets()
+    models: tuple[ModelEntry, ...]
+    nodes: Annotated[tuple[NodeEntry, ...], Meta(min_length=1)]
+
+    def source_of(self, model_name: str) -> str:
+        return next(model.source for model in self.models if model.name == model_name)
+
+
+def host_and_port(url: str) -> tuple[str, int]:
+    """Raises `ValueError` unless the URL is `http://HOST:PORT` and nothing more."""
+    try:
+        parts = urlsplit(url)
+        extras = parts.path.strip("/") or parts.query or parts.fragment or parts.username
+        if parts.scheme == "http" and parts.hostname and parts.port and not extras and len(url.split()) == 1:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise ValueError(f"{url!r} is not of the form http://HOST:PORT")

@@ -1,0 +1,59 @@
+"""The bodies that pass between a client, an agent and its gateway, apart from state."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stoker_core.protocol import Role
+from stoker_fleet.config import GatewayEntry
+from stoker_fleet.state import GatewayReport, NodeStatus
+from stoker_fleet.traffic import HISTORY_S, TrafficSample
+
+MAX_EVENTS = 50
+GATEWAY_REPORT_PATH = "/stoker/v1/report"
+
+
+class RoleChange(Struct, frozen=True, forbid_unknown_fields=True):
+    role: Role
+    incarnation: int | None = None  # refuse if the worker has restarted since
+
+
+class GatewaySpec(Struct, frozen=True):
+    """A gateway's one command-line argument, as JSON."""
+
+    settings: GatewayEntry
+    models: list[str]
+    nodes: dict[str, str]  # each agent's URL, by node id
+
+
+class GatewayPoll(Struct, frozen=True):
+    started_at: float
+    report: GatewayReport
+    traffic: list[TrafficSample]  # from the second that was asked for
+
+
+def changes(before: NodeStatus, after: NodeStatus) -> NodeStatus:
+    """`after`, without the list items that whoever holds `before` already has."""
+    workers = {worker.id: worker for worker in before.workers}
+    samples = {sample.second: sample for sample in before.traffic}
+    last_event = before.events[-1].id if before.events else 0
+    return replace(
+        after,
+        workers=[worker for worker in after.workers if workers.get(worker.id) != worker],
+        traffic=[sample for sample in after.traffic if samples.get(sample.second) != sample],
+        events=[event for event in after.events if event.id > last_event],
+    )
+
+
+def with_changes(before: NodeStatus, delta: NodeStatus) -> NodeStatus:
+    workers = {worker.id: worker for worker in (*before.workers, *delta.workers)}
+    return replace(
+        delta,
+        workers=list(workers.values()),
+        traffic=recent_traffic([*before.traffic, *delta.traffic], delta.at),
+        events=[*before.events, *delta.events][-MAX_EVENTS:],
+    )
+
+
+def recent_traffic(samples: list[TrafficSample], now: float) -> list[TrafficSample]:
+    """Of two samples for one second, the later is the more complete."""
+    return list({sample.second: sample for sample in samples if sample.second > now - HISTORY_S}.values())

@@ -1,0 +1,226 @@
+"""Finds, reads and writes fleet files."""
+
+import codecs
+import difflib
+import math
+import os
+import re
+import tomllib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+from msgspec.structs import replace
+
+from stoker_core.errors import StokerError
+from stoker_core.network import http_url, is_loopback
+from stoker_fleet import config
+from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, GatewayEntry, ModelEntry, NodeEntry
+from stoker_fleet.sizes import parse_size
+from stoker_fleet.view import Targets
+
+FLEET_VARIABLE = "STOKER_FLEET"
+FILE_NAME = "fleet.toml"
+_MAX_FILE_BYTES = 4 * 2**20
+_MIN_SECRET_LENGTH = 16
+_KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype"}
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "$": FleetConfig,
+    "targets": Targets,
+    "models": ModelEntry,
+    "nodes": NodeEntry,
+    "gateway": GatewayEntry,
+    "workers": config.WorkerEntry,
+}
+_HINTS = {
+    "role": "prefill, decode or mixed",
+    "transport": "auto, mooncake or tcp",
+    "device": "auto, cpu or cuda:N",
+    "kernels": "auto, reference, cpu or triton",
+    "kv_dtype": "float32, float16 or bfloat16",
+    "id": "up to 63 letters, digits, '.', '_' and '-', starting with a letter or digit",
+}
+
+
+class FleetFileError(StokerError):
+    """The fleet file, or a file that it names, is missing or wrong."""
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "stoker"
+
+
+def find_fleet_file(given: Path | None) -> Path:
+    if named := given or os.environ.get(FLEET_VARIABLE):
+        return Path(named).expanduser()
+    default = default_state_dir() / FILE_NAME
+    if not default.exists():
+        raise FleetFileError(f"no fleet at {default}: run `stoker up`, or give --fleet FILE or {FLEET_VARIABLE}")
+    return default
+
+
+def load_fleet(path: Path) -> FleetConfig:
+    text = _read_text(path)
+    try:
+        raw = _tidy(tomllib.loads(text), "")
+        _check_version(raw.get("version"))
+        fleet = _complete(
+            msgspec.convert(raw, FleetConfig, strict=False, dec_hook=_decode_size), path.absolute().parent
+        )
+        _check_references(fleet)
+    except msgspec.ValidationError as error:
+        raise FleetFileError(f"{path}: {_explain(error)}") from error
+    except (ValueError, RecursionError, OSError, RuntimeError) as error:
+        raise FleetFileError(f"{path}: {error}") from error
+    return fleet
+
+
+def as_plain_data(fleet: FleetConfig) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(fleet, enc_hook=int))
+
+
+def save_fleet(fleet: FleetConfig, path: Path, comment: str) -> None:
+    draft = path.with_suffix(".tmp")
+    draft.write_text(f"# {comment}\n{tomli_w.dumps(_without_none(as_plain_data(fleet)))}", "utf-8")
+    draft.replace(path)
+
+
+def read_secrets(path: str) -> list[str]:
+    """One a line; blank lines and `#` comments are skipped."""
+    lines = [line.strip() for line in _read_text(Path(path)).splitlines()]
+    secrets = [line for line in lines if line and not line.startswith("#")]
+    if not secrets or not all(re.fullmatch(rf"[!-~]{{{_MIN_SECRET_LENGTH},512}}", secret) for secret in secrets):
+        raise FleetFileError(
+            f"{path} must hold secrets of {_MIN_SECRET_LENGTH} to 512 ASCII characters without spaces, one a line"
+        )
+    return secrets
+
+
+def read_token(fleet: FleetConfig) -> str:
+    token, *others = read_secrets(fleet.token_file)
+    if others:
+        raise FleetFileError(f"{fleet.token_file} must hold one token, not {1 + len(others)}")
+    return token
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise FleetFileError(f"{path} is over {_MAX_FILE_BYTES // 2**20} MiB")
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise FleetFileError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise FleetFileError(f"{path} is not UTF-8 text: {error}") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _tidy(value: Any, key: str) -> Any:
+    """Letter case in keys and keywords, and spaces around values, carry no meaning."""
+    if isinstance(value, dict):
+        names = [name.strip().lower().replace("-", "_") for name in value]
+        _check_unique("key", names)
+        return {name: _tidy(item, name) for name, item in zip(names, value.values(), strict=True)}
+    if isinstance(value, list):
+        return [_tidy(item, key) for item in value]
+    if isinstance(value, str):
+        if not value.strip().isprintable():
+            raise ValueError(f"{key} holds a control or invisible character: {value!r}")
+        return value.strip().lower() if key in _KEYWORD_KEYS else value.strip()
+    return value
+
+
+def _check_version(version: object) -> None:
+    if version is None:
+        raise ValueError(f"`version = {FLEET_FILE_VERSION}` is missing from the top")
+    if str(version) != str(FLEET_FILE_VERSION):
+        raise ValueError(f"its version is {version!r}, and this Stoker reads version {FLEET_FILE_VERSION}")
+
+
+def _decode_size(_: type, value: object) -> ByteCount:
+    return ByteCount(parse_size(str(value)))
+
+
+def _explain(error: msgspec.ValidationError) -> str:
+    problem, _, place = str(error).partition(" - at `$.")
+    place = place.removesuffix("`")
+    leaf = re.sub(r"\[\d+\]", "", place).rpartition(".")[2] or "$"
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
+        known = _TABLES[leaf].__struct_fields__
+        close = difflib.get_close_matches(unknown[1], known, n=1)
+        problem = f"unknown key {unknown[1]!r}; " + (
+            f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
+        )
+    elif leaf in _HINTS:
+        problem = f"{problem.partition(' matching regex')[0]}; use {_HINTS[leaf]}"
+    problem = problem.replace("Object missing required field", "missing key")
+    return f"{place}: {problem}" if place else problem
+
+
+def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
+    def absolute(path: str) -> str:
+        return os.path.normpath(folder / Path(path).expanduser())
+
+    def canonical(url: str) -> str:
+        return http_url(*config.host_and_port(url))
+
+    def complete_model(model: ModelEntry) -> ModelEntry:
+        is_path = model.source.startswith((".", "~")) or (folder / model.source).is_dir()
+        return ModelEntry(absolute(model.source) if is_path else model.source, model.name or model.source)
+
+    def complete_node(node: NodeEntry) -> NodeEntry:
+        if gateway := node.gateway:
+            keys_file = gateway.api_keys_file and absolute(gateway.api_keys_file)
+            gateway = replace(gateway, url=canonical(gateway.url), api_keys_file=keys_file)
+        workers = tuple(replace(worker, model=worker.model or only_model) for worker in node.workers)
+        return replace(node, url=canonical(node.url), gateway=gateway, workers=workers)
+
+    models = tuple(map(complete_model, fleet.models))
+    only_model = models[0].name if len(models) == 1 else ""
+    return replace(
+        fleet,
+        token_file=absolute(fleet.token_file),
+        state_dir=absolute(fleet.state_dir) if fleet.state_dir else None,
+        models=models,
+        nodes=tuple(map(complete_node, fleet.nodes)),
+    )
+
+
+def _check_references(fleet: FleetConfig) -> None:
+    workers = [worker for node in fleet.nodes for worker in node.workers]
+    names = [model.name for model in fleet.models]
+    _check_unique("model name", names)
+    _check_unique("id", [node.id for node in fleet.nodes] + [worker.id for worker in workers])
+    _check_unique("node url", [node.url for node in fleet.nodes])
+    for key, target_ms in msgspec.structs.asdict(fleet.targets).items():
+        if target_ms is not None and not 0 < target_ms < math.inf:
+            raise ValueError(f"targets.{key} must be above 0")
+    for worker in workers:
+        if worker.id in (config.GATEWAY_ID, config.AGENT_ID):
+            raise ValueError(f"the worker id {worker.id!r} is reserved")
+        if worker.model not in names:
+            raise ValueError(f"worker {worker.id}: its model {worker.model!r} is not among {names}")
+        if worker.block_size & (worker.block_size - 1):
+            raise ValueError(f"worker {worker.id}: block_size must be a power of two")
+    for node in fleet.nodes:
+        if config.host_and_port(node.url)[0] in ("0.0.0.0", "::"):
+            raise ValueError(f"node {node.id}: its url must be an address that others can reach, not a wildcard")
+        gateway = node.gateway
+        if gateway and not gateway.api_keys_file and not is_loopback(config.host_and_port(gateway.url)[0]):
+            raise ValueError(f"node {node.id}: a gateway that listens beyond loopback needs api_keys_file")
+
+
+def _check_unique(what: str, values: list[str]) -> None:
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise ValueError(f"the {what} {value!r} is used {count} times")
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item not in (None, {})}
+    return [_without_none(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,138 @@
+"""Measures requests as clients see them, for Prometheus and for the console."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from stoker_fleet.traffic import HISTORY_S, TrafficSample
+from stoker_gateway.backend import Backend, Delta, GenerationRequest, RequestError
+from stoker_gateway.native.dispatcher import Dispatcher
+
+log = logging.getLogger(__name__)
+
+_LATENCY_BUCKETS_S = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.35, 0.5, 1, 2, 3.5, 5, 10, 20, 60)
+_OUTCOMES = ("completed", "cancelled", "rejected", "failed", "invalid")
+
+
+class TrafficLog:
+    def __init__(self) -> None:
+        self._samples: deque[TrafficSample] = deque(maxlen=HISTORY_S)
+
+    def now(self) -> TrafficSample:
+        second = int(time.time())
+        if not self._samples or self._samples[-1].second < second:
+            self._samples.append(TrafficSample(second))
+        return self._samples[-1]
+
+    def since(self, second: int) -> list[TrafficSample]:
+        return [sample for sample in self._samples if sample.second >= second]
+
+
+class MeasuredBackend:
+    def __init__(self, inner: Backend, registry: CollectorRegistry) -> None:
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"stoker_{name}", description, ("model", *labels), registry=registry)
+
+        def histogram(name: str, description: str) -> Histogram:
+            return Histogram(f"stoker_{name}", description, ("model",), registry=registry, buckets=_LATENCY_BUCKETS_S)
+
+        self._inner = inner
+        self.traffic = TrafficLog()
+        self._requests = counter("requests", "Requests that have ended", "outcome")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that gave a first token")
+        self._cached_tokens = counter("cached_tokens", "Prompt tokens that the prefill side found in its cache")
+        self._output_tokens = counter("output_tokens", "Tokens generated")
+        self._ttft = histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
+        self._inter_token = histogram("inter_token_latency_seconds", "Between a request's tokens")
+        for model in inner.models():  # so that every series exists from the start
+            for outcome in _OUTCOMES:
+                self._requests.labels(model, outcome)
+            for metric in (
+                self._prompt_tokens,
+                self._cached_tokens,
+                self._output_tokens,
+                self._ttft,
+                self._inter_token,
+            ):
+                metric.labels(model)
+
+    def models(self) -> list[str]:
+        return self._inner.models()
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        model = request.model if request.model in self.models() else ""  # clients must not mint label values
+        output_tokens, inter_token = self._output_tokens.labels(model), self._inter_token.labels(model)
+        outcome, counted, last_s = "cancelled", 0, time.monotonic()
+        try:
+            async with aclosing(self._inner.generate(request)) as deltas:
+                async for delta in deltas:
+                    sample, now_s = self.traffic.now(), time.monotonic()
+                    if counted:
+                        sample.inter_token.add(now_s - last_s)
+                        inter_token.observe(now_s - last_s)
+                    else:
+                        self._count_first_token(model, delta, now_s - last_s)
+                    new_tokens = delta.usage.completion_tokens - counted
+                    sample.output_tokens += new_tokens
+                    output_tokens.inc(new_tokens)
+                    counted, last_s = counted + new_tokens, now_s
+                    if delta.finish_reason:
+                        outcome = "completed"
+                    yield delta
+        except Exception as error:
+            outcome = _outcome_of(error, started=counted > 0)
+            if outcome == "failed":
+                log.warning("%s failed after %d tokens: %s", request.id, counted, error)
+            raise
+        finally:
+            if outcome == "cancelled":
+                log.info("%s was cancelled after %d tokens: the client disconnected", request.id, counted)
+            self._count_ending(model, outcome)
+
+    def _count_first_token(self, model: str, delta: Delta, ttft_s: float) -> None:
+        sample = self.traffic.now()
+        sample.ttft.add(ttft_s)
+        sample.prompt_tokens += delta.usage.prompt_tokens
+        sample.cached_tokens += delta.usage.cached_tokens
+        self._ttft.labels(model).observe(ttft_s)
+        self._prompt_tokens.labels(model).inc(delta.usage.prompt_tokens)
+        self._cached_tokens.labels(model).inc(delta.usage.cached_tokens)
+
+    def _count_ending(self, model: str, outcome: str) -> None:
+        self._requests.labels(model, outcome).inc()
+        if outcome != "invalid":
+            sample = self.traffic.now()
+            setattr(sample, outcome, getattr(sample, outcome) + 1)
+
+
+def _outcome_of(error: Exception, started: bool) -> str:
+    if started or not isinstance(error, RequestError):
+        return "failed"
+    if error.status in (429, 503):
+        return "rejected"
+    return "invalid" if error.status < 500 else "failed"
+
+
+class LoadCollector(Collector):
+    """The router's own counts, read at each scrape."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        dispatcher = self._dispatcher
+        yield GaugeMetricFamily("stoker_requests_active", "Requests that have a worker", dispatcher.active)
+        yield GaugeMetricFamily("stoker_requests_waiting", "Requests waiting for room", dispatcher.admission.waiting)
+        labels = ("model", "worker", "role", "phase")
+        in_flight = GaugeMetricFamily("stoker_tokens_in_flight", "This gateway's load on each worker", labels=labels)
+        for worker in dispatcher.router.workers:
+            identity = (worker.offer.model, worker.id, worker.offer.role.value)
+            in_flight.add_metric((*identity, "prefill"), worker.prefill_tokens)
+            in_flight.add_metric((*identity, "decode"), worker.decode_tokens)
+        yield in_flight

@@ -1,0 +1,1 @@
+"""The backend for Stoker's own workers, which take token ids."""

@@ -1,0 +1,132 @@
+"""Text in, text out, over workers that know only token ids."""
+
+import asyncio
+from array import array
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import Literal
+
+from stoker_core.protocol import Finish, Logprobs
+from stoker_gateway.backend import Chat, Delta, GenerationRequest, Prompt, RequestError, TokenLogprob, Usage
+from stoker_gateway.native.admission import overloaded, unavailable
+from stoker_gateway.native.directory import ServedModel
+from stoker_gateway.native.dispatcher import Dispatcher, Job, Tokens
+from stoker_gateway.text.stream import TextStream
+
+MAX_TOKENIZING = 1024
+_MAX_CHARACTERS_PER_TOKEN = 128  # text beyond this cannot fit the context, and is refused without tokenizing it
+_AFFINITY_TOKENS = 256
+
+
+class NativeBackend:
+    def __init__(self, names: Sequence[str], served: Mapping[str, ServedModel], dispatcher: Dispatcher) -> None:
+        self._names = list(names)
+        self._served = served
+        self._dispatcher = dispatcher
+        self._tokenizer_threads = ThreadPoolExecutor(4, "tokenize")
+        self._tokenizing = 0
+
+    def models(self) -> list[str]:
+        return self._names
+
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        model = self._find(request.model)
+        prompt = await self._tokenize(model, request.prompt)
+        job = Job(
+            id=request.id,
+            model=request.model,
+            weights=model.weights,
+            prompt=prompt,
+            max_tokens=_output_budget(model, len(prompt), request.max_tokens),
+            sampling=request.sampling,
+            stop_token_ids=frozenset() if request.ignore_eos else model.codec.eos_token_ids,
+            affinity=(request.session or "").encode(errors="replace")
+            or array("I", prompt[:_AFFINITY_TOKENS]).tobytes(),
+            sticky=bool(request.session),
+        )
+        # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
+        text = TextStream(model.codec, [] if isinstance(request.prompt, Chat) else prompt, request.stop)
+        answer = _Answer(model, text, len(prompt))
+        async with aclosing(self._dispatcher.run(job)) as stream:
+            async for tokens in stream:
+                delta = answer.extend(tokens)
+                if delta.finish_reason:
+                    break
+                yield delta
+        yield delta  # after the workers are released, so that a stop string ends their work at once
+
+    def _find(self, name: str) -> ServedModel:
+        if name not in self._names:
+            message = f"The model {name[:200]!r} does not exist. This fleet serves: {', '.join(self._names)}."
+            raise RequestError(404, message, code="model_not_found", param="model")
+        if name not in self._served:
+            raise unavailable("no worker has loaded it yet")
+        return self._served[name]
+
+    async def _tokenize(self, model: ServedModel, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt, list):
+            texts = [prompt] if isinstance(prompt, str) else [message.get("content") for message in prompt.messages]
+            characters = sum(len(text) for text in texts if isinstance(text, str))
+            if characters > model.context_tokens * _MAX_CHARACTERS_PER_TOKEN:
+                raise _too_long(f"{characters} characters cannot fit the context of {model.context_tokens} tokens")
+            if self._tokenizing >= MAX_TOKENIZING:
+                raise overloaded(f"{self._tokenizing} prompts are waiting to be tokenized")
+            self._tokenizing += 1
+            try:
+                prompt = await asyncio.wrap_future(self._tokenizer_threads.submit(model.codec.encode, prompt))
+            finally:
+                self._tokenizing -= 1
+        if not prompt:
+            raise RequestError(400, "The prompt is empty.", param="prompt")
+        if min(prompt) < 0 or max(prompt) >= model.vocab_size:
+            raise RequestError(400, f"The prompt's token ids must be from 0 to {model.vocab_size - 1}.", param="prompt")
+        return prompt
+
+
+def _too_long(detail: str, param: str = "prompt") -> RequestError:
+    return RequestError(400, f"The request is too long: {detail}.", code="context_length_exceeded", param=param)
+
+
+def _output_budget(model: ServedModel, prompt_tokens: int, max_tokens: int | None) -> int:
+    limit = min(model.context_tokens, model.kv_tokens)
+    holder = "the model's context" if limit == model.context_tokens else "the largest KV pool"
+    if prompt_tokens >= limit:
+        raise _too_long(f"the prompt has {prompt_tokens} tokens, and {holder} holds {limit}, answer included")
+    if max_tokens is not None and prompt_tokens + max_tokens > limit:
+        detail = f"{prompt_tokens} prompt tokens and max_tokens of {max_tokens} exceed {holder} of {limit} tokens"
+        raise _too_long(detail, "max_tokens")
+    return max_tokens or limit - prompt_tokens
+
+
+class _Answer:
+    def __init__(self, model: ServedModel, text: TextStream, prompt_tokens: int) -> None:
+        self._codec = model.codec
+        self._text = text
+        self._prompt_tokens = prompt_tokens
+        self._completion_tokens = 0
+
+    def extend(self, tokens: Tokens) -> Delta:
+        text, piece, taken = self._text, "", 0
+        for token_id in tokens.token_ids:
+            taken += 1
+            if tokens.finish is Finish.STOP and taken == len(tokens.token_ids):
+                break  # the end-of-turn token counts, but is no text
+            piece += text.push(token_id)
+            if text.stopped:
+                break
+        self._completion_tokens += taken
+
+        finish_reason: Literal["stop", "length"] | None = None
+        if tokens.finish and not text.stopped:
+            piece += text.flush()
+        if tokens.finish or text.stopped:
+            finish_reason = "length" if tokens.finish is Finish.LENGTH and not text.stopped else "stop"
+        logprobs = tuple(map(self._describe, tokens.token_ids[:taken], tokens.logprobs or ()))
+        usage = Usage(self._prompt_tokens, tokens.cached_tokens, self._completion_tokens)
+        return Delta(piece, usage, tokens.placement, logprobs, finish_reason)
+
+    def _describe(self, token_id: int, logprobs: Logprobs) -> TokenLogprob:
+        token_bytes = self._codec.token_bytes
+        top = tuple((token_bytes(other), logprob) for other, logprob in logprobs.top)
+        return TokenLogprob(token_bytes(token_id), logprobs.chosen, top)

@@ -1,0 +1,132 @@
+"""Keeps a connection to every serving worker, and knows what each model needs."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+import aiohttp
+import msgspec
+
+from stoker_core.channel import HEARTBEAT_S, Channel
+from stoker_core.errors import StokerError
+from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
+from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
+from stoker_fleet.state import State
+from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.text.codec import TextCodec
+
+log = logging.getLogger(__name__)
+
+_CONNECT_TIMEOUT_S = 30.0
+_RECONNECT_S = 1.0
+_DECODER: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
+
+
+@dataclass
+class ServedModel:
+    """Outlives its workers, so that requests can wait for one to come back."""
+
+    weights: str
+    codec: TextCodec
+    vocab_size: int
+    context_tokens: int
+    kv_tokens: int  # of the largest pool
+
+
+class Directory:
+    """Agents say where workers are. While an agent is away, what it last said stands."""
+
+    def __init__(self, agents: dict[str, str], session: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
+        self._agents = [AgentLink(node_id, url, session) for node_id, url in agents.items()]
+        self._session = session
+        self._dispatcher = dispatcher
+        self._wanted: dict[str, str] = {}  # worker id by URL
+        self._connections: dict[str, asyncio.Task[None]] = {}
+        self._refusals: dict[str, str] = {}
+        self._learning = asyncio.Lock()
+        self.models: dict[str, ServedModel] = {}
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self._refusals.values(), *self._dispatcher.router.refused_pairs()]
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+
+            def connect_to_new_workers() -> None:
+                workers = [worker for agent in self._agents if agent.status for worker in agent.status.workers]
+                self._wanted = {w.url: w.id for w in workers if w.url and w.state is State.READY}
+                for url in self._wanted.keys() - self._connections.keys():
+                    self._connections[url] = tasks.create_task(self._keep_connected(url))
+
+            for agent in self._agents:
+                tasks.create_task(agent.follow(connect_to_new_workers))
+
+    async def _keep_connected(self, url: str) -> None:
+        """An open connection is its own proof of life; the agent's word only decides whether to try again."""
+        while worker_id := self._wanted.get(url):
+            try:
+                await self._use_worker(url)
+            except StokerError as error:
+                refusal = f"{worker_id} takes no traffic: {error}"
+                if self._refusals.get(url) != refusal:
+                    log.warning("%s", refusal)
+                self._refusals[url] = refusal
+            except LINK_ERRORS as error:
+                log.info("cannot reach %s: %s", worker_id, describe_failure(error))
+            await asyncio.sleep(_RECONNECT_S)
+        self._refusals.pop(url, None)
+        del self._connections[url]
+
+    async def _use_worker(self, url: str) -> None:
+        async with (
+            asyncio.timeout(_CONNECT_TIMEOUT_S) as deadline,
+            self._session.ws_connect(
+                f"{url}/v1/requests", heartbeat=HEARTBEAT_S, max_msg_size=MAX_MESSAGE_BYTES
+            ) as socket,
+        ):
+            offer = _read_offer(await socket.receive())
+            async with self._learning:
+                await self._learn_model(url, offer)
+            deadline.reschedule(None)
+            self._refusals.pop(url, None)
+            await self._serve_through(offer, Channel(socket))
+
+    async def _learn_model(self, url: str, offer: Offer) -> None:
+        if conflict := self._dispatcher.router.conflict(offer):
+            raise StokerError(conflict)
+        known = self.models.get(offer.model)
+        if known and known.weights == offer.kv_format.weights:
+            known.kv_tokens = max(known.kv_tokens, offer.kv_tokens)
+            return
+        async with self._session.get(f"{url}/v1/text-files") as response:
+            response.raise_for_status()
+            text_files = msgspec.json.decode(await response.read(), type=TextFiles)
+        codec = await asyncio.to_thread(TextCodec, text_files.files)
+        weights = offer.kv_format.weights
+        self.models[offer.model] = ServedModel(weights, codec, offer.vocab_size, offer.context_tokens, offer.kv_tokens)
+
+    async def _serve_through(self, offer: Offer, channel: Channel) -> None:
+        worker, link = self._dispatcher.join(offer, channel.send)
+        log.info("%s joined as %s", offer.worker_id, offer.role)
+
+        def on_message(message: FromWorker) -> None:
+            if isinstance(message, Offer):
+                self._dispatcher.update(worker, message)
+            else:
+                link.receive(message)
+
+        try:
+            await channel.run(_DECODER, on_message)
+        finally:
+            log.warning("%s left", offer.worker_id)
+            self._dispatcher.leave(worker)
+
+
+def _read_offer(frame: aiohttp.WSMessage) -> Offer:
+    if frame.type is not aiohttp.WSMsgType.BINARY:
+        raise ConnectionResetError("it closed the connection")
+    offer = msgspec.msgpack.decode(frame.data, type=Offer)
+    if offer.protocol_version != PROTOCOL_VERSION:
+        raise StokerError(f"protocol_version differs ({offer.protocol_version}, and {PROTOCOL_VERSION} here)")
+    return offer

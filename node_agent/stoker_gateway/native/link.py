@@ -1,0 +1,72 @@
+"""A gateway's requests on one worker."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Self
+
+from stoker_core.protocol import Output, Outputs, Refused, Release, Submit, ToWorker
+
+
+class LegError(Exception):
+    """A worker will not finish its part of a request: it refused, or (with no `refused`) it was lost."""
+
+    def __init__(self, worker_id: str, refused: Refused | None = None) -> None:
+        super().__init__(f"{worker_id} " + (f"refused it: {refused.message}" if refused else "was lost"))
+        self.worker_id = worker_id
+        self.refused = refused
+
+
+class Leg:
+    """One worker's part of a request. Closing it stops the work and drops any lease."""
+
+    def __init__(self, link: "WorkerLink", request_id: str) -> None:
+        self._link = link
+        self._request_id = request_id
+        self.inbox: asyncio.Queue[Output | LegError] = asyncio.Queue()  # bounded by the request's max_tokens
+
+    async def next(self) -> Output:
+        item = await self.inbox.get()
+        if isinstance(item, LegError):
+            raise item
+        return item
+
+    def close(self) -> None:
+        self._link.release(self._request_id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class WorkerLink:
+    def __init__(self, worker_id: str, send: Callable[[ToWorker], None]) -> None:
+        self._worker_id = worker_id
+        self._send = send
+        self._legs: dict[str, Leg] = {}  # those for which the worker still holds something
+
+    def open(self, request: Submit) -> Leg:
+        leg = self._legs[request.request_id] = Leg(self, request.request_id)
+        self._send(request)
+        return leg
+
+    def release(self, request_id: str) -> None:
+        if self._legs.pop(request_id, None):
+            self._send(Release(request_id))
+
+    def receive(self, message: Outputs | Refused) -> None:
+        if isinstance(message, Refused):
+            if leg := self._legs.pop(message.request_id, None):
+                leg.inbox.put_nowait(LegError(self._worker_id, message))
+            return
+        for output in message.outputs:
+            if leg := self._legs.get(output.request_id):
+                leg.inbox.put_nowait(output)
+                if output.finish and not output.ticket:
+                    del self._legs[output.request_id]
+
+    def lose(self) -> None:
+        for leg in self._legs.values():
+            leg.inbox.put_nowait(LegError(self._worker_id))
+        self._legs.clear()

@@ -1,0 +1,79 @@
+"""The gateway process: wires the client APIs to the workers."""
+
+import socket
+import time
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from stoker_core.auth import carries
+from stoker_core.launch import json_response, serving
+from stoker_fleet.client import fleet_session
+from stoker_fleet.control import GATEWAY_REPORT_PATH, GatewayPoll, GatewaySpec
+from stoker_fleet.fleet_file import read_secrets
+from stoker_fleet.state import GatewayReport
+from stoker_gateway.backend import RequestError
+from stoker_gateway.metrics import LoadCollector, MeasuredBackend
+from stoker_gateway.native.backend import NativeBackend
+from stoker_gateway.native.directory import Directory
+from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.openai_api.errors import openai_errors
+from stoker_gateway.openai_api.routes import MAX_BODY_BYTES, add_openai_routes
+
+
+async def serve(spec: GatewaySpec, listener: socket.socket, token: str) -> None:
+    settings = spec.settings
+    api_keys = read_secrets(settings.api_keys_file) if settings.api_keys_file else []
+    dispatcher = Dispatcher(settings.max_wait_s, settings.max_waiting)
+    async with fleet_session(token) as session:
+        directory = Directory(spec.nodes, session, dispatcher)
+        app = _build_app(spec.models, directory, dispatcher)
+        app.middlewares.append(_guard(token, api_keys))
+        async with serving(app, listener):
+            await directory.run()
+
+
+def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatcher) -> web.Application:
+    started_at = time.time()
+    registry = CollectorRegistry()
+    registry.register(LoadCollector(dispatcher))
+    backend = MeasuredBackend(NativeBackend(models, directory.models, dispatcher), registry)
+
+    async def health(_: web.Request) -> web.Response:
+        workers = len(dispatcher.router.workers)
+        return json_response(
+            {"status": "ok" if workers else "unavailable", "workers": workers}, 200 if workers else 503
+        )
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def report(request: web.Request) -> web.Response:
+        since = request.query.get("since", "")
+        workers = sorted(worker.id for worker in dispatcher.router.workers)
+        state = GatewayReport(dispatcher.active, dispatcher.admission.waiting, workers, directory.warnings)
+        return json_response(
+            GatewayPoll(started_at, state, backend.traffic.since(int(since) if since.isdecimal() else 0))
+        )
+
+    app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
+    add_openai_routes(app, backend)
+    app.router.add_get("/health", health)
+    app.router.add_get("/metrics", metrics)
+    app.router.add_get(GATEWAY_REPORT_PATH, report)
+    return app
+
+
+def _guard(token: str, api_keys: Sequence[str]) -> Middleware:
+    """Load balancers probe `/health` with no key. The agent's report needs the fleet's token, never a client's key."""
+
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        accepted = {"/health": [], GATEWAY_REPORT_PATH: [token]}.get(request.path, api_keys)
+        if accepted and not any(carries(request, secret) for secret in accepted):
+            raise RequestError(401, "The API key is missing or wrong.", code="invalid_api_key")
+        return await handler(request)
+
+    return middleware
