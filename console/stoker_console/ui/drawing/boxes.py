@@ -1,0 +1,36 @@
+"""Rounded frames whose edges carry captions, which saves rows on a small terminal."""
+
+from collections.abc import Sequence
+
+from stoker_console.ui.drawing.lines import Line, clip, fit, space, text, width_of
+from stoker_console.ui.drawing.palette import FAINT
+
+FRAME_COLUMNS = 4  # a border and a space on each side
+FRAME_ROWS = 2
+
+Captions = tuple[Line, Line]  # left and right; the right one is left out when both do not fit
+_NO_CAPTIONS: Captions = ([], [])
+
+
+def box(body: Sequence[Line], width: int, height: int, top: Captions, bottom: Captions = _NO_CAPTIONS) -> list[Line]:
+    rows = [framed(body[index] if index < len(body) else [], width) for index in range(height - FRAME_ROWS)]
+    return [top_edge(top, width), *rows, bottom_edge(bottom, width)]
+
+
+def framed(line: Line, width: int) -> Line:
+    return text("│ ", FAINT) + fit(line, width - FRAME_COLUMNS) + text(" │", FAINT)
+
+
+def top_edge(captions: Captions, width: int) -> Line:
+    return text("╭", FAINT) + _rule(captions, width - 2) + text("╮", FAINT)
+
+
+def bottom_edge(captions: Captions, width: int) -> Line:
+    return text("╰", FAINT) + _rule(captions, width - 2) + text("╯", FAINT)
+
+
+def _rule(captions: Captions, width: int) -> Line:
+    left, right = (space() + clip(caption, width - 2) + space() if caption else [] for caption in captions)
+    if width_of(left) + width_of(right) > width:
+        right = []
+    return left + text("─" * (width - width_of(left) - width_of(right)), FAINT) + right

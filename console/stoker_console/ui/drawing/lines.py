@@ -1,0 +1,103 @@
+"""One row of styled text, measured in terminal cells."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len, chop_cells
+from rich.segment import Segment
+from rich.style import Style
+
+from stoker_console.formatting import plain
+from stoker_console.ui.drawing.palette import FAINT, MUTED, TEXT
+
+Line = list[Segment]
+
+_LONGEST_TEXT_CHARS = 2000
+
+
+def text(content: str, style: Style = TEXT) -> Line:
+    """The one way that a string reaches the screen: cleaned, bounded, and never parsed as markup."""
+    return [Segment(plain(content[:_LONGEST_TEXT_CHARS]), style)]
+
+
+def space(width: int = 1) -> Line:
+    return [Segment(" " * width, TEXT)]
+
+
+def figure(value: str, label: str, style: Style = TEXT) -> Line:
+    """Such as "3 queued", with the number standing out."""
+    return text(value, style) + text(f" {label}", MUTED)
+
+
+def width_of(line: Line) -> int:
+    return sum(cell_len(segment.text) for segment in line)
+
+
+def clip(line: Line, width: int) -> Line:
+    if width_of(line) <= width:
+        return line
+    if width <= 0:
+        return []
+    return Segment.adjust_line_length(line, width - 1) + text("…", MUTED)
+
+
+def fit(line: Line, width: int) -> Line:
+    line = clip(line, width)
+    return line + space(width - width_of(line))
+
+
+def fit_right(line: Line, width: int) -> Line:
+    line = clip(line, width)
+    return space(width - width_of(line)) + line
+
+
+def fit_centre(line: Line, width: int) -> Line:
+    return fit(space((width - width_of(line)) // 2) + line, width)
+
+
+def spread(left: Line, right: Line, width: int) -> Line:
+    """One part at each end. The left one gives way."""
+    right = clip(right, width)
+    return fit(clip(left, width - width_of(right) - 1), width - width_of(right)) + right
+
+
+def joined(parts: Iterable[Line], width: int, separator: str = " · ") -> Line:
+    """As many whole parts as fit, so list the most important first."""
+    line: Line = []
+    for part in filter(width_of, parts):
+        longer = line + text(separator, FAINT) + part if line else part
+        if line and width_of(longer) > width:
+            break
+        line = longer
+    return clip(line, width)
+
+
+def widest_that_fits(choices: Sequence[Line], width: int) -> Line:
+    """`choices` run from longest to shortest."""
+    return next((choice for choice in choices if width_of(choice) <= width), choices[-1])
+
+
+def wrapped(content: str, width: int, style: Style = TEXT) -> list[Line]:
+    width = max(width, 2)
+    rows: list[str] = []
+    for word in plain(content[:_LONGEST_TEXT_CHARS]).split():
+        if rows and cell_len(rows[-1]) + 1 + cell_len(word) <= width:
+            rows[-1] += f" {word}"
+        else:
+            rows += chop_cells(word, width)
+    return [text(row, style) for row in rows]
+
+
+def restyled(line: Line, style: Style) -> Line:
+    """With `style` laid over every part."""
+    return list(Segment.apply_style(line, post_style=style))
+
+
+def beside(*blocks: Sequence[Line]) -> list[Line]:
+    """Blocks of one height, left to right."""
+    return [[segment for part in row for segment in part] for row in zip(*blocks, strict=True)]
+
+
+def split_width(width: int, weights: Sequence[int]) -> list[int]:
+    """Widths in proportion to `weights` that add up to `width`."""
+    edges = [width * sum(weights[:index]) // sum(weights) for index in range(len(weights) + 1)]
+    return [edges[index + 1] - edges[index] for index in range(len(weights))]

@@ -1,0 +1,97 @@
+"""What clients experienced: totals over a window, and series for charts."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from stoker_fleet.state import State
+from stoker_fleet.traffic import HISTORY_S, TrafficSample
+from stoker_fleet.view import FleetView
+
+WINDOW_S = 60
+
+_SHORTEST_CHART_S = 15
+_WIDEST_BAR_COLUMNS = 4
+
+
+@dataclass(frozen=True)
+class Period:
+    """Traffic summed over `seconds` whole seconds in which a gateway was measuring."""
+
+    seconds: int
+    total: TrafficSample
+
+    def per_s(self, amount: int) -> float | None:
+        return amount / self.seconds if self.seconds else None
+
+    @property
+    def cache_hit_share(self) -> float | None:
+        return self.total.cached_tokens / self.total.prompt_tokens if self.total.prompt_tokens else None
+
+
+@dataclass(frozen=True)
+class TimeScale:
+    """How a chart's columns divide time."""
+
+    bars: int
+    bar_s: int
+    bar_columns: int
+
+    @property
+    def span_s(self) -> int:
+        return self.bars * self.bar_s
+
+
+class Traffic:
+    """Every gateway's complete seconds, which are `start_s <= second < end_s`."""
+
+    def __init__(self, view: FleetView) -> None:
+        gateways = [
+            (node, node.status, node.status.gateway) for node in view.nodes if node.status and node.status.gateway
+        ]
+        live = [(status, gateway) for node, status, gateway in gateways if not node.stale]
+        # Seconds that a node has not reported yet are unknown, not idle, so time ends where the reports do.
+        if live:
+            heard_until = min(status.at for status, _ in live)
+        else:
+            heard_until = max((status.at for _, status, _ in gateways), default=view.at)
+        self.end_s = math.floor(min(view.at, heard_until))
+
+        self._samples: dict[int, list[TrafficSample]] = defaultdict(list)
+        for sample in view.traffic:
+            self._samples[sample.second].append(sample)
+        # Samples outlive a gateway's restart, so they may be older than any start.
+        starts = [math.floor(gateway.started_at) for _, _, gateway in gateways if gateway.started_at is not None]
+        self.start_s = max(min([self.end_s, *starts, *self._samples]), self.end_s - HISTORY_S)
+
+        self.stale_for_s = None if live else min((node.age_s or 0.0 for node, _, _ in gateways), default=None)
+        self.partial = 0 < len(live) < len(gateways)
+        reports = [gateway.report for _, gateway in live if gateway.report and gateway.state is not State.DOWN]
+        self.active = sum(report.active for report in reports) if reports else None
+        self.waiting = sum(report.waiting for report in reports) if reports else None
+        self.window = self._period(self.end_s - WINDOW_S, self.end_s)
+
+    def time_scale(self, columns: int) -> TimeScale:
+        """Zoomed in while the fleet is young, so that the first seconds already fill some of the chart."""
+        columns = max(columns, 1)
+        known_s = max(self.end_s - self.start_s, _SHORTEST_CHART_S)
+        bar_columns = max(1, min(columns // known_s, _WIDEST_BAR_COLUMNS))
+        bar_s = max(math.ceil(min(known_s, WINDOW_S) / columns), min(known_s // columns, 2))
+        return TimeScale(columns // bar_columns, bar_s, bar_columns)
+
+    def history(self, scale: TimeScale, at_least_s: int = 1) -> list[Period]:
+        """A period per bar, oldest first, each reaching back `at_least_s` to smooth a rate.
+
+        Bars end on multiples of `bar_s`, so a finished bar keeps its value as it moves left.
+        """
+        newest_end_s = math.ceil(self.end_s / scale.bar_s) * scale.bar_s
+        periods = []
+        for age in reversed(range(scale.bars)):
+            end_s = newest_end_s - age * scale.bar_s
+            periods.append(self._period(min(end_s - scale.bar_s, min(end_s, self.end_s) - at_least_s), end_s))
+        return periods
+
+    def _period(self, start_s: int, end_s: int) -> Period:
+        seconds = range(max(start_s, self.start_s), min(end_s, self.end_s))
+        samples = [sample for second in seconds for sample in self._samples.get(second, ())]
+        return Period(len(seconds), samples[0] if len(samples) == 1 else TrafficSample.merged(samples))

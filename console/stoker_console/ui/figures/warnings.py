@@ -1,0 +1,57 @@
+"""Everything that is wrong with a fleet right now."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stoker_console.formatting import duration
+from stoker_fleet.state import State
+from stoker_fleet.view import FleetView, NodeView
+
+
+@dataclass(frozen=True)
+class FleetWarning:
+    subject: str
+    text: str
+    severe: bool = False
+
+
+def list_warnings(view: FleetView) -> list[FleetWarning]:
+    """Severe ones first. Subjects that say the same thing share one entry."""
+    subjects: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for node in view.nodes:
+        for warning in _silence(node) if node.stale else _reported(node):
+            subjects[warning.text, warning.severe].append(warning.subject)
+    warnings = [
+        FleetWarning(names[0] if len(names) == 1 else f"{names[0]} +{len(names) - 1}", text, severe)
+        for (text, severe), names in subjects.items()
+    ]
+    return sorted(warnings, key=lambda warning: not warning.severe)
+
+
+def _silence(node: NodeView) -> Iterator[FleetWarning]:
+    if node.error is not None:
+        since = "" if node.age_s is None else f" for {duration(node.age_s)}"
+        yield FleetWarning(node.id, f"unreachable{since}: {node.error}", severe=True)
+    elif node.age_s is not None:
+        yield FleetWarning(node.id, f"silent for {duration(node.age_s)}")
+
+
+def _reported(node: NodeView) -> Iterator[FleetWarning]:
+    if node.status and (gateway := node.status.gateway):
+        if gateway.state in (State.DOWN, State.STALLED):
+            yield _failure("gateway", gateway.state, gateway.error)
+        elif gateway.report:
+            yield from (FleetWarning("gateway", text) for text in gateway.report.warnings)
+    for worker in node.workers:
+        if worker.state in (State.DOWN, State.STALLED):
+            yield _failure(worker.id, worker.state, worker.error)
+        elif worker.report:
+            yield from (FleetWarning(worker.id, text) for text in worker.report.warnings)
+    for gpu in node.status.host.gpus if node.status else ():
+        if gpu.error:
+            yield FleetWarning(node.id, f"GPU {gpu.index}: {gpu.error}", severe=True)
+
+
+def _failure(subject: str, state: State, error: str | None) -> FleetWarning:
+    return FleetWarning(subject, f"{state}: {error}" if error else str(state), severe=True)

@@ -1,0 +1,124 @@
+"""All that is known of one worker, at three sizes: a caption, a box, and a page."""
+
+from stoker_console.formatting import UNKNOWN, count, size
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, box
+from stoker_console.ui.drawing.lines import Line, beside, clip, fit, joined, space, text, width_of, wrapped
+from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT, WARNING
+from stoker_console.ui.figures.workers import Worker
+from stoker_console.ui.panels.marks import ROLE_STYLES, counted, stale_mark, state_mark
+
+DETAILS_ROWS = 6
+
+_Group = list[tuple[str, str | None]]  # four labelled values
+_WIDEST_GROUP_COLUMNS = 36
+
+
+def details_caption(worker: Worker, width: int) -> Line:
+    status, report = worker.status, worker.status.report
+    facts = [
+        report and report.device,
+        report and report.kernels and f"{report.kernels} kernels",
+        report and report.threads and counted(report.threads, "thread"),
+        status.pid and f"pid {status.pid}",
+        worker.node.status and counted(status.restarts, "restart"),
+        report and f"{count(report.prefilled_tokens)} prefilled",
+        report and f"{count(report.generated_tokens)} generated",
+    ]
+    name = clip(text(status.id, BRAND), width // 3)
+    return joined([name, _age(worker), *(text(fact, MUTED) for fact in facts if isinstance(fact, str))], width)
+
+
+def details_box(worker: Worker | None, width: int) -> list[Line]:
+    if worker is None:
+        return box([], width, DETAILS_ROWS, (text("Details", STRONG), []))
+    problems = [text(f"▲ {message}", BAD if severe else WARNING) for message, severe in _problems(worker)]
+    body = _grids(worker, width - FRAME_COLUMNS)[0]
+    return box(body, width, DETAILS_ROWS, (_title(worker, width), _age(worker)), (joined(problems, width - 4), []))
+
+
+def details_page(worker: Worker, width: int) -> list[Line]:
+    lines = [joined([_title(worker, width), _age(worker)], width)]
+    for message, severe in _problems(worker):
+        lines += wrapped(f"▲ {message}", width, BAD if severe else WARNING)
+    for grid in _grids(worker, width):
+        lines += [[], *grid]
+    return lines
+
+
+def _title(worker: Worker, width: int) -> Line:
+    name, role = clip(text(worker.status.id, BRAND + STRONG), width // 2), worker.status.role
+    return joined([name, text(role, ROLE_STYLES[role]), state_mark(worker)], width)
+
+
+def _age(worker: Worker) -> Line:
+    return stale_mark(worker.node.age_s) if worker.node.stale and worker.node.age_s is not None else []
+
+
+def _problems(worker: Worker) -> list[tuple[str, bool]]:
+    """Each message, and whether it is severe."""
+    errors = [(error, True) for error in (worker.node.error, worker.status.error) if error]
+    return errors + [(warning, False) for warning in (worker.status.report.warnings if worker.status.report else ())]
+
+
+def _grids(worker: Worker, width: int) -> list[list[Line]]:
+    """The groups side by side, in as many bands as they need."""
+    bands: list[list[list[Line]]] = [[]]
+    free = width
+    for group in _groups(worker):
+        label_width = max(len(label) for label, _ in group) + 1
+        rows = [
+            fit(text(label, MUTED), label_width) + text(value or UNKNOWN, TEXT if value else MUTED)
+            for label, value in group
+        ]
+        # Room for a counter to grow, so that the columns stay put.
+        columns = min(max(label_width + 7, *map(width_of, rows)), _WIDEST_GROUP_COLUMNS)
+        if bands[-1] and columns > free:
+            bands.append([])
+            free = width
+        bands[-1].append([fit(row, columns) + space(3) for row in rows])
+        free -= columns + 3
+    return [[row[:-1] for row in beside(*band)] for band in bands]
+
+
+def _groups(worker: Worker) -> list[_Group]:
+    status, report, rates = worker.status, worker.status.report, worker.rates
+    kv = report.kv if report else None
+    return [
+        [
+            ("device", report.device if report else None),
+            ("kernels", report.kernels if report else None),
+            ("threads", str(report.threads) if report and report.threads else None),
+            ("transport", report.transport if report else None),
+        ],
+        [
+            ("pid", str(status.pid) if status.pid else None),
+            ("restarts", str(status.restarts) if worker.node.status else None),
+            ("RAM", size(status.memory_bytes) if status.memory_bytes is not None else None),
+            ("weights", size(report.weight_bytes) if report and report.weight_bytes else None),
+        ],
+        [
+            ("prefilled", count(report.prefilled_tokens) if report else None),
+            ("generated", count(report.generated_tokens) if report else None),
+            ("cache hits", count(kv.tiers.device.hit_tokens) if kv else None),
+            ("preemptions", count(report.preemptions) if report else None),
+        ],
+        [
+            ("KV blocks", f"{kv.total_blocks:,}" if kv else None),
+            ("held", f"{kv.held_blocks:,}" if kv else None),
+            ("reusable", f"{kv.reusable_blocks:,}" if kv else None),
+            ("leases", count(kv.leases) if kv else None),
+        ],
+        [
+            ("KV sent", size(kv.sent_bytes) if kv else None),
+            ("KV received", size(kv.received_bytes) if kv else None),
+            ("failed pulls", count(kv.failed_transfers) if kv else None),
+            ("expired leases", count(kv.expired_leases) if kv else None),
+        ],
+        [
+            ("prompt tok/s", count(rates.prefill_tokens_per_s) if rates else None),
+            ("output tok/s", count(rates.output_tokens_per_s) if rates else None),
+            ("steps", count(report.steps) if report else None),
+            ("queued", count(report.queued) if report else None),
+        ],
+        [("model", status.model), ("url", status.url), ("node", status.node), ("agent", worker.node.url)],
+    ]

@@ -1,0 +1,166 @@
+"""The workers table, drawn a row at a time so that only visible rows cost anything."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from rich.cells import cell_len
+
+from stoker_console.formatting import UNKNOWN, count, duration, percent, size
+from stoker_console.ui.drawing.bars import EMPTY, HOLLOW, SOLID, meter, stacked_meter
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, framed, top_edge
+from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, joined, restyled, space, text, width_of
+from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, SELECTED, STRONG, TEXT, WARNING, pressure
+from stoker_console.ui.figures.fleet import FleetFigures
+from stoker_console.ui.figures.workers import Worker, kv_shares, tokens_per_s
+from stoker_console.ui.panels.marks import ROLE_STYLES, state_mark
+from stoker_core.report import Progress, WorkerReport
+from stoker_fleet.state import State, WorkerRates
+
+_SHORTEST_KV_BAR_COLUMNS = 24  # before optional columns are added
+
+
+@dataclass(frozen=True)
+class _Column:
+    heading: str
+    width: int
+    cell: Callable[[Worker], Line]
+    numeric: bool = True
+    optional: bool = False
+
+    def fitted(self, line: Line) -> Line:
+        return fit_right(line, self.width) if self.numeric else fit(line, self.width)
+
+
+def _reported(value: Callable[[WorkerReport], str]) -> Callable[[Worker], Line]:
+    return lambda worker: text(value(worker.report)) if worker.report else text(UNKNOWN, MUTED)
+
+
+def _rated(value: Callable[[WorkerRates], str]) -> Callable[[Worker], Line]:
+    return lambda worker: text(value(worker.rates)) if worker.rates else text(UNKNOWN, MUTED)
+
+
+def _queued(worker: Worker) -> Line:
+    cell = _reported(lambda report: count(report.queued))(worker)
+    return restyled(cell, WARNING) if worker.report and worker.report.queued else cell
+
+
+def _busy_meter(worker: Worker) -> Line:
+    return meter(worker.rates.busy_share if worker.rates else None, 10, ROLE_STYLES[worker.status.role])
+
+
+def _restarts(worker: Worker) -> Line:
+    return text(count(worker.status.restarts), WARNING if worker.status.restarts else TEXT)
+
+
+_FIGURES = (
+    _Column("RUN", 3, _reported(lambda report: count(report.running))),
+    _Column("QUEUE", 5, _queued),
+    _Column("TOK/S", 5, _rated(lambda rates: count(tokens_per_s(rates)))),
+    _Column("BUSY", 4, _rated(lambda rates: percent(rates.busy_share))),
+    _Column("", 10, _busy_meter, optional=True),
+    _Column("KV SIZE", 7, _reported(lambda report: size(report.kv.tiers.device.capacity_bytes or None)), optional=True),
+    _Column("KV IN/S", 7, _rated(lambda rates: size(round(rates.received_bytes_per_s))), optional=True),
+    _Column("KV OUT/S", 8, _rated(lambda rates: size(round(rates.sent_bytes_per_s))), optional=True),
+    _Column("RAM", 7, lambda worker: text(size(worker.status.memory_bytes)), optional=True),
+    _Column("RESTARTS", 8, _restarts, optional=True),
+    _Column("DEVICE", 6, _reported(lambda report: report.device or UNKNOWN), optional=True),
+)
+
+
+class WorkerRows:
+    def __init__(self, fleet: FleetFigures, width: int) -> None:
+        self.workers = fleet.workers
+        self.width = width
+        self._gap = 1 if width < 100 else 2
+        self._identity = _identity_columns(fleet, width)
+        self._figures = [column for column in _FIGURES if not column.optional]
+        self._rest_width = width - FRAME_COLUMNS - self._total_width(self._identity)
+        for column in _FIGURES[len(self._figures) :]:
+            if self._rest_width - self._total_width([*self._figures, column]) < _SHORTEST_KV_BAR_COLUMNS:
+                break
+            self._figures.append(column)
+        self._kv_width = self._rest_width - self._total_width(self._figures)
+
+    def head(self) -> list[Line]:
+        """The top edge and the column headings."""
+        legend = [figure(SOLID, "held"), figure(HOLLOW, "reusable"), figure(EMPTY, "free")]
+        headings = self._cells([*self._identity, *self._figures], lambda column: text(column.heading, MUTED))
+        headings += fit(text("KV CACHE", MUTED), self._kv_width - 4) + text("HELD", MUTED)
+        return [top_edge((self._title(), joined(legend, self.width, "  ")), self.width), framed(headings, self.width)]
+
+    def row(self, index: int, *, selected: bool = False, thumb: bool = False) -> Line:
+        """Blank past the last worker. `thumb` draws the scroll position into the frame."""
+        body: Line = []
+        if index < len(self.workers):
+            worker = self.workers[index]
+            body = self._cells(self._identity, lambda column: column.cell(worker))
+            if worker.reporting and worker.status.state is not State.STALLED:
+                body += self._cells(self._figures, lambda column: column.cell(worker)) + self._kv_bar(worker)
+            else:
+                body += _why_idle(worker, self._rest_width)
+        elif index == 0:
+            body = text("no workers", MUTED)
+        body = (text("►", BRAND) if selected else space()) + fit(body, self.width - FRAME_COLUMNS) + space()
+        right_edge = text("┃", BRAND) if thumb else text("│", FAINT)
+        return text("│", FAINT) + (restyled(body, SELECTED) if selected else body) + right_edge
+
+    def _title(self) -> Line:
+        states = Counter("stale" if worker.node.stale else worker.status.state.value for worker in self.workers)
+        styles = {"ready": MUTED, "down": BAD, "stalled": BAD}
+        tallies = [text(f"{amount:,} {state}", styles.get(state, WARNING)) for state, amount in sorted(states.items())]
+        return joined([text("Workers", STRONG), *tallies], self.width - FRAME_COLUMNS)
+
+    def _cells(self, columns: Sequence[_Column], content: Callable[[_Column], Line]) -> Line:
+        return [segment for column in columns for segment in column.fitted(content(column)) + space(self._gap)]
+
+    def _total_width(self, columns: Sequence[_Column]) -> int:
+        return sum(column.width + self._gap for column in columns)
+
+    def _kv_bar(self, worker: Worker) -> Line:
+        kv = kv_shares([worker.report.kv]) if worker.report else None
+        if kv is None:
+            return text(UNKNOWN, MUTED)
+        crowded = kv.held >= 0.75
+        style = pressure(kv.held) if crowded else ROLE_STYLES[worker.status.role]
+        held = fit_right(text(percent(kv.held), style if crowded else TEXT), 5)
+        return stacked_meter(kv.held, kv.reusable, max(0, self._kv_width - 5), style) + held
+
+
+def _identity_columns(fleet: FleetFigures, width: int) -> list[_Column]:
+    def named(heading: str, name: Callable[[Worker], str], most_columns: int) -> _Column:
+        longest = max((cell_len(name(worker)[:most_columns]) for worker in fleet.workers), default=0)
+        columns = max(len(heading), min(longest, most_columns))
+        return _Column(heading, columns, lambda worker: text(name(worker)), numeric=False)
+
+    node = named("NODE", lambda worker: worker.status.node, width // 9)
+    columns = [
+        named("WORKER", lambda worker: worker.status.id, width // 6),
+        replace(node, cell=lambda worker: text(worker.status.node, MUTED)),
+        _Column("ROLE", 7, lambda worker: text(worker.status.role, ROLE_STYLES[worker.status.role]), numeric=False),
+        _Column("STATE", 10, state_mark, numeric=False),
+    ]
+    if len(fleet.models) > 1 and width >= 110:
+        columns.insert(2, named("MODEL", lambda worker: worker.status.model, width // 8))
+    return columns
+
+
+def _why_idle(worker: Worker, width: int) -> Line:
+    node, status = worker.node, worker.status
+    if node.stale:
+        if node.age_s is None:
+            return text("connecting to its node" if node.error is None else "its node is unreachable", MUTED)
+        return text(f"was {status.state} {duration(node.age_s)} ago", MUTED)
+    if status.state is State.LOADING:
+        return _progress((status.report and status.report.loading) or Progress("starting"), width)
+    return text(status.error or "no reason given", BAD if status.error else MUTED)
+
+
+def _progress(progress: Progress, width: int) -> Line:
+    phase = fit(text(progress.phase, WARNING), 12)
+    if not progress.total_bytes:
+        return phase + (text(size(progress.done_bytes), MUTED) if progress.done_bytes else [])
+    share = progress.done_bytes / progress.total_bytes
+    amounts = text(f" of {size(progress.total_bytes)}", MUTED)
+    bar_width = max(0, min(40, width - width_of(phase) - 16))
+    return phase + meter(share, bar_width, WARNING) + fit_right(text(percent(share)), 5) + amounts

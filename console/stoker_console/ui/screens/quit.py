@@ -1,0 +1,20 @@
+"""Asked before quitting a console that owns its fleet."""
+
+from stoker_console.ui.drawing.lines import Line, wrapped
+from stoker_console.ui.drawing.palette import WARNING
+from stoker_console.ui.panels.marks import counted
+from stoker_console.ui.screens.confirm import ConfirmDialog
+from stoker_fleet.view import FleetView
+
+
+class QuitDialog(ConfirmDialog):
+    def __init__(self, view: FleetView) -> None:
+        super().__init__("Stop the fleet?", "Yes, stop it")
+        self._workers = len(view.workers)
+        self._active = sum(gateway.report.active for gateway in view.gateways if gateway.report)
+
+    def question(self, width: int) -> list[Line]:
+        lines = wrapped(f"Quitting stops the gateway and {counted(self._workers, 'worker')}.", width)
+        if self._active:
+            lines += wrapped(f"▲ {counted(self._active, 'request')} in flight", width, WARNING)
+        return lines

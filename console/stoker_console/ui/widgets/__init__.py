@@ -1,0 +1,1 @@
+"""Widgets that show drawn lines and repaint only those that changed."""
