@@ -45,6 +45,7 @@ class Pool:
     role: Role
     size: int
     ready: int
+    stale: int
     busy_share: float | None
     running: int | None
     queued: int | None
@@ -78,6 +79,7 @@ def sum_pool(workers: Sequence[Worker], role: Role) -> Pool:
         role=role,
         size=len(members),
         ready=sum(worker.ready for worker in members),
+        stale=sum(worker.node.stale for worker in members),
         busy_share=sum(rate.busy_share for rate in rates) / len(rates) if rates else None,
         running=sum(report.running for report in reports) if reports else None,
         queued=sum(report.queued for report in reports) if reports else None,

@@ -72,6 +72,8 @@ def _share(share: float | None) -> Line:
 
 
 def _sizes(pool: Pool) -> list[Line]:
+    if pool.size and pool.stale == pool.size:
+        return [text(f"{pool.size} stale", WARNING)]
     if pool.ready < pool.size:
         return [text(f"{pool.ready}/{pool.size}{suffix}", WARNING) for suffix in (" ready", "")]
     if not pool.size:
@@ -82,7 +84,9 @@ def _sizes(pool: Pool) -> list[Line]:
 def _stand_in(pool: Pool, every_pool: Mapping[Role, Pool]) -> list[Line]:
     """Who does the job of a pool that has no serving worker, longest wording first."""
     others = [other.role for other in every_pool.values() if other.ready]
-    if pool.role is Role.MIXED or not others:
+    if pool.stale:  # a worker whose agent is silent may well be serving
+        wordings = ["no recent report"]
+    elif pool.role is Role.MIXED or not others:
         wordings = ["no worker ready"]
     else:
         other = others[-1]
