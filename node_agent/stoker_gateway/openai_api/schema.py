@@ -1,0 +1,70 @@
+"""The request fields that are honoured, with their bounds. Null means the same as absent."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from stoker_core.protocol import MAX_TOP_LOGPROBS
+
+MAX_MESSAGES = 10_000
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARS = 256
+MAX_MODEL_NAME_CHARS = 512
+SMALLEST_FLOAT32 = 2.0**-126  # workers sample in float32, where anything less is denormal or zero
+_LARGEST_INT32 = 2**31 - 1
+
+TokenId = Annotated[int, Meta(ge=0, le=_LARGEST_INT32)]
+TokenCount = Annotated[int, Meta(ge=1, le=_LARGEST_INT32)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+AlternativeCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class CommonBody(Struct, kw_only=True):
+    model: Annotated[str, Meta(max_length=MAX_MODEL_NAME_CHARS)]
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=_LARGEST_INT32)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    ignore_eos: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+
+class ContentPart(Struct):
+    type: Annotated[str, Meta(max_length=64)]
+    text: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    # Read only to be refused.
+    tool_calls: list[Any] | None = None
+    function_call: dict[str, Any] | None = None
+    audio: dict[str, Any] | None = None
+
+
+class ChatBody(CommonBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    logprobs: bool | None = None
+    top_logprobs: AlternativeCount | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class CompletionBody(CommonBody, kw_only=True):
+    prompt: str | list[TokenId | str | list[TokenId]]
+    logprobs: AlternativeCount | None = None

@@ -1,0 +1,77 @@
+"""Fields that would change the answer and are not honoured. Ignoring one would give a wrong answer silently."""
+
+import msgspec
+
+from stoker_gateway.backend import RequestError
+from stoker_gateway.openai_api.decoding import decode_body
+
+# Each with the values, besides null, that ask for nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "logit_bias": ({},),
+    "echo": (False,),
+    "suffix": ("",),
+    "modalities": (["text"], []),
+    "audio": (),
+    "reasoning_effort": (),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+    "moderation": (),
+    # Extensions of other servers, which their clients send here too.
+    "min_tokens": (0,),
+    "min_p": (0,),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "stop_token_ids": ([],),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "truncate_prompt_tokens": (),
+    "prompt_logprobs": (),
+    "chat_template": (),
+    "documents": ([],),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+}
+_MAX_NEUTRAL_BYTES = 256  # longer values are refused without being built
+_ABSENT = msgspec.Raw()
+_DECODER = msgspec.json.Decoder(
+    msgspec.defstruct("UnsupportedFields", [(name, msgspec.Raw, _ABSENT) for name in _NEUTRAL_VALUES])
+)
+
+
+def unsupported(param: str, detail: str) -> RequestError:
+    return RequestError(400, f"Unsupported `{param}`: {detail}.", code="unsupported_parameter", param=param)
+
+
+def refuse_unsupported_fields(body: bytes) -> None:
+    fields = decode_body(body, _DECODER)
+    for name, neutral_values in _NEUTRAL_VALUES.items():
+        raw = getattr(fields, name)
+        if raw is not _ABSENT and not _is_neutral(raw, neutral_values):
+            allowed = " or ".join(msgspec.json.encode(value).decode() for value in (*neutral_values, None))
+            raise unsupported(name, f"leave it out, or send {allowed}")
+
+
+def _is_neutral(raw: msgspec.Raw, neutral_values: tuple[object, ...]) -> bool:
+    if len(raw) > _MAX_NEUTRAL_BYTES:
+        return False
+    try:
+        value = msgspec.json.decode(raw)
+    except msgspec.DecodeError:  # a number out of range
+        return False
+    if isinstance(value, bool):  # or `true` would pass for 1
+        return any(value is neutral for neutral in neutral_values)
+    return value is None or value in neutral_values

@@ -1,0 +1,224 @@
+import json
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stoker_core.protocol import MAX_TOP_LOGPROBS, Sampling
+from stoker_gateway.backend import Chat, GenerationRequest, RequestError
+from stoker_gateway.openai_api.errors import error_response
+from stoker_gateway.openai_api.parsing import parse_chat, parse_completion
+from stoker_gateway.openai_api.schema import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOP_STRINGS, ChatBody
+
+quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+HELLO = {"role": "user", "content": "hi"}
+VALID = {"model": "m", "messages": [HELLO], "prompt": "hi"}
+OPTIONAL_FIELDS = sorted(set(ChatBody.__struct_fields__) - set(VALID))
+
+
+def chat(**fields):
+    return parse_chat(json.dumps(VALID | fields).encode(), "id", None).generation
+
+
+def completion(**fields):
+    return parse_completion(json.dumps(VALID | fields).encode(), "id", None).generation
+
+
+def refusal(parse, *arguments, **fields):
+    with pytest.raises(RequestError) as raised:
+        parse(*arguments, **fields)
+    assert raised.value.status == 400
+    assert raised.value.param is None or f"`{raised.value.param}`" in raised.value.message
+    assert len(raised.value.message) < 400
+    return raised.value
+
+
+def test_every_field_reaches_the_backend():
+    sampling = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": -(2**63), "presence_penalty": -1}
+    sampling |= {"frequency_penalty": 2, "repetition_penalty": 1.1}
+    request = chat(
+        **sampling,
+        logprobs=True,
+        top_logprobs=3,
+        stop=["a", "", "b"],
+        ignore_eos=True,
+        max_tokens=5,
+        max_completion_tokens=9,
+        chat_template_kwargs={"enable_thinking": False, "tools": None},
+    )
+    prompt = Chat([HELLO], {"enable_thinking": False})
+    assert request == GenerationRequest("id", "m", prompt, Sampling(**sampling, logprobs=3), 9, ("a", "b"), True)
+
+
+def test_nulls_mean_the_defaults():
+    nulls = dict.fromkeys([*OPTIONAL_FIELDS, "n", "tools", "response_format"]) | {"seed": 0}
+    assert chat(**nulls) == GenerationRequest("id", "m", Chat([HELLO]), Sampling(), None)
+    assert completion(**nulls) == GenerationRequest("id", "m", "hi", Sampling(), 16)
+
+
+def test_shorthand_values():
+    assert chat().sampling.seed != chat().sampling.seed
+    assert chat(top_k=-1).sampling.top_k == 0
+    assert chat(temperature=0).sampling.temperature == chat(temperature=1e-9).sampling.temperature == 0
+    assert chat(stop="END").stop == ("END",)
+    assert chat(logprobs=True).sampling.logprobs == completion(logprobs=0).sampling.logprobs == 0
+    assert chat(logprobs=False, top_logprobs=0).sampling.logprobs is None
+
+
+def test_messages_take_the_form_that_templates_expect():
+    parts = [{"type": "text", "text": "a", "cache_control": {}}, {"type": "text", "text": "b"}]
+    messages = [
+        {"role": "developer", "content": parts},
+        {"role": "assistant", "content": None, "tool_calls": [], "name": None, "reasoning_content": "hm"},
+        HELLO | {"name": "ann"},
+    ]
+    assert chat(messages=messages).prompt.messages == [
+        {"role": "system", "content": "a\nb"},
+        {"role": "assistant", "content": "", "reasoning_content": "hm"},
+        HELLO | {"name": "ann"},
+    ]
+
+
+@pytest.mark.parametrize(("prompt", "expected"), [(["a"], "a"), ([5], [5]), ([1, 2], [1, 2]), ([[1, 2]], [1, 2])])
+def test_prompt_forms(prompt, expected):
+    assert completion(prompt=prompt).prompt == expected
+
+
+def test_neutral_and_harmless_fields_change_nothing():
+    neutral = {"n": 1, "best_of": 1, "tools": [], "tool_choice": "auto", "logit_bias": {}, "min_p": 0.0, "echo": False}
+    neutral |= {"response_format": {"type": "text"}, "min_tokens": 0, "suffix": "", "functions": []}
+    harmless = {"user": "u", "store": True, "metadata": {"a": "b"}, "parallel_tool_calls": False, "new": [1]}
+    for parse in (chat, completion):
+        assert parse(seed=1, **neutral, **harmless) == parse(seed=1)
+
+
+@pytest.mark.parametrize("parse", [chat, completion])
+def test_fields_that_are_not_honoured_are_refused_by_name(parse):
+    for name, value in [
+        ("n", 2),
+        ("n", True),
+        ("best_of", 2),
+        ("tools", [{"type": "function", "function": {"name": "f" * 1000}}]),
+        ("tool_choice", "required"),
+        ("tool_choice", {"type": "function", "function": {"name": "f"}}),
+        ("functions", [{"name": "f"}]),
+        ("response_format", {"type": "json_object"}),
+        ("logit_bias", {"5": 1}),
+        ("min_tokens", 1),
+        ("min_p", 0.1),
+        ("echo", True),
+        ("suffix", "x"),
+    ]:
+        error = refusal(parse, **{name: value})
+        assert (error.param, error.code) == (name, "unsupported_parameter")
+
+
+BAD_VALUES = {
+    "model": [None, 1, "m" * 1000],
+    "temperature": [-0.1, 2.1, "1", True, 5e-324, 1e-40, 10**400, float("nan"), float("inf")],
+    "top_p": [0, 1.01, 1e-300],
+    "top_k": [-2, 1.5, 2**31, 10**30],
+    "seed": [2**63, 2**64, -(2**63) - 1, "1"],
+    "presence_penalty": [2.5],
+    "frequency_penalty": [-2.5],
+    "repetition_penalty": [0, 1e300],
+    "max_tokens": [0, -1, 2**63],
+    "max_completion_tokens": [0],
+    "logprobs": [MAX_TOP_LOGPROBS + 1, -1],
+    "stop": [1, "x" * (MAX_STOP_CHARS + 1), ["x"] * (MAX_STOP_STRINGS + 1), "\ud800", ["a\udc00b"]],
+    "stream": ["yes"],
+    "stream_options": [[]],
+}
+
+
+@pytest.mark.parametrize("name", BAD_VALUES)
+def test_bad_values_name_their_field(name):
+    for value in BAD_VALUES[name]:
+        assert refusal(chat, **{name: value}).param == refusal(completion, **{name: value}).param == name
+
+
+@pytest.mark.parametrize(
+    ("parse", "fields", "param"),
+    [
+        (chat, {"messages": []}, "messages"),
+        (chat, {"messages": [HELLO] * (MAX_MESSAGES + 1)}, "messages"),
+        (chat, {"messages": [HELLO, {"content": "x"}]}, "messages[1].role"),
+        (chat, {"messages": [{"role": "x - at `$.y`" * 500}]}, "messages[0].role"),
+        (chat, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        (chat, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (chat, {"messages": [HELLO | {"content": 1}]}, "messages[0].content"),
+        (chat, {"messages": [HELLO | {"content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        (chat, {"messages": [HELLO | {"content": [{"type": "text"}]}]}, "messages[0].content[0].text"),
+        (chat, {"messages": [HELLO | {"content": "\ud83d"}]}, "messages"),
+        (chat, {"top_logprobs": 1}, "top_logprobs"),
+        (chat, {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS + 1}, "top_logprobs"),
+        (chat, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages"),
+        (chat, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        (completion, {"prompt": ["a", "b"]}, "prompt"),
+        (completion, {"prompt": [1, [2]]}, "prompt"),
+        (completion, {"prompt": [1, -1]}, "prompt[1]"),
+        (completion, {"prompt": [[2**64]]}, "prompt[0][0]"),
+    ],
+)
+def test_bad_nested_values_are_named_by_their_path(parse, fields, param):
+    assert refusal(parse, **fields).param == param
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        (b"", None),
+        (b"[]", None),
+        (b"\xff\xfe", None),
+        (b'{"model": "m", "prompt": "x"', None),
+        (b'{"model": "m"}', "prompt"),
+        (b'{"model": "m", "prompt": "x', "prompt"),
+        (b'{"model": "m", "prompt": "\xe4\xb8"}', "prompt"),
+        (b'{"model": "m", "prompt": "x", "user": "\xff"}', "user"),
+        (b'{"model": "m", "prompt": "x", "top_p": 1e999}', "top_p"),
+        (b'{"model": "m", "prompt": "x", "n": 1e999}', "n"),
+        (b'{"model": "m", "prompt": "x", "seed": ' + b"9" * 5000 + b"}", "seed"),
+        (b'{"model": "m", "metadata": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "metadata"),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_unreadable_bodies(body, param):
+    assert refusal(parse_completion, body, "id", None).param == param
+
+
+def assert_served_or_refused(body):
+    for parse in (parse_chat, parse_completion):
+        try:
+            sampling = parse(body, "id", None).generation.sampling
+        except RequestError as error:
+            assert error_response(error).status == 400
+        else:
+            assert msgspec.msgpack.decode(msgspec.msgpack.encode(sampling), type=Sampling) == sampling
+
+
+any_json = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.sampled_from(["user", "text", "\ud800", "", "中", 0, 1, 2**63]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "type", "text"]), inner)
+    ),
+    max_leaves=6,
+)
+
+
+@quick
+@given(st.dictionaries(st.sampled_from([*VALID, *OPTIONAL_FIELDS, "n", "tools"]), any_json, max_size=2), any_json)
+def test_any_json_is_served_or_refused(fields, value):
+    for body in (VALID | fields, VALID | {"messages": [HELLO | {"content": value}]}, value):
+        assert_served_or_refused(json.dumps(body).encode())
+
+
+@quick
+@given(st.integers(0, 90), st.integers(0, 5), st.binary(max_size=4))
+def test_any_damaged_body_is_served_or_refused(offset, dropped_bytes, inserted):
+    body = json.dumps(VALID | {"n": 1}).encode()
+    assert_served_or_refused(body[:offset] + inserted + body[offset + dropped_bytes :])
