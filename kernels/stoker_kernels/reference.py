@@ -91,7 +91,7 @@ def _gather(pool: Tensor, table: Tensor, context_length: int) -> Tensor:
 def _attend(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """Causal attention of [rows, heads, head_dim], whose rows are the last of the context."""
     rows, (kv_heads, context_length, _) = query.shape[0], keys.shape
-    scores = torch.einsum("rkgd,kcd->kgrc", query.unflatten(1, (kv_heads, -1)), keys) * scale
+    scores = torch.einsum("rkgd,kcd->kgrc", torch.unflatten(query, 1, (kv_heads, -1)), keys) * scale
     positions = torch.arange(context_length, device=query.device)
     scores.masked_fill_(positions[None, :] > positions[-rows:, None], -torch.inf)
     return torch.einsum("kgrc,kcd->rkgd", scores.softmax(-1), values).flatten(1, 2)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from stoker_kernels.cpu.build import BuildError, load_library
+from stoker_kernels.cpu.kernels import CpuKernels
 from stoker_kernels.interface import Kernels
 from stoker_kernels.reference import ReferenceKernels
 
@@ -16,8 +18,48 @@ class Selection:
     warning: str | None  # why the fast path is not in use, and how to get it
 
 
+class _UnavailableError(Exception):
+    """A fast path cannot run here. The message says why, and what to do."""
+
+
 def select_kernels(device: torch.device, threads: int, choice: str = "auto") -> Selection:
     """The fastest kernels that work here, or the named ones. Raises ValueError if the named ones cannot run."""
     if choice not in CHOICES:
         raise ValueError(f"unknown kernels {choice!r}: choose one of {', '.join(CHOICES)}")
-    return Selection(ReferenceKernels(), None)
+    if choice == "reference":
+        return Selection(ReferenceKernels(), None)
+    try:
+        if choice == "triton" or (choice == "auto" and device.type == "cuda"):
+            return Selection(_triton_kernels(device), None)
+        return Selection(_cpu_kernels(device, threads), None)
+    except _UnavailableError as reason:
+        if choice != "auto":
+            raise ValueError(f"the {choice} kernels cannot run: {reason}") from reason
+        return Selection(ReferenceKernels(), f"using the slow PyTorch kernels, because {reason}")
+
+
+def _cpu_kernels(device: torch.device, threads: int) -> Kernels:
+    if device.type != "cpu":
+        raise _UnavailableError(f"the device is {device.type}, and the C kernels need `cpu`")
+    try:
+        return CpuKernels(load_library(), threads)
+    except BuildError as error:
+        raise _UnavailableError(str(error)) from error
+
+
+def _triton_kernels(device: torch.device) -> Kernels:
+    try:
+        from stoker_kernels.gpu.kernels import TritonKernels, is_interpreted, start_driver
+    except ImportError as error:
+        raise _UnavailableError(f"Triton does not load ({error}); install it with `pip install triton`") from error
+    if is_interpreted():
+        return TritonKernels()
+    if device.type != "cuda":
+        raise _UnavailableError(f"the device is {device.type}; use a CUDA device, or start with TRITON_INTERPRET=1")
+    try:
+        start_driver()
+    except Exception as error:  # Triton raises RuntimeError, CalledProcessError or AssertionError, by cause
+        raise _UnavailableError(
+            f"Triton cannot start ({error}); it needs the NVIDIA driver, a C compiler and Python's headers"
+        ) from error
+    return TritonKernels()

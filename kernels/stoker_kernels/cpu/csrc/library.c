@@ -1,0 +1,8 @@
+// The one translation unit: the intrinsics headers are slow to parse, and a first start waits for this build.
+#include "pool.c"
+
+#include "attention.c"
+#include "linear.c"
+#include "rowwise.c"
+
+const char *stoker_instruction_set(void) { return INSTRUCTION_SET; }

@@ -1,0 +1,1 @@
+"""The Triton kernels. Importing any module of this package imports Triton."""
