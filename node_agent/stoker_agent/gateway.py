@@ -62,4 +62,4 @@ class ManagedGateway:
         if (silent_s := time.monotonic() - self._heard_s) > SILENT_AFTER_S:
             error = f"it has not answered for {silent_s:.0f} s"
             return GatewayStatus(self._url, State.STALLED, process.pid, poll.started_at, error)
-        return GatewayStatus(self._url, State.READY, process.pid, poll.started_at, report=poll.report)
+        return GatewayStatus(self._url, State.READY, process.pid, poll.started_at, None, poll.report, poll.at)

@@ -27,6 +27,7 @@ class GatewaySpec(Struct, frozen=True):
 
 class GatewayPoll(Struct, frozen=True):
     started_at: float
+    at: float
     report: GatewayReport
     traffic: list[TrafficSample]  # from the second that was asked for
 

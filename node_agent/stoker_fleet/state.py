@@ -58,6 +58,7 @@ class GatewayStatus(Struct, frozen=True):
     started_at: float | None = None  # Unix time
     error: str | None = None
     report: GatewayReport | None = None
+    reported_at: float | None = None  # Unix time; traffic after it is not known yet
 
 
 class GpuStatus(Struct, frozen=True):

@@ -55,7 +55,7 @@ def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatch
         workers = sorted(worker.id for worker in dispatcher.router.workers)
         state = GatewayReport(dispatcher.active, dispatcher.admission.waiting, workers, directory.warnings)
         return json_response(
-            GatewayPoll(started_at, state, backend.traffic.since(int(since) if since.isdecimal() else 0))
+            GatewayPoll(started_at, time.time(), state, backend.traffic.since(int(since) if since.isdecimal() else 0))
         )
 
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)

@@ -94,7 +94,7 @@ def _output_budget(model: ServedModel, prompt_tokens: int, max_tokens: int | Non
     if prompt_tokens >= limit:
         raise _too_long(f"the prompt has {prompt_tokens} tokens, and {holder} holds {limit}, answer included")
     if max_tokens is not None and prompt_tokens + max_tokens > limit:
-        detail = f"{prompt_tokens} prompt tokens and max_tokens of {max_tokens} exceed {holder} of {limit} tokens"
+        detail = f"{prompt_tokens} prompt tokens and `max_tokens` of {max_tokens} exceed {holder} of {limit} tokens"
         raise _too_long(detail, "max_tokens")
     return max_tokens or limit - prompt_tokens
 

@@ -52,7 +52,7 @@ class Traffic:
         live = [(status, gateway) for node, status, gateway in gateways if not node.stale]
         # Seconds that a node has not reported yet are unknown, not idle, so time ends where the reports do.
         if live:
-            heard_until = min(status.at for status, _ in live)
+            heard_until = min(gateway.reported_at or status.at for status, gateway in live)
         else:
             heard_until = max((status.at for _, status, _ in gateways), default=view.at)
         self.end_s = math.floor(min(view.at, heard_until))

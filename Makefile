@@ -1,0 +1,46 @@
+PYTHON ?= python3
+# Which Mooncake build to install: mooncake (no CUDA), cuda12 or cuda13.
+MOONCAKE ?= mooncake
+GPU_PYTHON ?= 3.12
+
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+DEMO := $(BIN)/stoker up --traffic agent --kv-device 256MiB
+
+.PHONY: install demo test test-full lint gpu-deps
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stoker needs Python 3.11 or later: set PYTHON")'
+	@echo "Installing into .venv; the first time takes a few minutes."
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP_INSTALL) -c constraints.txt -e '.[$(MOONCAKE)]'
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(PIP_INSTALL) -c constraints.txt -e '.[dev]'
+	@touch $@
+
+demo: install
+	@if [ -t 0 ] && [ -t 1 ]; then $(DEMO); else $(DEMO) --duration 20; fi
+
+test: .venv/installed-dev
+	$(BIN)/pytest -m 'not full'
+
+test-full: .venv/installed-dev
+	$(BIN)/pytest -m full
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# What a GPU host with torch, Triton and transformers, but no network, still lacks for benchmarks/gpu.py and its tests.
+gpu-deps: install
+	rm -rf .gpu-deps
+	$(PIP_INSTALL) -c constraints.txt --target .gpu-deps --no-compile --only-binary :all: \
+		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		aiohttp hypothesis msgspec nvidia-ml-py prometheus-client psutil pytest pytest-asyncio pytest-timeout \
+		sqlite-utils tomli-w typer xxhash

@@ -1,0 +1,100 @@
+"""Checks and times every Triton kernel and a whole prefill-to-decode run, on random weights, with no network.
+
+It runs from a checkout, installed or not. On a host that has only torch, Triton and transformers, bring the folder
+that `make gpu-deps` fills.
+"""
+
+import argparse
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+TIME_LIMIT_S = 450  # leaves time to stop the fleet within 8 minutes
+
+
+class OutOfTime(BaseException):
+    pass
+
+
+def use_checkout() -> None:
+    """For this process and the fleet's."""
+    folders = [str(ROOT / name) for name in ("console", "node_agent", "engine", "kernels")]
+    if list(ROOT.glob(f".gpu-deps/msgspec/*.{sys.implementation.cache_tag}-*")):  # only if built for this Python
+        folders.append(str(ROOT / ".gpu-deps"))
+    sys.path[1:1] = folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def check_kernels(device: "torch.device", small: bool) -> bool:
+    import gpu_kernels
+
+    results = gpu_kernels.run(device, small=small)
+    for result in results:
+        print(
+            f"{'ok  ' if result.passed else 'FAIL'} {result.name} [{result.shape}]: "
+            f"error {result.max_error:.1e} of {result.tolerance:.1e}; {result.time_us:.1f} us, "
+            f"{result.peer} {result.peer_time_us:.1f} us, ratio {result.peer_time_us / result.time_us:.2f}"
+        )
+    return all(result.passed for result in results)
+
+
+def check_fleet(device: "torch.device", small: bool) -> bool:
+    import torch
+
+    import gpu_fleet
+
+    torch.cuda.empty_cache()  # the workers size their pools from what is free
+    return gpu_fleet.run(device, small=small)
+
+
+def give_up(*_: object) -> None:
+    raise OutOfTime
+
+
+def main() -> int:
+    parts = {"kernels": check_kernels, "fleet": check_fleet}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run the same code at tiny shapes on the CPU")
+    parser.add_argument("--only", choices=parts)
+    arguments = parser.parse_args()
+    use_checkout()
+    if arguments.rehearse:
+        os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(TIME_LIMIT_S)
+    started_s = time.monotonic()
+    import torch
+
+    if not arguments.rehearse and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; --rehearse runs without one")
+    device = torch.device("cpu" if arguments.rehearse else "cuda:0")
+    hardware = "REHEARSAL on the CPU: its times mean nothing" if arguments.rehearse else torch.cuda.get_device_name()
+    print(f"{hardware}; torch {torch.__version__}")
+
+    failed = []
+    for name in [arguments.only] if arguments.only else parts:
+        print(f"\n== {name}", flush=True)
+        try:
+            passed = parts[name](device, arguments.rehearse)
+        except OutOfTime:
+            failed.append(f"{name} (out of time)")
+            break
+        except Exception:  # the other parts still have something to say
+            traceback.print_exc()
+            passed = False
+        failed += [] if passed else [name]
+    print(f"\n{'FAILED: ' + ', '.join(failed) if failed else 'all passed'} in {time.monotonic() - started_s:.0f} s")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,128 @@
+"""A whole prefill-to-decode run on random weights: checked against `transformers` in float32, then timed."""
+
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+
+from live_fleet import LiveFleet, live_fleet
+
+# How far below the reference's top logit a token may be. bfloat16 activations cost a few hundredths; a token chosen
+# from wrong KV falls short by whole units.
+LOGIT_MARGIN = {"cuda": 0.2, "cpu": 1e-3}
+_CHECKED_TOKENS = 32
+_TIMED_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    config: dict[str, int]
+    long_prompt_tokens: int
+    streams: int
+
+
+def _shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+
+
+FULL = Scale("Llama 3.2 1B's shape", _shape(128_256, 2048, 8192, 16, 32, 8), 10_000, 64)
+SMALL = Scale("a tiny shape", _shape(512, 128, 256, 2, 4, 2), 600, 4)
+
+
+def run(device: torch.device, *, small: bool) -> bool:
+    scale = SMALL if small else FULL
+    with tempfile.TemporaryDirectory() as folder:
+        reference = _write_checkpoint(Path(folder), scale, device)
+        with live_fleet(folder, "--prefill", "1", "--decode", "1") as fleet:
+            worker = fleet.status()["workers"][0]
+            pool_gib = worker["kv"]["tiers"]["device"]["capacity_bytes"] / 2**30
+            print(f"{scale.name} on {worker['device']} with {worker['kernels']} kernels, over {worker['transport']}")
+            print(f"ready in {fleet.ready_s:.1f} s, with {pool_gib:.1f} GiB of KV a worker")
+            passed = _check(fleet, reference, scale) and worker["device"].startswith(device.type)
+            _time(fleet, reference.to(torch.bfloat16) if device.type == "cuda" else reference, scale)
+    return passed
+
+
+def _write_checkpoint(folder: Path, scale: Scale, device: torch.device) -> PreTrainedModel:
+    """Returns the same weights in float32. Each token's text is its id, so that the API's output can be checked."""
+    torch.manual_seed(0)
+    with device:
+        config = LlamaConfig(**scale.config, max_position_embeddings=16_384)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(folder)
+    tokenizer = Tokenizer(models.BPE({f"{token_id},": token_id for token_id in range(config.vocab_size)}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return model.float()
+
+
+@torch.inference_mode()
+def _check(fleet: LiveFleet, reference: PreTrainedModel, scale: Scale) -> bool:
+    chance = random.Random(0)
+    lengths = (1, 15, 16, 17, 100, 333, scale.long_prompt_tokens)
+    prompts = [chance.choices(range(reference.config.vocab_size), k=length) for length in lengths]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        cold, warm = (list(pool.map(lambda prompt: fleet.stream(prompt, _CHECKED_TOKENS), prompts)) for _ in range(2))
+    worst = 0.0
+    for prompt, stream in zip(prompts * 2, cold + warm, strict=True):
+        output = [int(token_id) for token_id in stream.text.split(",")[:-1]]
+        inputs = torch.tensor([prompt + output[:-1]], device=reference.device)
+        logits = reference(inputs, logits_to_keep=len(output), use_cache=False).logits[0]
+        worst = max(worst, float((logits.max(dim=1).values - logits[range(len(output)), output]).max()))
+
+    margin, decode = LOGIT_MARGIN[reference.device.type], fleet.status()["workers"][1]
+    checks = {
+        f"every token is within {margin} of the reference's top logit (worst {worst:.4f})": worst <= margin,
+        "the second round hit the cache": cold[-1].cached_tokens == 0 < warm[-1].cached_tokens,
+        "the decode worker computed no prompt token": decode["prefilled_tokens"] == 0 < decode["kv"]["received_bytes"],
+    }
+    for claim, holds in checks.items():
+        print(f"{'ok  ' if holds else 'FAIL'} {claim}")
+    return all(checks.values())
+
+
+def _time(fleet: LiveFleet, peer: PreTrainedModel, scale: Scale) -> None:
+    chance = random.Random(1)
+
+    def prompts(count: int, length: int) -> list[list[int]]:
+        return [chance.choices(range(peer.config.vocab_size), k=length) for _ in range(count)]
+
+    long_prompts = prompts(3, scale.long_prompt_tokens // 2)
+    ttft_s = statistics.median(fleet.stream(prompt, 2).ttft_s for prompt in long_prompts)
+    peer_ttft_s = statistics.median(_peer_seconds(peer, [prompt], 1) for prompt in long_prompts)
+    print(f"TTFT at {len(long_prompts[0])} tokens: {ttft_s * 1000:.1f} ms, transformers {peer_ttft_s * 1000:.1f} ms")
+    for streams in (1, scale.streams):
+        batch, started_s = prompts(streams, 128), time.perf_counter()
+        with ThreadPoolExecutor(streams) as pool:
+            tokens = sum(
+                stream.tokens for stream in pool.map(lambda prompt: fleet.stream(prompt, _TIMED_TOKENS), batch)
+            )
+        ours = tokens / (time.perf_counter() - started_s)
+        theirs = tokens / _peer_seconds(peer, batch, _TIMED_TOKENS)
+        print(f"{streams} stream(s): {ours:.0f} tokens/s, transformers {theirs:.0f}, ratio {ours / theirs:.2f}")
+
+
+@torch.inference_mode()
+def _peer_seconds(peer: PreTrainedModel, prompts: list[list[int]], tokens: int) -> float:
+    started_s = time.perf_counter()
+    token_ids, cache = torch.tensor(prompts, device=peer.device), None
+    for _ in range(tokens):
+        step = peer(token_ids, past_key_values=cache, logits_to_keep=1)
+        token_ids, cache = step.logits.argmax(-1), step.past_key_values
+    token_ids.cpu()
+    return time.perf_counter() - started_s

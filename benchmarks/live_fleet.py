@@ -1,0 +1,85 @@
+"""A real local fleet for benchmarks, and a client that times its streams."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_STOKER = [sys.executable, "-m", "stoker_console"]
+_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Stream:
+    text: str
+    tokens: int
+    cached_tokens: int
+    ttft_s: float
+    total_s: float
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        return (self.tokens - 1) / (self.total_s - self.ttft_s)
+
+
+@dataclass(frozen=True)
+class LiveFleet:
+    url: str
+    file: Path
+    pid: int
+    ready_s: float
+
+    def status(self) -> Any:
+        return json.loads(subprocess.check_output([*_STOKER, "status", "--json", "--fleet", str(self.file)]))
+
+    def stream(self, prompt: list[int], max_tokens: int) -> Stream:
+        """Greedy, and always `max_tokens` long."""
+        body = {
+            "model": "model",
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode())
+        started_s = time.perf_counter()
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
+            ttft_s = time.perf_counter() - started_s  # the headers wait for the first token
+            lines = response.read().splitlines()
+        total_s = time.perf_counter() - started_s
+        *chunks, last = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {")]
+        if "error" in last:
+            raise RuntimeError(last["error"]["message"])
+        text, usage = "".join(chunk["choices"][0]["text"] for chunk in chunks), last["usage"]
+        return Stream(
+            text, usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"], ttft_s, total_s
+        )
+
+
+@contextmanager
+def live_fleet(model: str, *flags: str) -> Iterator[LiveFleet]:
+    with tempfile.TemporaryDirectory() as state_dir:
+        command = [*_STOKER, "up", "--headless", "--model", model, "--name", "model", "--port", "0", *flags]
+        started_s = time.perf_counter()
+        with subprocess.Popen([*command, "--state-dir", state_dir], stdout=subprocess.PIPE, text=True) as process:
+            try:
+                assert process.stdout is not None
+                word, _, url = process.stdout.readline().strip().partition(" ")
+                if word != "ready":
+                    raise RuntimeError("the fleet did not start")
+                yield LiveFleet(url, Path(state_dir) / "fleet.toml", process.pid, time.perf_counter() - started_s)
+            except Exception:
+                for log in sorted(Path(state_dir).glob("nodes/*/*.log")):
+                    print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}", file=sys.stderr)
+                raise
+            finally:
+                process.terminate()

@@ -1,0 +1,67 @@
+"""The real NVML bindings, with the driver's answers scripted. None of this has seen a GPU."""
+
+import inspect
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from stoker_agent.gpus import GpuReader
+from stoker_fleet.state import GpuStatus
+
+HEALTHY = {
+    "nvmlInit": None,
+    "nvmlDeviceGetCount": 1,
+    "nvmlDeviceGetHandleByIndex": "handle",
+    "nvmlDeviceGetUUID": "GPU-1",
+    "nvmlDeviceGetName": "NVIDIA H100",
+    "nvmlDeviceGetMemoryInfo": SimpleNamespace(used=3, total=80),
+    "nvmlDeviceGetUtilizationRates": SimpleNamespace(gpu=97),
+    "nvmlDeviceGetPowerUsage": 412_500,
+    "nvmlDeviceGetEnforcedPowerLimit": 700_000,
+    "nvmlDeviceGetTemperatureV": 61,
+    "nvmlDeviceGetTemperature": 60,
+}
+
+
+@pytest.fixture
+def read(monkeypatch):
+    def script(name, answer):
+        signature = inspect.signature(getattr(pynvml, name))
+
+        def call(*arguments):
+            signature.bind(*arguments)
+            if isinstance(answer, Exception):
+                raise answer
+            return answer
+
+        monkeypatch.setattr(pynvml, name, call)
+
+    def read(**errors):
+        for name, answer in (HEALTHY | {name: pynvml.NVMLError(code) for name, code in errors.items()}).items():
+            script(name, answer)
+        return GpuReader(pynvml).read()
+
+    return read
+
+
+def test_figures_come_in_the_stated_units(read):
+    assert read() == ([GpuStatus(0, "GPU-1", "NVIDIA H100", 3, 80, 97, 412.5, 700.0, 61)], None)
+
+
+def test_an_unsupported_figure_is_unknown_and_the_rest_stay(read):
+    (gpu,), _ = read(
+        nvmlDeviceGetUtilizationRates=pynvml.NVML_ERROR_NOT_SUPPORTED,
+        nvmlDeviceGetTemperatureV=pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    )
+    assert (gpu.utilisation_percent, gpu.temperature_c, gpu.power_w, gpu.error) == (None, 60, 412.5, None)
+
+
+@pytest.mark.parametrize("call", ["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetPowerUsage"])
+def test_a_lost_gpu_is_reported(read, call):
+    (gpu,), _ = read(**{call: pynvml.NVML_ERROR_GPU_IS_LOST})
+    assert "lost" in gpu.error.lower()
+
+
+def test_no_driver_says_so(read):
+    assert read(nvmlInit=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) == ([], "no NVIDIA driver")

@@ -1,0 +1,171 @@
+"""The runner and scheduler against `transformers`, on every family and on each way that a config can be written."""
+
+import random
+import shutil
+from collections import defaultdict
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stoker_core.checkpoint.source import open_checkpoint
+from stoker_core.errors import StokerError
+from stoker_core.launch import WorkerSpec
+from stoker_core.protocol import Role, Sampling, Submit
+from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.scheduler import Scheduler
+from stoker_engine.startup import start_engine
+from support.checkpoints import TINY_VOCAB_SIZE, edit_config, write_tiny_checkpoint
+from support.oracle import Oracle, oracle_for
+
+GREEDY = Sampling(temperature=0, logprobs=3)
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 1e4}
+
+
+@pytest.fixture(autouse=True)
+def _restore_torch_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def start(folder, on_progress=lambda _: None, **settings):
+    settings = {"device": "cpu", "kv_device_bytes": 2**20} | settings
+    spec = WorkerSpec("worker", "model", str(folder), Role.MIXED, "127.0.0.1", **settings)
+    return start_engine(spec, open_checkpoint(str(folder)), on_progress)
+
+
+def generate(engine, requests, budget=37, blocks=None):
+    scheduler = Scheduler(KvCache(engine.kv_format, blocks or engine.kv_blocks), 8, lambda *_: None)
+    for request in requests:
+        scheduler.add(request)
+    tokens, logprobs = defaultdict(list), defaultdict(list)
+    while plan := scheduler.schedule(budget):
+        for output in scheduler.update(plan, engine.runner.execute(plan)):
+            tokens[output.request_id] += output.token_ids
+            logprobs[output.request_id] += output.logprobs or []
+    return tokens, logprobs, scheduler.counters
+
+
+def mixed_requests(sampling=GREEDY):
+    chance = random.Random(0)
+    shared = [chance.randrange(256) for _ in range(40)]
+    prompts = [shared[:size] + [chance.randrange(256) for _ in range(more)] for size, more in SIZES]
+    return [Submit(str(index), prompt, len(prompt), 40, sampling) for index, prompt in enumerate(prompts)]
+
+
+SIZES = [(0, 1), (40, 90), (40, 8), (16, 0), (33, 30)]
+
+
+def assert_matches_reference(engine, oracle, margin=1e-3):
+    requests = mixed_requests()
+    tokens, logprobs, counters = generate(engine, requests, blocks=13)
+    assert counters.preemptions and counters.hit_tokens, "the run must cover both"
+    for request in requests:
+        output = tokens[request.request_id]
+        assert len(output) == 40
+        oracle.assert_greedy(request.token_ids, output, margin)
+        expected = oracle.logits(request.token_ids, output).log_softmax(dim=1)
+        chosen = torch.tensor([each.chosen for each in logprobs[request.request_id]])
+        top = torch.tensor([[value for _, value in each.top] for each in logprobs[request.request_id]])
+        torch.testing.assert_close(chosen, expected[range(40), output], atol=margin, rtol=0)
+        torch.testing.assert_close(top, expected.topk(3).values, atol=margin, rtol=0)
+
+
+CASES = {
+    "llama": ("llama", {}),
+    "llama, tied, no grouping": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "dtype": "float32"}),
+    "llama 3 rope": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}}),
+    "qwen2, sharded": ("qwen2", {"shard_size": "100KB", "dtype": "float16"}),
+    "qwen3": ("qwen3", {}),
+    "qwen3 with yarn": ("qwen3", {"rope_parameters": YARN}),
+}
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize(("family", "options"), CASES.values(), ids=CASES)
+def test_output_and_logprobs_match_transformers(tmp_path, family, options, kernels):
+    folder = write_tiny_checkpoint(tmp_path, family, **options)
+    assert_matches_reference(start(folder, kernels=kernels), Oracle(folder))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("dtype", "margin"), [("float32", 2e-3), ("bfloat16", 0.25)])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_output_on_a_gpu_matches_transformers(tmp_path, family, dtype, margin):
+    folder = write_tiny_checkpoint(tmp_path, family, dtype=dtype)
+    assert_matches_reference(start(folder, device="cuda:0"), Oracle(folder), margin)
+
+
+def test_published_config_keys_mean_the_same_as_saved_ones(tmp_path):
+    folder = write_tiny_checkpoint(tmp_path, rope_parameters=LLAMA3 | {"rope_theta": 5e5})
+    oracle = Oracle(folder)
+    edit_config(folder, ["rope_parameters", "dtype", "head_dim"], rope_theta=500000, rope_scaling=LLAMA3)
+    assert_matches_reference(start(folder), oracle)
+
+
+def test_a_half_precision_cache_stays_close(tiny_model):
+    assert_matches_reference(start(tiny_model, kv_dtype="float16"), oracle_for(tiny_model), margin=0.02)
+
+
+def test_the_oracle_notices_a_wrong_token(tiny_model):
+    oracle, prompt = oracle_for(tiny_model), (5, 6, 7)
+    output = list(oracle.greedy(prompt, 8))
+    oracle.assert_greedy(list(prompt), output)
+    output[3] = (output[3] + 1) % TINY_VOCAB_SIZE
+    with pytest.raises(AssertionError):
+        oracle.assert_greedy(list(prompt), output)
+
+
+def test_seeded_output_survives_batching_preemption_and_a_move(tiny_model):
+    sampling = Sampling(0.9, 0.95, 40, 7, presence_penalty=0.5, frequency_penalty=0.3, repetition_penalty=1.2)
+    engine, requests = start(tiny_model), mixed_requests(sampling)
+    crowded, _, counters = generate(engine, requests, blocks=13)
+    assert counters.preemptions
+    for request in requests:
+        alone = generate(engine, [request], budget=500)[0][request.request_id]
+        assert crowded[request.request_id] == alone
+        resumed = Submit("resumed", request.token_ids + alone[:17], request.prompt_length, 40, sampling)
+        assert generate(engine, [resumed])[0]["resumed"] == alone[17:]
+
+
+def test_blocks_copied_out_and_in_are_the_same_bytes(tiny_model):
+    engine = start(tiny_model)
+    store, size = engine.runner.store, 3 * engine.kv_format.block_bytes
+    data, back = memoryview(bytearray(random.Random(0).randbytes(size))), memoryview(bytearray(size))
+    store.write_blocks([[7, 2, 5]], data)
+    store.read_blocks([[5, 2, 7]], back)
+    assert (back[: size // 3], back[-size // 3 :]) == (data[-size // 3 :], data[: size // 3])
+
+
+def test_weights_are_held_once_in_their_own_dtype_and_progress_reaches_the_end(tiny_model):
+    steps = []
+    engine = start(tiny_model, steps.append)
+    stored_bytes = sum(tensor.nbytes for tensor in load_file(tiny_model / "model.safetensors").values())
+    assert engine.weight_bytes == steps[-1].done_bytes == steps[-1].total_bytes == stored_bytes
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (None, r"has no tensor model\.norm\.weight"),
+        (torch.zeros(5), r"model\.norm\.weight has the shape \[5\], but config\.json implies \[96\]"),
+        (torch.zeros(96, dtype=torch.int8), r"model\.norm\.weight is stored as I8"),
+    ],
+)
+def test_a_missing_or_misshapen_tensor_is_named(tiny_model, tmp_path, replacement, message):
+    file = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
+    tensors = load_file(tiny_model / "model.safetensors") | {"model.norm.weight": replacement}
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
+    with pytest.raises(StokerError, match=message):
+        start(file.parent)

@@ -1,0 +1,116 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from stoker_agent.placement import worker_specs
+from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_secrets, save_fleet
+from stoker_fleet.sizes import parse_size
+
+EXAMPLE = (Path(__file__).parents[2] / "assets" / "fleet.example.toml").read_text()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        (tmp_path / "fleet.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_fleet(tmp_path / "fleet.toml")
+
+    return load
+
+
+def test_the_example_reads_as_it_is_meant(load, tmp_path):
+    fleet = load(EXAMPLE)
+    assert fleet.token_file == str(tmp_path / "token")
+    assert [(worker.id, worker.role, worker.model, worker.kv_device) for worker in fleet.nodes[1].workers] == [
+        ("gpu-2-a", "decode", "qwen3-8b", 48 * 2**30)
+    ]
+    save_fleet(fleet, tmp_path / "saved.toml", "saved")
+    assert load_fleet(tmp_path / "saved.toml") == fleet
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        EXAMPLE.encode("utf-8-sig"),
+        EXAMPLE.encode("utf-16"),
+        EXAMPLE.replace("\n", "\r\n"),
+        EXAMPLE.replace('role = "decode"', 'Role = " Decode "'),
+        EXAMPLE.replace('kv_device = "48GiB"', 'kv-device = "48 gib"'),
+        EXAMPLE.replace('"48GiB"', str(48 * 2**30)),
+        EXAMPLE.replace("ttft_ms = 500", 'ttft_ms = "500"').replace(':7100"', ':7100/"'),
+    ],
+    ids=["BOM", "UTF-16", "CRLF", "case and spaces", "dashes", "bytes", "quoted number and slash"],
+)
+def test_a_file_as_people_type_it_reads_the_same(load, content):
+    assert load(content) == load(EXAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("version = 1", "", "`version = 1` is missing"),
+        ("version = 1", "version = 2", "its version is 2"),
+        ("kv_device", "kv_devise", r"nodes\[1\]\.workers\[0\]: unknown key 'kv_devise'; did you mean 'kv_device'"),
+        ("transport", "colour", "unknown key 'colour'; use version, name"),
+        ('"48GiB"', '"48G"', r"kv_device: '48G' is ambiguous: write 48GiB or 48GB"),
+        ('"prefill"', '"prefil"', r"workers\[0\]\.role: .*use prefill, decode or mixed"),
+        ('"cuda:1"', '"gpu1"', "use auto, cpu or cuda:N"),
+        ('"gpu-1-b"', '"gpu-1-a"', "the id 'gpu-1-a' is used 2 times"),
+        ('"gpu-1-b"', '"../escape"', "use up to 63 letters"),
+        ('"gpu-1-b"', '"gateway"', "reserved"),
+        ('role = "prefill"', 'model = "llama"', "its model 'llama' is not among"),
+        ("http://gpu-2.example:7100", "gpu-2.example", "not of the form http://HOST:PORT"),
+        ("http://gpu-2.example:7100", "http://0.0.0.0:7100", "not a wildcard"),
+        ('api_keys_file = "api-keys"', "", "beyond loopback needs api_keys_file"),
+        ('"rack-1"', r'"rack\u001b[2J"', "control or invisible character"),
+        ("ttft_ms = 500", "ttft_ms = nan", "ttft_ms must be above 0"),
+        ("[targets]", "[targets", "line 8"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(load, old, new, message):
+    with pytest.raises(FleetFileError, match=rf"fleet\.toml: .*{message}"):
+        load(EXAMPLE.replace(old, new))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck))
+@given(
+    st.sampled_from([line for line in EXAMPLE.splitlines() if " = " in line]),
+    st.sampled_from(["[]", "{}", "[1]", "{a = 1}", "true", "-1", "1e400", "1979-05-27", '""', '"~nobody-here"'])
+    | st.text(max_size=12).map(lambda text: f'"{text}"'),
+)
+def test_any_value_is_taken_or_refused_without_a_crash(load, line, value):
+    try:
+        assert load(EXAMPLE.replace(line, f"{line.partition(' = ')[0]} = {value}")).version == 1
+    except FleetFileError as error:
+        assert "fleet.toml" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("0", 0), ("64MiB", 2**26), ("2TB", 2 * 10**12), ("1.5 gib", 3 * 2**29), ("64Mi", 2**26), ("12 B", 12)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("text", ["", "-1", "1,5GB", "1.5", "64M", "MiB", "1e9", "64 MiBs"])
+def test_what_is_not_clearly_a_size_is_refused(text):
+    with pytest.raises(ValueError, match=repr(text)):
+        parse_size(text)
+
+
+def test_secrets_are_read_as_typed_and_weak_ones_refused(tmp_path):
+    file = tmp_path / "keys"
+    file.write_bytes(b"\xef\xbb\xbf# team\r\n  0123456789abcdef  \r\n\r\n")
+    assert read_secrets(str(file)) == ["0123456789abcdef"]
+    file.write_text("short")
+    with pytest.raises(FleetFileError, match="16 to 512"):
+        read_secrets(str(file))
+
+
+def test_a_hosts_workers_share_out_its_cores(load):
+    fleet = load(EXAMPLE.replace('device = "cuda:1"', 'device = "cuda:0"'))
+    shares = [[(s.threads, s.peer_index, s.peer_count) for s in worker_specs(fleet, node, 7)] for node in fleet.nodes]
+    assert shares == [[(4, 0, 2), (3, 1, 2)], [(7, 0, 1)]]
