@@ -58,6 +58,12 @@ def configure_logging() -> None:
     logging.basicConfig(format="%(asctime)sZ %(levelname)s %(name)s: %(message)s", level=logging.WARNING)
     for package in ("stoker_agent", "stoker_core", "stoker_engine", "stoker_fleet", "stoker_gateway"):
         logging.getLogger(package).setLevel(logging.INFO)
+    logging.getLogger("aiohttp.server").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A client that gave up before it was answered is routine, and not worth a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ConnectionResetError))
 
 
 def run_child(spec_type: type[Spec], serve: Callable[[Spec, socket.socket, str], Coroutine[Any, Any, None]]) -> None:

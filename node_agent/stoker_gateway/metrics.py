@@ -91,8 +91,6 @@ class MeasuredBackend:
                 log.warning("%s failed after %d tokens: %s", request.id, counted, error)
             raise
         finally:
-            if outcome == "cancelled":
-                log.info("%s was cancelled after %d tokens: the client disconnected", request.id, counted)
             self._count_ending(model, outcome)
 
     def _count_first_token(self, model: str, delta: Delta, ttft_s: float) -> None:

@@ -16,7 +16,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 STOKER = [sys.executable, "-m", "stoker_console"]
-DEADLINE_S = 120
+DEADLINE_S = 90
 _OWNER_VARIABLE = "STOKER_TEST_OWNER"
 
 
