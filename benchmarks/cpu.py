@@ -14,7 +14,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
 from live_fleet import LiveFleet, live_fleet
 from stoker_core.checkpoint.source import open_checkpoint
@@ -31,10 +31,12 @@ FLEETS = {"1 prefill + 1 decode": ("--prefill", "1", "--decode", "1"), "1 mixed"
 def peer_speeds(model: PreTrainedModel, prompt: list[int]) -> tuple[float, float]:
     """Prefill and decode tokens/s of a bare loop, which is a little faster than `generate`."""
     started_s = time.perf_counter()
-    step = model(torch.tensor([prompt]), logits_to_keep=1)
+    cache = DynamicCache(config=model.config)
+    step = model(torch.tensor([prompt]), cache=cache, logits_to_keep=1)
     first_s = time.perf_counter()
     for _ in range(OUTPUT_TOKENS - 1):
-        step = model(step.logits[:, -1:].argmax(-1), past_key_values=step.past_key_values)
+        step = model(step.logits[:, -1:].argmax(-1), cache=cache)
+    assert cache.get_seq_length() == len(prompt) + OUTPUT_TOKENS - 1
     return len(prompt) / (first_s - started_s), (OUTPUT_TOKENS - 1) / (time.perf_counter() - first_s)
 
 

@@ -120,9 +120,7 @@ def _time(fleet: LiveFleet, peer: PreTrainedModel, scale: Scale) -> None:
 @torch.inference_mode()
 def _peer_seconds(peer: PreTrainedModel, prompts: list[list[int]], tokens: int) -> float:
     started_s = time.perf_counter()
-    token_ids, cache = torch.tensor(prompts, device=peer.device), None
-    for _ in range(tokens):
-        step = peer(token_ids, past_key_values=cache, logits_to_keep=1)
-        token_ids, cache = step.logits.argmax(-1), step.past_key_values
-    token_ids.cpu()
+    inputs = torch.tensor(prompts, device=peer.device)
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    peer.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, pad_token_id=0, **lengths).cpu()
     return time.perf_counter() - started_s

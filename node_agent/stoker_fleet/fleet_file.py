@@ -6,6 +6,7 @@ import math
 import os
 import re
 import tomllib
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,8 @@ def load_fleet(path: Path) -> FleetConfig:
         _check_references(fleet)
     except msgspec.ValidationError as error:
         raise FleetFileError(f"{path}: {_explain(error)}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise FleetFileError(f"{path}: {error}{_line_of(error, text)}") from error
     except (ValueError, RecursionError, OSError, RuntimeError) as error:
         raise FleetFileError(f"{path}: {error}") from error
     return fleet
@@ -128,8 +131,8 @@ def _tidy(value: Any, key: str) -> Any:
     if isinstance(value, list):
         return [_tidy(item, key) for item in value]
     if isinstance(value, str):
-        if not value.strip().isprintable():
-            raise ValueError(f"{key} holds a control or invisible character: {value!r}")
+        if any(unicodedata.category(character) == "Cc" for character in value.strip()):
+            raise ValueError(f"{key} holds a control character: {value!r}")
         return value.strip().lower() if key in _KEYWORD_KEYS else value.strip()
     return value
 
@@ -143,6 +146,12 @@ def _check_version(version: object) -> None:
 
 def _decode_size(_: type, value: object) -> ByteCount:
     return ByteCount(parse_size(str(value)))
+
+
+def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Escaped, because the culprit is often a curly quote or a no-break space from a web page."""
+    place = re.search(r"at line (\d+)", str(error))
+    return ": " + ascii(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
 
 
 def _explain(error: msgspec.ValidationError) -> str:

@@ -18,6 +18,7 @@ from stoker_kernels.cpu.kernels import CpuKernels
 from stoker_kernels.interface import AttentionBatch, Kernels, LayerCache
 from stoker_kernels.reference import ReferenceKernels
 from stoker_kernels.select import select_kernels
+from support.compiler import needs_compiler
 
 REFERENCE = ReferenceKernels()
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -29,7 +30,7 @@ ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), rea
 if INTERPRETING:  # its bfloat16 dot is wrong
     TARGETS = ["interpreter-float32", "interpreter-float16"]
 else:
-    TARGETS = [f"{build}-float32" for build in CPU_BUILDS]
+    TARGETS = [pytest.param(f"{build}-float32", marks=needs_compiler) for build in CPU_BUILDS]
     TARGETS += [pytest.param(f"cuda-{dtype}", marks=ON_GPU) for dtype in ("float32", "float16", "bfloat16")]
 
 

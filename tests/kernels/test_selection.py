@@ -12,6 +12,7 @@ import torch
 from stoker_kernels.cpu import build
 from stoker_kernels.interface import AttentionBatch, LayerCache
 from stoker_kernels.select import select_kernels
+from support.compiler import needs_compiler
 
 CPU = torch.device("cpu")
 
@@ -26,6 +27,7 @@ def source(tmp_path, monkeypatch):
     return path
 
 
+@needs_compiler
 def test_the_cpu_gets_the_c_kernels_without_importing_triton():
     script = (
         "import sys, torch; from stoker_kernels.select import select_kernels;"
@@ -51,6 +53,7 @@ def test_no_compiler_falls_back_with_advice(monkeypatch, tmp_path):
     assert "no C compiler" in selection.warning and "apt install gcc" in selection.warning
 
 
+@needs_compiler
 def test_a_failed_build_falls_back_with_the_reason(source):
     source.write_text("#error out of coal")
     assert "out of coal" in select_kernels(CPU, 1).warning
@@ -61,6 +64,7 @@ def test_no_triton_falls_back_with_advice(monkeypatch):
     assert "pip install triton" in select_kernels(torch.device("cuda"), 1).warning
 
 
+@needs_compiler
 def test_simultaneous_starts_share_one_library_until_the_source_changes(source):
     with ThreadPoolExecutor(4) as starts:
         assert list(starts.map(lambda _: build.load_library().answer(), range(4))) == [1] * 4
@@ -69,11 +73,13 @@ def test_simultaneous_starts_share_one_library_until_the_source_changes(source):
     assert build.load_library().answer() == 2
 
 
+@needs_compiler
 def test_an_unusable_cache_folder_is_no_obstacle(source, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
     assert build.load_library().answer() == 1
 
 
+@needs_compiler
 def test_the_caller_counts_as_one_of_the_threads():
     before = {thread.id for thread in psutil.Process().threads()}
     selection = select_kernels(CPU, 4, "cpu")
@@ -81,11 +87,13 @@ def test_the_caller_counts_as_one_of_the_threads():
     assert selection.warning is None
 
 
+@needs_compiler
 def test_other_layouts_go_to_the_reference():
     x, weight = torch.randn(8, 3).T, torch.randn(5, 8)
     torch.testing.assert_close(select_kernels(CPU, 1, "cpu").kernels.linear(x, weight), x @ weight.T)
 
 
+@needs_compiler
 def test_indices_outside_the_cache_raise():
     kernels, cache, x = (
         select_kernels(CPU, 1, "cpu").kernels,

@@ -1,0 +1,23 @@
+"""Saves the console of a running fleet as an SVG: `screenshot.py FILE [COLUMNS ROWS]`."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from stoker_console.ui.app import ConsoleApp
+from stoker_fleet.client import connect
+from stoker_fleet.fleet_file import find_fleet_file, load_fleet
+
+
+async def main(file: str, columns: str = "120", rows: str = "36") -> None:
+    async with connect(load_fleet(find_fleet_file(None))) as client:
+        await client.refresh()
+        app = ConsoleApp(client)
+        async with app.run_test(size=(int(columns), int(rows))) as pilot:
+            await pilot.pause()
+            picture = app.export_screenshot(title="stoker")
+    # Without this, renderers other than browsers collapse the runs of spaces.
+    Path(file).write_text(picture.replace("<svg ", '<svg xml:space="preserve" ', 1))
+
+
+asyncio.run(main(*sys.argv[1:]))
