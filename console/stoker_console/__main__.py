@@ -1,5 +1,15 @@
-"""`python -m stoker_console` is the `stoker` command."""
+"""The `stoker` command's entry point."""
 
-from stoker_console.cli import main
+import signal
 
-main()
+
+def main() -> None:
+    # Importing takes a moment, and a signal in it would be a traceback. It waits until the command is ready for it.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    from stoker_console.cli import run
+
+    run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may really use, inside a container too."""
+"""What this process may use of its host: cores and memory, inside a container too, and its home."""
 
 import math
 import os
@@ -31,3 +31,8 @@ def available_memory_bytes() -> int:
 def even_share(total: int, parts: int, index: int) -> int:
     """Part `index` of `total` divided as evenly as whole numbers allow."""
     return total // parts + (index < total % parts)
+
+
+def expand_home(path: str | Path) -> Path:
+    """Unlike `Path.expanduser`, it leaves `~nobody` as it is, to fail later as the missing path that it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

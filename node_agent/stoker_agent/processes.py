@@ -61,15 +61,19 @@ class ProcessGroup:
             os.killpg(self.pid, number)
 
 
-def find_survivors(marks: Iterable[str]) -> dict[str, ProcessGroup]:
-    """The live groups among `marks`. Members whose leader has died are killed."""
+def find_members(marks: Iterable[str]) -> dict[str, list[psutil.Process]]:
     members: dict[str, list[psutil.Process]] = {mark: [] for mark in marks}
     for process in psutil.process_iter() if members else ():
         with suppress(psutil.Error, OSError):
             if (mark := process.environ().get(MARK_VARIABLE)) in members:
                 members[mark].append(process)
+    return members
+
+
+def find_survivors(marks: Iterable[str]) -> dict[str, ProcessGroup]:
+    """The live groups among `marks`. Members whose leader has died are killed."""
     survivors = {}
-    for mark, processes in members.items():
+    for mark, processes in find_members(marks).items():
         if leader := next(filter(_leads_session, processes), None):
             survivors[mark] = ProcessGroup(leader)
             continue

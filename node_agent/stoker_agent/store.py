@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import os
 import sqlite3
 import time
 from collections import deque
@@ -111,7 +112,8 @@ def open_store(directory: Path) -> Iterator[NodeStore]:
             database = _open_database(path)
             store = NodeStore(database)
         except sqlite3.Error as error:
-            raise StokerError(f"cannot open {path}: {error}; move it away to start afresh") from error
+            remedy = "move it away to start afresh" if os.access(directory, os.W_OK) else "its folder is not writable"
+            raise StokerError(f"cannot open {path}: {error}; {remedy}") from error
         with closing(database):
             yield store
 

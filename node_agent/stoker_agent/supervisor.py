@@ -72,6 +72,7 @@ class Supervisor:
         self.name = program.name
         self.record = node.store.processes().get(program.name)
         self.process: ProcessGroup | None = None
+        self.started_s = time.monotonic()
         self.error: str | None = None  # why the last process ended
 
     def adopt(self, survivor: ProcessGroup) -> bool:
@@ -85,7 +86,7 @@ class Supervisor:
         """Until cancelled, which leaves the process running."""
         backoff = Backoff()
         while True:
-            started_s = time.monotonic()
+            self.started_s = time.monotonic()
             try:
                 self.process = self.process or self._start()
                 self._node.on_change()
@@ -94,7 +95,7 @@ class Supervisor:
             except (StokerError, OSError, psutil.Error) as error:
                 self.error = str(error)
             self.process = None
-            pause_s = backoff.pause_after(time.monotonic() - started_s)
+            pause_s = backoff.pause_after(time.monotonic() - self.started_s)
             self._node.store.journal(self.name, f"down, restarting in {pause_s:g} s: {self.error}")
             self._node.on_change()
             await asyncio.sleep(pause_s)
@@ -133,7 +134,6 @@ class Supervisor:
                 stdin=subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=log_file,
-                cwd=self._node.directory,
                 env=environment,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,

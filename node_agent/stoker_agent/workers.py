@@ -19,6 +19,7 @@ from stoker_fleet.state import State, WorkerRates, WorkerStatus
 
 POLL_TIMEOUT_S = 2.0
 SILENT_AFTER_S = 10.0
+_SILENT_WHILE_LOADING_S = 60.0  # importing torch from a slow disk holds up the listener
 _RATE_WINDOW_S = 10.0
 _RATE_SPACING_S = 0.5
 
@@ -73,7 +74,7 @@ class ManagedWorker:
         process, record, report, state = self.supervisor.process, self.supervisor.record, self._report(), self._state()
         errors = {
             State.DOWN: self.supervisor.error,
-            State.STALLED: f"it has not answered for {time.monotonic() - self._heard_s:.0f} s",
+            State.STALLED: f"it has not answered for {self._silent_s():.0f} s",
         }
         return WorkerStatus(
             id=self._spec.id,
@@ -102,8 +103,11 @@ class ManagedWorker:
             return State.DOWN
         report = self._report()
         if report is None or report.loading:
-            return State.LOADING
-        return State.STALLED if time.monotonic() - self._heard_s > SILENT_AFTER_S else State.READY
+            return State.STALLED if self._silent_s() > _SILENT_WHILE_LOADING_S else State.LOADING
+        return State.STALLED if self._silent_s() > SILENT_AFTER_S else State.READY
+
+    def _silent_s(self) -> float:
+        return time.monotonic() - max(self._heard_s, self.supervisor.started_s)
 
     async def _call(self, method: str, url: str, body: bytes | None = None) -> WorkerReport:
         async with asyncio.timeout(POLL_TIMEOUT_S), self._session.request(method, url, data=body) as response:

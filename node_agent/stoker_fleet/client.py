@@ -10,7 +10,7 @@ import aiohttp
 from stoker_core.auth import bearer
 from stoker_core.protocol import Role
 from stoker_fleet.agent_link import AgentLink
-from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.control import RoleChange
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.state import State, WorkerStatus
@@ -47,7 +47,9 @@ class FleetClient:
             await asyncio.wait(tasks)
 
     def view(self) -> FleetView:
-        nodes = tuple(self._node_view(node) for node in self.config.nodes)
+        gateways = [link.status.gateway for link in self._links.values() if link.status and not link.error]
+        routed = {worker for gateway in gateways if gateway and gateway.report for worker in gateway.report.workers}
+        nodes = tuple(self._node_view(node, routed) for node in self.config.nodes)
         return FleetView(self.config.name, time.time(), self.config.targets, nodes)
 
     async def set_role(self, worker: WorkerStatus, role: Role) -> None:
@@ -58,15 +60,14 @@ class FleetClient:
         """Stop a node's gateway and workers, and then its agent."""
         await self._links[node_id].post("/v1/stop" if wait else "/v1/stop?wait=false", timeout_s=_STOP_TIMEOUT_S)
 
-    def _node_view(self, node: NodeEntry) -> NodeView:
+    def _node_view(self, node: NodeEntry, routed: set[str]) -> NodeView:
+        def as_configured(worker: WorkerEntry) -> WorkerStatus:
+            state = State.READY if worker.id in routed else State.DOWN
+            error = "its node agent cannot be reached, so its figures are unknown"
+            return WorkerStatus(worker.id, node.id, worker.model, worker.role, state, error=error)
+
         link = self._links[node.id]
-        if link.status:
-            workers = tuple(link.status.workers)
-        else:
-            unknown = "its node agent cannot be reached"
-            workers = tuple(
-                WorkerStatus(w.id, node.id, w.model, w.role, State.DOWN, error=unknown) for w in node.workers
-            )
+        workers = tuple(link.status.workers if link.status else map(as_configured, node.workers))
         return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers)
 
 

@@ -16,6 +16,7 @@ import tomli_w
 from msgspec.structs import replace
 
 from stoker_core.errors import StokerError
+from stoker_core.host import expand_home
 from stoker_core.network import http_url, is_loopback
 from stoker_fleet import config
 from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, GatewayEntry, ModelEntry, NodeEntry
@@ -55,7 +56,7 @@ def default_state_dir() -> Path:
 
 def find_fleet_file(given: Path | None) -> Path:
     if named := given or os.environ.get(FLEET_VARIABLE):
-        return Path(named).expanduser()
+        return expand_home(named)
     default = default_state_dir() / FILE_NAME
     if not default.exists():
         raise FleetFileError(f"no fleet at {default}: run `stoker up`, or give --fleet FILE or {FLEET_VARIABLE}")
@@ -75,7 +76,7 @@ def load_fleet(path: Path) -> FleetConfig:
         raise FleetFileError(f"{path}: {_explain(error)}") from error
     except tomllib.TOMLDecodeError as error:
         raise FleetFileError(f"{path}: {error}{_line_of(error, text)}") from error
-    except (ValueError, RecursionError, OSError, RuntimeError) as error:
+    except (ValueError, RecursionError, OSError) as error:
         raise FleetFileError(f"{path}: {error}") from error
     return fleet
 
@@ -172,7 +173,7 @@ def _explain(error: msgspec.ValidationError) -> str:
 
 def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
     def absolute(path: str) -> str:
-        return os.path.normpath(folder / Path(path).expanduser())
+        return os.path.normpath(folder / expand_home(path))
 
     def canonical(url: str) -> str:
         return http_url(*config.host_and_port(url))

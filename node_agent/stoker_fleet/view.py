@@ -26,7 +26,7 @@ class NodeView:
     status: NodeStatus | None  # the last one heard
     age_s: float | None  # of `status`
     error: str | None  # why its agent cannot be reached; None while connected, and before the first attempt ends
-    workers: tuple[WorkerStatus, ...]  # from `status`; before one arrives, the fleet file's, as down
+    workers: tuple[WorkerStatus, ...]  # from `status`; before one arrives, the fleet file's
 
     @property
     def stale(self) -> bool:

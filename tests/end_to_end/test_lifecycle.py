@@ -88,7 +88,15 @@ def test_a_fleet_file_that_someone_wrote_is_never_replaced(tmp_path, model):
 
 @pytest.mark.parametrize(
     "arguments",
-    [("up", "--kv-device", "lots"), ("up", "--prefill", 0), ("up", "--decode", -1), ("status",), ("check", "nothing")],
+    [
+        ("up", "--kv-device", "lots"),
+        ("up", "--prefill", 0),
+        ("up", "--decode", -1),
+        ("up", "--model", "", "--name", "x"),
+        ("status", "--fleet", "~nobody-here/x"),
+        ("status",),
+        ("check", "nothing"),
+    ],
 )
 def test_bad_usage_exits_with_2(arguments, tmp_path):
     result = stoker(*arguments, env={"XDG_STATE_HOME": str(tmp_path), "STOKER_FLEET": ""})
@@ -111,6 +119,7 @@ def test_down_stops_everything_and_a_second_up_is_refused_until_then(tmp_path, m
         assert fleet.run("down", "--dry-run").returncode == 0
         assert fleet.run("down").returncode == 1
         assert fleet.workers()["worker-0"]["state"] == "ready"
+        os.kill(fleet.status()["nodes"][0]["pid"], signal.SIGKILL)  # `up` must not bring it back
         assert fleet.run("down", "--yes").returncode == 0
         assert fleet.process.wait(DEADLINE_S) == 0
         assert fleet.family.members() == []
@@ -124,16 +133,31 @@ def test_down_finds_what_outlived_both_its_agent_and_up(tmp_path, model):
         fleet.process.kill()
         fleet.process.wait()
         eventually(lambda: len(fleet.family.members()) == 2)
+        unconfirmed = fleet.run("down")
+        assert (unconfirmed.returncode, "Requests cut off: unknown" in unconfirmed.stdout) == (1, True)
         assert fleet.run("down", "--yes").returncode == 0
         assert fleet.family.members() == []
+        assert "is not running" in fleet.run("down").stdout
 
 
 def test_built_in_traffic_is_served_and_the_first_screen_printed(tmp_path, model):
-    with fleet_up(tmp_path / "state", model, "--traffic", "agent") as fleet:
-        eventually(lambda: fleet.metric("stoker_requests_total", outcome="completed") >= 8)
+    (model / "tokenizer_config.json").write_text("{}")  # no chat template, and a pool of only 320 tokens
+    with fleet_up(tmp_path / "state", model, "--traffic", "agent", "--kv-device", "160KiB") as fleet:
+        eventually(lambda: fleet.metric("stoker_requests_total", outcome="completed") >= 3)
         assert fleet.metric("stoker_cached_tokens_total") > 0
         assert fleet.metric("stoker_requests_total", outcome="failed") == 0
-    result = stoker("up", "--model", model, "--port", 0, "--state-dir", tmp_path / "state", "--duration", 0)
+    result = stoker(
+        "up",
+        "--model",
+        model,
+        "--port",
+        0,
+        "--state-dir",
+        tmp_path / "state",
+        "--duration",
+        0,
+        env={"PYTHONIOENCODING": "latin-1"},
+    )
     assert result.returncode == 0
     assert result.stdout.startswith("ready http://127.0.0.1:")
     assert "worker-1" in result.stdout

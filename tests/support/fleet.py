@@ -27,6 +27,7 @@ def stoker(*arguments, env=None):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
+        errors="replace",
         timeout=DEADLINE_S,
     )
 

@@ -1,17 +1,19 @@
 """The `stoker` command. Exit status: 0 done, 1 failed or refused, 2 bad usage or a bad file."""
 
+import io
+import os
 import sys
 from typing import Annotated
 
 import typer
 
-from stoker_console.cli import agent, change, console, read, up
-from stoker_console.cli.common import FleetOption, Globals, complain
+from stoker_console.cli import agent, change, console, down, read, up
+from stoker_console.cli.common import FleetOption, Globals, accept_signals, complain
 from stoker_core.errors import StokerError
 from stoker_fleet.fleet_file import FleetFileError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (up.up, console.console, read.status, change.role, change.down, agent.agent, read.check):
+for command in (up.up, console.console, read.status, change.role, down.down, agent.agent, read.check):
     app.command()(command)
 
 
@@ -23,6 +25,8 @@ def _top(
 ) -> None:
     """Run a fleet of LLM servers. With no command, open the console."""
     context.obj = Globals(fleet)
+    if context.invoked_subcommand != "up":  # which first sets its own handlers
+        accept_signals()
     if version:
         from importlib import metadata
 
@@ -32,9 +36,19 @@ def _top(
         console.console(context)
 
 
-def main() -> None:
+def run() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
-        app(prog_name="stoker")
+        try:
+            app(prog_name="stoker")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
     except StokerError as error:
         complain(str(error))
         sys.exit(2 if isinstance(error, FleetFileError) else 1)
+    except OSError as error:
+        complain(str(error))
+        os._exit(1)  # a normal exit would try to flush stdout again

@@ -1,16 +1,12 @@
-"""Commands that change the fleet."""
+"""Commands that change one worker or node."""
 
 import asyncio
 import difflib
-import sys
 from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from stoker_agent.node import stop_leftovers
-from stoker_agent.placement import node_directory, state_root
-from stoker_agent.store import open_store
 from stoker_console.cli.common import (
     DryRunOption,
     FleetOption,
@@ -21,15 +17,15 @@ from stoker_console.cli.common import (
     fleet_of,
     print_json,
     require_an_agent,
+    say,
 )
-from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.client import FleetClient, connect, read_fleet
+from stoker_fleet.client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.roles import preview_role_change
 from stoker_fleet.state import WorkerStatus
-from stoker_fleet.view import FleetView, NodeView
+from stoker_fleet.view import FleetView
 
 _RESULT_WAIT_S = 15.0
 _POLL_S = 0.1
@@ -52,7 +48,7 @@ def role(
     target = _find_worker(view, worker)
     preview = preview_role_change(view, target, role)
     warning = [f"Warning: {preview.warning}"] if preview.warning else []
-    _say([preview.summary, *(f"  {line}" for line in (*preview.effects, *warning))], as_json)
+    say([preview.summary, *(f"  {line}" for line in (*preview.effects, *warning))], as_json)
     if not dry_run:
         if target.role is not role:
             confirm(yes)
@@ -61,43 +57,6 @@ def role(
         print_json({"worker": target.id, "from": target.role, "to": role, "dry_run": dry_run})
     elif target.role is not role:
         print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
-
-
-def down(
-    context: typer.Context,
-    fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Stop the fleet: its gateways, workers and node agents."""
-    config = fleet_of(context, fleet)
-    view = asyncio.run(read_fleet(config))
-    reachable = [node for node in view.nodes if node.status]
-    running = sum(gateway.report.active for gateway in view.gateways if gateway.report)
-    workers = sum(len(node.workers) for node in reachable)
-    if reachable:
-        lines = [
-            f"Stop {view.name}",
-            f"  Nodes: {len(reachable)}, workers: {workers}",
-            f"  Requests cut off: {running}",
-        ]
-    else:
-        lines = [f"No agent of {view.name} is running; stop anything that they left on this host"]
-    _say(lines, as_json)
-    if not dry_run:
-        confirm(yes or not reachable)
-        asyncio.run(_stop(config, view, wait=not no_wait))
-    if as_json:
-        print_json({"nodes": [node.id for node in reachable], "running_requests": running, "dry_run": dry_run})
-    else:
-        print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
-
-
-def _say(lines: list[str], as_json: bool) -> None:
-    for line in lines:
-        print(plain(line), file=sys.stderr if as_json else sys.stdout, flush=True)
 
 
 def _find_worker(view: FleetView, worker_id: str) -> WorkerStatus:
@@ -122,22 +81,3 @@ async def _change_role(config: FleetConfig, worker: WorkerStatus, role: Role, wa
 
 def _has_role(view: FleetView, worker_id: str, role: Role) -> bool:
     return any(worker.id == worker_id and worker.role is role for worker in view.workers)
-
-
-async def _stop(config: FleetConfig, view: FleetView, wait: bool) -> None:
-    async with connect(config) as client:
-        results = await asyncio.gather(*(_stop_node(client, node, wait) for node in view.nodes), return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-
-
-async def _stop_node(client: FleetClient, node: NodeView, wait: bool) -> None:
-    if node.status:
-        await client.stop_node(node.id, wait)
-        return
-    directory = node_directory(state_root(client.config), node.id)
-    if not directory.exists():
-        raise StokerError(f"{node.id} at {node.url} was not stopped: {node.error}")
-    with open_store(directory) as store:
-        await stop_leftovers(store)

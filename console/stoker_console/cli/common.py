@@ -1,6 +1,7 @@
 """Options and habits that commands share."""
 
 import json
+import signal
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,10 @@ def fleet_of(context: typer.Context, given: Path | None) -> FleetConfig:
     return load_fleet(find_fleet_file(given or context.obj.fleet))
 
 
+def accept_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+
+
 def has_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
 
@@ -62,3 +67,8 @@ def confirm(yes: bool) -> None:
         raise StokerError("nothing was changed: there is no terminal to ask on, so add --yes")
     if not typer.confirm("Go ahead?", default=False, err=True):
         raise StokerError("nothing was changed")
+
+
+def say(lines: list[str], as_json: bool) -> None:
+    for line in lines:
+        print(plain(line), file=sys.stderr if as_json else sys.stdout, flush=True)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import unicodedata
 from contextlib import ExitStack, suppress
 from enum import StrEnum
 from pathlib import Path
@@ -11,13 +12,14 @@ from typing import Annotated
 
 import typer
 
-from stoker_console.cli.common import has_terminal
+from stoker_console.cli.common import accept_signals, has_terminal
 from stoker_console.cli.console import print_first_screen, show_console, stop_on_signals
 from stoker_console.local.agents import LocalAgents
 from stoker_console.local.layout import DEFAULT_PORT, LocalFleet, LocalOptions, claim_local_fleet
 from stoker_console.local.startup import StartupProgress, wait_until_serving
 from stoker_console.local.traffic import run_agent_traffic
 from stoker_core.checkpoint.source import open_checkpoint
+from stoker_core.host import expand_home
 from stoker_core.mooncake import load_transfer_engine
 from stoker_core.protocol import Role
 from stoker_fleet.client import FleetClient, connect
@@ -68,19 +70,20 @@ def up(
 ) -> None:
     """Start a fleet on this host and open the console. By default it has one prefill and one decode worker."""
     options = LocalOptions(
-        source=model,
-        name=_checked_name(name or model),
+        source=_checked_text(model, "--model"),
+        name=_checked_text(name or model, "--name"),
         roles=_roles({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}),
         transport=transport.value,
         kv_device_bytes=_checked_size(kv_device),
         port=port,
         max_wait_s=max_wait,
-        state_dir=(state_dir or default_state_dir()).expanduser().absolute(),
+        state_dir=expand_home(_checked_text(str(state_dir or default_state_dir()), "--state-dir")).absolute(),
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     with ExitStack() as stack:
         try:
+            accept_signals()
             if transport is Transport.MOONCAKE:
                 load_transfer_engine()
             fleet = stack.enter_context(claim_local_fleet(options))
@@ -101,10 +104,10 @@ def _roles(counts: dict[Role, int | None]) -> list[Role]:
     return roles
 
 
-def _checked_name(name: str) -> str:
-    if not name.strip() or not name.isprintable():
-        raise typer.BadParameter("it must be printable text", param_hint="--model, --name")
-    return name
+def _checked_text(text: str, option: str) -> str:
+    if not text.strip() or any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise typer.BadParameter("it must be UTF-8 text, not empty and with no control characters", param_hint=option)
+    return text
 
 
 def _checked_size(text: str | None) -> int | None:
@@ -119,15 +122,20 @@ async def _run(fleet: LocalFleet, traffic: Traffic | None, headless: bool, durat
     async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, client.following():
         if not await wait_until_serving(client, agents, stop):
             return
-        async with asyncio.TaskGroup() as tasks:
-            load = tasks.create_task(run_agent_traffic(fleet.gateway_url, client.view())) if traffic else None
-            note = f"built-in {traffic} traffic" if traffic else None
+        running = asyncio.create_task(run_agent_traffic(fleet.gateway_url, client.view())) if traffic else None
+        if running:  # it ends only by failing, and a demo that has silently stopped is worse than one that says why
+            running.add_done_callback(lambda _: stop.set())
+        note = f"built-in {traffic} traffic" if traffic else None
+        try:
             if headless or duration_s is not None:
                 await _serve_unattended(fleet, client, stop, duration_s, note)
             else:
                 await show_console(client, stop, note=note, owns_fleet=True)
-            if load:
-                load.cancel()
+        finally:
+            if running:
+                running.cancel()
+                with suppress(asyncio.CancelledError):
+                    await running
 
 
 async def _serve_unattended(

@@ -39,17 +39,20 @@ class LocalAgents:
 
     async def _keep_running(self, node_id: str) -> None:
         directory = node_directory(state_root(self._fleet.config), node_id)
-        directory.mkdir(parents=True, exist_ok=True, mode=0o700)
         log_file = directory / f"{AGENT_ID}.log"
         backoff = Backoff()
         while not self._closing.is_set():
             started_s = time.monotonic()
-            status = await self._run_once(node_id, log_file)
-            if status == 0:
-                return
-            if status > 0:
-                last_line = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
-                self.failure = f"the agent of {node_id} failed: {last_line.removeprefix('stoker: ')}"
+            try:
+                directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+                status = await self._run_once(node_id, log_file)
+                if status == 0:
+                    return
+                if status > 0:
+                    last_line = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+                    self.failure = f"the agent of {node_id} failed: {last_line.removeprefix('stoker: ')}"
+            except OSError as error:
+                self.failure = f"the agent of {node_id} cannot start: {error}"
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), backoff.pause_after(time.monotonic() - started_s))
         with suppress(StokerError), open_store(directory) as store:

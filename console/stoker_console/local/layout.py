@@ -7,7 +7,7 @@ import secrets
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from stoker_agent.node import stop_leftovers
 from stoker_agent.placement import node_directories
 from stoker_agent.store import open_store
 from stoker_core.errors import StokerError
+from stoker_core.host import expand_home
 from stoker_core.launch import TransportChoice
 from stoker_core.network import http_url, listen
 from stoker_core.protocol import Role
@@ -34,6 +35,7 @@ from stoker_fleet.fleet_file import FILE_NAME, load_fleet, save_fleet
 DEFAULT_PORT = 8000
 _HOST = "127.0.0.1"
 _TOKEN_FILE = "local.token"
+_LOCK_FILE = "up.lock"
 _COMMENT = "Written by `stoker up`, which replaces it at each start."
 
 
@@ -63,7 +65,10 @@ def claim_local_fleet(options: LocalOptions) -> Iterator[LocalFleet]:
     with ExitStack() as stack:
         try:
             directory.mkdir(parents=True, exist_ok=True, mode=0o700)
-            fcntl.flock(stack.enter_context((directory / "up.lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = stack.enter_context((directory / _LOCK_FILE).open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.truncate(0)
+            print(os.getpid(), file=lock, flush=True)
             _refuse_foreign_file(file)
             _stop_earlier_fleet(directory)
             gateway_url = http_url(_HOST, _reserve_gateway_port(stack, options.port))
@@ -76,6 +81,19 @@ def claim_local_fleet(options: LocalOptions) -> Iterator[LocalFleet]:
         except OSError as error:
             raise StokerError(f"cannot use the state directory {directory}: {error.strerror}") from error
         yield LocalFleet(file, load_fleet(file), gateway_url)
+
+
+def owner_pid(fleet: FleetConfig) -> int | None:
+    """The `stoker up` that runs this fleet, if one does."""
+    token_file = Path(fleet.token_file)
+    if token_file.name != _TOKEN_FILE:
+        return None
+    with suppress(OSError, ValueError), token_file.with_name(_LOCK_FILE).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return int(lock.read())
+    return None
 
 
 def _stop_earlier_fleet(directory: Path) -> None:
@@ -118,7 +136,7 @@ def _write_token(path: Path) -> None:
 
 
 def _describe(options: LocalOptions, gateway_url: str, agent_urls: list[str]) -> FleetConfig:
-    source = Path(options.source).expanduser()
+    source = expand_home(options.source)
     is_path = source.exists() or options.source.startswith(".")
     kv_device = None if options.kv_device_bytes is None else ByteCount(options.kv_device_bytes)
     gateway = GatewayEntry(gateway_url)

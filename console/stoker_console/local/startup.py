@@ -86,7 +86,8 @@ def _serving(view: FleetView) -> bool:
 
 def _failure(view: FleetView) -> str | None:
     for worker in view.workers:
-        if worker.state is State.DOWN and worker.error and worker.restarts:  # once may be bad luck
+        failed_twice = worker.state is State.DOWN and worker.error and worker.restarts  # once may be bad luck
+        if failed_twice or worker.state is State.STALLED:
             return f"{worker.id} cannot start: {worker.error}"
     for gateway in view.gateways:
         if gateway.state is State.DOWN and gateway.error:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
+from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.view import FleetView
 
@@ -32,6 +33,7 @@ _LOG_LINES = (
 _QUESTIONS = ("What does this tell you?", "What is the likely cause?", "What would you check next?", "Is it urgent?")
 
 _CONVERSATIONS_PER_WORKER = {"cpu": 3, "cuda": 32}
+_SHORTEST_SYSTEM_CHARACTERS = 20
 _TURNS = (4, 8)
 _ANSWER_TOKENS = (24, 64)
 _THINK_S = (0.2, 1.5)
@@ -45,11 +47,17 @@ class _Message(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
-    message: _Message
+    message: _Message | None = None
+    text: str | None = None
 
 
 class _Completion(msgspec.Struct):
     choices: list[_Choice]
+
+
+class _Refusal(msgspec.Struct):
+    message: str
+    code: str | None = None
 
 
 def conversations_for(fleet: FleetView) -> int:
@@ -67,7 +75,12 @@ async def run_agent_traffic(gateway_url: str, fleet: FleetView) -> None:
     timeout = aiohttp.ClientTimeout(total=_REQUEST_TIMEOUT_S)
     async with aiohttp.ClientSession(gateway_url, timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
         agents = [_Agent(session, fleet.workers[0].model, random.Random(n)) for n in range(conversations_for(fleet))]
-        await asyncio.gather(*(agent.run() for agent in agents))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for agent in agents:
+                    tasks.create_task(agent.run())
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
 
 
 @dataclass
@@ -75,35 +88,53 @@ class _Agent:
     session: aiohttp.ClientSession
     model: str
     chance: random.Random
+    system_characters: int = len(_SYSTEM_PROMPT)  # halved until a first turn fits
+    chats: bool = True  # until the model turns out to have no chat template
 
     async def run(self) -> None:
         while True:
             try:
                 await self._converse()
             except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
-                # Also how a conversation ends when it outgrows a small context. The gateway counts real failures.
-                await asyncio.sleep(_PAUSE_AFTER_ERROR_S)
+                await asyncio.sleep(_PAUSE_AFTER_ERROR_S)  # the gateway counts these, and the console shows them
 
     async def _converse(self) -> None:
         chance = self.chance
         service, ticket = chance.choice(_SERVICES), chance.randrange(1000, 10_000)
-        messages = [{"role": "system", "content": _SYSTEM_PROMPT}]
+        messages = [{"role": "system", "content": _SYSTEM_PROMPT[: self.system_characters]}]
         text = f"Alert {ticket}: the {service} service {chance.choice(_SYMPTOMS)}. Where do you start?"
-        for _ in range(chance.randint(*_TURNS)):
+        for turn in range(chance.randint(*_TURNS)):
             await asyncio.sleep(chance.uniform(*_THINK_S))
             messages.append({"role": "user", "content": text})
-            messages.append({"role": "assistant", "content": await self._ask(messages, f"alert-{ticket}")})
+            answer = await self._ask(messages, f"alert-{ticket}")
+            if isinstance(answer, _Refusal):
+                if turn == 0:  # later, the conversation has merely outgrown the context
+                    self._adapt(answer)
+                return
+            messages.append({"role": "assistant", "content": answer})
             lines = [line.format(chance.randrange(2, 900)) for line in chance.sample(_LOG_LINES, chance.randint(2, 4))]
             text = "\n".join([f"read_log({service}) returned:", *lines, chance.choice(_QUESTIONS)])
 
-    async def _ask(self, messages: list[dict[str, str]], conversation_id: str) -> str:
-        body = {
-            "model": self.model,
-            "messages": messages,
-            "max_tokens": self.chance.randint(*_ANSWER_TOKENS),
-            "temperature": 0.7,
-        }
-        headers = {"x-session-affinity": conversation_id}
-        async with self.session.post("/v1/chat/completions", json=body, headers=headers) as response:
+    def _adapt(self, refusal: _Refusal) -> None:
+        too_long = refusal.code == "context_length_exceeded"
+        if too_long and self.system_characters > _SHORTEST_SYSTEM_CHARACTERS:
+            self.system_characters //= 2
+        elif self.chats and not too_long:
+            self.chats = False
+        else:
+            raise StokerError(f"the built-in traffic cannot run on this fleet. {refusal.message}")
+
+    async def _ask(self, messages: list[dict[str, str]], conversation_id: str) -> str | _Refusal:
+        answer_tokens = self.chance.randint(*_ANSWER_TOKENS) * self.system_characters // len(_SYSTEM_PROMPT)
+        body: dict[str, object] = {"model": self.model, "max_tokens": max(answer_tokens, 4), "temperature": 0.7}
+        if self.chats:
+            path, body["messages"] = "/v1/chat/completions", messages
+        else:
+            transcript = "".join(f"{message['role']}: {message['content']}\n" for message in messages)
+            path, body["prompt"] = "/v1/completions", f"{transcript}assistant:"
+        async with self.session.post(path, json=body, headers={"x-session-affinity": conversation_id}) as response:
+            if response.status == 400:
+                return msgspec.json.decode(await response.read(), type=dict[str, _Refusal])["error"]
             response.raise_for_status()
-            return msgspec.json.decode(await response.read(), type=_Completion).choices[0].message.content or ""
+            choice = msgspec.json.decode(await response.read(), type=_Completion).choices[0]
+        return (choice.message.content if choice.message else choice.text) or ""

@@ -8,6 +8,7 @@ from stoker_core.checkpoint.hub import TEXT_FILES, hub_folder
 from stoker_core.checkpoint.identity import weights_identity
 from stoker_core.checkpoint.tensors import StoredTensor, find_tensors
 from stoker_core.errors import StokerError
+from stoker_core.host import expand_home
 from stoker_core.protocol import TextFiles
 from stoker_core.report import OnProgress
 
@@ -36,7 +37,7 @@ def open_checkpoint(source: str, on_progress: OnProgress = lambda _: None) -> Ch
 
 
 def _folder(source: str, on_progress: OnProgress) -> Path:
-    path = Path(source).expanduser()
+    path = expand_home(source)
     if source and path.is_dir():
         return path
     if path.is_file():
