@@ -57,6 +57,10 @@ def check_fleet(device: "torch.device", small: bool) -> bool:
 
 
 def give_up(*_: object) -> None:
+    import psutil
+
+    for child in psutil.Process().children():  # so that threads which wait for the fleet end too
+        child.terminate()
     raise OutOfTime
 
 

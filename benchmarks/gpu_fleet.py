@@ -27,6 +27,7 @@ class Scale:
     config: dict[str, int]
     long_prompt_tokens: int
     streams: int
+    reference_bytes: int  # float32 attention holds a few [heads, tokens, tokens] matrices
 
 
 def _shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
@@ -40,15 +41,18 @@ def _shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads:
     }
 
 
-FULL = Scale("Llama 3.2 1B's shape", _shape(128_256, 2048, 8192, 16, 32, 8), 10_000, 64)
-SMALL = Scale("a tiny shape", _shape(512, 128, 256, 2, 4, 2), 600, 4)
+FULL = Scale("Llama 3.2 1B's shape", _shape(128_256, 2048, 8192, 16, 32, 8), 8_500, 64, 32 * 2**30)
+SMALL = Scale("a tiny shape", _shape(512, 128, 256, 2, 4, 2), 600, 4, 0)
 
 
 def run(device: torch.device, *, small: bool) -> bool:
     scale = SMALL if small else FULL
     with tempfile.TemporaryDirectory() as folder:
         reference = _write_checkpoint(Path(folder), scale, device)
+        # The workers size their pools from free memory, so what the reference will need is taken while they start.
+        ballast = torch.empty(scale.reference_bytes, dtype=torch.uint8, device=device)
         with live_fleet(folder, "--prefill", "1", "--decode", "1") as fleet:
+            del ballast
             worker = fleet.status()["workers"][0]
             pool_gib = worker["kv"]["tiers"]["device"]["capacity_bytes"] / 2**30
             print(f"{scale.name} on {worker['device']} with {worker['kernels']} kernels, over {worker['transport']}")

@@ -77,7 +77,7 @@ def live_fleet(model: str, *flags: str) -> Iterator[LiveFleet]:
                 if word != "ready":
                     raise RuntimeError("the fleet did not start")
                 yield LiveFleet(url, Path(state_dir) / "fleet.toml", process.pid, time.perf_counter() - started_s)
-            except Exception:
+            except BaseException:
                 for log in sorted(Path(state_dir).glob("nodes/*/*.log")):
                     print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}", file=sys.stderr)
                 raise

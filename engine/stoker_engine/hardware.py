@@ -14,6 +14,8 @@ from stoker_core.errors import StokerError
 from stoker_core.host import even_share
 from stoker_core.launch import WorkerSpec
 
+_RESIDENT = "resident"
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -39,12 +41,13 @@ def choose_hardware(spec: WorkerSpec, gpu_count: int) -> Hardware:
 
 @contextmanager
 def memory_share(
-    ledger: Path, sharers: int, free_bytes: Callable[[], int], own_bytes: Callable[[], int]
+    ledger: Path, sharers: int, free_bytes: Callable[[], int], own_bytes: Callable[[], int] | None
 ) -> Iterator[int]:
     """Give this worker's share of a device; allocate it inside the block.
 
     Workers start together and restart alone, so free memory by itself would give each a different answer. They take
     turns, and each notes what it took. Adding back what live peers hold gives all of them the same total.
+    Host memory is taken page by page, so with no `own_bytes` a worker's resident size stands in for its note.
     """
     ledger.mkdir(parents=True, exist_ok=True)
     with (ledger / "lock").open("w") as lock:
@@ -52,7 +55,9 @@ def memory_share(
         free = free_bytes()
         peers_bytes = sum(_live_claim_bytes(claim) for claim in ledger.glob("*.claim"))
         yield min(free, (free + peers_bytes) // sharers)
-        (ledger / f"{os.getpid()}.claim").write_text(f"{psutil.Process().create_time()} {own_bytes()}")
+        (ledger / f"{os.getpid()}.claim").write_text(
+            f"{psutil.Process().create_time()} {own_bytes() if own_bytes else _RESIDENT}"
+        )
 
 
 def _live_claim_bytes(claim: Path) -> int:
@@ -60,6 +65,6 @@ def _live_claim_bytes(claim: Path) -> int:
         started_at, size_bytes = claim.read_text().split()
         holder = psutil.Process(int(claim.stem))
         if abs(holder.create_time() - float(started_at)) < 2 and holder.status() != psutil.STATUS_ZOMBIE:
-            return int(size_bytes)
+            return holder.memory_info().rss if size_bytes == _RESIDENT else int(size_bytes)
     claim.unlink()
     return 0

@@ -36,6 +36,8 @@ class KvStore:
 
     def _pairs(self, blocks: Blocks, staging: memoryview) -> Iterator[tuple[Tensor, Tensor]]:
         rest = torch.frombuffer(staging, dtype=torch.uint8)
+        if self._copy_stream:  # or leaving the stream would put this thread, and a new context, on GPU 0
+            torch.cuda.set_device(self._copy_stream.device)
         with torch.cuda.stream(self._copy_stream) if self._copy_stream else nullcontext():
             for block_ids in zip(*blocks, strict=True):
                 for pool, block_id in zip(self._block_bytes, block_ids, strict=True):

@@ -98,22 +98,22 @@ def _activation_dtype(checkpoint: Checkpoint, device: torch.device) -> str:
 @contextmanager
 def _share_of_memory(hardware: Hardware, spec: WorkerSpec) -> Iterator[int]:
     device = hardware.device
-    if device.type == "cpu":
-        yield available_memory_bytes() // hardware.sharers
-        return
-    with (
-        tempfile.TemporaryDirectory() as private_dir,
-        memory_share(
-            Path(spec.peer_dir or private_dir) / f"cuda-{device.index}",
+    with tempfile.TemporaryDirectory() as private_dir:
+        ledger = Path(spec.peer_dir or private_dir) / str(device).replace(":", "-")
+        if device.type == "cpu":
+            with memory_share(ledger, hardware.sharers, available_memory_bytes, None) as share_bytes:
+                yield share_bytes
+            return
+        with memory_share(
+            ledger,
             hardware.sharers,
             free_bytes=lambda: torch.cuda.mem_get_info(device)[0],
             own_bytes=lambda: torch.cuda.memory_reserved(device),
-        ) as share_bytes,
-    ):
-        try:
-            yield int(share_bytes * memory_plan.GPU_USABLE_SHARE)
-        except torch.OutOfMemoryError as error:
-            raise StokerError(f"the model does not fit in {share_bytes / 2**30:.1f} GiB of {device}") from error
+        ) as share_bytes:
+            try:
+                yield int(share_bytes * memory_plan.GPU_USABLE_SHARE)
+            except torch.OutOfMemoryError as error:
+                raise StokerError(f"the model does not fit in {share_bytes / 2**30:.1f} GiB of {device}") from error
 
 
 def _warm_up(runner: Runner, kv_format: KvFormat, length: int) -> None:

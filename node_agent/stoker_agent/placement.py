@@ -41,7 +41,7 @@ def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[Worker
                 device=worker.device,
                 peer_index=peers.index(worker),
                 peer_count=len(peers),
-                peer_dir=str(state_root(fleet) / "gpu-memory"),
+                peer_dir=str(state_root(fleet) / "memory"),
                 threads=worker.threads or max(1, even_share(spare_cores, len(unpinned), unpinned.index(worker))),
                 kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
                 kv_dtype=worker.kv_dtype,

@@ -27,6 +27,10 @@ class RequestError(Exception):
         self.retry_after_s = retry_after_s
 
 
+def too_long(detail: str, param: str = "prompt") -> RequestError:
+    return RequestError(400, f"The request is too long: {detail}.", code="context_length_exceeded", param=param)
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, object]]  # as a chat template takes them, with `content` as one string

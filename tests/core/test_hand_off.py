@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from stoker_core.kv_format import CacheGroup
-from stoker_core.protocol import Outputs, Release, Role, Sampling, Submit
+from stoker_core.protocol import Offer, Outputs, Release, Role, Sampling, Submit
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import LEASE_S
 from stoker_core.serving.peers import PEER_DEADLINE_S
@@ -404,3 +404,92 @@ def test_a_storm_of_faults_gives_no_wrong_text_and_no_leak(seed):
 def test_a_seed_replays_exactly():
     first, second = (simulate(lambda world: storm(world, 60), seed=3) for _ in range(2))
     assert [call.token_times_s for call in first.calls] == [call.token_times_s for call in second.calls]
+
+
+def test_the_lease_and_its_reservation_end_with_the_hand_off_not_the_stream():
+    async def scenario(world):
+        prefill, _ = await pair(world)
+        call = world.send(world.prompt(30), max_tokens=100)
+        await until(lambda: len(call.token_ids) == 4)
+        assert (prefill.report.kv.held_blocks, prefill.load.kv_tokens) == (0, 0)
+
+    simulate(scenario)
+
+
+def test_pulled_blocks_are_not_findable_before_they_are_written():
+    async def scenario(world):
+        _, decode = await pair(world)
+        decode.executor.write_s = 0.5
+        prompt = world.prompt(3 * BLOCK_SIZE)
+        world.send(prompt)
+        await until(lambda: decode.report.running)
+        await asyncio.sleep(0.05)
+        assert (await world.ask(prompt)).outcome == "length"
+
+    simulate(scenario)
+
+
+def test_a_stream_that_needs_a_block_does_not_preempt_a_pull():
+    async def scenario(world):
+        _, decode = await pair(world, kv_blocks=16)
+        old = world.send(world.prompt(4), max_tokens=56)
+        await until(lambda: len(old.token_ids) == 2)
+        decode.executor.write_s = 0.5
+        world.dispatcher.update(decode.load, replace(decode.load.offer, kv_tokens=1000))  # as a second gateway would
+        young = world.send(world.prompt(36), max_tokens=4)
+        await until(lambda: decode.report.kv.held_blocks == 16)
+        await asyncio.sleep(0.2)
+        assert (decode.report.preemptions, len(young.token_ids)) == (0, 1)
+
+    simulate(scenario)
+
+
+def test_blocks_being_read_outlast_their_lease_and_then_go_to_whoever_waits():
+    async def scenario(world):
+        worker, prompt = await world.add(Role.MIXED, kv_blocks=4), world.prompt(12)
+        worker.service.receive(print, Submit("lease", prompt, len(prompt), 5, hand_off=True))
+        await asyncio.sleep(1)
+        request = ChunkRequest("lease", fingerprint(KV_FORMAT, "", prompt), 0, 3)
+        expected = await worker.service.mover.stage(request, memoryview(bytearray(CHUNK_BYTES)))
+        worker.executor.read_s = 1
+        reading = world.spawn(worker.service.mover.stage(request, memoryview(bytearray(CHUNK_BYTES))))
+        await asyncio.sleep(0.01)
+        worker.service.receive(print, Release("lease"))
+        call = world.send(world.prompt(12), max_tokens=4)
+        assert await reading == expected
+        await until(lambda: call.endings)
+
+    simulate(scenario)
+
+
+def test_a_client_that_leaves_just_as_it_is_given_room_returns_it():
+    async def scenario(world):
+        call = world.send(world.prompt(8))
+        await until(lambda: world.dispatcher.admission.waiting)
+        offer = Offer(1, "late", "toy", Role.MIXED, KV_FORMAT, VOCAB_SIZE, 512, 256, 8, 12)
+        load, _ = world.dispatcher.join(offer, print)
+        assert load.requests == 1
+        call.task.cancel()
+        world.loads.append(load)
+
+    simulate(scenario)
+
+
+def test_other_weights_under_the_same_name_may_not_join():
+    async def scenario(world):
+        offer = (await world.add(Role.MIXED)).load.offer
+        newer = replace(offer, kv_format=replace(KV_FORMAT, weights="newer"))
+        assert "weights differs" in world.dispatcher.router.conflict(newer)
+        assert world.dispatcher.router.conflict(replace(newer, model="another")) is None
+
+    simulate(scenario)
+
+
+def test_an_answer_with_no_limit_goes_to_the_decode_pool_and_ends_where_that_pool_does():
+    async def scenario(world):
+        await world.add(Role.PREFILL, kv_blocks=128)
+        decode = await world.add(Role.DECODE, kv_blocks=100)
+        call = await world.ask(world.prompt(20), max_tokens=492, open_ended=True)
+        assert (call.last.placement.decode, len(call.token_ids), call.outcome) == (decode.id, 380, "length")
+
+    simulate(scenario)

@@ -112,6 +112,7 @@ def test_every_listener_is_on_loopback_and_all_but_the_gateway_need_the_token(fl
         ({"prompt": "x" * 5000}, 400, "prompt"),
         ({"prompt": "x" * 5_000_000}, 400, "prompt"),
         ({"prompt": "x" * POOL_TOKENS}, 400, "prompt"),
+        ({"prompt": [[]] * 600_000}, 413, None),
         ({"max_tokens": POOL_TOKENS}, 400, "max_tokens"),
     ],
     ids=lambda value: str(value)[:30],

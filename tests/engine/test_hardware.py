@@ -39,6 +39,9 @@ def test_each_worker_gets_the_same_share_whoever_starts_first(tmp_path):
         (tmp_path / f"{peer.pid}.claim").write_text(f"{psutil.Process(peer.pid).create_time()} 28")
         with memory_share(tmp_path, 2, lambda: 32, lambda: 0) as beside_a_live_peer:
             assert beside_a_live_peer == 30
+        (tmp_path / f"{peer.pid}.claim").write_text(f"{psutil.Process(peer.pid).create_time()} resident")
+        with memory_share(tmp_path, 2, lambda: 2**30, lambda: 0) as on_the_host:
+            assert on_the_host > 2**29
         peer.communicate(b"\n")
     with memory_share(tmp_path, 2, lambda: 60, lambda: 0) as after_it_died:
         assert after_it_died == 30

@@ -103,8 +103,12 @@ class _Lane:
     @asynccontextmanager
     async def connect(self, ticket):
         self._holder = self._world.workers[ticket.port]
-        await self._reach_holder()
-        yield self
+        self._world.open_pulls += 1
+        try:
+            await self._reach_holder()
+            yield self
+        finally:
+            self._world.open_pulls -= 1
 
     async def read(self, request):
         await self._reach_holder()
@@ -192,6 +196,7 @@ class World:
         self.chance = random.Random(seed)
         self.dispatcher = Dispatcher(max_wait_s, max_waiting)
         self.flip_chance = 0.0
+        self.open_pulls = 0
         self.workers, self.calls, self.loads, self._tasks = [], [], [], []
 
     def spawn(self, coroutine):
@@ -210,10 +215,13 @@ class World:
     def prompt(self, length):
         return [self.chance.randrange(VOCAB_SIZE) for _ in range(length)]
 
-    def send(self, prompt, max_tokens=8, stop_token_ids=(), session=None):
+    def send(self, prompt, max_tokens=8, stop_token_ids=(), session=None, open_ended=False):
         affinity = (session or str(prompt)).encode()
         job_id, stops = f"call-{len(self.calls)}", frozenset(stop_token_ids)
-        call = Call(Job(job_id, "toy", "toy", prompt, max_tokens, Sampling(), stops, affinity, bool(session)), now_s())
+        call = Call(
+            Job(job_id, "toy", "toy", prompt, max_tokens, Sampling(), stops, affinity, bool(session), open_ended),
+            now_s(),
+        )
         call.task = self.spawn(self._consume(call))
         call.task.add_done_callback(lambda task: task.cancelled() and call.endings.append("cancelled"))
         self.calls.append(call)
@@ -225,11 +233,16 @@ class World:
         return call
 
     async def finish(self):
-        await asyncio.wait([call.task for call in self.calls], timeout=3600)
+        if self.calls:
+            await asyncio.wait([call.task for call in self.calls], timeout=3600)
 
     def held(self):
         """Everything that should be zero when no request is in flight."""
-        counts = {"active": self.dispatcher.active, "waiting": self.dispatcher.admission.waiting}
+        counts = {
+            "active": self.dispatcher.active,
+            "waiting": self.dispatcher.admission.waiting,
+            "pulls": self.open_pulls,
+        }
         for load in self.loads:
             counts[f"load on {load.id}"] = any((load.prefill_tokens, load.decode_tokens, load.kv_tokens, load.requests))
         for worker in self.workers:
@@ -253,7 +266,9 @@ class World:
             job = call.job
             expected = expected_output(job.prompt, job.max_tokens, job.stop_token_ids)
             finished = call.outcome in ("stop", "length")
-            assert call.token_ids == (expected if finished else expected[: len(call.token_ids)]), job.id
+            assert call.token_ids == (
+                expected if finished and not job.open_ended else expected[: len(call.token_ids)]
+            ), job.id
 
     async def _consume(self, call):
         try:

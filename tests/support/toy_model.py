@@ -64,7 +64,7 @@ class ToyExecutor:
 
     def __init__(self, block_count, awake):
         self.model = ToyModel(block_count)
-        self.write_s = 0.002
+        self.read_s = self.write_s = 0.002
         self._awake = awake
 
     async def execute(self, plan):
@@ -76,7 +76,7 @@ class ToyExecutor:
         def read():
             into[:] = b"".join(block.tobytes() for block in self._in_wire_order(blocks))
 
-        await _uninterrupted(0.002, read)
+        await _uninterrupted(self.read_s, read)
 
     async def write_blocks(self, blocks, data):
         def write():

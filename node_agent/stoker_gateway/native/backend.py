@@ -8,14 +8,13 @@ from contextlib import aclosing
 from typing import Literal
 
 from stoker_core.protocol import Finish, Logprobs
-from stoker_gateway.backend import Chat, Delta, GenerationRequest, Prompt, RequestError, TokenLogprob, Usage
+from stoker_gateway.backend import Chat, Delta, GenerationRequest, Prompt, RequestError, TokenLogprob, Usage, too_long
 from stoker_gateway.native.admission import overloaded, unavailable
 from stoker_gateway.native.directory import ServedModel
 from stoker_gateway.native.dispatcher import Dispatcher, Job, Tokens
 from stoker_gateway.text.stream import TextStream
 
 MAX_TOKENIZING = 1024
-_MAX_CHARACTERS_PER_TOKEN = 128  # text beyond this cannot fit the context, and is refused without tokenizing it
 _AFFINITY_TOKENS = 256
 
 
@@ -44,6 +43,7 @@ class NativeBackend:
             affinity=(request.session or "").encode(errors="replace")
             or array("I", prompt[:_AFFINITY_TOKENS]).tobytes(),
             sticky=bool(request.session),
+            open_ended=request.max_tokens is None,
         )
         # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
         text = TextStream(model.codec, [] if isinstance(request.prompt, Chat) else prompt, request.stop)
@@ -66,15 +66,13 @@ class NativeBackend:
 
     async def _tokenize(self, model: ServedModel, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, list):
-            texts = [prompt] if isinstance(prompt, str) else [message.get("content") for message in prompt.messages]
-            characters = sum(len(text) for text in texts if isinstance(text, str))
-            if characters > model.context_tokens * _MAX_CHARACTERS_PER_TOKEN:
-                raise _too_long(f"{characters} characters cannot fit the context of {model.context_tokens} tokens")
             if self._tokenizing >= MAX_TOKENIZING:
                 raise overloaded(f"{self._tokenizing} prompts are waiting to be tokenized")
             self._tokenizing += 1
             try:
-                prompt = await asyncio.wrap_future(self._tokenizer_threads.submit(model.codec.encode, prompt))
+                prompt = await asyncio.wrap_future(
+                    self._tokenizer_threads.submit(model.codec.encode, prompt, model.limit_tokens)
+                )
             finally:
                 self._tokenizing -= 1
         if not prompt:
@@ -84,18 +82,14 @@ class NativeBackend:
         return prompt
 
 
-def _too_long(detail: str, param: str = "prompt") -> RequestError:
-    return RequestError(400, f"The request is too long: {detail}.", code="context_length_exceeded", param=param)
-
-
 def _output_budget(model: ServedModel, prompt_tokens: int, max_tokens: int | None) -> int:
-    limit = min(model.context_tokens, model.kv_tokens)
+    limit = model.limit_tokens
     holder = "the model's context" if limit == model.context_tokens else "the largest KV pool"
     if prompt_tokens >= limit:
-        raise _too_long(f"the prompt has {prompt_tokens} tokens, and {holder} holds {limit}, answer included")
+        raise too_long(f"the prompt has {prompt_tokens} tokens, and {holder} holds {limit}, answer included")
     if max_tokens is not None and prompt_tokens + max_tokens > limit:
         detail = f"{prompt_tokens} prompt tokens and `max_tokens` of {max_tokens} exceed {holder} of {limit} tokens"
-        raise _too_long(detail, "max_tokens")
+        raise too_long(detail, "max_tokens")
     return max_tokens or limit - prompt_tokens
 
 

@@ -30,7 +30,11 @@ class ServedModel:
     codec: TextCodec
     vocab_size: int
     context_tokens: int
-    kv_tokens: int  # of the largest pool
+    kv_tokens: dict[str, int]  # each worker's pool, as of its last start
+
+    @property
+    def limit_tokens(self) -> int:
+        return min(self.context_tokens, max(self.kv_tokens.values()))
 
 
 class Directory:
@@ -97,14 +101,14 @@ class Directory:
             raise StokerError(conflict)
         known = self.models.get(offer.model)
         if known and known.weights == offer.kv_format.weights:
-            known.kv_tokens = max(known.kv_tokens, offer.kv_tokens)
+            known.kv_tokens[offer.worker_id] = offer.kv_tokens
             return
         async with self._session.get(f"{url}/v1/text-files") as response:
             response.raise_for_status()
             text_files = msgspec.json.decode(await response.read(), type=TextFiles)
         codec = await asyncio.to_thread(TextCodec, text_files.files)
-        weights = offer.kv_format.weights
-        self.models[offer.model] = ServedModel(weights, codec, offer.vocab_size, offer.context_tokens, offer.kv_tokens)
+        weights, pools = offer.kv_format.weights, {offer.worker_id: offer.kv_tokens}
+        self.models[offer.model] = ServedModel(weights, codec, offer.vocab_size, offer.context_tokens, pools)
 
     async def _serve_through(self, offer: Offer, channel: Channel) -> None:
         worker, link = self._dispatcher.join(offer, channel.send)

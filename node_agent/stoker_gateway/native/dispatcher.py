@@ -10,7 +10,7 @@ from stoker_core.protocol import Finish, Logprobs, Offer, Output, Refusal, Sampl
 from stoker_gateway.backend import Placement, RequestError
 from stoker_gateway.native.admission import Admission, overloaded, unavailable
 from stoker_gateway.native.link import Leg, LegError, WorkerLink
-from stoker_gateway.routing import Demand, Route, Router, WorkerLoad
+from stoker_gateway.routing import RESERVED_OUTPUT_TOKENS, Demand, Route, Router, WorkerLoad
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class Job:
     stop_token_ids: frozenset[int] = frozenset()
     affinity: bytes = b""
     sticky: bool = False
+    open_ended: bool = False  # the client set no limit, so the answer may end where its worker's pool does
 
 
 class Tokens(NamedTuple):
@@ -47,14 +48,14 @@ class _Flight:
     cached_tokens: int = 0
     legs: int = 0
 
-    def submit(self, *, hand_off: bool = False, ticket: Ticket | None = None) -> Submit:
+    def submit(self, route: Route, *, hand_off: bool = False, ticket: Ticket | None = None) -> Submit:
         job = self.job
         self.legs += 1
         return Submit(
             request_id=f"{job.id}/{self.legs}",
             token_ids=job.prompt + self.output,
             prompt_length=len(job.prompt),
-            max_tokens=job.max_tokens,
+            max_tokens=min(job.max_tokens, route.decode.offer.kv_tokens - len(job.prompt)),
             sampling=job.sampling,
             stop_token_ids=job.stop_token_ids,
             hand_off=hand_off,
@@ -71,6 +72,8 @@ class _Flight:
     def demand(self, avoid: frozenset[WorkerLoad]) -> Demand:
         job, sent = self.job, len(self.output)
         known_tokens, output_tokens = len(job.prompt) + sent, job.max_tokens - sent
+        if job.open_ended:
+            output_tokens = min(output_tokens, max(1, RESERVED_OUTPUT_TOKENS - sent))
         return Demand(job.model, job.weights, known_tokens, output_tokens, job.affinity, job.sticky, avoid)
 
 
@@ -122,7 +125,7 @@ class Dispatcher:
     async def _follow(self, flight: _Flight, route: Route) -> AsyncGenerator[Tokens, None]:
         placement = Placement(route.prefill.id, route.decode.id)
         with ExitStack() as legs:
-            leg = first_leg = legs.enter_context(self._open(route.prefill, flight.submit(hand_off=route.split)))
+            leg = first_leg = legs.enter_context(self._open(route.prefill, flight.submit(route, hand_off=route.split)))
             output = await leg.next()
             tokens = flight.accept(
                 output, Placement(route.prefill.id, route.prefill.id) if _ends(output) else placement
@@ -131,7 +134,7 @@ class Dispatcher:
             self.admission.offer_room()
             leased = output.ticket is not None
             if leased:  # before the token is passed on, so that the pull does not wait for the client
-                leg = legs.enter_context(self._open(route.decode, flight.submit(ticket=output.ticket)))
+                leg = legs.enter_context(self._open(route.decode, flight.submit(route, ticket=output.ticket)))
             yield tokens
             while not tokens.finish:
                 output = await leg.next()

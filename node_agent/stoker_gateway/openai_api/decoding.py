@@ -10,6 +10,8 @@ from stoker_gateway.backend import RequestError
 
 T = TypeVar("T")
 
+MAX_BRACKETS = 500_000
+MAX_COMMAS = 2_000_000
 _MAX_QUOTED_CHARS = 200
 _MAX_FIELDS_SEARCHED = 256
 _MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
@@ -21,6 +23,10 @@ def invalid(param: str, problem: str) -> RequestError:
 
 
 def decode_body(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
+    # Parsing holds up every stream, for a time that follows the number of values. Counting their marks does not.
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS or body.count(b",") > MAX_COMMAS:
+        message = f"The request body has over {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas."
+        raise RequestError(413, message, code="request_too_large")
     try:
         # msgspec checks UTF-8 only in the fields that it keeps.
         return decoder.decode(body if body.isascii() else body.decode())

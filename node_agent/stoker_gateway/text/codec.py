@@ -7,10 +7,13 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from stoker_core.errors import StokerError
-from stoker_gateway.backend import Chat
+from stoker_gateway.backend import Chat, too_long
 from stoker_gateway.text.spelling import read_spelling
 from stoker_gateway.text.template import ChatTemplate
 
+_SLICE_CHARACTERS = 65_536
+_USUAL_CHARACTERS_PER_TOKEN = 5
+_TOKENS_ADDED_BY_A_CUT = 32  # at most
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -37,13 +40,27 @@ class TextCodec:
             eos_token_ids.add(eos_token_id)
         self.eos_token_ids: frozenset[int] = frozenset(eos_token_ids)
 
-    def encode(self, prompt: Chat | str) -> list[int]:
-        """Blocks, but lets other threads run. Raises `RequestError` if the chat template cannot render `prompt`."""
+    def encode(self, prompt: Chat | str, limit_tokens: int | None = None) -> list[int]:
+        """Blocks, but lets other threads run.
+
+        Raises `RequestError` if the chat template cannot render `prompt`, or if it is far over `limit_tokens`.
+        """
         # A template writes its own BOS, so the tokenizer must not add a second.
         text = self._template.render(prompt) if isinstance(prompt, Chat) else prompt
+        if limit_tokens is not None and len(text) > max(_SLICE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * limit_tokens):
+            self._refuse_if_far_over(text, limit_tokens)
         # The batch call releases the GIL, and its fast form skips the offsets.
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=isinstance(prompt, str))
         return list(encoding.ids)
+
+    def _refuse_if_far_over(self, text: str, limit_tokens: int) -> None:
+        """Count slice by slice: tokenizing megabytes at once takes minutes and gigabytes, only to refuse them."""
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            (encoding,) = self._tokenizer.encode_batch_fast([text[start : start + _SLICE_CHARACTERS]])
+            tokens += len(encoding) - _TOKENS_ADDED_BY_A_CUT
+            if tokens > limit_tokens:
+                raise too_long(f"the prompt has more than the {limit_tokens} tokens that fit")
 
     def token_bytes(self, token_id: int) -> bytes:
         """Empty for the ids with which a model pads its vocabulary beyond the tokenizer's."""
