@@ -14,10 +14,11 @@ import typer
 
 from stoker_console.cli.common import accept_signals, has_terminal
 from stoker_console.cli.console import print_first_screen, show_console, stop_on_signals
+from stoker_console.load.closed_loop import run_traffic
+from stoker_console.load.profiles import Profile
 from stoker_console.local.agents import LocalAgents
 from stoker_console.local.layout import DEFAULT_PORT, LocalFleet, LocalOptions, claim_local_fleet
 from stoker_console.local.startup import StartupProgress, wait_until_serving
-from stoker_console.local.traffic import run_agent_traffic
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import expand_home
 from stoker_core.mooncake import load_transfer_engine
@@ -36,10 +37,6 @@ class Transport(StrEnum):
     TCP = "tcp"
 
 
-class Traffic(StrEnum):
-    AGENT = "agent"
-
-
 def _count_option(role: str) -> object:
     return typer.Option(min=0, max=_MAX_WORKERS, metavar="N", help=f"How many {role} workers.")
 
@@ -54,7 +51,7 @@ def up(
     kv_device: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Each worker's KV pool, such as 64MiB. Default: by free memory.")
     ] = None,
-    traffic: Annotated[Traffic | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
+    traffic: Annotated[Profile | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help=f"The gateway's. Default: {DEFAULT_PORT}, or else a free one.")
     ] = None,
@@ -117,12 +114,12 @@ def _checked_size(text: str | None) -> int | None:
         raise typer.BadParameter(str(error), param_hint="--kv-device") from error
 
 
-async def _run(fleet: LocalFleet, traffic: Traffic | None, headless: bool, duration_s: float | None) -> None:
+async def _run(fleet: LocalFleet, traffic: Profile | None, headless: bool, duration_s: float | None) -> None:
     stop = stop_on_signals()
     async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, client.following():
         if not await wait_until_serving(client, agents, stop):
             return
-        running = asyncio.create_task(run_agent_traffic(fleet.gateway_url, client.view())) if traffic else None
+        running = asyncio.create_task(run_traffic(fleet.gateway_url, client.view(), traffic)) if traffic else None
         if running:  # it ends only by failing, and a demo that has silently stopped is worse than one that says why
             running.add_done_callback(lambda _: stop.set())
         note = f"built-in {traffic} traffic" if traffic else None

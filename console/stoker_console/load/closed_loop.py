@@ -1,0 +1,88 @@
+"""The load of `stoker up --traffic`: clients that each wait for their answer, so they cannot outrun the fleet."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass, field
+
+from stoker_console.load.endpoint import Dialect, Endpoint, open_endpoint
+from stoker_console.load.profiles import Profile, Scale, converse, next_turn
+from stoker_console.load.reply import Failure
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Role
+from stoker_fleet.view import FleetView
+
+PHASE_S = 60.0
+_CLIENTS_PER_WORKER = {"cpu": 3, "cuda": 32}
+_TYPICAL_BLOCKS = {Profile.AGENT: 48, Profile.SUMMARIZE: 80, Profile.WRITE: 24}  # that one client holds
+_SMALLEST_SCALE = 1 / 32
+_TEMPERATURE = 0.7
+_THINK_S = (0.2, 1.5)
+_PAUSE_AFTER_ERROR_S = 2.0
+
+
+def clients_for(fleet: FleetView, profile: Profile) -> int:
+    """As many as the decoding workers can batch and their KV pools can hold."""
+    decoding = [worker for worker in fleet.workers if worker.role is not Role.PREFILL] or fleet.workers
+    blocks = max(_TYPICAL_BLOCKS[phase] for phase in profile.phases)
+    total = 0
+    for report in (worker.report for worker in decoding if worker.report):
+        batch = _CLIENTS_PER_WORKER[(report.device or "cpu").partition(":")[0]]
+        total += max(1, min(batch, report.kv.total_blocks // blocks))
+    return total
+
+
+def phase_at(profile: Profile, elapsed_s: float) -> Profile:
+    return profile.phases[int(elapsed_s / PHASE_S) % len(profile.phases)]
+
+
+async def run_traffic(gateway_url: str, fleet: FleetView, profile: Profile) -> None:
+    """Until cancelled."""
+    async with open_endpoint(gateway_url) as endpoint:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for seed in range(clients_for(fleet, profile)):
+                    tasks.create_task(Client(endpoint, fleet.workers[0].model, random.Random(seed)).run(profile))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+
+@dataclass
+class Client:
+    endpoint: Endpoint
+    model: str
+    chance: random.Random
+    think_s: tuple[float, float] = _THINK_S
+    scales: dict[Profile, float] = field(default_factory=dict)  # each halved until a first turn fits
+    chats: bool = True  # until the model turns out to have no chat template
+
+    async def run(self, profile: Profile) -> None:
+        started_s = time.monotonic()
+        while True:
+            await self.converse(phase_at(profile, time.monotonic() - started_s))
+
+    async def converse(self, phase: Profile) -> None:
+        scale = self.scales.setdefault(phase, 1.0)
+        # An agent's answers come back in its prompts, so they end where the model ends them.
+        dialect = Dialect(self.model, self.chats, ignore_eos=phase is not Profile.AGENT, temperature=_TEMPERATURE)
+        conversation = converse(phase, self.chance, Scale(scale, scale))
+        answer = None
+        while request := next_turn(conversation, answer):
+            await asyncio.sleep(self.chance.uniform(*self.think_s))
+            reply, text = await self.endpoint.ask(request, dialect)
+            if reply.failure:
+                if reply.failure.kind != "http_400":
+                    await asyncio.sleep(_PAUSE_AFTER_ERROR_S)  # the gateway counts these, and the console shows them
+                elif answer is None:  # later, the conversation has merely outgrown the context
+                    self._adapt(phase, reply.failure)
+                return
+            answer = text
+
+    def _adapt(self, phase: Profile, refusal: Failure) -> None:
+        too_long = refusal.code == "context_length_exceeded"
+        if too_long and self.scales[phase] > _SMALLEST_SCALE:
+            self.scales[phase] /= 2
+        elif self.chats and not too_long:
+            self.chats = False
+        else:
+            raise StokerError(f"the built-in traffic cannot run on this fleet. {refusal.message}")
