@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from stoker_console.cli import agent, change, console, down, read, up
+from stoker_console.cli import agent, bench, change, console, down, read, up
 from stoker_console.cli.common import FleetOption, Globals, accept_signals, complain
 from stoker_core.errors import StokerError
 from stoker_fleet.fleet_file import FleetFileError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (up.up, console.console, read.status, change.role, down.down, agent.agent, read.check):
+for command in (up.up, console.console, read.status, change.role, down.down, agent.agent, read.check, bench.bench):
     app.command()(command)
 
 
