@@ -10,7 +10,7 @@ from aiohttp import ClientWebSocketResponse, WSMsgType, web
 
 log = logging.getLogger(__name__)
 
-HEARTBEAT_S = 10.0  # a silent peer is pinged after this, and dropped after half as long again
+HEARTBEAT_S = 6.0  # a silent peer is pinged after this, and dropped after half as long again
 MAX_UNSENT_MESSAGES = 16_384
 
 Incoming = TypeVar("Incoming")

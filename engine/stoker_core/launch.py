@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.errors import StokerError
-from stoker_core.protocol import Role
+from stoker_core.protocol import Availability, Role
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class WorkerSpec(Struct, frozen=True):
     source: str
     role: Role
     host: str
+    availability: Availability = Availability.OPEN
     transport: TransportChoice = "auto"
     device: str = "auto"  # "cpu", "cuda:N", or "auto" for a GPU when there is one
     peer_index: int = 0  # its place among the `peer_count` workers of this host that name the same device

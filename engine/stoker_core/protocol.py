@@ -13,6 +13,7 @@ from stoker_core.kv_format import KvFormat
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_TOP_LOGPROBS = 20
+TRIAL_TOKENS = 2  # one from a prompt step, and one from a decode step
 
 
 class Role(StrEnum):
@@ -21,6 +22,21 @@ class Role(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
     MIXED = "mixed"
+
+
+class Availability(StrEnum):
+    """What an operator lets a worker take. Listed from most to least."""
+
+    OPEN = "open"
+    CORDONED = "cordoned"  # no new requests
+    DRAINING = "draining"  # and its streams move away
+
+
+class Duty(Struct, frozen=True):
+    """All that can change about a worker without a restart."""
+
+    role: Role
+    availability: Availability = Availability.OPEN
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -68,6 +84,13 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     tenant: str = ""  # requests of different tenants share no cache
     hand_off: bool = False  # stop after one token and lease the KV to another worker
     ticket: Ticket | None = None
+    alone: bool = False  # share no step for the first `TRIAL_TOKENS`, so that a crash has one suspect
+
+
+class Move(Struct, frozen=True, tag=True):
+    """Hand a running request off at its next token."""
+
+    request_id: str
 
 
 class Release(Struct, frozen=True, tag=True):
@@ -110,7 +133,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 class Offer(Struct, frozen=True, tag=True):
-    """What a worker serves. It is the first message on a connection, and is sent again when the role changes."""
+    """What a worker serves. It is the first message on a connection, and is sent again when anything in it changes."""
 
     protocol_version: int
     worker_id: str
@@ -122,6 +145,8 @@ class Offer(Struct, frozen=True, tag=True):
     kv_tokens: int
     max_running: int
     step_tokens: int
+    availability: Availability = Availability.OPEN
+    stalled: bool = False
 
 
 class TextFiles(Struct, frozen=True):
@@ -130,5 +155,5 @@ class TextFiles(Struct, frozen=True):
     files: dict[str, str]
 
 
-ToWorker = Submit | Release
+ToWorker = Submit | Move | Release
 FromWorker = Offer | Outputs | Refused

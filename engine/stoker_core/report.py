@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
-from stoker_core.protocol import Role
+from stoker_core.protocol import Availability, Role
 
 
 class Progress(Struct, frozen=True):
@@ -46,6 +46,8 @@ class KvReport(Struct):
 class WorkerReport(Struct):
     role: Role
     loading: Progress | None = None  # None once it serves
+    availability: Availability = Availability.OPEN
+    stalled_s: float | None = None  # how long a step has made no progress, once that is too long
     device: str | None = None  # such as "cpu" or "cuda:0"
     kernels: str | None = None
     threads: int | None = None

@@ -20,6 +20,10 @@ class ThreadedExecutor:
         self._step_thread = step_thread
         self._copy_threads = ThreadPoolExecutor(2, "kv-copy")
 
+    @property
+    def progress(self) -> int:
+        return self._runner.layers_run
+
     async def execute(self, plan: Plan) -> StepResult:
         return await asyncio.wrap_future(self._step_thread.submit(self._runner.execute, plan))
 

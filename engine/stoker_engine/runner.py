@@ -15,12 +15,13 @@ class Runner:
         self.store = store
         self._batches = batches
         self._sampler = sampler
+        self.layers_run = 0
 
     @torch.inference_mode()
     def execute(self, plan: Plan) -> StepResult:
         for joined in plan.joined:
             self._sampler.join(joined)
-        logits = self._model.logits(self._batches.build(plan), self.store.layers)
+        logits = self._model.logits(self._batches.build(plan), self.store.layers, self._count_layer)
         sampling = [work for work in plan.work if work.samples]
         if not sampling:
             if logits.is_cuda:  # the scheduler takes a finished step to mean that its KV is written
@@ -29,3 +30,6 @@ class Runner:
         slots = [work.slot for work in sampling]
         positions = [work.start + len(work.token_ids) for work in sampling]
         return dict(zip(slots, self._sampler.sample(logits, slots, positions), strict=True))
+
+    def _count_layer(self) -> None:
+        self.layers_run += 1

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.launch import WorkerSpec, serving
 from stoker_core.network import listen
-from stoker_core.protocol import TextFiles
+from stoker_core.protocol import Duty, TextFiles
 from stoker_core.report import OnProgress, Progress
 from stoker_core.serving.api import Loaded, WorkerApi
 from stoker_core.serving.service import ServiceConfig, WorkerService
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 
 async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
-    api = WorkerApi(spec.role, token)
+    duty = Duty(spec.role, spec.availability)
+    api = WorkerApi(duty, token)
     async with serving(api.app, listener):
         transport = Transport(spec.transport, spec.host, token)
         step_thread = ThreadPoolExecutor(1, "step")
@@ -33,7 +34,7 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
         config = ServiceConfig(spec.id, spec.model, engine.kv_format, engine.kv_blocks, engine.limits, kv_address)
         chunk_bytes = staging_bytes(engine.kv_format)
         executor = ThreadedExecutor(engine.runner, step_thread)
-        service = WorkerService(config, spec.role, executor, transport.source(chunk_bytes))
+        service = WorkerService(config, duty, executor, transport.source(chunk_bytes))
         facts = {
             "device": str(engine.hardware.device),
             "kernels": engine.selection.kernels.name,

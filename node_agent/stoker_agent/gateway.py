@@ -33,7 +33,7 @@ class ManagedGateway:
         self.traffic: list[TrafficSample] = []
 
     @property
-    def starting(self) -> bool:
+    def changing(self) -> bool:
         return self.status().state is State.LOADING
 
     async def poll(self) -> None:
@@ -52,6 +52,9 @@ class ManagedGateway:
                 self._node.on_change()
             self._heard_pid, self._heard_s, self._last_poll = process.pid, time.monotonic(), poll
             self.traffic = recent_traffic(self.traffic + poll.traffic, time.time())
+
+    async def tend(self) -> None:
+        await self.poll()
 
     def status(self) -> GatewayStatus:
         process, error, poll = self.supervisor.process, self.supervisor.error, self._last_poll

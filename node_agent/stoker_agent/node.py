@@ -14,12 +14,15 @@ from stoker_agent.store import NodeStore
 from stoker_agent.supervisor import NodeContext
 from stoker_agent.telemetry import HostMonitor
 from stoker_agent.workers import ManagedWorker
+from stoker_core.errors import StokerError
 from stoker_core.host import usable_cores
+from stoker_core.protocol import Availability
+from stoker_fleet.action import Action, Verb
 from stoker_fleet.config import FleetConfig, NodeEntry
 from stoker_fleet.state import NodeStatus
 
 _POLL_S = 1.0
-_STARTING_POLL_S = 0.15
+_CHANGING_POLL_S = 0.15
 
 
 class Node:
@@ -62,8 +65,30 @@ class Node:
     async def poll(self) -> None:
         await asyncio.gather(*(member.poll() for member in self._members))
 
+    def act(self, action: Action) -> None:
+        """Record an action. Polls carry it out, under this agent or the next."""
+        if action.node != self.id or (action.worker and action.worker not in self.workers):
+            raise StokerError(f"{self.id} has no {action.worker or action.node!r}")
+        store, subject = self._store, action.worker or self.id
+        worker_ids = [action.worker] if action.worker else list(self.workers)
+        if action.worker:
+            self.workers[action.worker].check_incarnation(action.incarnation)
+        if action.verb is Verb.RESTART:
+            for worker_id in worker_ids:
+                self.workers[worker_id].ask_restart(action.drain_s)
+        elif action.verb is Verb.UNCORDON:
+            if action.worker and store.availability(self.id) is not Availability.OPEN:
+                raise StokerError(f"its whole node is cordoned: run `stoker uncordon {self.id}`")
+            for each in {subject, *worker_ids}:
+                store.set_availability(each, Availability.OPEN)
+        else:
+            store.set_availability(
+                subject, Availability.DRAINING if action.verb is Verb.DRAIN else Availability.CORDONED
+            )
+        store.journal(subject, f"{action.verb} asked for")
+
     def next_change(self) -> asyncio.Event:
-        """Set when a process starts, ends, makes progress in loading or changes role."""
+        """Set when a process starts, ends, makes progress in loading or changes its duty."""
         return self._changed
 
     def status(self) -> NodeStatus:
@@ -76,6 +101,7 @@ class Node:
             workers=[worker.status() for worker in self.workers.values()],
             traffic=self._gateway.traffic if self._gateway else [],
             events=list(self._store.events),
+            cordoned=self._store.availability(self.id) is not Availability.OPEN,
         )
 
     def _announce(self) -> None:
@@ -84,9 +110,9 @@ class Node:
 
     async def _watch(self, member: ManagedWorker | ManagedGateway) -> None:
         while True:
-            await member.poll()
+            await member.tend()
             member.supervisor.trim_log()
-            await asyncio.sleep(_STARTING_POLL_S if member.starting else _POLL_S)
+            await asyncio.sleep(_CHANGING_POLL_S if member.changing else _POLL_S)
 
     async def _adopt_or_stop_survivors(self) -> None:
         supervisors = {member.supervisor.name: member.supervisor for member in self._members}

@@ -1,4 +1,4 @@
-"""What a node must remember across restarts of its agent: desired roles, its processes, and its journal."""
+"""What a node must remember across restarts of its agent: what operators asked for, its processes, and its journal."""
 
 import fcntl
 import logging
@@ -7,14 +7,14 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from sqlite_utils import Database
 
 from stoker_core.errors import StokerError
-from stoker_core.protocol import Role
+from stoker_core.protocol import Availability, Role
 from stoker_fleet.control import MAX_EVENTS
 from stoker_fleet.state import Event
 
@@ -25,6 +25,8 @@ _KEPT_EVENTS = 10_000
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE roles (worker TEXT PRIMARY KEY, configured TEXT NOT NULL, role TEXT NOT NULL);
+    CREATE TABLE holds (subject TEXT PRIMARY KEY, availability TEXT NOT NULL);
+    CREATE TABLE restarts (worker TEXT PRIMARY KEY, incarnation INTEGER NOT NULL, deadline REAL NOT NULL);
     CREATE TABLE processes (
         name TEXT PRIMARY KEY, mark TEXT NOT NULL, settings TEXT NOT NULL, url TEXT NOT NULL,
         incarnation INTEGER NOT NULL
@@ -48,11 +50,19 @@ class ProcessRecord:
     incarnation: int
 
 
+@dataclass(frozen=True)
+class PendingRestart:
+    incarnation: int  # the process to replace
+    deadline: float  # Unix time, after which streams are no longer waited for
+
+
 class NodeStore:
     def __init__(self, database: Database) -> None:
         self._database = database
         newest = database.query("SELECT * FROM events ORDER BY id DESC LIMIT ?", [MAX_EVENTS])
         self.events = deque(reversed([Event(**row) for row in newest]), maxlen=MAX_EVENTS)
+        self._holds = {subject: Availability(value) for subject, value in database.execute("SELECT * FROM holds")}
+        self._restarts = {worker: PendingRestart(*rest) for worker, *rest in database.execute("SELECT * FROM restarts")}
 
     def role(self, worker_id: str, configured: Role) -> Role:
         """An operator's choice holds until the fleet file gives that worker another role."""
@@ -66,6 +76,26 @@ class NodeStore:
     def forget_roles(self) -> None:
         self._write("DELETE FROM roles")
 
+    def availability(self, subject: str) -> Availability:
+        """Of a worker or of the node."""
+        return self._holds.get(subject, Availability.OPEN)
+
+    def set_availability(self, subject: str, availability: Availability) -> None:
+        self._write("INSERT OR REPLACE INTO holds VALUES (?, ?)", subject, availability.value)
+        self._holds[subject] = availability
+
+    def pending_restart(self, worker_id: str) -> PendingRestart | None:
+        return self._restarts.get(worker_id)
+
+    def set_pending_restart(self, worker_id: str, restart: PendingRestart) -> None:
+        self._write("INSERT OR REPLACE INTO restarts VALUES (?, ?, ?)", worker_id, *asdict(restart).values())
+        self._restarts[worker_id] = restart
+
+    def forget_restart(self, worker_id: str) -> None:
+        if self._restarts.pop(worker_id, None):
+            with suppress(StokerError):  # a leftover row names a process that is gone, so it asks for nothing
+                self._write("DELETE FROM restarts WHERE worker = ?", worker_id)
+
     def processes(self) -> dict[str, ProcessRecord]:
         return {row["name"]: ProcessRecord(**row) for row in self._database.query("SELECT * FROM processes")}
 
@@ -74,6 +104,7 @@ class NodeStore:
 
     def forget_process(self, name: str) -> None:
         self._write("DELETE FROM processes WHERE name = ?", name)
+        self.forget_restart(name)
 
     def journal(self, subject: str, text: str) -> None:
         """Never fails: a full disk must not keep a worker from being restarted."""

@@ -73,6 +73,7 @@ class Supervisor:
         self.record = node.store.processes().get(program.name)
         self.process: ProcessGroup | None = None
         self.started_s = time.monotonic()
+        self._restart_wanted = asyncio.Event()
         self.error: str | None = None  # why the last process ended
 
     def adopt(self, survivor: ProcessGroup) -> bool:
@@ -96,9 +97,20 @@ class Supervisor:
                 self.error = str(error)
             self.process = None
             pause_s = backoff.pause_after(time.monotonic() - self.started_s)
-            self._node.store.journal(self.name, f"down, restarting in {pause_s:g} s: {self.error}")
-            self._node.on_change()
-            await asyncio.sleep(pause_s)
+            if self._restart_wanted.is_set():
+                self.error, backoff = None, Backoff()
+            else:
+                self._node.store.journal(self.name, f"down, restarting in {pause_s:g} s: {self.error}")
+                self._node.on_change()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._restart_wanted.wait(), pause_s)
+            self._restart_wanted.clear()
+
+    async def restart(self) -> None:
+        """Replace the process now, with no pause."""
+        self._restart_wanted.set()
+        if self.process:
+            await self.process.stop()
 
     async def stop(self) -> None:
         """Call it once `run` is cancelled."""

@@ -9,6 +9,7 @@ import aiohttp
 
 from stoker_core.auth import bearer
 from stoker_core.protocol import Role
+from stoker_fleet.action import Action
 from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.control import RoleChange
@@ -55,6 +56,9 @@ class FleetClient:
     async def set_role(self, worker: WorkerStatus, role: Role) -> None:
         change = RoleChange(role, worker.incarnation or None)
         await self._links[worker.node].post(f"/v1/workers/{worker.id}/role", change)
+
+    async def act(self, action: Action) -> None:
+        await self._links[action.node].post("/v1/actions", action)
 
     async def stop_node(self, node_id: str, wait: bool = True) -> None:
         """Stop a node's gateway and workers, and then its agent."""

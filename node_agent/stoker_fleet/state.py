@@ -18,6 +18,9 @@ class State(StrEnum):
     DOWN = "down"
 
 
+SERVING_STATES = (State.READY, State.CORDONED, State.DRAINING)
+
+
 class WorkerRates(Struct, frozen=True):
     """Over the last few seconds."""
 
@@ -42,12 +45,14 @@ class WorkerStatus(Struct, frozen=True):
     memory_bytes: int | None = None  # resident, on the host
     report: WorkerReport | None = None
     rates: WorkerRates | None = None
+    cordoned: bool = False  # by itself or with its node; true whatever its state
+    restart_pending: bool = False
 
 
 class GatewayReport(Struct, frozen=True):
     active: int = 0  # requests with a worker
     waiting: int = 0  # requests waiting for one
-    workers: list[str] = []  # those it can route to
+    workers: list[str] = []  # those it is connected to
     warnings: list[str] = []
 
 
@@ -104,3 +109,4 @@ class NodeStatus(Struct, frozen=True):
     workers: list[WorkerStatus]
     traffic: list[TrafficSample]  # oldest first
     events: list[Event]  # oldest first
+    cordoned: bool = False

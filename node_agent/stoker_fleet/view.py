@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from stoker_core.protocol import Role
+from stoker_fleet.action import Action
 from stoker_fleet.state import Event, GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
@@ -73,3 +74,6 @@ class FleetSource(Protocol):
 
     async def set_role(self, worker: WorkerStatus, role: Role) -> None:
         """Raises `StokerError` if refused, or if the worker has restarted since `worker` was read."""
+
+    async def act(self, action: Action) -> None:
+        """Returns once the node has recorded it, and will see it through. Raises `StokerError` if refused."""

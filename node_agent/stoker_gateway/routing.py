@@ -4,9 +4,12 @@ import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from stoker_core.protocol import Offer, Role
+from stoker_core.protocol import Availability, Offer, Role
 
 PREFILL_BACKLOG_STEPS = 16
+_SHORT_PROMPT_STEPS = 2  # workers let these pass long prompts, so a backlog is no reason to hold them
+RAMP_S = 10.0
+_FIRST_RAMP_SHARE = 0.1
 # Most answers end far short of `max_tokens`, so only this much is set aside. Preemption covers the rest.
 RESERVED_OUTPUT_TOKENS = 256
 
@@ -20,10 +23,21 @@ class WorkerLoad:
     decode_tokens: int = 0  # the context of each stream, growing with it
     kv_tokens: int = 0  # set aside for both, and for leases
     requests: int = 0
+    returned_s: float | None = None  # when it came back from a restart, a stall or a cordon
 
     @property
     def id(self) -> str:
         return self.offer.worker_id
+
+    @property
+    def open(self) -> bool:
+        return self.offer.availability is Availability.OPEN and not self.offer.stalled
+
+    def share(self, now_s: float) -> float:
+        """Of a full load. An empty worker would otherwise draw every request, each with a cold cache."""
+        if self.returned_s is None:
+            return 1.0
+        return min(1.0, max(_FIRST_RAMP_SHARE, (now_s - self.returned_s) / RAMP_S))
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,8 @@ class Demand:
     affinity: bytes  # among equals, requests that share this go to the same worker
     sticky: bool = False  # the client asked for that, so it also outweighs a small difference in load
     avoid: frozenset[WorkerLoad] = field(default_factory=frozenset)
+    resumed: bool = False  # it has begun, so neither load nor a cordon may turn it away
+    one_worker: bool = False
 
     @property
     def reserved_tokens(self) -> int:
@@ -82,6 +98,12 @@ class Route:
         context = self._demand.known_tokens + self._generated
         self._on_decode.hold(0, context, max(context, self._demand.reserved_tokens))
 
+    def move_to(self, worker: WorkerLoad) -> None:
+        """The decode worker hands the stream on, as a prefill worker would. Any earlier hand-off has ended."""
+        self.prefill, self._on_prefill = self.decode, self._on_decode
+        self.decode, self._on_decode = worker, _Share(worker)
+        self.advance(0)
+
     def handed_off(self) -> None:
         self._on_prefill.hold(0, 0, 0)
 
@@ -91,7 +113,8 @@ class Route:
 
 
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, now_s: Callable[[], float]) -> None:
+        self._now_s = now_s
         self.workers: list[WorkerLoad] = []
 
     def conflict(self, offer: Offer) -> str | None:
@@ -116,14 +139,39 @@ class Router:
         """Whether some worker could take the request, were it idle."""
         return bool(self._decoders(demand))
 
-    def route(self, demand: Demand, *, overfill: bool = False) -> Route | None:
-        """None when there is no room. With `overfill`, for a request that has already begun, load is no obstacle."""
-        decoders = [w for w in self._decoders(demand) if overfill or _has_room(w, demand.reserved_tokens)]
-        for decode in _by_cost(decoders, demand, lambda w: w.decode_tokens + w.prefill_tokens):
-            prefillers = [w for w in self._prefillers(demand, decode) if overfill or _can_prefill(w, demand)]
+    def has_memory_for(self, demand: Demand) -> bool:
+        return any(_has_room(worker, demand.reserved_tokens) for worker in self._decoders(demand))
+
+    def route(self, demand: Demand) -> Route | None:
+        """None when there is no room."""
+        decoders = [w for w in self._decoders(demand) if demand.resumed or _has_room(w, demand.reserved_tokens)]
+        for decode in self._by_cost(decoders, demand, _whole_load):
+            prefillers = [w for w in self._prefillers(demand, decode) if demand.resumed or _can_prefill(w, demand)]
             if prefillers:
-                return Route(demand, _by_cost(prefillers, demand, lambda w: w.prefill_tokens)[0], decode)
+                return Route(demand, self._by_cost(prefillers, demand, lambda w: w.prefill_tokens)[0], decode)
         return None
+
+    def refuge(self, demand: Demand, current: WorkerLoad) -> WorkerLoad | None:
+        """Where a stream that `wants_to_leave` its worker can go on at once. With no such place, it stays."""
+        workers = [w for w in self._decoders(demand) if w.open and w is not current]
+        if current.offer.availability is not Availability.DRAINING:  # only worth it for a better place, with its KV
+            same_kv = [w for w in workers if w.offer.kv_format == current.offer.kv_format]
+            workers = [w for w in same_kv if w.offer.role is not Role.PREFILL]
+        with_room = [worker for worker in workers if _has_room(worker, demand.reserved_tokens)]
+        return next(iter(self._by_cost(with_room, demand, _whole_load)), None)
+
+    def _by_cost(
+        self, workers: Iterable[WorkerLoad], demand: Demand, load: Callable[[WorkerLoad], int]
+    ) -> list[WorkerLoad]:
+        """Cheapest first. Rendezvous hashing orders equals, so every gateway prefers the same worker."""
+        ranked = sorted(workers, key=lambda worker: hashlib.blake2b(demand.affinity + worker.id.encode()).digest())
+        credit, now_s = demand.known_tokens // 2 if demand.sticky else 0, self._now_s()
+
+        def cost(worker: WorkerLoad) -> tuple[float, bool]:
+            tokens = load(worker) + demand.known_tokens - (credit if worker is ranked[0] else 0)
+            return tokens / worker.share(now_s), worker.offer.role is Role.MIXED
+
+        return sorted(ranked, key=cost)
 
     def _eligible(self, demand: Demand, kv_tokens: int) -> list[WorkerLoad]:
         return [
@@ -132,24 +180,26 @@ class Router:
             if worker.offer.model == demand.model
             and worker.offer.kv_format.weights == demand.weights
             and worker.offer.kv_tokens >= kv_tokens
+            and not worker.offer.stalled
             and worker not in demand.avoid
         ]
 
     def _decoders(self, demand: Demand) -> list[WorkerLoad]:
         """With nobody in the decode pool who can take it, the prefill pool does both jobs."""
         eligible = self._eligible(demand, demand.known_tokens + demand.output_tokens)
-        return [worker for worker in eligible if worker.offer.role is not Role.PREFILL] or eligible
+        workers = [worker for worker in eligible if worker.open] or (eligible if demand.resumed else [])
+        return [worker for worker in workers if worker.offer.role is not Role.PREFILL] or workers
 
     def _prefillers(self, demand: Demand, decode: WorkerLoad) -> list[WorkerLoad]:
         """Who may compute the prompt for `decode`. KV moves only where that spares a stream the interruption."""
-        if decode.offer.role is Role.PREFILL:
+        if decode.offer.role is Role.PREFILL or demand.one_worker:
             return [decode]
         is_mixed = decode.offer.role is Role.MIXED
         sources = (Role.PREFILL,) if is_mixed else (Role.PREFILL, Role.MIXED)
         others = [
             worker
             for worker in self._eligible(demand, demand.known_tokens)
-            if worker.offer.role in sources and worker.offer.kv_format == decode.offer.kv_format
+            if worker.open and worker.offer.role in sources and worker.offer.kv_format == decode.offer.kv_format
         ]
         return [*others, decode] if is_mixed or not others else others
 
@@ -159,12 +209,16 @@ def _has_room(worker: WorkerLoad, kv_tokens: int) -> bool:
 
 
 def _can_prefill(worker: WorkerLoad, demand: Demand) -> bool:
-    backlog_tokens = PREFILL_BACKLOG_STEPS * worker.offer.step_tokens
-    return worker.prefill_tokens < backlog_tokens and _has_room(worker, demand.known_tokens)
+    step_tokens = worker.offer.step_tokens
+    is_short = demand.known_tokens <= _SHORT_PROMPT_STEPS * step_tokens
+    has_time = is_short or worker.prefill_tokens < PREFILL_BACKLOG_STEPS * step_tokens
+    return has_time and _has_room(worker, demand.known_tokens)
 
 
-def _by_cost(workers: Iterable[WorkerLoad], demand: Demand, load: Callable[[WorkerLoad], int]) -> list[WorkerLoad]:
-    """Cheapest first. Rendezvous hashing orders equals, so every gateway prefers the same worker."""
-    ranked = sorted(workers, key=lambda worker: hashlib.blake2b(demand.affinity + worker.id.encode()).digest())
-    credit = demand.known_tokens // 2 if demand.sticky else 0
-    return sorted(ranked, key=lambda w: (load(w) - (credit if w is ranked[0] else 0), w.offer.role is Role.MIXED))
+def _whole_load(worker: WorkerLoad) -> int:
+    return worker.decode_tokens + worker.prefill_tokens
+
+
+def wants_to_leave(worker: WorkerLoad) -> bool:
+    """Of a stream: its worker is being drained, or now takes the large steps of the prefill pool."""
+    return worker.offer.availability is Availability.DRAINING or worker.offer.role is Role.PREFILL

@@ -42,7 +42,7 @@ def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatch
     backend = MeasuredBackend(NativeBackend(models, directory.models, dispatcher), registry)
 
     async def health(_: web.Request) -> web.Response:
-        workers = len(dispatcher.router.workers)
+        workers = sum(worker.open for worker in dispatcher.router.workers)
         return json_response(
             {"status": "ok" if workers else "unavailable", "workers": workers}, 200 if workers else 503
         )

@@ -119,3 +119,28 @@ async def test_every_dialog_survives_untrusted_text_and_a_tiny_terminal(monkeypa
             await operator.pilot.resize_terminal(8, 3)
             await operator.pilot.resize_terminal(80, 24)
             await operator.press("escape", sees="►[/x]")
+
+
+@pytest.mark.parametrize(("key", "verb"), [("C", "cordon"), ("D", "drain"), ("R", "restart")])
+async def test_an_action_is_previewed_and_defaults_to_no(key, verb):
+    view = views.busy_fleet()
+    async with console(view) as operator:
+        await operator.press(key, sees=f"$ stoker {verb} {view.workers[0].id}")
+        await operator.press("enter", sees="? help")
+        assert operator.source.actions == []
+        await operator.press(key, sees=f"Yes, {verb} it")
+        await operator.press("y", sees="Asked")
+        (action,) = operator.source.actions
+        assert (action.verb, action.worker) == (verb, view.workers[0].id)
+
+
+async def test_draining_the_last_worker_needs_the_models_name():
+    view = views.fleet(views.busy_fleet().nodes[0])
+    (worker,) = view.workers
+    async with console(view) as operator:
+        await operator.press("D", sees="No worker will be left")
+        await operator.press("y", "enter", "backspace", sees="Type the model's name")
+        assert operator.source.actions == []
+        await operator.pilot.press(*worker.model)
+        await operator.press("enter", sees="Asked")
+        assert [action.verb for action in operator.source.actions] == ["drain"]

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from stoker_core.kv_format import CacheGroup
-from stoker_core.protocol import Offer, Outputs, Release, Role, Sampling, Submit
+from stoker_core.protocol import Availability, Duty, Offer, Outputs, Release, Role, Sampling, Submit
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import LEASE_S
 from stoker_core.serving.peers import PEER_DEADLINE_S
@@ -384,7 +384,8 @@ async def storm(world, requests):
         if dice < 0.15:
             chance.choice(world.calls[-5:]).task.cancel()
         elif dice < 0.25:
-            worker.service.set_role(chance.choice(list(Role)))
+            worker.service.set_duty(Duty(chance.choice(list(Role)), chance.choice(list(Availability))))
+            asyncio.get_running_loop().call_later(3, worker.service.set_duty, Duty(chance.choice(list(Role))))
         elif dice < 0.27:
             worker.kill()
             await add()

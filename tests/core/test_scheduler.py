@@ -154,3 +154,11 @@ def test_a_pool_never_hands_out_a_held_block_or_a_stale_name(operations):
         elif operation == "release" and holds:
             pool.release([holds.pop(number % len(holds))])
         assert pool.held == len(set(holds))
+
+
+def test_a_burst_with_one_long_prefix_computes_it_once():
+    rig = Rig(256)
+    for index in range(6):
+        rig.add(f"request-{index}", [*range(40), index], 1)
+    rig.drain(budget=10)
+    assert rig.scheduler.counters.prefilled_tokens == 40 + 6

@@ -95,8 +95,8 @@ def test_every_listener_is_on_loopback_and_all_but_the_gateway_need_the_token(fl
     token = (fleet.file.parent / "local.token").read_text().strip()
     worker = json.loads(http(f"{agent}/v1/status", Authorization=f"Bearer {token}")[1])["workers"][0]["url"]
     calls = [(f"{agent}/v1/{path}", None) for path in ("status", "stream")]
-    calls += [(f"{agent}/v1/{path}", b'{"role": "mixed"}') for path in ("stop", "workers/worker-0/role")]
-    calls += [(f"{worker}/v1/{path}", None) for path in ("report", "role", "text-files", "requests")]
+    calls += [(f"{agent}/v1/{path}", b'{"role": "mixed"}') for path in ("stop", "actions", "workers/worker-0/role")]
+    calls += [(f"{worker}/v1/{path}", None) for path in ("report", "duty", "text-files", "requests")]
     for url, body in [*calls, (f"{fleet.url}/stoker/v1/report", None)]:
         assert http(url, body)[0] == http(url, body, Authorization="Bearer wrong")[0] == 401, url
 

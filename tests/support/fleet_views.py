@@ -194,10 +194,14 @@ class FakeSource:
     def __init__(self, view):
         self.current = view
         self.role_changes = []
+        self.actions = []
         self.refusal = None
 
     def view(self):
         return self.current
+
+    async def act(self, action):
+        self.actions.append(action)
 
     async def set_role(self, worker, role):
         self.role_changes.append((worker, role))

@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 LOGIT_MARGIN = 1e-3
 
+torch.set_num_threads(1)  # beside a live fleet, torch's threads spend their time waiting for each other
+
 
 class Oracle:
     def __init__(self, source):

@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 import msgspec
 
 from stoker_core.channel import HEARTBEAT_S
-from stoker_core.protocol import FromWorker, Offer, Role, Sampling, ToWorker
+from stoker_core.protocol import Duty, FromWorker, Offer, Role, Sampling, ToWorker
 from stoker_core.scheduling.limits import Limits
 from stoker_core.serving.peers import PeerSource
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import Chunk, TransferError
 from stoker_gateway.backend import RequestError
-from stoker_gateway.native.dispatcher import Dispatcher, Job
+from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.native.flight import Job
 from support.toy_model import KV_FORMAT, VOCAB_SIZE, ToyExecutor, expected_output
 
 CHUNK_BYTES = 3 * KV_FORMAT.block_bytes
@@ -128,17 +129,17 @@ class _Lane:
 
 
 class Worker:
-    def __init__(self, world, role, kv_blocks=64, kv_format=KV_FORMAT, max_running=8, max_queued=64):
+    def __init__(self, world, role, kv_blocks=64, kv_format=KV_FORMAT, max_running=8, max_queued=64, name=None):
         self.world = world
-        self.id = f"{role}-{len(world.workers)}"
+        self.id = name or f"{role}-{len(world.workers)}"
         self.alive = True
         self.awake, self.serves_kv = asyncio.Event(), asyncio.Event()
         self.awake.set()
         self.serves_kv.set()
-        self.executor = ToyExecutor(kv_blocks, self.awake)
+        self.executor = ToyExecutor(kv_blocks, self.awake, lambda plan: world.before_step(self, plan))
         limits = Limits(VOCAB_SIZE, 512, max_running, {Role.PREFILL: 24, Role.MIXED: 12, Role.DECODE: 10}, max_queued)
         config = ServiceConfig(self.id, "toy", kv_format, kv_blocks, limits, ("sim", len(world.workers)), CHUNK_BYTES)
-        self.service = WorkerService(config, role, self.executor, PeerSource(lambda: _Lane(world)))
+        self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)))
         self.rewrite = lambda message: message  # of what the gateway sends
         self._running = world.spawn(self.service.run())
         self._heartbeat = self.load = self._pipes = None
@@ -196,6 +197,7 @@ class World:
         self.chance = random.Random(seed)
         self.dispatcher = Dispatcher(max_wait_s, max_waiting)
         self.flip_chance = 0.0
+        self.before_step = lambda worker, plan: None
         self.open_pulls = 0
         self.workers, self.calls, self.loads, self._tasks = [], [], [], []
 

@@ -62,14 +62,25 @@ class ToyModel:
 class ToyExecutor:
     """Memory is touched at the end of each operation, which is when a block freed too early would be someone else's."""
 
-    def __init__(self, block_count, awake):
+    def __init__(self, block_count, awake, before_step):
         self.model = ToyModel(block_count)
         self.read_s = self.write_s = 0.002
+        self.token_s = 0.001
+        self.progress = 0
+        self.unstuck = asyncio.Event()
+        self.unstuck.set()
         self._awake = awake
+        self._before_step = before_step
 
     async def execute(self, plan):
-        await asyncio.sleep(0.01 + 0.001 * sum(len(work.token_ids) for work in plan.work))
-        await self._awake.wait()
+        step_s = 0.01 + self.token_s * sum(len(work.token_ids) for work in plan.work)
+        for _ in range(layers := 1 + int(step_s)):
+            await asyncio.sleep(step_s / layers)
+            await self._awake.wait()
+            await self.unstuck.wait()
+            self.progress += 1
+        self._before_step(plan)
+        await asyncio.sleep(0)  # where a worker that was just killed ends
         return self.model.run(plan)
 
     async def read_blocks(self, blocks, into):

@@ -3,17 +3,30 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from stoker_console.cli import agent, bench, change, console, down, read, up
+from stoker_console.cli import actions, agent, bench, console, down, read, role, up
 from stoker_console.cli.common import FleetOption, Globals, accept_signals, complain
 from stoker_core.errors import StokerError
+from stoker_fleet.action import Verb
 from stoker_fleet.fleet_file import FleetFileError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (up.up, console.console, read.status, change.role, down.down, agent.agent, read.check, bench.bench):
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    up.up,
+    console.console,
+    read.status,
+    role.role,
+    *map(actions.action_command, Verb),
+    down.down,
+    agent.agent,
+    read.check,
+    bench.bench,
+)
+for command in _COMMANDS:
     app.command()(command)
 
 

@@ -1,8 +1,10 @@
 """Options and habits that commands share."""
 
+import difflib
 import json
 import signal
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +16,7 @@ from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.fleet_file import find_fleet_file, load_fleet
+from stoker_fleet.previews import Preview
 from stoker_fleet.view import FleetView
 
 FleetOption = Annotated[
@@ -58,6 +61,17 @@ def require_an_agent(view: FleetView) -> None:
     if all(node.status is None for node in view.nodes):
         first = view.nodes[0]
         raise StokerError(f"no node agent answers; {first.id} at {first.url}: {first.error}. Is the fleet running?")
+
+
+def show_preview(preview: Preview, as_json: bool) -> None:
+    warning = [f"Warning: {preview.warning}"] if preview.warning else []
+    say([preview.summary, *(f"  {line}" for line in (*preview.effects, *warning))], as_json)
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> StokerError:
+    close = difflib.get_close_matches(name, list(known), n=3)
+    hint = f"did you mean {' or '.join(sorted(close))}?" if close else "`stoker status` lists them"
+    return StokerError(f"there is no {kind} {name!r}; {hint}")
 
 
 def confirm(yes: bool) -> None:

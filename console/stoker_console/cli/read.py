@@ -59,11 +59,19 @@ def _node_json(node: NodeView) -> dict[str, Any]:
     return {
         "id": node.id,
         "url": node.url,
-        "state": State.READY if status else State.DOWN,
+        "state": _node_state(node),
         "pid": status.pid if status else None,
         "error": node.error,
         "host": status.host if status else None,
     }
+
+
+def _node_state(node: NodeView) -> State:
+    if node.status is None:
+        return State.DOWN
+    if not node.status.cordoned:
+        return State.READY
+    return State.DRAINING if any(worker.state is State.DRAINING for worker in node.workers) else State.CORDONED
 
 
 def _worker_json(worker: WorkerStatus) -> dict[str, Any]:

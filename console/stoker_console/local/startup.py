@@ -12,7 +12,7 @@ from stoker_console.local.agents import LocalAgents
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
 from stoker_fleet.client import FleetClient
-from stoker_fleet.state import State
+from stoker_fleet.state import SERVING_STATES, State
 from stoker_fleet.view import FleetView
 
 _POLL_S = 0.05
@@ -71,7 +71,7 @@ async def wait_until_serving(client: FleetClient, agents: LocalAgents, stop: asy
                 raise StokerError(failure)
             for worker in view.workers:
                 loading = worker.report.loading if worker.report else Progress("starting")
-                progress.show(f"{worker.id} ({worker.role})", loading or Progress("ready"))
+                progress.show(f"{worker.id} ({worker.role})", loading or Progress(worker.state))
             if _serving(view):
                 return True
             await asyncio.sleep(_POLL_S)
@@ -79,7 +79,7 @@ async def wait_until_serving(client: FleetClient, agents: LocalAgents, stop: asy
 
 
 def _serving(view: FleetView) -> bool:
-    ready = {worker.id for worker in view.workers if worker.state is State.READY}
+    ready = {worker.id for worker in view.workers if worker.state in SERVING_STATES}
     routed = [set(gateway.report.workers) for gateway in view.gateways if gateway.report]
     return len(ready) == len(view.workers) and routed == [ready]
 

@@ -8,6 +8,7 @@ from textual.notifications import SeverityLevel
 
 from stoker_console.formatting import plain
 from stoker_console.ui.panels.header import Session
+from stoker_console.ui.screens.action import ActionDialog
 from stoker_console.ui.screens.help import HelpScreen
 from stoker_console.ui.screens.overview import OverviewScreen
 from stoker_console.ui.screens.quit import QuitDialog
@@ -15,6 +16,8 @@ from stoker_console.ui.screens.role import RoleDialog
 from stoker_console.ui.theme import THEME
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
+from stoker_fleet.action import Action, Verb
+from stoker_fleet.previews import plan_action
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import FleetSource
 
@@ -78,12 +81,7 @@ class ConsoleApp(App[None]):
             self.action_leave()
 
     def on_overview_screen_role_change_wanted(self, message: OverviewScreen.RoleChangeWanted) -> None:
-        if self.screen is not self._overview:
-            return
-        # Read afresh: the table may be frozen, and a preview must describe the fleet as it is.
-        worker = next((each for each in self._source.view().workers if each.id == message.worker_id), None)
-        if worker is None:
-            self._tell(f"{message.worker_id} has left the fleet", "warning")
+        if not (worker := self._read_afresh(message.worker_id)):
             return
         dialog = RoleDialog(worker, self._source.view)
 
@@ -92,6 +90,40 @@ class ConsoleApp(App[None]):
                 self.run_worker(self._set_role(dialog.worker, dialog.role))
 
         self.push_screen(dialog, answered)
+
+    def on_overview_screen_action_wanted(self, message: OverviewScreen.ActionWanted) -> None:
+        if not (worker := self._read_afresh(message.worker_id)):
+            return
+        view = self._source.view()
+        verb = Verb.UNCORDON if message.verb is Verb.CORDON and worker.cordoned else message.verb
+        node_is_held = any(node.id == worker.node and node.status and node.status.cordoned for node in view.nodes)
+        action, preview = plan_action(
+            view, verb, worker.node, None if verb is Verb.UNCORDON and node_is_held else worker
+        )
+
+        def answered(yes: bool | None) -> None:
+            if yes:
+                self.run_worker(self._act(action))
+
+        self.push_screen(ActionDialog(verb, preview), answered)
+
+    def _read_afresh(self, worker_id: str) -> WorkerStatus | None:
+        """The table may be frozen, and a preview must describe the fleet as it is."""
+        if self.screen is not self._overview:
+            return None
+        worker = next((each for each in self._source.view().workers if each.id == worker_id), None)
+        if worker is None:
+            self._tell(f"{worker_id} has left the fleet", "warning")
+        return worker
+
+    async def _act(self, action: Action) -> None:
+        try:
+            await self._source.act(action)
+        except StokerError as error:
+            self._tell(f"Cannot {action.verb}: {error}", "error")
+        else:
+            self._tell(f"Asked {action.node} to {action.verb} {action.worker or 'itself'}", "information")
+            self.poll()
 
     async def _set_role(self, worker: WorkerStatus, role: Role) -> None:
         try:

@@ -1,7 +1,7 @@
 """Reference counts and content names for one cache group's blocks."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -27,7 +27,7 @@ class BlockPool:
     def held(self) -> int:
         return self.size - self.available
 
-    def find_prefix(self, names: Sequence[bytes]) -> list[int]:
+    def find_prefix(self, names: Iterable[bytes]) -> list[int]:
         """The blocks of the longest run of leading names. They may be evicted until retained."""
         blocks = []
         for name in names:

@@ -1,6 +1,7 @@
 """Which blocks hold which tokens, across all of a model's cache groups."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from stoker_core.kv_format import KvFormat
 from stoker_core.scheduling.block_pool import BlockPool
@@ -62,9 +63,20 @@ class BlockTable:
         # For each group: the root, then the name of each full block.
         self._chains = [[root_name(cache.format, group.name, tenant)] for group in cache.format.layout]
         self._published = 0
+        self._seen = 0
 
     def __len__(self) -> int:
         return len(self.blocks[0])
+
+    def likely_cached_tokens(self, token_ids: Sequence[int]) -> int:
+        """An estimate that is cheap to ask for at every step: it looks only past what it has already seen."""
+        pool, chain = self._cache.pools[0], self._chains[0]
+        while self._seen < (len(token_ids) - 1) // self._block_size:
+            self._name_blocks(token_ids, self._seen + 1)
+            if not pool.find_prefix([chain[self._seen + 1]]):
+                break
+            self._seen += 1
+        return self._seen * self._block_size
 
     def claim(self, token_ids: Sequence[int], spare_blocks: int) -> int | None:
         """Take blocks for all the tokens, and return how many leading tokens are already cached.
@@ -73,11 +85,8 @@ class BlockTable:
         fewer than `spare_blocks` would be left.
         """
         pools = self._cache.pools
-        reusable = (len(token_ids) - 1) // self._block_size
-        self._name_blocks(token_ids, reusable)
-        found = [pool.find_prefix(chain[1 : reusable + 1]) for pool, chain in zip(pools, self._chains, strict=True)]
-        hits = min(map(len, found))
-        found = [blocks[:hits] for blocks in found]
+        found = self._find(token_ids)
+        hits = len(found[0])
         fresh = self._cache.format.blocks_for(len(token_ids)) - hits
         for pool, blocks in zip(pools, found, strict=True):
             if pool.available - pool.count_unheld(blocks) < fresh + spare_blocks:
@@ -118,6 +127,14 @@ class BlockTable:
         for pool, blocks in zip(self._cache.pools, self.blocks, strict=True):
             pool.release(blocks)
         self.blocks = [[] for _ in self.blocks]
+
+    def _find(self, token_ids: Sequence[int]) -> Blocks:
+        reusable = (len(token_ids) - 1) // self._block_size
+        self._name_blocks(token_ids, reusable)
+        groups = zip(self._cache.pools, self._chains, strict=True)
+        found = [pool.find_prefix(islice(chain, 1, reusable + 1)) for pool, chain in groups]
+        hits = min(map(len, found))
+        return [blocks[:hits] for blocks in found]
 
     def _name_blocks(self, token_ids: Sequence[int], count: int) -> None:
         size = self._block_size

@@ -3,12 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count, islice
 
 from stoker_core.protocol import Output, Submit
 from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.fetch import Fetch
 from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
+from stoker_core.scheduling.prompt_share import is_due, share_out
 from stoker_core.scheduling.sequence import Sequence
+
+_QUEUE_LOOKAHEAD = 32  # how far a short prompt may be behind long ones and still pass them
 
 
 @dataclass
@@ -21,7 +25,7 @@ class Counters:
 
 
 class Scheduler:
-    """First come, first served; when blocks run out, the newest request gives way to older ones.
+    """Streams first, then prompts as `prompt_share` divides them. When blocks run out, the newest request gives way.
 
     Several plans may be in flight. `update` must see them in order, and a sequence's blocks and slot are freed only
     when no plan uses them.
@@ -36,6 +40,7 @@ class Scheduler:
         self._in_slot: dict[int, Sequence] = {}
         self._free_slots = list(reversed(range(max_running)))
         self._new_fetches: list[Fetch] = []
+        self._arrivals = count()
         self.counters = Counters()
 
     @property
@@ -50,7 +55,11 @@ class Scheduler:
         return request_id in self._running or request_id in self._waiting
 
     def add(self, request: Submit) -> None:
-        self._waiting[request.request_id] = Sequence(request, self._cache)
+        self._waiting[request.request_id] = Sequence(request, self._cache, next(self._arrivals))
+
+    def hand_off(self, request_id: str) -> None:
+        if sequence := self._running.get(request_id) or self._waiting.get(request_id):
+            sequence.hand_off = True
 
     def abort(self, request_id: str) -> None:
         self._waiting.pop(request_id, None)
@@ -64,24 +73,22 @@ class Scheduler:
 
     def schedule(self, token_budget: int) -> Plan | None:
         plan = Plan([], [])
+        if self._plan_trial(plan, token_budget):
+            return plan
         starved = False
         # Streams go before prompts, so that a long prompt slows them by one chunk at most.
         for sequence in list(self._running.values()):
             if sequence.pending == 1 and token_budget and not sequence.fetching and sequence.id in self._running:
                 if self._make_room(sequence):
-                    token_budget -= self._plan_tokens(plan, sequence, token_budget)
+                    token_budget -= self._plan_tokens(plan, sequence, 1)
                 else:
                     starved = True
-        for sequence in self._running.values():
-            if sequence.pending > 1 and token_budget and not sequence.fetching:
-                token_budget -= self._plan_tokens(plan, sequence, token_budget)
-        while self._waiting and self._free_slots and not starved:
-            sequence = next(iter(self._waiting.values()))
-            if not (token_budget or sequence.ticket) or not self._admit(sequence):
-                break
-            if token_budget and not sequence.fetching:
-                token_budget -= self._plan_tokens(plan, sequence, token_budget)
-        return plan if plan.work else None
+        prompts = [sequence for sequence in self._running.values() if sequence.pending > 1 and not sequence.fetching]
+        if not starved:
+            self._admit_due(prompts, token_budget)
+        for sequence, share in share_out([each for each in prompts if not each.on_trial], token_budget).items():
+            self._plan_tokens(plan, sequence, share)
+        return plan if plan.work or self._plan_trial(plan, token_budget) else None
 
     def update(self, plan: Plan, result: StepResult) -> list[Output]:
         self.counters.steps += 1
@@ -102,6 +109,27 @@ class Scheduler:
                     self._on_finish(sequence, output)
                     self._end(sequence)
         return outputs
+
+    def _plan_trial(self, plan: Plan, token_budget: int) -> bool:
+        for sequence in self._running.values():
+            if sequence.on_trial and sequence.pending and not sequence.fetching and self._make_room(sequence):
+                self._plan_tokens(plan, sequence, token_budget)
+                return True
+        return False
+
+    def _admit_due(self, prompts: list[Sequence], token_budget: int) -> None:
+        """Adds to `prompts`. It stops at one that lacks blocks, or smaller ones would take them for ever."""
+        for sequence in list(islice(self._waiting.values(), _QUEUE_LOOKAHEAD + len(self._free_slots))):
+            if not self._free_slots:
+                return
+            if not sequence.ticket:
+                uncached_tokens = len(sequence.token_ids) - sequence.table.likely_cached_tokens(sequence.token_ids)
+                if not is_due(sequence, uncached_tokens, prompts, token_budget):
+                    continue
+            if not self._admit(sequence):
+                return
+            if not sequence.fetching:
+                prompts.append(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
         # A spare block for each running sequence keeps a newcomer from being preempted as soon as it has started.
@@ -129,12 +157,12 @@ class Scheduler:
         if len(table) > sequence.blocks_sent:
             new_blocks = [blocks[sequence.blocks_sent :] for blocks in table.blocks]
             sequence.blocks_sent = len(table)
-        start, count = sequence.computed, min(sequence.pending, token_budget)
-        sequence.computed += count
+        start, length = sequence.computed, min(sequence.pending, token_budget)
+        sequence.computed += length
         sequence.plans_in_flight += 1
-        token_ids = sequence.token_ids[start : start + count]
+        token_ids = sequence.token_ids[start : start + length]
         plan.work.append(Work(sequence.slot, start, token_ids, new_blocks, samples=not sequence.pending))
-        return count
+        return length
 
     def _make_room(self, sequence: Sequence) -> bool:
         """With no younger sequence to preempt, it sits this step out and keeps what it has."""

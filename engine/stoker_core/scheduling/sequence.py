@@ -1,6 +1,6 @@
 """A request as the scheduler tracks it."""
 
-from stoker_core.protocol import Finish, Output, Submit, Ticket
+from stoker_core.protocol import TRIAL_TOKENS, Finish, Output, Submit, Ticket
 from stoker_core.scheduling.cache import BlockTable, KvCache
 from stoker_core.scheduling.plan import Sampled
 
@@ -11,8 +11,10 @@ class Sequence:
                0                               computed        len(token_ids)
     """
 
-    def __init__(self, request: Submit, cache: KvCache) -> None:
+    def __init__(self, request: Submit, cache: KvCache, arrival: int) -> None:
         self.request = request
+        self.arrival = arrival
+        self.hand_off = request.hand_off
         self.token_ids = list(request.token_ids)
         self.table = BlockTable(cache, request.tenant)
         self.ticket: Ticket | None = request.ticket  # until it has been tried
@@ -31,6 +33,10 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def on_trial(self) -> bool:
+        return self.request.alone and len(self.token_ids) < len(self.request.token_ids) + TRIAL_TOKENS
 
     def accept(self, sampled: Sampled) -> Output:
         """Append the sampled tokens, up to the one that ends the request."""
@@ -52,4 +58,4 @@ class Sequence:
             return Finish.STOP
         if len(self.token_ids) - request.prompt_length >= request.max_tokens:
             return Finish.LENGTH
-        return Finish.HANDED_OFF if request.hand_off else None
+        return Finish.HANDED_OFF if self.hand_off else None

@@ -9,7 +9,7 @@ from aiohttp import web
 from stoker_core.auth import require_token
 from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.launch import json_response
-from stoker_core.protocol import MAX_MESSAGE_BYTES, Role, TextFiles, ToWorker
+from stoker_core.protocol import MAX_MESSAGE_BYTES, Duty, TextFiles, ToWorker
 from stoker_core.report import Progress, WorkerReport
 from stoker_core.serving.service import WorkerService
 
@@ -24,13 +24,13 @@ class Loaded:
 
 
 class WorkerApi:
-    def __init__(self, role: Role, token: str) -> None:
-        self._role = role
+    def __init__(self, duty: Duty, token: str) -> None:
+        self._duty = duty
         self._loaded: Loaded | None = None
         self._progress = Progress("starting")
         self.app = web.Application(middlewares=[require_token(token)])
         self.app.router.add_get("/v1/report", self._report)
-        self.app.router.add_put("/v1/role", self._set_role)
+        self.app.router.add_put("/v1/duty", self._set_duty)
         self.app.router.add_get("/v1/text-files", self._text_files)
         self.app.router.add_get("/v1/requests", self._requests)
 
@@ -39,7 +39,7 @@ class WorkerApi:
         self._progress = progress
 
     def start_serving(self, loaded: Loaded) -> None:
-        loaded.service.set_role(self._role)
+        loaded.service.set_duty(self._duty)
         self._loaded = loaded
 
     def _require_loaded(self) -> Loaded:
@@ -49,16 +49,16 @@ class WorkerApi:
 
     async def _report(self, _: web.Request) -> web.Response:
         if self._loaded is None:
-            return json_response(WorkerReport(self._role, loading=self._progress))
+            return json_response(WorkerReport(self._duty.role, self._progress, self._duty.availability))
         return json_response(msgspec.structs.replace(self._loaded.service.report(), **self._loaded.facts))
 
-    async def _set_role(self, request: web.Request) -> web.Response:
+    async def _set_duty(self, request: web.Request) -> web.Response:
         try:
-            self._role = msgspec.json.decode(await request.read(), type=Role)
+            self._duty = msgspec.json.decode(await request.read(), type=Duty)
         except msgspec.DecodeError as error:
             return json_response({"error": str(error)}, 400)
         if self._loaded:
-            self._loaded.service.set_role(self._role)
+            self._loaded.service.set_duty(self._duty)
         return await self._report(request)
 
     async def _text_files(self, _: web.Request) -> web.Response:

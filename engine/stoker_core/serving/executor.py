@@ -12,6 +12,10 @@ class Executor(Protocol):
     Off the device, a run of blocks is laid out block by block, and within a block group by group.
     """
 
+    @property
+    def progress(self) -> int:
+        """Rises many times within a step, so that a long step can be told from a stuck one."""
+
     async def execute(self, plan: Plan) -> StepResult: ...
 
     async def read_blocks(self, blocks: Blocks, into: memoryview) -> None: ...

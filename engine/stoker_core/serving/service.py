@@ -11,15 +11,15 @@ from functools import partial
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import (
     PROTOCOL_VERSION,
+    Duty,
     Finish,
     FromWorker,
+    Move,
     Offer,
     Output,
     Outputs,
     Refusal,
     Refused,
-    Release,
-    Role,
     Submit,
     Ticket,
     ToWorker,
@@ -34,6 +34,7 @@ from stoker_core.scheduling.scheduler import Scheduler
 from stoker_core.scheduling.sequence import Sequence
 from stoker_core.serving.executor import Executor
 from stoker_core.serving.transfer import CHUNK_BYTES, BlockMover, KvSource, TransferError, staging_bytes
+from stoker_core.serving.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +55,11 @@ class ServiceConfig:
 class WorkerService:
     """All state is touched on the event loop only; the executor does its work elsewhere."""
 
-    def __init__(self, config: ServiceConfig, role: Role, executor: Executor, source: KvSource) -> None:
+    def __init__(self, config: ServiceConfig, duty: Duty, executor: Executor, source: KvSource) -> None:
         self._config = config
-        self._role = role
+        self._duty = duty
         self._executor = executor
+        self._watchdog = Watchdog(lambda: executor.progress, self._on_stall_change)
         self._source = source
         self._cache = KvCache(config.kv_format, config.kv_blocks)
         self._scheduler = Scheduler(self._cache, config.limits.max_running, self._on_finish)
@@ -85,8 +87,12 @@ class WorkerService:
             self._release(request_id, "its gateway disconnected")
 
     def receive(self, client: Client, message: ToWorker) -> None:
-        if isinstance(message, Release):
-            if self._owners.get(message.request_id) == client:
+        if not isinstance(message, Submit):
+            if self._owners.get(message.request_id) != client:
+                return
+            if isinstance(message, Move):
+                self._scheduler.hand_off(message.request_id)
+            else:
                 self._release(message.request_id, "the gateway released it")
         elif refusal := self._check(message):
             log.warning("refused %s: %s", message.request_id, refusal.message)
@@ -96,22 +102,22 @@ class WorkerService:
             self._scheduler.add(message)
             self._wake.set()
 
-    def set_role(self, role: Role) -> None:
-        if role is not self._role:
-            log.info("role changed from %s to %s", self._role, role)
-            self._role = role
-            for client in self._clients:
-                client(self._offer())
+    def set_duty(self, duty: Duty) -> None:
+        if duty != self._duty:
+            log.info("now %s and %s", duty.role, duty.availability)
+            self._duty = duty
+            self._announce()
 
     async def run(self) -> None:
         """Step until cancelled. A failed step ends the worker, since its device may be in any state."""
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watchdog.run())
             while True:
                 self._wake.clear()
                 for lease_id in self._leases.expire(self._now_s()):
                     log.warning("the lease of %s expired", lease_id)
                     del self._owners[lease_id]
-                plan = self._scheduler.schedule(self._config.limits.step_tokens[self._role])
+                plan = self._scheduler.schedule(self._config.limits.step_tokens[self._duty.role])
                 for fetch in self._scheduler.take_fetches():
                     task = self._fetches[fetch.request_id] = tasks.create_task(self._fetch(fetch))
                     task.add_done_callback(partial(self._end_fetch, fetch))
@@ -119,7 +125,8 @@ class WorkerService:
                     await self._sleep_until_needed()
                     continue
                 self._step_started_s = self._now_s()
-                result = await self._executor.execute(plan)
+                with self._watchdog.step():
+                    result = await self._executor.execute(plan)
                 self._busy_s += self._now_s() - self._step_started_s
                 self._step_started_s = None
                 self._deliver(self._scheduler.update(plan, result))
@@ -130,7 +137,9 @@ class WorkerService:
         used_bytes = (cache.held_blocks + cache.reusable_blocks) * block_bytes
         current_step_s = 0.0 if self._step_started_s is None else self._now_s() - self._step_started_s
         return WorkerReport(
-            role=self._role,
+            role=self._duty.role,
+            availability=self._duty.availability,
+            stalled_s=self._watchdog.stalled_s,
             running=self._scheduler.running,
             queued=self._scheduler.queued,
             steps=counters.steps,
@@ -151,19 +160,29 @@ class WorkerService:
             ),
         )
 
+    def _on_stall_change(self) -> None:
+        log.warning("the step has stalled" if self._watchdog.stalled_s else "the step is moving again")
+        self._announce()
+
+    def _announce(self) -> None:
+        for client in self._clients:
+            client(self._offer())
+
     def _offer(self) -> Offer:
         config, limits = self._config, self._config.limits
         return Offer(
             protocol_version=PROTOCOL_VERSION,
             worker_id=config.worker_id,
             model=config.model,
-            role=self._role,
+            role=self._duty.role,
             kv_format=config.kv_format,
             vocab_size=limits.vocab_size,
             context_tokens=limits.context_tokens,
             kv_tokens=self._cache.capacity_tokens,
             max_running=limits.max_running,
-            step_tokens=limits.step_tokens[self._role],
+            step_tokens=limits.step_tokens[self._duty.role],
+            availability=self._duty.availability,
+            stalled=self._watchdog.stalled_s is not None,
         )
 
     def _check(self, request: Submit) -> Refused | None:

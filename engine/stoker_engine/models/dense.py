@@ -1,6 +1,6 @@
 """Llama, Qwen2 and Qwen3: one architecture, but for biases and a norm on queries and keys."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class DenseModel:
         self._final_norm = RmsNorm(parts, "model.norm", config.hidden_size)
         self._head = self._embedding if config.tied_head else weights.declare({_HEAD: table_shape})
 
-    def logits(self, batch: Batch, caches: Sequence[Sequence[LayerCache]]) -> Tensor:
+    def logits(self, batch: Batch, caches: Sequence[Sequence[LayerCache]], on_layer: Callable[[], None]) -> Tensor:
         """Write every token's KV, and return the logits of `batch.sample_rows`."""
         (group_batch,), (layer_caches,) = batch.groups, caches
         cos_sin = self._angles(batch.positions)
@@ -43,5 +43,6 @@ class DenseModel:
         for layer, cache in zip(self._layers, layer_caches, strict=True):
             x = layer.attention(layer.attention_norm.after_adding(x, residual), cos_sin, group_batch, cache)
             x = layer.mlp(layer.mlp_norm.after_adding(x, residual))
+            on_layer()
         x = self._final_norm.after_adding(x[batch.sample_rows], residual[batch.sample_rows])
         return self._kernels.linear(x, self._head)

@@ -25,13 +25,12 @@ def unavailable(detail: str) -> RequestError:
 @dataclass(eq=False)
 class _Waiter:
     demand: Demand
-    resumed: bool
     granted: asyncio.Event
     route: Route | None = None
 
 
 class Admission:
-    """First come, first served for each model, so that small requests cannot starve a large one."""
+    """Memory goes first come, first served for each model, so that small requests cannot starve a large one."""
 
     def __init__(self, router: Router, max_wait_s: float, max_waiting: int) -> None:
         self._router = router
@@ -43,14 +42,14 @@ class Admission:
     def waiting(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    async def admit(self, demand: Demand, *, resumed: bool) -> Route:
-        """A `resumed` request has lost its worker. It goes first, and needs only a live worker, not room."""
-        queue = self._queues[demand.model]
-        if (resumed or not queue) and (route := self._router.route(demand, overfill=resumed)):
+    async def admit(self, demand: Demand) -> Route:
+        """A resumed request has lost its worker. It goes first, and needs only a live worker, not room."""
+        queue, resumed = self._queues[demand.model], demand.resumed
+        if (resumed or not queue) and (route := self._router.route(demand)):
             return route
         if not resumed and self.waiting >= self._max_waiting:
             raise overloaded(f"{self.waiting} requests are already waiting")
-        waiter = _Waiter(demand, resumed, asyncio.Event())
+        waiter = _Waiter(demand, asyncio.Event())
         queue.insert(0 if resumed else len(queue), waiter)
         wait_s = RESUME_WAIT_S if resumed else self._max_wait_s
         self.offer_room()
@@ -74,14 +73,14 @@ class Admission:
             index = 0
             while index < len(queue):
                 waiter = queue[index]
-                if route := self._router.route(waiter.demand, overfill=waiter.resumed):
+                if route := self._router.route(waiter.demand):
                     del queue[index]
                     waiter.route = route
                     waiter.granted.set()
-                elif self._router.can_serve(waiter.demand):
+                elif self._router.can_serve(waiter.demand) and not self._router.has_memory_for(waiter.demand):
                     break
                 else:
-                    index += 1  # it waits for a worker that is away, and need not hold up the rest
+                    index += 1  # it waits for a worker to return or catch up, which the rest do not delay
 
     def _withdraw(self, waiter: _Waiter) -> None:
         if waiter.route:

@@ -11,7 +11,8 @@ from stoker_core.protocol import Finish, Logprobs
 from stoker_gateway.backend import Chat, Delta, GenerationRequest, Prompt, RequestError, TokenLogprob, Usage, too_long
 from stoker_gateway.native.admission import overloaded, unavailable
 from stoker_gateway.native.directory import ServedModel
-from stoker_gateway.native.dispatcher import Dispatcher, Job, Tokens
+from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.native.flight import Job, Tokens
 from stoker_gateway.text.stream import TextStream
 
 MAX_TOKENIZING = 1024

@@ -11,7 +11,7 @@ from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.errors import StokerError
 from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
 from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
-from stoker_fleet.state import State
+from stoker_fleet.state import SERVING_STATES
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.text.codec import TextCodec
 
@@ -59,7 +59,7 @@ class Directory:
 
             def connect_to_new_workers() -> None:
                 workers = [worker for agent in self._agents if agent.status for worker in agent.status.workers]
-                self._wanted = {w.url: w.id for w in workers if w.url and w.state is State.READY}
+                self._wanted = {w.url: w.id for w in workers if w.url and w.state in SERVING_STATES}
                 for url in self._wanted.keys() - self._connections.keys():
                     self._connections[url] = tasks.create_task(self._keep_connected(url))
 

@@ -4,16 +4,17 @@ import asyncio
 from collections.abc import Callable
 from typing import Self
 
-from stoker_core.protocol import Output, Outputs, Refused, Release, Submit, ToWorker
+from stoker_core.protocol import Move, Output, Outputs, Refused, Release, Submit, ToWorker
 
 
 class LegError(Exception):
     """A worker will not finish its part of a request: it refused, or (with no `refused`) it was lost."""
 
-    def __init__(self, worker_id: str, refused: Refused | None = None) -> None:
+    def __init__(self, worker_id: str, refused: Refused | None = None, *, started: bool = True) -> None:
         super().__init__(f"{worker_id} " + (f"refused it: {refused.message}" if refused else "was lost"))
         self.worker_id = worker_id
         self.refused = refused
+        self.started = started  # False: the worker was gone before the request reached it
 
 
 class Leg:
@@ -29,6 +30,9 @@ class Leg:
         if isinstance(item, LegError):
             raise item
         return item
+
+    def move(self) -> None:
+        self._link.move(self._request_id)
 
     def close(self) -> None:
         self._link.release(self._request_id)
@@ -51,6 +55,9 @@ class WorkerLink:
         self._send(request)
         return leg
 
+    def move(self, request_id: str) -> None:
+        self._send(Move(request_id))
+
     def release(self, request_id: str) -> None:
         if self._legs.pop(request_id, None):
             self._send(Release(request_id))
@@ -66,7 +73,8 @@ class WorkerLink:
                 if output.finish and not output.ticket:
                     del self._legs[output.request_id]
 
-    def lose(self) -> None:
-        for leg in self._legs.values():
-            leg.inbox.put_nowait(LegError(self._worker_id))
-        self._legs.clear()
+    def abandon(self, *, started: bool = True) -> None:
+        """Fail every leg. The releases matter to a worker that is only stalled, and may come back."""
+        for request_id, leg in list(self._legs.items()):
+            leg.inbox.put_nowait(LegError(self._worker_id, started=started))
+            self.release(request_id)

@@ -6,6 +6,10 @@ from stoker_console.ui.drawing.palette import BRAND, STRONG
 from stoker_console.ui.figures.traffic import WINDOW_S
 from stoker_console.ui.screens.page import Page
 
+_CHANGING_KEYS = (
+    ("r Enter", "change its role, after a preview"),
+    ("C D R", "cordon or uncordon, drain, restart it, after a preview"),
+)
 _READING = (
     ("p50 p90", f"percentiles over all gateways, last {WINDOW_S} s"),
     ("▂▅█ _ ·", "history, newest at the right: a value, zero, no sample"),
@@ -20,7 +24,7 @@ class HelpScreen(Page):
     def __init__(self, *, readonly: bool, owns_fleet: bool) -> None:
         keys = [
             ("↑ ↓ k j", "select a worker (also PgUp, PgDn, g, G)"),
-            *([] if readonly else [("r Enter", "change its role, after a preview")]),
+            *([] if readonly else _CHANGING_KEYS),
             ("d", "all its details"),
             ("e", "all warnings and events, in full"),
             ("p", "freeze the view, or resume; the fleet runs on"),

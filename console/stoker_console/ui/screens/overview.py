@@ -18,24 +18,34 @@ from stoker_console.ui.panels.workers import WorkerRows
 from stoker_console.ui.screens.page import Page
 from stoker_console.ui.widgets.lines import LinesView
 from stoker_console.ui.widgets.worker_table import WorkerTable
+from stoker_fleet.action import Verb
 from stoker_fleet.view import FleetView
 
 _FOOTER_ROWS = 1
-_FLEET_CHANGING_ACTIONS = {"change_role"}
+_FLEET_CHANGING_ACTIONS = {"change_role", "act"}
 
 
 class OverviewScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r,enter", "change_role", "role", id="worker.role"),
-        Binding("d", "describe", "details", id="worker.details"),
-        Binding("e", "events", "events", id="fleet.events"),
-        Binding("p", "freeze", "freeze", id="view.freeze"),
+        Binding("C", "act('cordon')", "cordon", id="worker.cordon"),
+        Binding("D", "act('drain')", "drain", id="worker.drain"),
+        Binding("R", "act('restart')", "restart", id="worker.restart"),
+        Binding("d", "describe", "details", show=False, id="worker.details"),
+        Binding("e", "events", "events", show=False, id="fleet.events"),
+        Binding("p", "freeze", "freeze", show=False, id="view.freeze"),
         Binding("escape", "thaw", show=False, id="view.thaw"),
     ]
 
     class RoleChangeWanted(Message):
         def __init__(self, worker_id: str) -> None:
             super().__init__()
+            self.worker_id = worker_id
+
+    class ActionWanted(Message):
+        def __init__(self, verb: Verb, worker_id: str) -> None:
+            super().__init__()
+            self.verb = verb
             self.worker_id = worker_id
 
     def __init__(self, view: FleetView, session: Session) -> None:
@@ -71,6 +81,10 @@ class OverviewScreen(Screen[None]):
     def action_change_role(self) -> None:
         if worker := self._table.selected:
             self.post_message(self.RoleChangeWanted(worker.status.id))
+
+    def action_act(self, verb: str) -> None:
+        if worker := self._table.selected:
+            self.post_message(self.ActionWanted(Verb(verb), worker.status.id))
 
     def action_describe(self) -> None:
         if worker := self._table.selected:

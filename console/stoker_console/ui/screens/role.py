@@ -5,12 +5,12 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
-from stoker_console.ui.drawing.lines import Line, clip, fit, restyled, text, wrapped
-from stoker_console.ui.drawing.palette import BRAND, MUTED, SELECTED, STRONG, WARNING
+from stoker_console.ui.drawing.lines import Line, clip, fit, restyled, text
+from stoker_console.ui.drawing.palette import BRAND, MUTED, SELECTED
 from stoker_console.ui.panels.marks import ROLE_STYLES
-from stoker_console.ui.screens.confirm import ConfirmDialog
+from stoker_console.ui.screens.confirm import ConfirmDialog, preview_lines
 from stoker_core.protocol import Role
-from stoker_fleet.roles import preview_role_change
+from stoker_fleet.previews import preview_role_change
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import FleetView
 
@@ -49,14 +49,8 @@ class RoleDialog(ConfirmDialog):
 
     def question(self, width: int) -> list[Line]:
         preview = preview_role_change(self._latest_view(), self.worker, self.role)
-        lines = wrapped(preview.summary, width, STRONG)[:2]
-        for effect in preview.effects:
-            lines += wrapped(f"• {effect}", width)
-        if preview.warning:
-            lines += wrapped(f"▲ {preview.warning}", width, WARNING)
-        lines += [[]] * (_PREVIEW_ROWS - 1 - len(lines))
-        command = wrapped(f"$ {preview.command}", width, MUTED)[:2]
-        return [*(self._option(role, width) for role in Role), [], *lines, *command]
+        options = [self._option(role, width) for role in Role]
+        return [*options, [], *preview_lines(preview, width, _PREVIEW_ROWS)]
 
     def _option(self, role: Role, width: int) -> Line:
         chosen = role is self.role

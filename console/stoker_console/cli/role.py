@@ -1,7 +1,6 @@
-"""Commands that change one worker or node."""
+"""`stoker role`."""
 
 import asyncio
-import difflib
 from contextlib import suppress
 from typing import Annotated
 
@@ -17,13 +16,14 @@ from stoker_console.cli.common import (
     fleet_of,
     print_json,
     require_an_agent,
-    say,
+    show_preview,
+    unknown_name,
 )
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.roles import preview_role_change
+from stoker_fleet.previews import preview_role_change
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import FleetView
 
@@ -47,8 +47,7 @@ def role(
     require_an_agent(view)
     target = _find_worker(view, worker)
     preview = preview_role_change(view, target, role)
-    warning = [f"Warning: {preview.warning}"] if preview.warning else []
-    say([preview.summary, *(f"  {line}" for line in (*preview.effects, *warning))], as_json)
+    show_preview(preview, as_json)
     if not dry_run:
         if target.role is not role:
             confirm(yes)
@@ -63,9 +62,7 @@ def _find_worker(view: FleetView, worker_id: str) -> WorkerStatus:
     workers = {worker.id: worker for worker in view.workers}
     if worker_id in workers:
         return workers[worker_id]
-    close = difflib.get_close_matches(worker_id, workers, n=3)
-    hint = f"did you mean {' or '.join(sorted(close))}?" if close else "`stoker status` lists them"
-    raise StokerError(f"there is no worker {worker_id!r}; {hint}")
+    raise unknown_name("worker", worker_id, workers)
 
 
 async def _change_role(config: FleetConfig, worker: WorkerStatus, role: Role, wait: bool) -> None:

@@ -1,0 +1,134 @@
+"""`stoker cordon`, `uncordon`, `drain` and `restart`."""
+
+import asyncio
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from stoker_console.cli.common import (
+    DryRunOption,
+    FleetOption,
+    JsonOption,
+    NoWaitOption,
+    YesOption,
+    confirm,
+    fleet_of,
+    print_json,
+    require_an_agent,
+    show_preview,
+    unknown_name,
+)
+from stoker_console.formatting import plain
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Availability
+from stoker_fleet.action import Action, Verb
+from stoker_fleet.client import connect, read_fleet
+from stoker_fleet.config import FleetConfig
+from stoker_fleet.previews import plan_action
+from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
+from stoker_fleet.view import FleetView
+
+_RESULT_WAIT_S = 600.0
+_POLL_S = 0.1
+_HELP = {
+    Verb.CORDON: "Send a worker or node no new requests. Running ones finish in place.",
+    Verb.UNCORDON: "Let a cordoned or drained worker or node take requests again.",
+    Verb.DRAIN: "Cordon a worker or node, and move its streams away with their KV.",
+    Verb.RESTART: "Drain a worker, or each worker of a node, and start it anew.",
+}
+
+
+def action_command(verb: Verb) -> Callable[..., None]:
+    def command(
+        context: typer.Context,
+        target: Annotated[str, typer.Argument(help="The id of a worker or a node.")],
+        fleet: FleetOption = None,
+        dry_run: DryRunOption = False,
+        yes: YesOption = False,
+        typed_name: Annotated[
+            str | None, typer.Option("--confirm", metavar="MODEL", help="Needed to leave a model with no worker.")
+        ] = None,
+        no_wait: NoWaitOption = False,
+        as_json: JsonOption = False,
+    ) -> None:
+        config = fleet_of(context, fleet)
+        view = asyncio.run(read_fleet(config))
+        require_an_agent(view)
+        action, preview = plan_action(view, verb, *_find(view, target))
+        show_preview(preview, as_json)
+        if not dry_run:
+            if preview.name_to_type:
+                _confirm_by_name(preview.name_to_type, typed_name, may_ask=not yes)
+            else:
+                confirm(yes)
+            asyncio.run(_carry_out(config, action, wait=not no_wait))
+        if as_json:
+            print_json({"action": verb, "target": target, "dry_run": dry_run})
+        else:
+            print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+
+    command.__name__, command.__doc__ = verb.value, _HELP[verb]
+    return command
+
+
+def _find(view: FleetView, target: str) -> tuple[str, WorkerStatus | None]:
+    subjects: dict[str, tuple[str, WorkerStatus | None]] = {node.id: (node.id, None) for node in view.nodes}
+    subjects |= {worker.id: (worker.node, worker) for worker in view.workers}
+    if target not in subjects:
+        raise unknown_name("worker or node", target, subjects)
+    return subjects[target]
+
+
+def _confirm_by_name(model: str, typed: str | None, may_ask: bool) -> None:
+    if typed is None and may_ask and sys.stdin and sys.stdin.isatty():
+        typed = typer.prompt(plain(f"Type {model} to go ahead"), default="", show_default=False, err=True)
+    if typed is None or typed.strip() != model:
+        raise StokerError(f"nothing was changed: this needs the model's name, as in --confirm {shlex.quote(model)}")
+
+
+async def _carry_out(config: FleetConfig, action: Action, wait: bool) -> None:
+    async with connect(config) as client:
+        await client.act(action)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RESULT_WAIT_S):
+                while wait and not _is_done(await client.refresh(), action):
+                    await asyncio.sleep(_POLL_S)
+                return
+    raise StokerError(f"the {action.verb} has not finished after {_RESULT_WAIT_S:g} s; its node is still at it")
+
+
+def _is_done(view: FleetView, action: Action) -> bool:
+    (node,) = (node for node in view.nodes if node.id == action.node)
+    workers = [worker for worker in node.workers if action.worker in (None, worker.id)]
+    if node.error:
+        return False
+    if action.verb is Verb.RESTART:
+        return all(_has_restarted(view, worker) for worker in workers)
+    if action.verb is Verb.UNCORDON:
+        return all(worker.restart_pending or worker.state not in (State.CORDONED, State.DRAINING) for worker in workers)
+    if action.verb is Verb.CORDON:
+        return all(worker.state is not State.READY for worker in workers)
+    return all(map(_is_drained, workers))
+
+
+def _is_drained(worker: WorkerStatus) -> bool:
+    if not worker.cordoned:
+        raise StokerError(f"{worker.id} was uncordoned before it had drained")
+    told = worker.report is not None and worker.report.availability is Availability.DRAINING
+    return worker.state not in SERVING_STATES or (told and worker.state is State.CORDONED)
+
+
+def _has_restarted(view: FleetView, worker: WorkerStatus) -> bool:
+    if worker.restart_pending:
+        return False
+    if worker.error:
+        raise StokerError(f"{worker.id} did not come back: {worker.error}")
+    reports = [gateway.report for gateway in view.gateways if gateway.report]
+    for warning in (warning for report in reports for warning in report.warnings):
+        if warning.startswith(f"{worker.id} "):
+            raise StokerError(warning)
+    return worker.state in SERVING_STATES and all(worker.id in report.workers for report in reports)

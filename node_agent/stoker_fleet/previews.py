@@ -1,0 +1,95 @@
+"""What a change would do, in the words that the console and the command line both show."""
+
+import shlex
+from dataclasses import dataclass
+
+from stoker_core.protocol import Role
+from stoker_fleet.action import Action, Verb
+from stoker_fleet.state import State, WorkerStatus
+from stoker_fleet.view import FleetView
+
+RESTART_DRAIN_S = 60.0
+
+
+@dataclass(frozen=True)
+class Preview:
+    summary: str
+    effects: list[str]
+    warning: str | None
+    command: str
+    name_to_type: str | None = None  # the model that would be left with no worker
+
+
+def preview_role_change(fleet: FleetView, worker: WorkerStatus, role: Role) -> Preview:
+    command = shlex.join(["stoker", "role", worker.id, role.value])
+    if role is worker.role:
+        return Preview(f"{worker.id} is already {role}", [], None, command)
+
+    before = {each: len(fleet.pool(worker.model, each)) for each in Role}
+    after = dict(before)
+    if worker.state is State.READY:
+        after[worker.role] -= 1
+        after[role] += 1
+    running = worker.report.running if worker.report else 0
+    effects = [
+        f"Pools: {_split(before)} → {_split(after)}",
+        _running(running, "move with their KV if there is room" if role is Role.PREFILL else "finish in place"),
+        "Weights and cache are kept",
+    ]
+    return Preview(f"{worker.id}: {worker.role} → {role}", effects, _empty_pool_warning(after), command)
+
+
+def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus | None) -> tuple[Action, Preview]:
+    """For `worker`, or with none, for every worker of the node."""
+    subject = worker.id if worker else node_id
+    targets = [each for each in fleet.workers if each.id == subject or (not worker and each.node == node_id)]
+    models = list(dict.fromkeys(each.model for each in targets))
+    others = [w for w in fleet.workers if w.model in models and w.state is State.READY and w not in targets]
+    losing = dict.fromkeys(each.model for each in targets if each.state is State.READY)
+    stranded = next((model for model in losing if not any(other.model == model for other in others)), None)
+    running = sum(each.report.running + each.report.queued for each in targets if each.report)
+
+    sizes = {role: sum(other.role is role for other in others) for role in Role}
+    effects = {
+        Verb.UNCORDON: ["It takes new requests again, and its share ramps up"],
+        Verb.CORDON: ["It takes no new requests until it is uncordoned", _running(running, "finish in place")],
+        Verb.DRAIN: [
+            "It takes no new requests until it is uncordoned",
+            _running(running, "finish in place" if stranded else "move with their KV if there is room"),
+        ],
+        Verb.RESTART: [
+            _running(running, "pause, then go on" if stranded else f"get {RESTART_DRAIN_S:g} s to move or finish"),
+            "Its cache is lost",
+        ],
+    }[verb]
+    warning, name_to_type = None, None
+    if verb is not Verb.UNCORDON:
+        effects.append(f"Capacity {'meanwhile' if verb is Verb.RESTART else 'left'}: {_split(sizes)}")
+        warning = _empty_pool_warning(sizes)
+        if stranded and verb is Verb.RESTART:
+            warning = f"No other worker serves {stranded}, so its requests will wait"
+        elif stranded:
+            warning, name_to_type = f"No worker will be left to serve {stranded}", stranded
+
+    # With nowhere for streams to go, a drain would only keep new requests waiting for longer.
+    drain_s = RESTART_DRAIN_S if verb is Verb.RESTART and not stranded else 0.0
+    action = Action(
+        verb, node_id, worker.id if worker else None, worker.incarnation or None if worker else None, drain_s
+    )
+    summary = f"{verb.capitalize()} {subject}" + ("" if worker else f" ({', '.join(each.id for each in targets)})")
+    return action, Preview(summary, effects, warning, shlex.join(["stoker", verb.value, subject]), name_to_type)
+
+
+def _running(count: int, fate: str) -> str:
+    return f"Running requests ({count}) {fate}"
+
+
+def _split(sizes: dict[Role, int]) -> str:
+    return ", ".join(f"{size} {role}" for role, size in sizes.items() if size) or "none ready"
+
+
+def _empty_pool_warning(sizes: dict[Role, int]) -> str | None:
+    for empty, other in ((Role.PREFILL, Role.DECODE), (Role.DECODE, Role.PREFILL)):
+        if sizes[other] and not sizes[empty] and not sizes[Role.MIXED]:
+            return f"The {empty} pool will be empty, so the {other} pool will do both jobs"
+    return None

@@ -1,0 +1,96 @@
+"""A request in a gateway's hands: what was asked, what has been sent, and how many workers it has lost."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stoker_core.protocol import TRIAL_TOKENS, Finish, Logprobs, Output, Sampling, Submit, Ticket
+from stoker_gateway.backend import Placement
+from stoker_gateway.routing import RESERVED_OUTPUT_TOKENS, Demand, Route, WorkerLoad
+
+# One lost worker says nothing about any of its requests, and trying them all alone would hold up a healthy one.
+_LOSSES_TO_BE_SUSPECT = 2
+_TOKENS_TO_BE_CLEARED = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    model: str
+    weights: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    stop_token_ids: frozenset[int] = frozenset()
+    affinity: bytes = b""
+    sticky: bool = False
+    open_ended: bool = False  # the client set no limit, so the answer may end where its worker's pool does
+
+
+class Tokens(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None
+    finish: Finish | None  # never HANDED_OFF
+    cached_tokens: int
+    placement: Placement
+
+
+@dataclass
+class Flight:
+    """A job and the tokens it has been sent, which is all that another worker needs to go on."""
+
+    job: Job
+    output: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
+    legs: int = 0
+    avoid: frozenset[WorkerLoad] = frozenset()  # workers that refused it
+    losses: int = 0  # of workers, with few tokens between them
+    _sent_at_loss: int = 0
+
+    @property
+    def on_trial(self) -> bool:
+        """It may be what crashes workers, so it runs alone until it has shown otherwise."""
+        return self.losses >= _LOSSES_TO_BE_SUSPECT and len(self.output) < self._sent_at_loss + TRIAL_TOKENS
+
+    def lose_worker(self) -> None:
+        cleared = len(self.output) >= self._sent_at_loss + _TOKENS_TO_BE_CLEARED
+        self.losses = 1 if cleared else self.losses + 1
+        self._sent_at_loss = len(self.output)
+
+    def submit(self, route: Route, *, hand_off: bool = False, ticket: Ticket | None = None) -> Submit:
+        job = self.job
+        self.legs += 1
+        return Submit(
+            request_id=f"{job.id}/{self.legs}",
+            token_ids=job.prompt + self.output,
+            prompt_length=len(job.prompt),
+            max_tokens=min(job.max_tokens, route.decode.offer.kv_tokens - len(job.prompt)),
+            sampling=job.sampling,
+            stop_token_ids=job.stop_token_ids,
+            hand_off=hand_off,
+            ticket=ticket,
+            alone=self.on_trial,
+        )
+
+    def accept(self, output: Output, placement: Placement) -> Tokens:
+        if not self.output:  # only the worker that computed the prompt knows what it was spared
+            self.cached_tokens = output.cached_tokens
+        self.output += output.token_ids
+        finish = None if output.finish is Finish.HANDED_OFF else output.finish
+        return Tokens(output.token_ids, output.logprobs, finish, self.cached_tokens, placement)
+
+    def demand(self) -> Demand:
+        job, sent = self.job, len(self.output)
+        known_tokens, output_tokens = len(job.prompt) + sent, job.max_tokens - sent
+        if job.open_ended:
+            output_tokens = min(output_tokens, max(1, RESERVED_OUTPUT_TOKENS - sent))
+        return Demand(
+            model=job.model,
+            weights=job.weights,
+            known_tokens=known_tokens,
+            output_tokens=output_tokens,
+            affinity=job.affinity,
+            sticky=job.sticky,
+            avoid=self.avoid,
+            resumed=self.legs > 0,
+            one_worker=self.on_trial,
+        )
