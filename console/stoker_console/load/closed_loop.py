@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stoker_console.load.endpoint import Dialect, Endpoint, open_endpoint
 from stoker_console.load.profiles import Profile, Scale, converse, next_turn
@@ -16,6 +16,7 @@ PHASE_S = 60.0
 _CLIENTS_PER_WORKER = {"cpu": 3, "cuda": 32}
 _TYPICAL_BLOCKS = {Profile.AGENT: 48, Profile.SUMMARIZE: 80, Profile.WRITE: 24}  # that one client holds
 _SMALLEST_SCALE = 1 / 32
+_FEWEST_ANSWER_TOKENS = 4  # however far lengths shrink, or the decode pool would have nothing to do
 _TEMPERATURE = 0.7
 _THINK_S = (0.2, 1.5)
 _PAUSE_AFTER_ERROR_S = 2.0
@@ -69,6 +70,7 @@ class Client:
         answer = None
         while request := next_turn(conversation, answer):
             await asyncio.sleep(self.chance.uniform(*self.think_s))
+            request = replace(request, max_tokens=max(request.max_tokens, _FEWEST_ANSWER_TOKENS))
             reply, text = await self.endpoint.ask(request, dialect)
             if reply.failure:
                 if reply.failure.kind != "http_400":
