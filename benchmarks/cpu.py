@@ -16,7 +16,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 
-from live_fleet import LiveFleet, live_fleet
+from live_fleet import SMALL_MODEL, LiveFleet, live_fleet, spread
 from stoker_core.checkpoint.source import open_checkpoint
 
 PROMPT_TOKENS = 256
@@ -50,10 +50,6 @@ def idle_percent(fleet: LiveFleet) -> dict[str, float]:
     return {kind: max(process.cpu_percent() for process in group) for kind, group in groups.items()}
 
 
-def spread(values: list[float], digits: int = 0) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
-
-
 def measure(source: str, flags: tuple[str, ...], peer: PreTrainedModel, rounds: int) -> bool:
     chance = random.Random(0)
     with live_fleet(source, *flags) as fleet:
@@ -80,7 +76,7 @@ def measure(source: str, flags: tuple[str, ...], peer: PreTrainedModel, rounds: 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     peer = AutoModelForCausalLM.from_pretrained(open_checkpoint(arguments.model).folder, dtype=torch.float32).eval()

@@ -1,6 +1,7 @@
 """A real local fleet for benchmarks, and a client that times its streams."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,13 @@ from typing import Any
 
 _STOKER = [sys.executable, "-m", "stoker_console"]
 _TIMEOUT_S = 300
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def spread(values: list[float], digits: int = 0) -> str:
+    """The median and the range."""
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f}-{max(values):.{digits}f})"
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,13 @@ class LiveFleet:
     pid: int
     ready_s: float
 
+    def run(self, *arguments: object) -> Any:
+        """A `stoker` command's JSON."""
+        command = [*_STOKER, *map(str, arguments), "--json", "--fleet", str(self.file)]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
     def status(self) -> Any:
-        return json.loads(subprocess.check_output([*_STOKER, "status", "--json", "--fleet", str(self.file)]))
+        return self.run("status")
 
     def stream(self, prompt: list[int], max_tokens: int) -> Stream:
         """Greedy, and always `max_tokens` long."""

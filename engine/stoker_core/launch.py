@@ -48,6 +48,7 @@ class WorkerSpec(Struct, frozen=True):
     kv_device_bytes: int | None = None
     kv_dtype: KvDtype | None = None
     block_size: int = 16
+    step_tokens: int | None = None  # in every role
     kernels: KernelChoice = "auto"
 
 

@@ -10,7 +10,7 @@ from stoker_core.protocol import Availability, Role
 class Progress(Struct, frozen=True):
     """How far a worker that is not serving yet has come. `total_bytes` is 0 when unknown."""
 
-    phase: str  # "starting", "downloading", "verifying" or "loading"
+    phase: str  # "starting", "downloading", "verifying", "loading" or "warming up"
     done_bytes: int = 0
     total_bytes: int = 0
 
@@ -53,6 +53,7 @@ class WorkerReport(Struct):
     threads: int | None = None
     transport: str | None = None  # "tcp" or "mooncake"
     weight_bytes: int = 0
+    start_phases_s: dict[str, float] = {}  # how long each phase of `Progress` took
     running: int = 0
     queued: int = 0
     steps: int = 0

@@ -16,7 +16,7 @@ from stoker_core.host import available_memory_bytes
 from stoker_core.kv_format import DTYPE_BYTES, KvFormat
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Sampling
-from stoker_core.report import OnProgress
+from stoker_core.report import OnProgress, Progress
 from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.plan import Joined, Plan, Work
 from stoker_engine.batch import BatchBuilder
@@ -53,7 +53,7 @@ def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgre
     selection = _prepare(hardware, spec)
     dtype = _activation_dtype(checkpoint, device)
     kv_format = KvFormat(checkpoint.identity, spec.kv_dtype or dtype, spec.block_size, config.cache_layout)
-    limits = Limits.for_device(device.type, config.vocab_size, config.context_tokens)
+    limits = Limits.for_device(device.type, config.vocab_size, config.context_tokens, spec.step_tokens)
     # The CPU kernels widen weights as they read them. A GPU's products need both sides in one dtype.
     weights = Weights(checkpoint.tensors, device, torch_dtype(dtype) if device.type == "cuda" else None)
 
@@ -65,11 +65,13 @@ def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgre
         wanted_tokens = limits.max_running * limits.context_tokens
         kv_blocks = memory_plan.kv_blocks(kv_format, room_bytes, spec.kv_device_bytes, wanted_tokens)
         store = KvStore(kv_format, kv_blocks, device)
+    on_progress(Progress("loading", 0, weights.size_bytes))
     weights.load(on_progress)
 
     max_tokens = min(limits.context_tokens, kv_blocks * kv_format.block_size)
     batches = BatchBuilder(kv_format, limits.max_running, max_tokens, device)
     runner = Runner(model, store, batches, Sampler(config.vocab_size, device))
+    on_progress(Progress("warming up"))
     for length in _WARM_UP_TOKENS[device.type]:
         _warm_up(runner, kv_format, min(length, max_tokens))
     log.info("serving on %s with %s kernels and %d KV blocks", device, selection.kernels.name, kv_blocks)

@@ -46,6 +46,7 @@ def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[Worker
                 kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
                 kv_dtype=worker.kv_dtype,
                 block_size=worker.block_size,
+                step_tokens=worker.step_tokens,
                 kernels=worker.kernels,
             )
         )

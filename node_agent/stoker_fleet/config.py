@@ -40,6 +40,7 @@ class WorkerEntry(Entry, frozen=True, omit_defaults=True):
     kv_device: ByteCount | None = None
     kv_dtype: KvDtype | None = None
     block_size: Annotated[int, Meta(ge=4, le=256)] = 16
+    step_tokens: Annotated[int, Meta(ge=8, le=65_536)] | None = None
     kernels: KernelChoice = "auto"
 
 

@@ -51,6 +51,9 @@ def up(
     kv_device: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Each worker's KV pool, such as 64MiB. Default: by free memory.")
     ] = None,
+    step_tokens: Annotated[
+        int | None, typer.Option(min=8, max=65_536, metavar="N", help="Tokens a step. Default: by role and device.")
+    ] = None,
     traffic: Annotated[Profile | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help=f"The gateway's. Default: {DEFAULT_PORT}, or else a free one.")
@@ -72,6 +75,7 @@ def up(
         roles=_roles({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}),
         transport=transport.value,
         kv_device_bytes=_checked_size(kv_device),
+        step_tokens=step_tokens,
         port=port,
         max_wait_s=max_wait,
         state_dir=expand_home(_checked_text(str(state_dir or default_state_dir()), "--state-dir")).absolute(),

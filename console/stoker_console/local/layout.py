@@ -46,6 +46,7 @@ class LocalOptions:
     roles: list[Role]
     transport: TransportChoice
     kv_device_bytes: int | None
+    step_tokens: int | None
     port: int | None
     max_wait_s: float | None
     state_dir: Path
@@ -147,7 +148,7 @@ def _describe(options: LocalOptions, gateway_url: str, agent_urls: list[str]) ->
             id=f"node-{index}",
             url=url,
             gateway=gateway if index == 0 else None,
-            workers=(WorkerEntry(f"worker-{index}", role, kv_device=kv_device),),
+            workers=(WorkerEntry(f"worker-{index}", role, kv_device=kv_device, step_tokens=options.step_tokens),),
         )
         for index, (role, url) in enumerate(zip(options.roles, agent_urls, strict=True))
     )

@@ -1,5 +1,7 @@
 """A worker's listener. It answers from the first moment, so that the agent can show the progress of loading."""
 
+import logging
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +14,8 @@ from stoker_core.launch import json_response
 from stoker_core.protocol import MAX_MESSAGE_BYTES, Duty, TextFiles, ToWorker
 from stoker_core.report import Progress, WorkerReport
 from stoker_core.serving.service import WorkerService
+
+log = logging.getLogger(__name__)
 
 _DECODER: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 
@@ -28,6 +32,8 @@ class WorkerApi:
         self._duty = duty
         self._loaded: Loaded | None = None
         self._progress = Progress("starting")
+        self._phases_s: dict[str, float] = {}
+        self._counted_until_s = time.monotonic()
         self.app = web.Application(middlewares=[require_token(token)])
         self.app.router.add_get("/v1/report", self._report)
         self.app.router.add_put("/v1/duty", self._set_duty)
@@ -36,11 +42,19 @@ class WorkerApi:
 
     def show_progress(self, progress: Progress) -> None:
         """Safe to call from the loading thread."""
+        self._count_time()
         self._progress = progress
 
     def start_serving(self, loaded: Loaded) -> None:
         loaded.service.set_duty(self._duty)
+        self._count_time()
+        log.info("started in %s", ", ".join(f"{seconds:.2f} s {phase}" for phase, seconds in self._phases_s.items()))
         self._loaded = loaded
+
+    def _count_time(self) -> None:
+        phase, now_s = self._progress.phase, time.monotonic()
+        self._phases_s[phase] = self._phases_s.get(phase, 0.0) + now_s - self._counted_until_s
+        self._counted_until_s = now_s
 
     def _require_loaded(self) -> Loaded:
         if self._loaded is None:
@@ -50,7 +64,8 @@ class WorkerApi:
     async def _report(self, _: web.Request) -> web.Response:
         if self._loaded is None:
             return json_response(WorkerReport(self._duty.role, self._progress, self._duty.availability))
-        return json_response(msgspec.structs.replace(self._loaded.service.report(), **self._loaded.facts))
+        report = self._loaded.service.report()
+        return json_response(msgspec.structs.replace(report, start_phases_s=self._phases_s, **self._loaded.facts))
 
     async def _set_duty(self, request: web.Request) -> web.Response:
         try:
