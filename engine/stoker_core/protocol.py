@@ -120,6 +120,12 @@ class Outputs(Struct, frozen=True, tag=True):
     outputs: list[Output]
 
 
+class TrialBegins(Struct, frozen=True, tag=True):
+    """From here until its trial ends, the worker computes nothing but this request."""
+
+    request_id: str
+
+
 class Refusal(StrEnum):
     BUSY = "busy"
     TOO_LONG = "too_long"
@@ -156,4 +162,4 @@ class TextFiles(Struct, frozen=True):
 
 
 ToWorker = Submit | Move | Release
-FromWorker = Offer | Outputs | Refused
+FromWorker = Offer | Outputs | Refused | TrialBegins

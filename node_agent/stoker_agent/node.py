@@ -81,7 +81,7 @@ class Node:
                 raise StokerError(f"its whole node is cordoned: run `stoker uncordon {self.id}`")
             for each in {subject, *worker_ids}:
                 store.set_availability(each, Availability.OPEN)
-        else:
+        elif store.availability(subject) is not Availability.DRAINING:  # a cordon must not call off a drain
             store.set_availability(
                 subject, Availability.DRAINING if action.verb is Verb.DRAIN else Availability.CORDONED
             )

@@ -20,6 +20,7 @@ class WorkerLoad:
 
     offer: Offer
     prefill_tokens: int = 0  # prompts that have not given their first token
+    backlog_tokens: int = 0  # the long ones among them
     decode_tokens: int = 0  # the context of each stream, growing with it
     kv_tokens: int = 0  # set aside for both, and for leases
     requests: int = 0
@@ -62,15 +63,17 @@ class _Share:
 
     def __init__(self, worker: WorkerLoad) -> None:
         self._worker = worker
-        self._held = (0, 0, 0)
+        self._held = (0, 0, 0, 0)
 
     def hold(self, prefill_tokens: int, decode_tokens: int, kv_tokens: int) -> None:
-        worker, (old_prefill, old_decode, old_kv) = self._worker, self._held
+        worker, (old_prefill, old_backlog, old_decode, old_kv) = self._worker, self._held
+        backlog_tokens = 0 if _is_short(worker, prefill_tokens) else prefill_tokens
+        worker.backlog_tokens += backlog_tokens - old_backlog
         worker.prefill_tokens += prefill_tokens - old_prefill
         worker.decode_tokens += decode_tokens - old_decode
         worker.kv_tokens += kv_tokens - old_kv
         worker.requests += bool(kv_tokens) - bool(old_kv)
-        self._held = (prefill_tokens, decode_tokens, kv_tokens)
+        self._held = (prefill_tokens, backlog_tokens, decode_tokens, kv_tokens)
 
 
 class Route:
@@ -101,6 +104,12 @@ class Route:
     def move_to(self, worker: WorkerLoad) -> None:
         """The decode worker hands the stream on, as a prefill worker would. Any earlier hand-off has ended."""
         self.prefill, self._on_prefill = self.decode, self._on_decode
+        self.decode, self._on_decode = worker, _Share(worker)
+        self.advance(0)
+
+    def redirect(self, worker: WorkerLoad) -> None:
+        """Hand off to another worker than the one that was chosen."""
+        self._on_decode.hold(0, 0, 0)
         self.decode, self._on_decode = worker, _Share(worker)
         self.advance(0)
 
@@ -140,7 +149,8 @@ class Router:
         return bool(self._decoders(demand))
 
     def has_memory_for(self, demand: Demand) -> bool:
-        return any(_has_room(worker, demand.reserved_tokens) for worker in self._decoders(demand))
+        decoders = (worker for worker in self._decoders(demand) if _has_room(worker, demand.reserved_tokens))
+        return any(_has_room(w, demand.known_tokens) for decode in decoders for w in self._prefillers(demand, decode))
 
     def route(self, demand: Demand) -> Route | None:
         """None when there is no room."""
@@ -208,11 +218,13 @@ def _has_room(worker: WorkerLoad, kv_tokens: int) -> bool:
     return worker.requests < worker.offer.max_running and worker.kv_tokens + kv_tokens <= worker.offer.kv_tokens
 
 
+def _is_short(worker: WorkerLoad, prompt_tokens: int) -> bool:
+    return prompt_tokens <= _SHORT_PROMPT_STEPS * worker.offer.step_tokens
+
+
 def _can_prefill(worker: WorkerLoad, demand: Demand) -> bool:
-    step_tokens = worker.offer.step_tokens
-    is_short = demand.known_tokens <= _SHORT_PROMPT_STEPS * step_tokens
-    has_time = is_short or worker.prefill_tokens < PREFILL_BACKLOG_STEPS * step_tokens
-    return has_time and _has_room(worker, demand.known_tokens)
+    has_time = worker.backlog_tokens < PREFILL_BACKLOG_STEPS * worker.offer.step_tokens
+    return (has_time or _is_short(worker, demand.known_tokens)) and _has_room(worker, demand.known_tokens)
 
 
 def _whole_load(worker: WorkerLoad) -> int:

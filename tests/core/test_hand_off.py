@@ -394,7 +394,7 @@ async def storm(world, requests):
             asyncio.get_running_loop().call_later(chance.choice([0.1, 2, 20]), worker.thaw)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", [*range(21), 44, 80, 81, 134])
 def test_a_storm_of_faults_gives_no_wrong_text_and_no_leak(seed):
     world = simulate(lambda world: storm(world, 200), seed, max_wait_s=600)
     outcomes = [call.outcome for call in world.calls]

@@ -256,3 +256,48 @@ def test_the_longest_prompts_neither_block_chat_nor_starve(roles):
         assert now_s() < 9
 
     simulate(scenario)
+
+
+def test_restarting_every_worker_in_turn_makes_no_stream_a_suspect():
+    async def scenario(world):
+        workers = [await world.add(Role.MIXED, **BIG) for _ in range(4)]
+        calls = [world.send(world.prompt(200), max_tokens=200) for _ in range(6)]
+        await asyncio.sleep(2)
+        for worker in workers:
+            set_availability(worker, Availability.DRAINING)
+        for worker in workers:
+            await asyncio.sleep(0.2)
+            worker.kill()
+        await world.add(Role.MIXED, **BIG)
+        await world.finish()
+        assert {call.outcome for call in calls} == {"length"}
+
+    simulate(scenario)
+
+
+def test_short_prompts_cannot_keep_a_long_one_at_the_gateway():
+    async def scenario(world):
+        await world.add(Role.MIXED, **BIG)
+        for index in range(500):
+            world.send(world.prompt(24), max_tokens=1)
+            if index == 100:
+                long = world.send(world.prompt(100), max_tokens=1)
+            await asyncio.sleep(0.04)
+        assert long.outcome == "length"
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("availability", [Availability.CORDONED, Availability.DRAINING])
+def test_a_request_still_in_prefill_does_not_land_on_a_worker_that_was_closed_since(availability):
+    async def scenario(world):
+        await world.add(Role.PREFILL, **BIG)
+        chosen = await world.add(Role.DECODE, **BIG)
+        call = world.send(world.prompt(300))
+        await asyncio.sleep(0.05)
+        other = await world.add(Role.DECODE, **BIG)
+        set_availability(chosen, availability)
+        await call.task
+        assert (chosen.report.steps, other.report.generated_tokens, other.report.prefilled_tokens) == (0, 7, 0)
+
+    simulate(scenario)

@@ -246,7 +246,9 @@ class World:
             "pulls": self.open_pulls,
         }
         for load in self.loads:
-            counts[f"load on {load.id}"] = any((load.prefill_tokens, load.decode_tokens, load.kv_tokens, load.requests))
+            counts[f"load on {load.id}"] = any(
+                (load.prefill_tokens, load.backlog_tokens, load.decode_tokens, load.kv_tokens, load.requests)
+            )
         for worker in self.workers:
             if worker.alive:
                 report = worker.report

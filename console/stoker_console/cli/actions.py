@@ -110,16 +110,18 @@ def _is_done(view: FleetView, action: Action) -> bool:
         return all(_has_restarted(view, worker) for worker in workers)
     if action.verb is Verb.UNCORDON:
         return all(worker.restart_pending or worker.state not in (State.CORDONED, State.DRAINING) for worker in workers)
+    for worker in workers:
+        if not worker.cordoned:
+            raise StokerError(f"{worker.id} was uncordoned before the {action.verb} had finished")
     if action.verb is Verb.CORDON:
         return all(worker.state is not State.READY for worker in workers)
     return all(map(_is_drained, workers))
 
 
 def _is_drained(worker: WorkerStatus) -> bool:
-    if not worker.cordoned:
-        raise StokerError(f"{worker.id} was uncordoned before it had drained")
+    """A stalled worker is waited for: it wakes, or its agent restarts it."""
     told = worker.report is not None and worker.report.availability is Availability.DRAINING
-    return worker.state not in SERVING_STATES or (told and worker.state is State.CORDONED)
+    return worker.state in (State.DOWN, State.LOADING) or (told and worker.state is State.CORDONED)
 
 
 def _has_restarted(view: FleetView, worker: WorkerStatus) -> bool:

@@ -28,6 +28,7 @@ class Work(Struct):
 class Plan(Struct):
     joined: list[Joined]
     work: list[Work]
+    trial_of: str | None = None  # the request that this step runs alone
 
 
 class Sampled(Struct):

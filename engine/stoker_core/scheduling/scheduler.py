@@ -114,6 +114,7 @@ class Scheduler:
         for sequence in self._running.values():
             if sequence.on_trial and sequence.pending and not sequence.fetching and self._make_room(sequence):
                 self._plan_tokens(plan, sequence, token_budget)
+                plan.trial_of = sequence.id
                 return True
         return False
 

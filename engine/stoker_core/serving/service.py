@@ -23,6 +23,7 @@ from stoker_core.protocol import (
     Submit,
     Ticket,
     ToWorker,
+    TrialBegins,
 )
 from stoker_core.report import KvReport, TierReport, Tiers, WorkerReport
 from stoker_core.scheduling.cache import KvCache
@@ -37,6 +38,8 @@ from stoker_core.serving.transfer import CHUNK_BYTES, BlockMover, KvSource, Tran
 from stoker_core.serving.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
+
+_NOTICE_S = 0.02  # for a message to get out before a step that may kill the process
 
 Client = Callable[[FromWorker], None]  # sends to one gateway, without waiting
 
@@ -124,6 +127,9 @@ class WorkerService:
                 if plan is None:
                     await self._sleep_until_needed()
                     continue
+                if plan.trial_of:
+                    self._owners[plan.trial_of](TrialBegins(plan.trial_of))
+                    await asyncio.sleep(_NOTICE_S)
                 self._step_started_s = self._now_s()
                 with self._watchdog.step():
                     result = await self._executor.execute(plan)

@@ -1,6 +1,7 @@
 """The bounded wait for room."""
 
 import asyncio
+import math
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from stoker_gateway.routing import Demand, Route, Router
 
 RESUME_WAIT_S = 60.0  # long enough for a fleet's only worker to be restarted
 RETRY_AFTER_S = 1
+_MAX_PASSED = 8  # bounds the routing work of one look at the queue
 _RETRY_AFTER_OUTAGE_S = 5
 
 
@@ -70,17 +72,22 @@ class Admission:
     def offer_room(self) -> None:
         """Call it whenever load falls or the workers change."""
         for queue in self._queues.values():
-            index = 0
-            while index < len(queue):
-                waiter = queue[index]
-                if route := self._router.route(waiter.demand):
-                    del queue[index]
+            shortest_held, passed = math.inf, 0
+            for waiter in list(queue):
+                demand = waiter.demand
+                if demand.known_tokens >= shortest_held and not demand.resumed:
+                    continue
+                if route := self._router.route(demand):
+                    queue.remove(waiter)
                     waiter.route = route
                     waiter.granted.set()
-                elif self._router.can_serve(waiter.demand) and not self._router.has_memory_for(waiter.demand):
+                    continue
+                # One that waits for a worker to return or to catch up is not delayed by those that pass it.
+                servable, passed = self._router.can_serve(demand), passed + 1
+                if passed > _MAX_PASSED or (servable and not self._router.has_memory_for(demand)):
                     break
-                else:
-                    index += 1  # it waits for a worker to return or catch up, which the rest do not delay
+                if servable:
+                    shortest_held = demand.known_tokens
 
     def _withdraw(self, waiter: _Waiter) -> None:
         if waiter.route:

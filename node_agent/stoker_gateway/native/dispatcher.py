@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, ExitStack, aclosing
 
-from stoker_core.protocol import Finish, Offer, Refusal, Submit, ToWorker
+from stoker_core.protocol import Availability, Finish, Offer, Refusal, Submit, ToWorker
 from stoker_gateway.backend import Placement, RequestError
 from stoker_gateway.native.admission import Admission, overloaded, unavailable
 from stoker_gateway.native.flight import Flight, Job, Tokens
@@ -14,7 +14,7 @@ from stoker_gateway.routing import Route, Router, WorkerLoad, wants_to_leave
 
 log = logging.getLogger(__name__)
 
-MAX_LOSSES = 8  # in quick succession
+MAX_LOSSES = 16  # in quick succession
 
 
 class Dispatcher:
@@ -73,18 +73,20 @@ class Dispatcher:
 
     def _judge(self, flight: Flight, route: Route, error: LegError) -> None:
         """Raises unless the request should be tried again."""
+        worker = route.prefill if route.prefill.id == error.worker_id else route.decode
         if error.refused:
-            flight.avoid |= {worker for worker in (route.prefill, route.decode) if worker.id == error.worker_id}
+            flight.avoid |= {worker}
             if not self.router.can_serve(flight.demand()):
                 raise _refusal(error.refused.reason, str(error)) from error
-        elif error.started:
-            if flight.on_trial:
-                # Not a 5xx, which clients would retry, and so take down more workers.
-                message = f"This request stopped {error.worker_id} while running alone on it, so it is not tried again."
-                raise RequestError(422, message, code="request_crashes_workers") from error
-            flight.lose_worker()
-            if flight.losses >= MAX_LOSSES:
-                raise unavailable(f"{MAX_LOSSES} workers in a row failed while serving this request") from error
+            return
+        planned = worker.offer.availability is Availability.DRAINING  # as it is before a restart
+        if error.alone and flight.on_trial and not planned:
+            # Not a 5xx, which clients would retry, and so take down more workers.
+            message = f"This request stopped {worker.id} while running alone on it, so it is not tried again."
+            raise RequestError(422, message, code="request_crashes_workers") from error
+        flight.lose_worker(planned=planned)
+        if flight.losses >= MAX_LOSSES:
+            raise unavailable(f"{MAX_LOSSES} workers in a row failed while serving this request") from error
 
     async def _follow(self, flight: Flight, route: Route) -> AsyncGenerator[Tokens, None]:
         with ExitStack() as legs:
@@ -99,6 +101,8 @@ class Dispatcher:
                 if lessor or first:
                     self.admission.offer_room()
                 lessor, first = None, False
+                if output.ticket:
+                    self._reconsider_decode(flight, route)
                 ends_early = leaving and output.finish in (Finish.STOP, Finish.LENGTH)
                 placement = Placement(route.prefill.id, (route.prefill if ends_early else route.decode).id)
                 tokens = flight.accept(output, placement)
@@ -111,6 +115,13 @@ class Dispatcher:
                 yield tokens
                 if tokens.finish:
                     return
+
+    def _reconsider_decode(self, flight: Flight, route: Route) -> None:
+        """It was chosen before the prompt was computed, and may have been cordoned or lost since."""
+        if not (route.decode.open and route.decode in self._links):
+            refuge = self.router.refuge(flight.demand(), route.decode)
+            if refuge and refuge is not route.prefill:
+                route.redirect(refuge)
 
     def _start_move(self, flight: Flight, route: Route, leg: Leg) -> bool:
         refuge = self.router.refuge(flight.demand(), route.decode) if wants_to_leave(route.decode) else None
@@ -125,7 +136,7 @@ class Dispatcher:
             return self._links[worker].open(request)
         nowhere = WorkerLink(worker.id, lambda _: None)
         leg = nowhere.open(request)
-        nowhere.abandon(started=False)
+        nowhere.abandon()
         return leg
 
 

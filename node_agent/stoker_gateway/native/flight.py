@@ -44,16 +44,19 @@ class Flight:
     legs: int = 0
     avoid: frozenset[WorkerLoad] = frozenset()  # workers that refused it
     losses: int = 0  # of workers, with few tokens between them
+    _crashes: int = 0  # those losses that no operator asked for
     _sent_at_loss: int = 0
 
     @property
     def on_trial(self) -> bool:
         """It may be what crashes workers, so it runs alone until it has shown otherwise."""
-        return self.losses >= _LOSSES_TO_BE_SUSPECT and len(self.output) < self._sent_at_loss + TRIAL_TOKENS
+        return self._crashes >= _LOSSES_TO_BE_SUSPECT and len(self.output) < self._sent_at_loss + TRIAL_TOKENS
 
-    def lose_worker(self) -> None:
-        cleared = len(self.output) >= self._sent_at_loss + _TOKENS_TO_BE_CLEARED
-        self.losses = 1 if cleared else self.losses + 1
+    def lose_worker(self, *, planned: bool) -> None:
+        if len(self.output) >= self._sent_at_loss + _TOKENS_TO_BE_CLEARED:
+            self.losses = self._crashes = 0
+        self.losses += 1
+        self._crashes += not planned
         self._sent_at_loss = len(self.output)
 
     def submit(self, route: Route, *, hand_off: bool = False, ticket: Ticket | None = None) -> Submit:

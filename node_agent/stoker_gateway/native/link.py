@@ -4,17 +4,17 @@ import asyncio
 from collections.abc import Callable
 from typing import Self
 
-from stoker_core.protocol import Move, Output, Outputs, Refused, Release, Submit, ToWorker
+from stoker_core.protocol import Move, Output, Outputs, Refused, Release, Submit, ToWorker, TrialBegins
 
 
 class LegError(Exception):
     """A worker will not finish its part of a request: it refused, or (with no `refused`) it was lost."""
 
-    def __init__(self, worker_id: str, refused: Refused | None = None, *, started: bool = True) -> None:
+    def __init__(self, worker_id: str, refused: Refused | None = None, *, alone: bool = False) -> None:
         super().__init__(f"{worker_id} " + (f"refused it: {refused.message}" if refused else "was lost"))
         self.worker_id = worker_id
         self.refused = refused
-        self.started = started  # False: the worker was gone before the request reached it
+        self.alone = alone  # its trial had begun
 
 
 class Leg:
@@ -23,6 +23,7 @@ class Leg:
     def __init__(self, link: "WorkerLink", request_id: str) -> None:
         self._link = link
         self._request_id = request_id
+        self.alone = False
         self.inbox: asyncio.Queue[Output | LegError] = asyncio.Queue()  # bounded by the request's max_tokens
 
     async def next(self) -> Output:
@@ -62,7 +63,11 @@ class WorkerLink:
         if self._legs.pop(request_id, None):
             self._send(Release(request_id))
 
-    def receive(self, message: Outputs | Refused) -> None:
+    def receive(self, message: Outputs | Refused | TrialBegins) -> None:
+        if isinstance(message, TrialBegins):
+            if leg := self._legs.get(message.request_id):
+                leg.alone = True
+            return
         if isinstance(message, Refused):
             if leg := self._legs.pop(message.request_id, None):
                 leg.inbox.put_nowait(LegError(self._worker_id, message))
@@ -73,8 +78,8 @@ class WorkerLink:
                 if output.finish and not output.ticket:
                     del self._legs[output.request_id]
 
-    def abandon(self, *, started: bool = True) -> None:
+    def abandon(self) -> None:
         """Fail every leg. The releases matter to a worker that is only stalled, and may come back."""
         for request_id, leg in list(self._legs.items()):
-            leg.inbox.put_nowait(LegError(self._worker_id, started=started))
+            leg.inbox.put_nowait(LegError(self._worker_id, alone=leg.alone))
             self.release(request_id)
