@@ -10,6 +10,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from live_fleet import SMALL_MODEL, live_fleet, spread
 from stoker_core.checkpoint.source import open_checkpoint
 
@@ -44,6 +46,17 @@ def raw_bytes_per_s(shards: list[Path], readers: int) -> float:
         return sum(pool.map(read, range(readers))) / (time.perf_counter() - started_s)
 
 
+def fresh_memory_bytes_per_s(size_bytes: int) -> float:
+    """The other ceiling: how fast this machine hands out pages that nobody has touched, with no disk involved."""
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    parts = np.array_split(np.frombuffer(memory, np.uint8), 8)
+    started_s = time.perf_counter()
+    with ThreadPoolExecutor(len(parts)) as pool:
+        list(pool.map(lambda part: part[:: mmap.PAGESIZE].fill(1), parts))
+    return size_bytes / (time.perf_counter() - started_s)
+
+
 def start(source: str) -> tuple[float, dict, int]:
     """Seconds from running `stoker up` to the first token, the worker's status, and its peak resident bytes."""
     with live_fleet(source, "--mixed", "1") as fleet:
@@ -65,6 +78,7 @@ def main() -> int:
     rounds = []
     for _ in range(arguments.rounds):
         evict(shards)
+        memory_rate = fresh_memory_bytes_per_s(sum(shard.stat().st_size for shard in shards))
         raw_rate = max(raw_bytes_per_s(shards, readers) for readers in (1, 8))
         first_token_s, worker, peak_bytes = start(arguments.model)
         rate = worker["weight_bytes"] / worker["start_phases_s"]["loading"]
@@ -74,6 +88,7 @@ def main() -> int:
                 **{f"  {phase}, s": seconds for phase, seconds in worker["start_phases_s"].items()},
                 "loading, GB/s": rate / 1e9,
                 "raw disk, GB/s": raw_rate / 1e9,
+                "fresh memory, GB/s": memory_rate / 1e9,
                 "rate over raw": rate / raw_rate,
                 "peak less runtime, over weights": (peak_bytes - runtime_bytes) / worker["weight_bytes"],
             }

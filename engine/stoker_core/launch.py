@@ -44,6 +44,7 @@ class WorkerSpec(Struct, frozen=True):
     peer_index: int = 0  # its place among the `peer_count` workers of this host that name the same device
     peer_count: int = 1
     peer_dir: str | None = None  # a folder that they share, to agree on shares of memory
+    sole_reader: bool = False  # no other worker of this host has this model
     threads: int = 1
     kv_device_bytes: int | None = None
     kv_dtype: KvDtype | None = None

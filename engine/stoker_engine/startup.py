@@ -26,6 +26,7 @@ from stoker_engine.models.dense import EMBEDDING, DenseModel
 from stoker_engine.models.layers import Parts
 from stoker_engine.runner import Runner
 from stoker_engine.sampler import Sampler
+from stoker_engine.shard_reader import ShardReader
 from stoker_engine.weights import Weights, torch_dtype
 from stoker_kernels.select import Selection, select_kernels
 
@@ -66,7 +67,7 @@ def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgre
         kv_blocks = memory_plan.kv_blocks(kv_format, room_bytes, spec.kv_device_bytes, wanted_tokens)
         store = KvStore(kv_format, kv_blocks, device)
     on_progress(Progress("loading", 0, weights.size_bytes))
-    weights.load(on_progress)
+    weights.load(ShardReader(bypass_cache=spec.sole_reader), on_progress)
 
     max_tokens = min(limits.context_tokens, kv_blocks * kv_format.block_size)
     batches = BatchBuilder(kv_format, limits.max_running, max_tokens, device)

@@ -1,9 +1,9 @@
 """Reads weights from a checkpoint straight into the tensors that use them."""
 
-import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from stoker_core.checkpoint.tensors import StoredTensor
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import DTYPE_BYTES
 from stoker_core.report import OnProgress, Progress
+from stoker_engine.shard_reader import PIECE_BYTES, ShardReader
 
-_PIECE_BYTES = 16 * 2**20
 _READERS = 8
 
 
@@ -51,11 +51,11 @@ class Weights:
         self.size_bytes += tensor.nbytes
         return tensor
 
-    def load(self, on_progress: OnProgress) -> None:
+    def load(self, reader: ShardReader, on_progress: OnProgress) -> None:
         pieces = sorted(self._pieces, key=lambda piece: (piece.stored.file, piece.stored.offset, piece.first_element))
         done_bytes = 0
         with ThreadPoolExecutor(_READERS) as readers:
-            for piece, _ in zip(pieces, readers.map(_read, pieces), strict=True):
+            for piece, _ in zip(pieces, readers.map(partial(_read, reader), pieces), strict=True):
                 done_bytes += piece.into.nbytes
                 on_progress(Progress("loading", done_bytes, self.size_bytes))
         self._pieces = []
@@ -72,24 +72,16 @@ class Weights:
 
 
 def _split(stored: StoredTensor, into: Tensor) -> Iterator[_Piece]:
-    step = _PIECE_BYTES // DTYPE_BYTES[stored.dtype]
+    step = PIECE_BYTES // DTYPE_BYTES[stored.dtype]
     return (_Piece(stored, first, into[first : first + step]) for first in range(0, len(into), step))
 
 
-def _read(piece: _Piece) -> None:
+def _read(reader: ShardReader, piece: _Piece) -> None:
     stored, into = piece.stored, piece.into
     dtype = torch_dtype(stored.dtype)
     direct = into.is_cpu and into.dtype == dtype
     landing = into if direct else torch.empty(len(into), dtype=dtype)
-    unread = landing.view(torch.uint8).numpy().data
-    try:
-        with stored.file.open("rb", buffering=0) as file:
-            file.seek(stored.offset + piece.first_element * dtype.itemsize, os.SEEK_SET)
-            while unread:
-                if not (count := file.readinto(unread)):
-                    raise StokerError(f"{stored.file} was truncated while it was being read")
-                unread = unread[count:]
-    except OSError as error:
-        raise StokerError(f"cannot read {stored.file}: {error.strerror}") from error
+    offset = stored.offset + piece.first_element * dtype.itemsize
+    reader.read(stored.file, offset, landing.view(torch.uint8).numpy().data)
     if not direct:
         into.copy_(landing)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
@@ -53,6 +54,7 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
 def _load(spec: WorkerSpec, on_progress: OnProgress) -> tuple["Engine", TextFiles]:
     checkpoint = open_checkpoint(spec.source, on_progress)
     on_progress(Progress("starting"))
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: faulting in small ones is slower than the disk
     from stoker_engine.startup import start_engine  # torch takes seconds to import, and the listener must answer
 
     return start_engine(spec, checkpoint, on_progress), checkpoint.text_files

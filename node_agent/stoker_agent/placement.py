@@ -42,6 +42,7 @@ def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[Worker
                 peer_index=peers.index(worker),
                 peer_count=len(peers),
                 peer_dir=str(state_root(fleet) / "memory"),
+                sole_reader=sum(other.model == worker.model for other in neighbours) == 1,
                 threads=worker.threads or max(1, even_share(spare_cores, len(unpinned), unpinned.index(worker))),
                 kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
                 kv_dtype=worker.kv_dtype,

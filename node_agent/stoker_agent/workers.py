@@ -34,7 +34,7 @@ class ManagedWorker:
         self._session = session
         self._role = node.store.role(spec.id, spec.role)
         # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
-        settings = replace(spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1)
+        settings = replace(spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
         program = Program(spec.id, "stoker_engine", self._spec_now, settings, spec.host)
         self.supervisor = Supervisor(program, node)
         self._polling = asyncio.Lock()
