@@ -48,6 +48,7 @@ def raw_bytes_per_s(shards: list[Path], readers: int) -> float:
 
 def fresh_memory_bytes_per_s(size_bytes: int) -> float:
     """The other ceiling: how fast this machine hands out pages that nobody has touched, with no disk involved."""
+    time.sleep(6)  # a virtual machine may give freed pages back to its host, and a starting worker finds them so
     memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_HUGEPAGE)
     parts = np.array_split(np.frombuffer(memory, np.uint8), 8)
