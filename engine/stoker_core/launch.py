@@ -45,6 +45,7 @@ class WorkerSpec(Struct, frozen=True):
     peer_count: int = 1
     peer_dir: str | None = None  # a folder that they share, to agree on shares of memory
     sole_reader: bool = False  # no other worker of this host has this model
+    waits_to_load: bool = False  # do all that needs no room on the device, then wait for `POST /v1/load`
     threads: int = 1
     kv_device_bytes: int | None = None
     kv_dtype: KvDtype | None = None

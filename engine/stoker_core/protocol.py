@@ -30,6 +30,11 @@ class Availability(StrEnum):
     OPEN = "open"
     CORDONED = "cordoned"  # no new requests
     DRAINING = "draining"  # and its streams move away
+    RETIRING = "retiring"  # and each gateway hangs up once none of its requests could need this worker
+
+    @property
+    def sheds_streams(self) -> bool:
+        return self in (Availability.DRAINING, Availability.RETIRING)
 
 
 class Duty(Struct, frozen=True):
@@ -99,6 +104,10 @@ class Release(Struct, frozen=True, tag=True):
     request_id: str
 
 
+class Welcome(Struct, frozen=True, tag=True):
+    """The gateway has accepted the worker's offer, and may send requests until it hangs up."""
+
+
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
@@ -144,6 +153,7 @@ class Offer(Struct, frozen=True, tag=True):
     protocol_version: int
     worker_id: str
     model: str
+    version: str  # of the weights and the text files together
     role: Role
     kv_format: KvFormat
     vocab_size: int
@@ -161,5 +171,5 @@ class TextFiles(Struct, frozen=True):
     files: dict[str, str]
 
 
-ToWorker = Submit | Move | Release
+ToWorker = Submit | Move | Release | Welcome
 FromWorker = Offer | Outputs | Refused | TrialBegins

@@ -6,11 +6,13 @@ from msgspec import Struct, field
 
 from stoker_core.protocol import Availability, Role
 
+WAITING_PHASE = "waiting"
+
 
 class Progress(Struct, frozen=True):
     """How far a worker that is not serving yet has come. `total_bytes` is 0 when unknown."""
 
-    phase: str  # "starting", "downloading", "verifying", "loading" or "warming up"
+    phase: str  # "starting", "downloading", "verifying", "waiting", "loading" or "warming up"
     done_bytes: int = 0
     total_bytes: int = 0
 
@@ -49,6 +51,10 @@ class WorkerReport(Struct):
     availability: Availability = Availability.OPEN
     stalled_s: float | None = None  # how long a step has made no progress, once that is too long
     device: str | None = None  # such as "cpu" or "cuda:0"
+    device_name: str | None = None  # such as "NVIDIA H100 80GB HBM3"; workers that share one run alike
+    device_free_bytes: int | None = None
+    version: str | None = None  # of the model's files
+    gateways: int = 0  # those that may send it requests
     kernels: str | None = None
     threads: int | None = None
     transport: str | None = None  # "tcp" or "mooncake"

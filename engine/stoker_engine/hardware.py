@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from stoker_core.errors import StokerError
-from stoker_core.host import even_share
+from stoker_core.host import available_memory_bytes, even_share
 from stoker_core.launch import WorkerSpec
 
 _RESIDENT = "resident"
@@ -22,6 +22,15 @@ class Hardware:
     device: torch.device
     threads: int
     sharers: int  # workers on this device, this one included
+
+    @property
+    def name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"CPU, {self.threads} thread{'' if self.threads == 1 else 's'}"
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_memory_bytes()
 
 
 def choose_hardware(spec: WorkerSpec, gpu_count: int) -> Hardware:

@@ -1,6 +1,7 @@
 """From a worker's spec to a runner that is ready for its first step."""
 
 import logging
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ import torch
 from stoker_core import memory_plan
 from stoker_core.checkpoint.source import Checkpoint
 from stoker_core.errors import StokerError
-from stoker_core.host import available_memory_bytes
 from stoker_core.kv_format import DTYPE_BYTES, KvFormat
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Sampling
@@ -32,7 +32,7 @@ from stoker_kernels.select import Selection, select_kernels
 
 log = logging.getLogger(__name__)
 
-_WARM_UP_TOKENS = {"cpu": (1,), "cuda": (256, 16, 1)}  # query lengths that select different compiled kernels
+_WARM_UP_TOKENS = {"cpu": (4, 1), "cuda": (256, 16, 1)}  # query lengths that select different compiled kernels
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Engine:
 
 def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> Engine:
     """Call it on the thread that will run the steps."""
+    on_progress(Progress("starting"))
     config = checkpoint.config
     hardware = choose_hardware(spec, torch.cuda.device_count())
     device = hardware.device
@@ -74,7 +75,7 @@ def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgre
     runner = Runner(model, store, batches, Sampler(config.vocab_size, device))
     on_progress(Progress("warming up"))
     for length in _WARM_UP_TOKENS[device.type]:
-        _warm_up(runner, kv_format, min(length, max_tokens))
+        _probe(runner, kv_format, config.vocab_size, min(length, max_tokens))
     log.info("serving on %s with %s kernels and %d KV blocks", device, selection.kernels.name, kv_blocks)
     return Engine(runner, kv_format, kv_blocks, limits, hardware, selection, weights.size_bytes)
 
@@ -104,13 +105,13 @@ def _share_of_memory(hardware: Hardware, spec: WorkerSpec) -> Iterator[int]:
     with tempfile.TemporaryDirectory() as private_dir:
         ledger = Path(spec.peer_dir or private_dir) / str(device).replace(":", "-")
         if device.type == "cpu":
-            with memory_share(ledger, hardware.sharers, available_memory_bytes, None) as share_bytes:
+            with memory_share(ledger, hardware.sharers, hardware.free_bytes, None) as share_bytes:
                 yield share_bytes
             return
         with memory_share(
             ledger,
             hardware.sharers,
-            free_bytes=lambda: torch.cuda.mem_get_info(device)[0],
+            free_bytes=hardware.free_bytes,
             own_bytes=lambda: torch.cuda.memory_reserved(device),
         ) as share_bytes:
             try:
@@ -119,8 +120,14 @@ def _share_of_memory(hardware: Hardware, spec: WorkerSpec) -> Iterator[int]:
                 raise StokerError(f"the model does not fit in {share_bytes / 2**30:.1f} GiB of {device}") from error
 
 
-def _warm_up(runner: Runner, kv_format: KvFormat, length: int) -> None:
-    """Compile kernels before the first request, not during it. No block has a name yet, so any may be written."""
-    token_ids = [0] * length
+def _probe(runner: Runner, kv_format: KvFormat, vocab_size: int, length: int) -> None:
+    """Refuse weights that compute nonsense, and compile kernels before the first request, not during it.
+
+    No block has a name yet, so any may be written.
+    """
+    token_ids = [index * vocab_size // length for index in range(length)]
     blocks = [list(range(kv_format.blocks_for(length))) for _ in kv_format.layout]
-    runner.execute(Plan([Joined(0, Sampling(), token_ids, length)], [Work(0, 0, token_ids, blocks, samples=True)]))
+    joined = Joined(0, Sampling(logprobs=0), token_ids, length)
+    (logprobs,) = runner.execute(Plan([joined], [Work(0, 0, token_ids, blocks, samples=True)]))[0].logprobs or ()
+    if not math.isfinite(logprobs.chosen):
+        raise StokerError("the probe failed: these weights give NaN or infinite logits")

@@ -4,13 +4,14 @@ import asyncio
 import gc
 import os
 import socket
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from stoker_core.checkpoint.source import open_checkpoint
+from stoker_core.checkpoint.source import Checkpoint, open_checkpoint
 from stoker_core.launch import WorkerSpec, serving
 from stoker_core.network import listen
-from stoker_core.protocol import Duty, TextFiles
+from stoker_core.protocol import Duty
 from stoker_core.report import OnProgress, Progress
 from stoker_core.serving.api import Loaded, WorkerApi
 from stoker_core.serving.service import ServiceConfig, WorkerService
@@ -28,16 +29,20 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
     async with serving(api.app, listener):
         transport = Transport(spec.transport, spec.host, token)
         step_thread = ThreadPoolExecutor(1, "step")
-        engine, text_files = await asyncio.wrap_future(step_thread.submit(_load, spec, api.show_progress))
+        checkpoint, start = await asyncio.wrap_future(step_thread.submit(_warm_process, spec, api.show_progress))
+        if spec.waits_to_load:
+            await api.wait_for_room()
+        engine = await asyncio.wrap_future(step_thread.submit(start))
 
         kv_listener = listen(spec.host)
         kv_address = (spec.host, kv_listener.getsockname()[1])
-        config = ServiceConfig(spec.id, spec.model, engine.kv_format, engine.kv_blocks, engine.limits, kv_address)
+        config = ServiceConfig(spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address)
         chunk_bytes = staging_bytes(engine.kv_format)
         executor = ThreadedExecutor(engine.runner, step_thread)
         service = WorkerService(config, duty, executor, transport.source(chunk_bytes))
         facts = {
             "device": str(engine.hardware.device),
+            "device_name": engine.hardware.name,
             "kernels": engine.selection.kernels.name,
             "threads": engine.hardware.threads,
             "transport": transport.name,
@@ -48,13 +53,14 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(service.run())
             tasks.create_task(transport.holder(service.mover.stage, chunk_bytes).serve(kv_listener))
-            api.start_serving(Loaded(service, text_files, facts))
+            api.start_serving(Loaded(service, checkpoint.text_files, facts, engine.hardware.free_bytes))
 
 
-def _load(spec: WorkerSpec, on_progress: OnProgress) -> tuple["Engine", TextFiles]:
+def _warm_process(spec: WorkerSpec, on_progress: OnProgress) -> tuple[Checkpoint, Callable[[], "Engine"]]:
+    """All that takes no room on the device, and the call that does the rest."""
     checkpoint = open_checkpoint(spec.source, on_progress)
     on_progress(Progress("starting"))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: faulting in small ones is slower than the disk
     from stoker_engine.startup import start_engine  # torch takes seconds to import, and the listener must answer
 
-    return start_engine(spec, checkpoint, on_progress), checkpoint.text_files
+    return checkpoint, lambda: start_engine(spec, checkpoint, on_progress)

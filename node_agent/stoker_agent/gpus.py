@@ -6,6 +6,30 @@ from typing import Any
 
 from stoker_fleet.state import GpuStatus
 
+_IDLE_MEMORY_SHARE = 0.05  # the driver itself holds a little
+
+
+def idle_devices(gpus: list[GpuStatus], visible: str | None) -> list[str]:
+    """`visible` is CUDA_VISIBLE_DEVICES, which numbers the GPUs anew."""
+    return [
+        f"cuda:{number}"
+        for number, gpu in enumerate(gpus if visible is None else _visible(gpus, visible))
+        if not gpu.error
+        and gpu.memory_used_bytes is not None
+        and gpu.memory_used_bytes < _IDLE_MEMORY_SHARE * (gpu.memory_total_bytes or 0)
+    ]
+
+
+def _visible(gpus: list[GpuStatus], visible: str) -> list[GpuStatus]:
+    """As CUDA reads it: indices or the beginnings of UUIDs, up to the first that names no one GPU."""
+    chosen = []
+    for name in map(str.strip, visible.split(",")):
+        named = [gpu for gpu in gpus if name == str(gpu.index) or (name and (gpu.uuid or "").startswith(name))]
+        if len(named) != 1:
+            break
+        chosen += named
+    return chosen
+
 
 class GpuReader:
     def __init__(self, nvml: ModuleType) -> None:

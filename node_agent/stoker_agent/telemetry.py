@@ -30,9 +30,6 @@ class HostMonitor:
         now_s = time.monotonic()
         if now_s - self._cpu_read_s >= _CPU_INTERVAL_S:
             self._cpu_percent, self._cpu_read_s = psutil.cpu_percent(), now_s
-        gpus, no_gpu_reason = self._gpus
-        if now_s - self._gpus_due_s > _GPU_DEADLINE_S:
-            gpus = [GpuStatus(gpu.index, gpu.uuid, gpu.name, error="NVML does not answer") for gpu in gpus]
         memory = psutil.virtual_memory()
         return HostStatus(
             hostname=socket.gethostname(),
@@ -40,9 +37,15 @@ class HostMonitor:
             cpu_percent=self._cpu_percent,
             memory_used_bytes=memory.total - memory.available,
             memory_total_bytes=memory.total,
-            gpus=gpus,
-            no_gpu_reason=no_gpu_reason,
+            gpus=self.gpus(),
+            no_gpu_reason=self._gpus[1],
         )
+
+    def gpus(self) -> list[GpuStatus]:
+        gpus, _ = self._gpus
+        if time.monotonic() - self._gpus_due_s > _GPU_DEADLINE_S:
+            return [GpuStatus(gpu.index, gpu.uuid, gpu.name, error="NVML does not answer") for gpu in gpus]
+        return gpus
 
     def _watch_gpus(self) -> None:
         reader = GpuReader(pynvml)

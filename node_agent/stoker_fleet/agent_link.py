@@ -5,6 +5,7 @@ import errno
 import os
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import aiohttp
 import msgspec
@@ -19,6 +20,12 @@ _RECONNECT_S = (0.1, 2.0)  # the first pause, and the longest
 _STATUS = msgspec.json.Decoder(NodeStatus)
 
 LINK_ERRORS = (aiohttp.ClientError, TimeoutError, OSError, msgspec.DecodeError)
+
+Answer = TypeVar("Answer")
+
+
+class UnreachableError(StokerError):
+    """No answer came, so what was asked may or may not have been done."""
 
 
 def describe_failure(error: BaseException) -> str:
@@ -73,6 +80,10 @@ class AgentLink:
             pause_s = min(2 * pause_s, longest_pause_s)
 
     async def post(self, path: str, body: object = None, timeout_s: float = CALL_TIMEOUT_S) -> None:
+        await self.ask(path, body, object, timeout_s)
+
+    async def ask(self, path: str, body: object, answer_type: type[Answer], timeout_s: float = CALL_TIMEOUT_S) -> Answer:
+        """Raises `UnreachableError`, or `StokerError` if the agent refuses."""
         try:
             async with (
                 asyncio.timeout(timeout_s),
@@ -81,8 +92,9 @@ class AgentLink:
                 if response.status in (400, 404, 409, 503):
                     raise StokerError(msgspec.json.decode(await response.read(), type=dict[str, str]).get("error"))
                 response.raise_for_status()
+                return msgspec.json.decode(await response.read(), type=answer_type)
         except LINK_ERRORS as error:
-            raise StokerError(f"cannot reach {self.node_id} at {self.url}: {describe_failure(error)}") from error
+            raise UnreachableError(f"cannot reach {self.node_id} at {self.url}: {describe_failure(error)}") from error
 
     async def _read(self, stream: aiohttp.ClientWebSocketResponse, on_change: Callable[[], None]) -> None:
         current = None

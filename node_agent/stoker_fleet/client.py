@@ -1,23 +1,31 @@
 """Reads and changes a fleet through its agents. The console and the command line both use it."""
 
 import asyncio
+import getpass
+import os
+import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiohttp
+from msgspec.structs import replace
 
 from stoker_core.auth import bearer
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
 from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
-from stoker_fleet.control import RoleChange
+from stoker_fleet.control import HistoryQuery, RoleChange
 from stoker_fleet.fleet_file import read_token
+from stoker_fleet.forecast import Forecast
+from stoker_fleet.operation import AutopilotMode, AutopilotSwitch, Cancellation, Change, Operation, Submission
+from stoker_fleet.preview import Preview
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
 _STOP_TIMEOUT_S = 30.0
+_PLANNING_TIMEOUT_S = 60.0  # the lead may have to ask a model hub
 
 
 def fleet_session(token: str) -> aiohttp.ClientSession:
@@ -54,11 +62,38 @@ class FleetClient:
         return FleetView(self.config.name, time.time(), self.config.targets, nodes)
 
     async def set_role(self, worker: WorkerStatus, role: Role) -> None:
-        change = RoleChange(role, worker.incarnation or None)
+        change = RoleChange(role, worker.incarnation or None, _operator())
         await self._links[worker.node].post(f"/v1/workers/{worker.id}/role", change)
 
     async def act(self, action: Action) -> None:
-        await self._links[action.node].post("/v1/actions", action)
+        await self._links[action.node].post("/v1/actions", replace(action, actor=_operator()))
+
+    async def forecast(self, model: str) -> Forecast:
+        return await self._lead.ask("/v1/lead/forecast", model, Forecast, _PLANNING_TIMEOUT_S)
+
+    async def preview(self, change: Change) -> Preview:
+        return await self._lead.ask("/v1/lead/preview", change, Preview, _PLANNING_TIMEOUT_S)
+
+    async def submit(self, change: Change, confirm: str | None = None) -> Operation:
+        submission = Submission(change, _operator(), confirm)
+        return await self._lead.ask("/v1/lead/operations", submission, Operation, _PLANNING_TIMEOUT_S)
+
+    async def cancel(self, operation_id: int) -> None:
+        await self._lead.post(f"/v1/lead/operations/{operation_id}/cancel", Cancellation(_operator()))
+
+    async def set_autopilot(self, mode: AutopilotMode) -> None:
+        await self._lead.post("/v1/lead/autopilot", AutopilotSwitch(mode, _operator()))
+
+    async def history(self, count: int, before_id: int | None = None) -> list[Operation]:
+        """The last `count` operations, oldest first."""
+        return await self._lead.ask("/v1/lead/history", HistoryQuery(count, before_id), list[Operation])
+
+    def link(self, node_id: str) -> AgentLink:
+        return self._links[node_id]
+
+    @property
+    def _lead(self) -> AgentLink:
+        return self._links[self.config.lead]
 
     async def stop_node(self, node_id: str, wait: bool = True) -> None:
         """Stop a node's gateway and workers, and then its agent."""
@@ -73,6 +108,14 @@ class FleetClient:
         link = self._links[node.id]
         workers = tuple(link.status.workers if link.status else map(as_configured, node.workers))
         return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers)
+
+
+def _operator() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}".encode(errors="replace").decode()[:200]
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from stoker_core.launch import KernelChoice, KvDtype, TransportChoice
 from stoker_core.protocol import Role
+from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
 
 FLEET_FILE_VERSION = 1
@@ -58,6 +59,14 @@ class NodeEntry(Entry, frozen=True):
     workers: tuple[WorkerEntry, ...] = ()
 
 
+class AutopilotEntry(Entry, frozen=True, omit_defaults=True):
+    mode: AutopilotMode = AutopilotMode.ADVISE
+    min_prefill: Annotated[int, Meta(ge=0, le=10_000)] = 1
+    min_decode: Annotated[int, Meta(ge=0, le=10_000)] = 1
+    cooldown_s: Annotated[float, Meta(ge=1, le=86_400)] = 10.0
+    max_added_workers: Annotated[int, Meta(ge=0, le=10_000)] | None = None  # for each model; None: any spare GPU
+
+
 class FleetConfig(Entry, frozen=True, kw_only=True):
     """Once loaded, paths are absolute and every default that depends on another entry is filled in."""
 
@@ -67,6 +76,8 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     state_dir: Text | None = None
     transport: TransportChoice = "auto"
     targets: Targets = Targets()
+    lead: str = ""  # a node's id; the first, unless given
+    autopilot: AutopilotEntry = AutopilotEntry()
     models: tuple[ModelEntry, ...]
     nodes: Annotated[tuple[NodeEntry, ...], Meta(min_length=1)]
 

@@ -1,20 +1,31 @@
 """The bodies that pass between a client, an agent and its gateway, apart from state."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from stoker_core.protocol import Role
 from stoker_fleet.config import GatewayEntry
+from stoker_fleet.operation import Actor, Operation
 from stoker_fleet.state import GatewayReport, NodeStatus
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 
 MAX_EVENTS = 50
+MAX_OPERATIONS = 20
 GATEWAY_REPORT_PATH = "/stoker/v1/report"
+GATEWAY_SHAPES_PATH = "/stoker/v1/shapes"
 
 
 class RoleChange(Struct, frozen=True, forbid_unknown_fields=True):
     role: Role
     incarnation: int | None = None  # refuse if the worker has restarted since
+    actor: Actor = ""
+
+
+class HistoryQuery(Struct, frozen=True, forbid_unknown_fields=True):
+    count: Annotated[int, Meta(ge=1, le=1000)]
+    before_id: Annotated[int, Meta(ge=0, le=2**62)] | None = None
 
 
 class GatewaySpec(Struct, frozen=True):
@@ -37,8 +48,13 @@ def changes(before: NodeStatus, after: NodeStatus) -> NodeStatus:
     workers = {worker.id: worker for worker in before.workers}
     samples = {sample.second: sample for sample in before.traffic}
     last_event = before.events[-1].id if before.events else 0
+    lead = after.lead
+    if lead and before.lead:
+        lead = replace(lead, operations=[each for each in lead.operations if each not in before.lead.operations])
     return replace(
         after,
+        lead=lead,
+        removed_workers=sorted(workers.keys() - {worker.id for worker in after.workers}),
         workers=[worker for worker in after.workers if workers.get(worker.id) != worker],
         traffic=[sample for sample in after.traffic if samples.get(sample.second) != sample],
         events=[event for event in after.events if event.id > last_event],
@@ -47,12 +63,23 @@ def changes(before: NodeStatus, after: NodeStatus) -> NodeStatus:
 
 def with_changes(before: NodeStatus, delta: NodeStatus) -> NodeStatus:
     workers = {worker.id: worker for worker in (*before.workers, *delta.workers)}
+    lead = delta.lead
+    if lead and before.lead:
+        lead = replace(lead, operations=recent_operations([*before.lead.operations, *lead.operations]))
     return replace(
         delta,
-        workers=list(workers.values()),
+        lead=lead,
+        removed_workers=[],
+        workers=[worker for worker in workers.values() if worker.id not in delta.removed_workers],
         traffic=recent_traffic([*before.traffic, *delta.traffic], delta.at),
         events=[*before.events, *delta.events][-MAX_EVENTS:],
     )
+
+
+def recent_operations(operations: list[Operation]) -> list[Operation]:
+    """Those under way, and the last few. Of two records with one id, the later counts."""
+    newest_first = sorted({each.id: each for each in operations}.values(), key=lambda each: -each.id)
+    return [each for rank, each in enumerate(newest_first) if rank < MAX_OPERATIONS or each.ended_at is None][::-1]
 
 
 def recent_traffic(samples: list[TrafficSample], now: float) -> list[TrafficSample]:

@@ -27,10 +27,11 @@ FLEET_VARIABLE = "STOKER_FLEET"
 FILE_NAME = "fleet.toml"
 _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
-_KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype"}
+_KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode"}
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "$": FleetConfig,
     "targets": Targets,
+    "autopilot": config.AutopilotEntry,
     "models": ModelEntry,
     "nodes": NodeEntry,
     "gateway": GatewayEntry,
@@ -38,6 +39,7 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
 }
 _HINTS = {
     "role": "prefill, decode or mixed",
+    "mode": "off, advise or act",
     "transport": "auto, mooncake or tcp",
     "device": "auto, cpu or cuda:N",
     "kernels": "auto, reference, cpu or triton",
@@ -195,6 +197,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         fleet,
         token_file=absolute(fleet.token_file),
         state_dir=absolute(fleet.state_dir) if fleet.state_dir else None,
+        lead=fleet.lead or fleet.nodes[0].id,
         models=models,
         nodes=tuple(map(complete_node, fleet.nodes)),
     )
@@ -206,6 +209,8 @@ def _check_references(fleet: FleetConfig) -> None:
     _check_unique("model name", names)
     _check_unique("id", [node.id for node in fleet.nodes] + [worker.id for worker in workers])
     _check_unique("node url", [node.url for node in fleet.nodes])
+    if fleet.lead not in (node.id for node in fleet.nodes):
+        raise ValueError(f"the lead {fleet.lead!r} is not among the nodes")
     for key, target_ms in msgspec.structs.asdict(fleet.targets).items():
         if target_ms is not None and not 0 < target_ms < math.inf:
             raise ValueError(f"targets.{key} must be above 0")
@@ -232,5 +237,5 @@ def _check_unique(what: str, values: list[str]) -> None:
 
 def _without_none(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_none(item) for key, item in value.items() if item not in (None, {})}
+        return {key: _without_none(item) for key, item in value.items() if item not in (None, {}, "")}
     return [_without_none(item) for item in value] if isinstance(value, list) else value

@@ -1,23 +1,14 @@
-"""What a change would do, in the words that the console and the command line both show."""
+"""Previews of what goes straight to one node, worked out by the client so that they need no lead."""
 
 import shlex
-from dataclasses import dataclass
 
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action, Verb
+from stoker_fleet.preview import Preview
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
 RESTART_DRAIN_S = 60.0
-
-
-@dataclass(frozen=True)
-class Preview:
-    summary: str
-    effects: list[str]
-    warning: str | None
-    command: str
-    name_to_type: str | None = None  # the model that would be left with no worker
 
 
 def preview_role_change(fleet: FleetView, worker: WorkerStatus, role: Role) -> Preview:
@@ -52,6 +43,8 @@ def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus
     sizes = {role: sum(other.role is role for other in others) for role in Role}
     effects = {
         Verb.UNCORDON: ["It takes new requests again, and its share ramps up"],
+        Verb.PIN: ["Neither the autopilot nor a rebalance changes its role, and scaling does not retire it"],
+        Verb.UNPIN: ["The autopilot may move it again"],
         Verb.CORDON: ["It takes no new requests until it is uncordoned", _running(running, "finish in place")],
         Verb.DRAIN: [
             "It takes no new requests until it is uncordoned",
@@ -63,7 +56,7 @@ def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus
         ],
     }[verb]
     warning, name_to_type = None, None
-    if verb is not Verb.UNCORDON:
+    if verb in (Verb.CORDON, Verb.DRAIN, Verb.RESTART):
         effects.append(f"Capacity {'meanwhile' if verb is Verb.RESTART else 'left'}: {_split(sizes)}")
         warning = _empty_pool_warning(sizes)
         if stranded and verb is Verb.RESTART:

@@ -5,8 +5,11 @@ from enum import StrEnum
 from msgspec import Struct
 
 from stoker_core.protocol import Role
-from stoker_core.report import WorkerReport
-from stoker_fleet.traffic import TrafficSample
+from stoker_core.report import Progress, WorkerReport
+from stoker_fleet.operation import LeadStatus
+from stoker_fleet.release import Release
+from stoker_fleet.stored import StoreStatus
+from stoker_fleet.traffic import TrafficSample, VersionTraffic
 
 
 class State(StrEnum):
@@ -31,6 +34,24 @@ class WorkerRates(Struct, frozen=True):
     received_bytes_per_s: float
 
 
+class Pin(StrEnum):
+    """Why the autopilot leaves a worker alone."""
+
+    PINNED = "pinned"
+    MOVED = "moved"  # an operator gave it its role, so the autopilot does not shrink its pool either
+
+
+class Replacement(Struct, frozen=True):
+    """A second process that is to take a worker over, or that failed to."""
+
+    key: str
+    model: str
+    version: str
+    progress: Progress
+    url: str | None = None  # once gateways should connect to it
+    error: str | None = None
+
+
 class WorkerStatus(Struct, frozen=True):
     id: str
     node: str
@@ -47,6 +68,12 @@ class WorkerStatus(Struct, frozen=True):
     rates: WorkerRates | None = None
     cordoned: bool = False  # by itself or with its node; true whatever its state
     restart_pending: bool = False
+    version: str | None = None  # that it runs, or will when it is back
+    replacement: Replacement | None = None
+    leaving: int = 0  # replaced processes that are still finishing their streams
+    retiring: bool = False
+    pin: Pin | None = None
+    added_by: str | None = None  # None if the fleet file describes it
 
 
 class GatewayReport(Struct, frozen=True):
@@ -54,6 +81,7 @@ class GatewayReport(Struct, frozen=True):
     waiting: int = 0  # requests waiting for one
     workers: list[str] = []  # those it is connected to
     warnings: list[str] = []
+    versions: list[VersionTraffic] = []  # during a canary
 
 
 class GatewayStatus(Struct, frozen=True):
@@ -110,3 +138,9 @@ class NodeStatus(Struct, frozen=True):
     traffic: list[TrafficSample]  # oldest first
     events: list[Event]  # oldest first
     cordoned: bool = False
+    removed_workers: list[str] = []  # only on the live stream
+    spare_devices: list[str] = []  # GPUs that no worker has, as "cuda:N"
+    store: StoreStatus = StoreStatus()
+    releases: list[Release] = []
+    epoch: int = 0  # the highest that it has seen
+    lead: LeadStatus | None = None

@@ -7,6 +7,32 @@ from msgspec import Struct, field
 from stoker_fleet.histogram import Histogram
 
 HISTORY_S = 300
+MAX_SHAPES = 4096  # of each model, at each gateway
+
+
+class RequestShape(Struct, array_like=True):
+    """A request as the planner replays it. It may still be running, or have been turned away."""
+
+    at: float  # Unix time of its arrival
+    prompt_tokens: int
+    max_tokens: int
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    finished: bool = False  # so `output_tokens` is its whole answer
+
+
+class VersionTraffic(Struct):
+    """One gateway's requests to one version, since the release with this serial was published."""
+
+    model: str
+    version: str
+    serial: int
+    completed: int = 0
+    failed: int = 0
+    cut_short: int = 0
+    output_tokens: int = 0  # of completed requests
+    ttft: Histogram = field(default_factory=Histogram)
+    inter_token: Histogram = field(default_factory=Histogram)
 
 
 class TrafficSample(Struct, omit_defaults=True):

@@ -7,6 +7,9 @@ from msgspec import Struct
 
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
+from stoker_fleet.forecast import Forecast
+from stoker_fleet.operation import AutopilotMode, Change, LeadStatus, Operation
+from stoker_fleet.preview import Preview
 from stoker_fleet.state import Event, GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
@@ -60,6 +63,12 @@ class FleetView:
         return sorted((event for status in self._statuses for event in status.events), key=lambda event: event.at)
 
     @property
+    def lead(self) -> LeadStatus | None:
+        """As last heard."""
+        leads = [status for status in self._statuses if status.lead]
+        return max(leads, key=lambda status: status.epoch).lead if leads else None
+
+    @property
     def _statuses(self) -> list[NodeStatus]:
         return [node.status for node in self.nodes if node.status]
 
@@ -77,3 +86,16 @@ class FleetSource(Protocol):
 
     async def act(self, action: Action) -> None:
         """Returns once the node has recorded it, and will see it through. Raises `StokerError` if refused."""
+
+    # The rest go to the lead. Each raises `StokerError` if it refuses, or cannot be reached.
+
+    async def forecast(self, model: str) -> Forecast: ...
+
+    async def preview(self, change: Change) -> Preview: ...
+
+    async def submit(self, change: Change, confirm: str | None = None) -> Operation:
+        """Returns once the lead has recorded it. `view().lead` then shows its progress."""
+
+    async def cancel(self, operation_id: int) -> None: ...
+
+    async def set_autopilot(self, mode: AutopilotMode) -> None: ...

@@ -164,7 +164,7 @@ class Router:
     def refuge(self, demand: Demand, current: WorkerLoad) -> WorkerLoad | None:
         """Where a stream that `wants_to_leave` its worker can go on at once. With no such place, it stays."""
         workers = [w for w in self._decoders(demand) if w.open and w is not current]
-        if current.offer.availability is not Availability.DRAINING:  # only worth it for a better place, with its KV
+        if not current.offer.availability.sheds_streams:  # only worth it for a better place, with its KV
             same_kv = [w for w in workers if w.offer.kv_format == current.offer.kv_format]
             workers = [w for w in same_kv if w.offer.role is not Role.PREFILL]
         with_room = [worker for worker in workers if _has_room(worker, demand.reserved_tokens)]
@@ -233,4 +233,4 @@ def _whole_load(worker: WorkerLoad) -> int:
 
 def wants_to_leave(worker: WorkerLoad) -> bool:
     """Of a stream: its worker is being drained, or now takes the large steps of the prefill pool."""
-    return worker.offer.availability is Availability.DRAINING or worker.offer.role is Role.PREFILL
+    return worker.offer.availability.sheds_streams or worker.offer.role is Role.PREFILL

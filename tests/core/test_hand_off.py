@@ -467,7 +467,7 @@ def test_a_client_that_leaves_just_as_it_is_given_room_returns_it():
     async def scenario(world):
         call = world.send(world.prompt(8))
         await until(lambda: world.dispatcher.admission.waiting)
-        offer = Offer(1, "late", "toy", Role.MIXED, KV_FORMAT, VOCAB_SIZE, 512, 256, 8, 12)
+        offer = Offer(1, "late", "toy", "toy", Role.MIXED, KV_FORMAT, VOCAB_SIZE, 512, 256, 8, 12)
         load, _ = world.dispatcher.join(offer, print)
         assert load.requests == 1
         call.task.cancel()

@@ -138,7 +138,7 @@ class Worker:
         self.serves_kv.set()
         self.executor = ToyExecutor(kv_blocks, self.awake, lambda plan: world.before_step(self, plan))
         limits = Limits(VOCAB_SIZE, 512, max_running, {Role.PREFILL: 24, Role.MIXED: 12, Role.DECODE: 10}, max_queued)
-        config = ServiceConfig(self.id, "toy", kv_format, kv_blocks, limits, ("sim", len(world.workers)), CHUNK_BYTES)
+        config = ServiceConfig(self.id, "toy", kv_format.weights, kv_format, kv_blocks, limits, ("sim", len(world.workers)), CHUNK_BYTES)
         self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)))
         self.rewrite = lambda message: message  # of what the gateway sends
         self._running = world.spawn(self.service.run())

@@ -39,6 +39,8 @@ _HELP = {
     Verb.UNCORDON: "Let a cordoned or drained worker or node take requests again.",
     Verb.DRAIN: "Cordon a worker or node, and move its streams away with their KV.",
     Verb.RESTART: "Drain a worker, or each worker of a node, and start it anew.",
+    Verb.PIN: "Keep a worker, or each worker of a node, in its role.",
+    Verb.UNPIN: "Hand a pinned or moved worker, or each worker of a node, back to the autopilot.",
 }
 
 
@@ -106,6 +108,8 @@ def _is_done(view: FleetView, action: Action) -> bool:
     workers = [worker for worker in node.workers if action.worker in (None, worker.id)]
     if node.error:
         return False
+    if action.verb in (Verb.PIN, Verb.UNPIN):
+        return True
     if action.verb is Verb.RESTART:
         return all(_has_restarted(view, worker) for worker in workers)
     if action.verb is Verb.UNCORDON:

@@ -16,7 +16,7 @@ from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.fleet_file import find_fleet_file, load_fleet
-from stoker_fleet.previews import Preview
+from stoker_fleet.preview import Preview
 from stoker_fleet.view import FleetView
 
 FleetOption = Annotated[

@@ -1,7 +1,10 @@
 """From what an operator typed, a folder or a Hugging Face id, to a checkpoint that is known to be whole."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from stoker_core.checkpoint.config import ModelConfig, read_config
 from stoker_core.checkpoint.hub import TEXT_FILES, hub_folder
@@ -19,7 +22,12 @@ class Checkpoint:
     config: ModelConfig
     tensors: dict[str, StoredTensor]
     text_files: TextFiles
-    identity: str
+    identity: str  # of the weights
+
+    @property
+    def version(self) -> str:
+        """A new tokenizer or chat template makes a new version too."""
+        return hashlib.sha256(msgspec.json.encode([self.identity, sorted(self.text_files.files.items())])).hexdigest()[:12]
 
 
 def open_checkpoint(source: str, on_progress: OnProgress = lambda _: None) -> Checkpoint:

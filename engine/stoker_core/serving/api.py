@@ -1,8 +1,9 @@
 """A worker's listener. It answers from the first moment, so that the agent can show the progress of loading."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
@@ -12,7 +13,7 @@ from stoker_core.auth import require_token
 from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.launch import json_response
 from stoker_core.protocol import MAX_MESSAGE_BYTES, Duty, TextFiles, ToWorker
-from stoker_core.report import Progress, WorkerReport
+from stoker_core.report import WAITING_PHASE, Progress, WorkerReport
 from stoker_core.serving.service import WorkerService
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Loaded:
     service: WorkerService
     text_files: TextFiles
     facts: Mapping[str, object]  # the fields of `WorkerReport` that never change
+    device_free_bytes: Callable[[], int]
 
 
 class WorkerApi:
@@ -32,11 +34,13 @@ class WorkerApi:
         self._duty = duty
         self._loaded: Loaded | None = None
         self._progress = Progress("starting")
+        self._may_load = asyncio.Event()
         self._phases_s: dict[str, float] = {}
         self._counted_until_s = time.monotonic()
         self.app = web.Application(middlewares=[require_token(token)])
         self.app.router.add_get("/v1/report", self._report)
         self.app.router.add_put("/v1/duty", self._set_duty)
+        self.app.router.add_post("/v1/load", self._allow_loading)
         self.app.router.add_get("/v1/text-files", self._text_files)
         self.app.router.add_get("/v1/requests", self._requests)
 
@@ -44,6 +48,11 @@ class WorkerApi:
         """Safe to call from the loading thread."""
         self._count_time()
         self._progress = progress
+
+    async def wait_for_room(self) -> None:
+        """Until the agent says that the process which this one replaces has left the device."""
+        self.show_progress(Progress(WAITING_PHASE))
+        await self._may_load.wait()
 
     def start_serving(self, loaded: Loaded) -> None:
         loaded.service.set_duty(self._duty)
@@ -65,6 +74,7 @@ class WorkerApi:
         if self._loaded is None:
             return json_response(WorkerReport(self._duty.role, self._progress, self._duty.availability))
         report = self._loaded.service.report()
+        report.device_free_bytes = self._loaded.device_free_bytes()
         return json_response(msgspec.structs.replace(report, start_phases_s=self._phases_s, **self._loaded.facts))
 
     async def _set_duty(self, request: web.Request) -> web.Response:
@@ -74,6 +84,10 @@ class WorkerApi:
             return json_response({"error": str(error)}, 400)
         if self._loaded:
             self._loaded.service.set_duty(self._duty)
+        return await self._report(request)
+
+    async def _allow_loading(self, request: web.Request) -> web.Response:
+        self._may_load.set()
         return await self._report(request)
 
     async def _text_files(self, _: web.Request) -> web.Response:

@@ -24,6 +24,7 @@ from stoker_core.protocol import (
     Ticket,
     ToWorker,
     TrialBegins,
+    Welcome,
 )
 from stoker_core.report import KvReport, TierReport, Tiers, WorkerReport
 from stoker_core.scheduling.cache import KvCache
@@ -48,6 +49,7 @@ Client = Callable[[FromWorker], None]  # sends to one gateway, without waiting
 class ServiceConfig:
     worker_id: str
     model: str
+    version: str
     kv_format: KvFormat
     kv_blocks: int
     limits: Limits
@@ -72,6 +74,7 @@ class WorkerService:
         chunk_blocks = staging_bytes(config.kv_format, config.chunk_bytes) // block_bytes
         self.mover = BlockMover(executor, self._leases, block_bytes, chunk_blocks, self._wake.set)
         self._clients: set[Client] = set()
+        self._welcoming: set[Client] = set()
         self._owners: dict[str, Client] = {}  # of each request and lease
         self._fetches: dict[str, asyncio.Task[None]] = {}
         self._now_s = asyncio.get_running_loop().time
@@ -86,11 +89,14 @@ class WorkerService:
     def disconnect(self, client: Client) -> None:
         """Nobody is left to read a lost gateway's answers, or to release its leases."""
         self._clients.discard(client)
+        self._welcoming.discard(client)
         for request_id in [request_id for request_id, owner in self._owners.items() if owner == client]:
             self._release(request_id, "its gateway disconnected")
 
     def receive(self, client: Client, message: ToWorker) -> None:
-        if not isinstance(message, Submit):
+        if isinstance(message, Welcome):
+            self._welcoming.add(client)
+        elif not isinstance(message, Submit):
             if self._owners.get(message.request_id) != client:
                 return
             if isinstance(message, Move):
@@ -146,6 +152,8 @@ class WorkerService:
             role=self._duty.role,
             availability=self._duty.availability,
             stalled_s=self._watchdog.stalled_s,
+            version=self._config.version,
+            gateways=len(self._welcoming),
             running=self._scheduler.running,
             queued=self._scheduler.queued,
             steps=counters.steps,
@@ -180,6 +188,7 @@ class WorkerService:
             protocol_version=PROTOCOL_VERSION,
             worker_id=config.worker_id,
             model=config.model,
+            version=config.version,
             role=self._duty.role,
             kv_format=config.kv_format,
             vocab_size=limits.vocab_size,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, ExitStack, aclosing
 
-from stoker_core.protocol import Availability, Finish, Offer, Refusal, Submit, ToWorker
+from stoker_core.protocol import Finish, Offer, Refusal, Submit, ToWorker
 from stoker_gateway.backend import Placement, RequestError
 from stoker_gateway.native.admission import Admission, overloaded, unavailable
 from stoker_gateway.native.flight import Flight, Job, Tokens
@@ -79,7 +79,7 @@ class Dispatcher:
             if not self.router.can_serve(flight.demand()):
                 raise _refusal(error.refused.reason, str(error)) from error
             return
-        planned = worker.offer.availability is Availability.DRAINING  # as it is before a restart
+        planned = worker.offer.availability.sheds_streams  # as it is before a restart
         if error.alone and flight.on_trial and not planned:
             # Not a 5xx, which clients would retry, and so take down more workers.
             message = f"This request stopped {worker.id} while running alone on it, so it is not tried again."

@@ -5,7 +5,7 @@ from textual.widgets import Input
 from stoker_console.ui.drawing.lines import Line
 from stoker_console.ui.screens.confirm import ConfirmDialog, preview_lines
 from stoker_fleet.action import Verb
-from stoker_fleet.previews import Preview
+from stoker_fleet.preview import Preview
 
 
 class ActionDialog(ConfirmDialog):

@@ -13,7 +13,7 @@ from textual.widgets import Button
 from stoker_console.ui.drawing.lines import Line, wrapped
 from stoker_console.ui.drawing.palette import MUTED, STRONG, WARNING
 from stoker_console.ui.widgets.lines import LinesView
-from stoker_fleet.previews import Preview
+from stoker_fleet.preview import Preview
 
 _WIDEST_COLUMNS = 68
 _FRAME_COLUMNS = 6  # border and padding

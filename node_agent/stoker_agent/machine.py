@@ -1,0 +1,86 @@
+"""What an agent needs of its host: a real one, or one that is simulated."""
+
+import socket
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+from aiohttp import web
+
+from stoker_fleet.state import HostStatus
+from stoker_fleet.stored import SourceFacts, StoreStatus
+
+
+@dataclass(frozen=True)
+class Launch:
+    module: str
+    spec: msgspec.Struct
+    listener: socket.socket  # the caller closes its copy
+    token: str
+    mark: str  # by which a later agent finds the process
+    log_file: Path
+    failure_file: Path
+
+
+class Process(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def alive(self) -> bool: ...
+
+    @property
+    def memory_bytes(self) -> int | None: ...
+
+    async def wait(self) -> str:
+        """Say how it ended."""
+
+    async def stop(self) -> None: ...
+
+
+class ModelStore(Protocol):
+    """A host's copies of model versions. Only `describe` may wait for a disk or a network for long."""
+
+    def status(self) -> StoreStatus: ...
+
+    def folder(self, version_id: str) -> str | None:
+        """What a worker is given as its source, if the store has that version whole."""
+
+    def start_pull(self, key: str, source: str, version_id: str | None = None) -> None:
+        """Does nothing if `status` has a pull with that key.
+
+        Given `version_id`, it succeeds at once if that is stored, and fails if the source holds anything else.
+        """
+
+    def stop_pull(self, key: str) -> None:
+        """Forget a pull, and interrupt it if it runs. What it has fetched is kept for the next."""
+
+    def keep(self, version_ids: Collection[str]) -> None:
+        """All that this node needs. They cannot be removed, and others that it needed before may now be."""
+
+    async def describe(self, source: str) -> SourceFacts:
+        """Raises `StokerError` for anything missing, damaged or unsupported."""
+
+    def routes(self) -> list[web.RouteDef]:
+        """For `stoker models`."""
+
+
+class Machine(Protocol):
+    @property
+    def models(self) -> ModelStore: ...
+
+    def status(self) -> HostStatus: ...
+
+    def idle_gpus(self) -> list[str]:
+        """Healthy ones that nothing is using, as the "cuda:N" by which a worker would name them."""
+
+    def start(self, launch: Launch) -> Process:
+        """Raises `OSError` or `StokerError`."""
+
+    def survivors(self, marks: Iterable[str]) -> Mapping[str, Process]:
+        """What an earlier agent started, by mark."""
+
+    def routes(self) -> list[web.RouteDef]:
+        """More for the control API."""

@@ -1,0 +1,64 @@
+"""The host that the agent really runs on."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+
+import msgspec
+import psutil
+from aiohttp import web
+
+from stoker_agent.gpus import idle_devices
+from stoker_agent.machine import Launch, ModelStore, Process
+from stoker_agent.processes import MARK_VARIABLE, ProcessGroup, find_survivors
+from stoker_agent.telemetry import HostMonitor
+from stoker_core.auth import TOKEN_VARIABLE
+from stoker_core.errors import StokerError
+from stoker_core.launch import FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
+from stoker_fleet.state import HostStatus
+
+
+class RealMachine:
+    def __init__(self, models: ModelStore) -> None:
+        self.models = models
+        self._host = HostMonitor()
+
+    def status(self) -> HostStatus:
+        return self._host.status()
+
+    def idle_gpus(self) -> list[str]:
+        return idle_devices(self._host.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def start(self, launch: Launch) -> Process:
+        return start_process(launch)
+
+    def survivors(self, marks: Iterable[str]) -> Mapping[str, Process]:
+        return find_survivors(marks)
+
+    def routes(self) -> list[web.RouteDef]:
+        return []
+
+
+def start_process(launch: Launch) -> ProcessGroup:
+    environment = os.environ | {
+        MARK_VARIABLE: launch.mark,
+        TOKEN_VARIABLE: launch.token,
+        LISTENER_FD_VARIABLE: str(launch.listener.fileno()),
+        FAILURE_FILE_VARIABLE: str(launch.failure_file),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as NVML counts, so that `cuda:N` is the GPU that the console shows
+    }
+    with launch.log_file.open("ab") as log_file:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", launch.module, msgspec.json.encode(launch.spec).decode()],
+            stdin=subprocess.DEVNULL,
+            stdout=log_file,
+            stderr=log_file,
+            env=environment,
+            pass_fds=[launch.listener.fileno()],
+            start_new_session=True,
+        )
+    try:
+        return ProcessGroup(psutil.Process(child.pid), child)
+    except psutil.Error as error:
+        raise StokerError(f"cannot watch process {child.pid}: {error}") from error
