@@ -59,7 +59,7 @@ class FleetClient:
         gateways = [link.status.gateway for link in self._links.values() if link.status and not link.error]
         routed = {worker for gateway in gateways if gateway and gateway.report for worker in gateway.report.workers}
         nodes = tuple(self._node_view(node, routed) for node in self.config.nodes)
-        return FleetView(self.config.name, time.time(), self.config.targets, nodes)
+        return FleetView(self.config.name, time.time(), self.config.targets, nodes, self.config.lead)
 
     async def set_role(self, worker: WorkerStatus, role: Role) -> None:
         change = RoleChange(role, worker.incarnation or None, _operator())

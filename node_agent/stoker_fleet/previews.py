@@ -1,14 +1,24 @@
-"""Previews of what goes straight to one node, worked out by the client so that they need no lead."""
+"""Previews that the client words itself: what goes straight to one node, and what needs no planning."""
 
 import shlex
 
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action, Verb
+from stoker_fleet.operation import AutopilotMode, Operation, Rebalance, Scale
 from stoker_fleet.preview import Preview
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
 RESTART_DRAIN_S = 60.0
+
+_AUTOPILOT_EFFECTS = {
+    AutopilotMode.OFF: ["It gives no advice and changes nothing"],
+    AutopilotMode.ADVISE: ["It says what it would change, and changes nothing"],
+    AutopilotMode.ACT: [
+        "It changes roles and scales onto spare GPUs by itself, to hold the latency targets",
+        "It leaves alone the workers that an operator pinned or moved",
+    ],
+}
 
 
 def preview_role_change(fleet: FleetView, worker: WorkerStatus, role: Role) -> Preview:
@@ -71,6 +81,24 @@ def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus
     )
     summary = f"{verb.capitalize()} {subject}" + ("" if worker else f" ({', '.join(each.id for each in targets)})")
     return action, Preview(summary, effects, warning, shlex.join(["stoker", verb.value, subject]), name_to_type)
+
+
+def preview_autopilot(now: AutopilotMode, mode: AutopilotMode) -> Preview:
+    summary = f"The autopilot is already set to {mode}" if mode is now else f"Autopilot: {now} → {mode}"
+    return Preview(summary, _AUTOPILOT_EFFECTS[mode], None, f"stoker autopilot {mode}")
+
+
+def preview_cancellation(operation: Operation) -> Preview:
+    effects = [f"{operation.actor} began it", "The lead stops it, and undoes what it can of the steps taken"]
+    return Preview(f"Cancel #{operation.id}: {operation.summary}", effects, None, f"stoker cancel {operation.id}")
+
+
+def advised_command(change: Rebalance | Scale, among_several_models: bool) -> str:
+    if isinstance(change, Rebalance):
+        words = ["rebalance", "--prefill", str(change.prefill), "--decode", str(change.decode)]
+    else:
+        words = ["scale", str(change.workers), *(["--role", change.role.value] if change.role else [])]
+    return shlex.join(["stoker", *words, *(["--name", change.model] if among_several_models else [])])
 
 
 def _running(count: int, fate: str) -> str:

@@ -43,6 +43,7 @@ class FleetView:
     at: float  # Unix time
     targets: Targets
     nodes: tuple[NodeView, ...]
+    lead_id: str | None = None  # the node that the fleet file names
 
     @property
     def workers(self) -> list[WorkerStatus]:
@@ -99,3 +100,5 @@ class FleetSource(Protocol):
     async def cancel(self, operation_id: int) -> None: ...
 
     async def set_autopilot(self, mode: AutopilotMode) -> None: ...
+
+    async def history(self, count: int, before_id: int | None = None) -> list[Operation]: ...
