@@ -1,8 +1,14 @@
 """How long a step takes. One model serves the rebalance preview, the autopilot and the simulated fleet."""
 
+from itertools import combinations_with_replacement
+
 from msgspec import Struct
 
 from stoker_core.scheduling.plan import Plan
+
+TERMS = 5  # of a `CostModel`
+TERM_PAIRS = tuple(combinations_with_replacement(range(TERMS), 2))
+_SHORTEST_STEP_S = 1e-6
 
 
 class StepShape(Struct, frozen=True, array_like=True):
@@ -37,4 +43,63 @@ class CostModel(Struct, frozen=True):
             + self.prompt_pair_s * shape.prompt_pairs
             + self.stream_s * shape.streams
             + self.stream_context_token_s * shape.stream_context_tokens
+        )
+
+
+class StepTotals(Struct, frozen=True, array_like=True):
+    """All that a least-squares fit needs to know of any number of steps.
+
+    A step's terms are 1 and then its shape. It weighs 1 / its seconds, so that long steps do not drown the short ones
+    and a stall counts for next to nothing.
+    """
+
+    prompt_steps: int = 0
+    stream_steps: int = 0
+    most_streams: int = 0
+    sums: tuple[float, ...] = (0.0,) * TERMS  # of each term
+    products: tuple[float, ...] = (0.0,) * len(TERM_PAIRS)  # of each pair of terms, over the seconds
+    twins: int = 0  # steps with no prompt, and as many streams as the one before
+    twin_differences: float = 0.0  # between the two, each as a share of the longer
+    fetched_tokens: int = 0
+    fetch_s: float = 0.0
+
+
+class StepRecorder:
+    def __init__(self) -> None:
+        self._prompt_steps = self._stream_steps = self._most_streams = self._twins = self._fetched_tokens = 0
+        self._twin_differences = self._fetch_s = 0.0
+        self._sums = [0.0] * TERMS
+        self._products = [0.0] * len(TERM_PAIRS)
+        self._last = (StepShape(), 0.0)
+
+    def add_step(self, shape: StepShape, seconds: float) -> None:
+        seconds = max(seconds, _SHORTEST_STEP_S)
+        terms = (1, shape.prompt_tokens, shape.prompt_pairs, shape.streams, shape.stream_context_tokens)
+        for index, term in enumerate(terms):
+            self._sums[index] += term
+        for index, (row, column) in enumerate(TERM_PAIRS):
+            self._products[index] += terms[row] * terms[column] / seconds
+        self._prompt_steps += shape.prompt_tokens > 0
+        self._stream_steps += shape.streams > 0
+        self._most_streams = max(self._most_streams, shape.streams)
+        (last, last_s), self._last = self._last, (shape, seconds)
+        if shape.streams == last.streams and not shape.prompt_tokens and not last.prompt_tokens:
+            self._twins += 1
+            self._twin_differences += abs(seconds - last_s) / max(seconds, last_s)
+
+    def add_fetch(self, tokens: int, seconds: float) -> None:
+        self._fetched_tokens += tokens
+        self._fetch_s += seconds
+
+    def totals(self) -> StepTotals:
+        return StepTotals(
+            self._prompt_steps,
+            self._stream_steps,
+            self._most_streams,
+            tuple(self._sums),
+            tuple(float(f"{product:.9g}") for product in self._products),  # the rest would only lengthen each report
+            self._twins,
+            round(self._twin_differences, 3),
+            self._fetched_tokens,
+            round(self._fetch_s, 4),
         )

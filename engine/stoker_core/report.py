@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
+from stoker_core.cost import StepTotals
 from stoker_core.protocol import Availability, Role
 
 WAITING_PHASE = "waiting"
@@ -45,6 +46,14 @@ class KvReport(Struct):
     tiers: Tiers = field(default_factory=Tiers)
 
 
+class Capacity(Struct, frozen=True, array_like=True):
+    """What a worker takes on at once, in whichever role."""
+
+    max_running: int
+    kv_tokens: int
+    step_tokens: dict[Role, int]
+
+
 class WorkerReport(Struct):
     role: Role
     loading: Progress | None = None  # None once it serves
@@ -68,4 +77,6 @@ class WorkerReport(Struct):
     generated_tokens: int = 0
     preemptions: int = 0
     kv: KvReport = field(default_factory=KvReport)
+    capacity: Capacity | None = None
+    step_totals: StepTotals | None = None
     warnings: list[str] = []

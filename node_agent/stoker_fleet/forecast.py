@@ -22,3 +22,4 @@ class Forecast(Struct, frozen=True):
     splits: list[SplitForecast] = []  # empty with too little data
     best: SplitForecast | None = None
     caveat: str | None = None  # what data is lacking
+    current: SplitForecast | None = None  # the one of `splits` that the fleet has now

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from stoker_core.cost import StepRecorder, StepShape
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import (
     PROTOCOL_VERSION,
@@ -26,7 +27,7 @@ from stoker_core.protocol import (
     TrialBegins,
     Welcome,
 )
-from stoker_core.report import KvReport, TierReport, Tiers, WorkerReport
+from stoker_core.report import Capacity, KvReport, TierReport, Tiers, WorkerReport
 from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.fetch import Fetch
 from stoker_core.scheduling.hashing import fingerprint
@@ -81,6 +82,7 @@ class WorkerService:
         self._busy_s = 0.0
         self._step_started_s: float | None = None
         self._failed_transfers = 0
+        self._recorder = StepRecorder()
 
     def connect(self, client: Client) -> None:
         self._clients.add(client)
@@ -123,6 +125,7 @@ class WorkerService:
             tasks.create_task(self._watchdog.run())
             while True:
                 self._wake.clear()
+                began_s = self._now_s()
                 for lease_id in self._leases.expire(self._now_s()):
                     log.warning("the lease of %s expired", lease_id)
                     del self._owners[lease_id]
@@ -142,9 +145,11 @@ class WorkerService:
                 self._busy_s += self._now_s() - self._step_started_s
                 self._step_started_s = None
                 self._deliver(self._scheduler.update(plan, result))
+                if not plan.trial_of:  # from scheduling to delivery, since a stream waits for all of it
+                    self._recorder.add_step(StepShape.of(plan), self._now_s() - began_s)
 
     def report(self) -> WorkerReport:
-        cache, counters = self._cache, self._scheduler.counters
+        cache, counters, limits = self._cache, self._scheduler.counters, self._config.limits
         block_bytes = cache.format.block_bytes
         used_bytes = (cache.held_blocks + cache.reusable_blocks) * block_bytes
         current_step_s = 0.0 if self._step_started_s is None else self._now_s() - self._step_started_s
@@ -172,6 +177,8 @@ class WorkerService:
                 failed_transfers=self._failed_transfers,
                 tiers=Tiers(device=TierReport(used_bytes, cache.block_count * block_bytes, counters.hit_tokens)),
             ),
+            capacity=Capacity(limits.max_running, cache.capacity_tokens, dict(limits.step_tokens)),
+            step_totals=self._recorder.totals(),
         )
 
     def _on_stall_change(self) -> None:
@@ -233,8 +240,10 @@ class WorkerService:
             client(Outputs(batch))
 
     async def _fetch(self, fetch: Fetch) -> None:
+        began_s, tokens = self._now_s(), fetch.missing_blocks * self._cache.format.block_size
         try:
             await self.mover.bring_in(fetch, self._source)
+            self._recorder.add_fetch(tokens, self._now_s() - began_s)
         except TransferError as error:
             self._failed_transfers += 1
             log.warning("computing %d blocks of %s here: %s", fetch.missing_blocks, fetch.request_id, error)

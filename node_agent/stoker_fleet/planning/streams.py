@@ -1,0 +1,136 @@
+"""Inter-token latency, from the batch at which a pool's streams end as fast as they arrive."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from stoker_fleet.planning.hardware import Hardware
+from stoker_fleet.planning.workload import Workload
+
+_TAIL = 0.1
+_NORMAL = NormalDist()
+_P90_DEVIATIONS = _NORMAL.inv_cdf(1 - _TAIL)
+_HALVINGS = 24
+_SAMPLED_PROMPTS = 64
+_MOST_PROMPT_SHARE = 0.98  # a step always leaves its streams their token
+
+
+class Decoders:
+    """Like workers that hold streams, and take `prompts_per_s` each."""
+
+    def __init__(
+        self, hardware: Hardware, workers: int, step_tokens: int, prompts_per_s: float, load: Workload
+    ) -> None:
+        cost, capacity = hardware.cost, hardware.capacity
+        self.hardware, self.workers, self.step_tokens, self.prompts_per_s = (
+            hardware,
+            workers,
+            step_tokens,
+            prompts_per_s,
+        )
+        self.stream_s = cost.stream_s + cost.stream_context_token_s * load.context_tokens
+        self.prompt_s = cost.prompt_token_s * load.uncached_tokens + cost.prompt_pair_s * load.prompt_pairs
+        self.prompt_share = min(_MOST_PROMPT_SHARE, prompts_per_s * self.prompt_s)
+        held_tokens = max(load.context_tokens, load.prompt_tokens + load.output_tokens / 2)
+        self.most_streams = max(1.0, min(capacity.max_running, capacity.kv_tokens / held_tokens))
+
+    def step_s(self, streams: float) -> float:
+        return self.hardware.cost.fixed_s + self.stream_s * min(max(1.0, streams), self.most_streams)
+
+    def gap_s(self, streams: float) -> float:
+        """The mean, with prompts' chunks."""
+        return self.step_s(streams) / (1 - self.prompt_share)
+
+
+@dataclass(frozen=True)
+class Flow:
+    load: float  # of what the pool can do with full batches
+    streams: float  # on each worker, on average
+    deviation: float  # of that
+    company: float  # the batch that a stream is in, on average
+    slot_wait_p90_s: float
+
+
+def settle(pool: Sequence[Decoders], load: Workload) -> Flow:
+    """The router evens out the streams, so slower workers have as many as faster ones."""
+    workers, demand = sum(each.workers for each in pool), load.stream_tokens_per_s
+    slots = sum(each.workers * each.most_streams for each in pool)
+    room = sum(each.workers * each.most_streams / each.step_s(each.most_streams) for each in pool)
+    pool_load = demand / room + sum(each.workers * each.prompt_share for each in pool) / workers
+
+    def company(streams: float) -> float:
+        return streams + (workers + 1) / (2 * workers)  # a stream also counts itself, but is sent where there is room
+
+    def tokens_per_s(streams: float) -> float:
+        return sum(e.workers * min(streams, e.most_streams) / e.gap_s(company(streams)) for e in pool)
+
+    low, high = 0.0, max(each.most_streams for each in pool)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if tokens_per_s(middle) < demand else (low, middle)
+    # More streams make slower steps and so yet more streams, which widens their Poisson spread.
+    fixed_share = sum(e.workers * e.hardware.cost.fixed_s / e.step_s(company(high)) for e in pool) / workers
+    feedback = min(0.9, (1 - fixed_share) * high / company(high))
+    deviation = math.sqrt(high / workers / (1 - feedback))
+    excess = workers * (high + _P90_DEVIATIONS * deviation) - slots
+    return Flow(pool_load, high, deviation, company(high), max(0.0, excess) / load.requests_per_s)
+
+
+def inter_token_p90_s(pool: Sequence[Decoders], flow: Flow, load: Workload, handed_off_share: float) -> float:
+    """Gaps are of three kinds: plain steps, steps with a prompt's chunk, and the one in which the KV is fetched."""
+    tokens_per_s = [each.workers / each.gap_s(flow.company) for each in pool]
+    first_share = handed_off_share / max(1.0, load.output_tokens - 1)
+    met = _met_share(flow.streams, sum(each.workers for each in pool))
+    gaps: list[tuple[float, float, float]] = []  # the share of all gaps, their mean, and their deviation
+    for each, rate in zip(pool, tokens_per_s, strict=True):
+        share, step_s = rate / sum(tokens_per_s), each.step_s(flow.company)
+        headroom = max(0.0, each.most_streams - flow.company) / _P90_DEVIATIONS
+        spread_s = math.hypot(each.stream_s * min(flow.deviation, headroom), each.hardware.jitter * step_s)
+        fetch_s = each.hardware.fetch_token_s * load.prompt_tokens
+        gaps.append((share * first_share, 1.5 * step_s + fetch_s, spread_s))
+        share *= 1 - first_share
+        chunks = _chunks(each, flow, load, met)
+        gaps += [(share * part, step_s + chunk_s, spread_s) for part, chunk_s in chunks]
+        gaps.append((share * (1 - sum(part for part, _ in chunks)), step_s, spread_s))
+    return _p90_s([gap for gap in gaps if gap[0] > 0])
+
+
+def _chunks(decoders: Decoders, flow: Flow, load: Workload, met: float) -> list[tuple[float, float]]:
+    """The share of a stream's steps that each kind of chunk is in, and how much it adds to them."""
+    if not decoders.prompts_per_s:
+        return []
+    cost, budget = decoders.hardware.cost, max(1, decoders.step_tokens - round(flow.streams))
+    sample = load.prompts[:: math.ceil(len(load.prompts) / _SAMPLED_PROMPTS)]
+    prompt_share = met * decoders.prompt_share
+    gap_s = decoders.step_s(flow.company) / (1 - prompt_share)
+    each_share = met * decoders.prompts_per_s * gap_s / len(sample)
+    chunks = []
+    for _, tokens, pairs in sample:
+        token_s = cost.prompt_token_s + cost.prompt_pair_s * pairs / tokens
+        full, rest = divmod(tokens, budget)
+        # Prompts that arrive during one step share the next, which makes fewer and longer steps.
+        merged = min(budget, rest * (1 + decoders.prompts_per_s * decoders.step_s(flow.company) / 2))
+        chunks += [(each_share * full, budget * token_s), (each_share * rest / max(1, merged), merged * token_s)]
+    excess = max(1.0, sum(part for part, _ in chunks))
+    return [(part / excess, min(chunk_s * excess, max(s for _, s in chunks))) for part, chunk_s in chunks if part]
+
+
+def _met_share(streams: float, workers: int) -> float:
+    """A prompt goes to the emptiest worker, so it holds up fewer streams than the average worker has."""
+    total = streams * workers
+    if workers == 1 or not total:
+        return 1.0
+    reach = int(5 * math.sqrt(total)) + 5
+    counts = range(max(0, int(total) - reach), int(total) + reach)
+    emptiest = sum(n // workers * math.exp(n * math.log(total) - total - math.lgamma(n + 1)) for n in counts)
+    return min(1.0, emptiest / streams)
+
+
+def _p90_s(gaps: list[tuple[float, float, float]]) -> float:
+    low, high = 0.0, max(mean_s + 2 * spread_s for _, mean_s, spread_s in gaps)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        longer = sum(share * math.erfc((middle - mean_s) / (2**0.5 * s + 1e-9)) / 2 for share, mean_s, s in gaps)
+        low, high = (middle, high) if longer > _TAIL else (low, middle)
+    return high
