@@ -76,9 +76,15 @@ class ModelConfig:
 
 def read_config(path: Path) -> ModelConfig:
     try:
-        return parse_config(msgspec.json.decode(path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any]))
+        return decode_config(path.read_bytes(), path)
     except OSError as error:
         raise StokerError(f"cannot read {path}: {error.strerror}") from error
+
+
+def decode_config(data: bytes, path: Path) -> ModelConfig:
+    """`path` is only named in errors."""
+    try:
+        return parse_config(msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any]))
     except (ValueError, StokerError) as error:
         raise StokerError(f"{path}: {error}") from error
 

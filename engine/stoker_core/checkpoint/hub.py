@@ -1,6 +1,7 @@
 """Fetches a model from the Hugging Face hub into its usual cache."""
 
 import io
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,17 +21,33 @@ TEXT_FILES = (
     "chat_template.json",
 )
 _PARALLEL_SHARDS = 4
+_NAME = r"\w(?:[\w.-]{0,94}\w)?"
+_HUB_SOURCE = re.compile(rf"((?:{_NAME}/)?{_NAME})(?:@(\w[\w.+/-]{{0,199}}))?", re.ASCII)
 
 
-def hub_folder(repo_id: str, on_progress: OnProgress) -> Path:
+def split_revision(source: str) -> tuple[str, str]:
+    """`owner/name`, or `owner/name@revision` with a branch, a tag or a commit."""
+    match = _HUB_SOURCE.fullmatch(source)
+    if match is None or ".." in source:
+        raise StokerError(f"{source!r} is neither a folder nor a Hugging Face id such as owner/name[@revision]")
+    return match[1], match[2] or "main"
+
+
+def cached_snapshot(repo_id: str, revision: str) -> Path | None:
+    """That revision's folder in the hub's cache, if it is complete. Asks nothing of the hub."""
+    from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
+
+    config = try_to_load_from_cache(repo_id, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent) else None
+
+
+def hub_folder(source: str, on_progress: OnProgress) -> Path:
     """A complete cached copy is used without asking the hub, so that a restart needs no network."""
-    from huggingface_hub import errors, try_to_load_from_cache  # slow to import, and a folder does not need it
+    from huggingface_hub import errors
 
+    repo_id, revision = split_revision(source)
     try:
-        config = try_to_load_from_cache(repo_id, "config.json")
-        if isinstance(config, str) and _is_complete(Path(config).parent):
-            return Path(config).parent
-        return _download(repo_id, on_progress)
+        return cached_snapshot(repo_id, revision) or _download(repo_id, revision, on_progress)
     except StokerError:
         raise
     except errors.HFValidationError as error:
@@ -39,14 +56,14 @@ def hub_folder(repo_id: str, on_progress: OnProgress) -> Path:
         raise StokerError(f"{repo_id} is gated: accept its licence on Hugging Face and set HF_TOKEN") from error
     except Exception as error:  # the client lets the errors of several HTTP libraries through
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise StokerError(f"{repo_id} is not a folder, and fetching it from Hugging Face failed: {reason}") from error
+        raise StokerError(f"{source} is not a folder, and fetching it from Hugging Face failed: {reason}") from error
 
 
 def _is_complete(folder: Path) -> bool:
     return all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *shard_names(folder)))
 
 
-def _download(repo_id: str, on_progress: OnProgress) -> Path:
+def _download(repo_id: str, revision: str, on_progress: OnProgress) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
     from tqdm import tqdm
 
@@ -71,7 +88,9 @@ def _download(repo_id: str, on_progress: OnProgress) -> Path:
             on_progress(Progress("downloading", sum(int(bar.n) for bar in bars), sum(bar.total or 0 for bar in bars)))
 
     on_progress(Progress("downloading"))
-    folder = Path(snapshot_download(repo_id, allow_patterns=[*TEXT_FILES, INDEX_FILE], tqdm_class=Bar))
+    folder = Path(
+        snapshot_download(repo_id, revision=revision, allow_patterns=[*TEXT_FILES, INDEX_FILE], tqdm_class=Bar)
+    )
     read_config(folder / "config.json")  # refuse what cannot run before fetching its weights
 
     def fetch(name: str) -> None:

@@ -3,13 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from stoker_core.report import OnProgress, Progress
 
-_SHA256 = re.compile("[0-9a-f]{64}")
+SHA256 = re.compile("[0-9a-f]{64}")
 _READ_BYTES = 16 * 2**20
 
 
@@ -17,10 +17,10 @@ def weights_identity(config_file: Path, shards: Sequence[Path], on_progress: OnP
     """The same for the same bytes, whether they came from the hub or a folder, under any path."""
     total_bytes = sum(shard.stat().st_size for shard in shards)
     done_bytes = 0
-    identity = hashlib.sha256(config_file.read_bytes())
+    config, checksums = config_file.read_bytes(), []
     for shard in shards:
-        state = _state(shard)
-        checksum = _known_checksum(shard, state)
+        state = file_state(shard)
+        checksum = known_checksum(shard, state)
         if checksum is None:
             digest = hashlib.sha256()
             with shard.open("rb") as file:
@@ -28,10 +28,15 @@ def weights_identity(config_file: Path, shards: Sequence[Path], on_progress: OnP
                     digest.update(piece)
                     on_progress(Progress("verifying", done_bytes + file.tell(), total_bytes))
             checksum = digest.hexdigest()
-            _remember(shard, state, checksum)
-        identity.update(checksum.encode())
+            remember_checksum(shard, state, checksum)
+        checksums.append(checksum)
         done_bytes += shard.stat().st_size
-    return identity.hexdigest()[:32]
+    return identity_of(config, checksums)
+
+
+def identity_of(config: bytes, shard_checksums: Iterable[str]) -> str:
+    """The checksums are SHA-256, in the order of the shards' names."""
+    return hashlib.sha256(config + "".join(shard_checksums).encode()).hexdigest()[:32]
 
 
 def _note_for(shard: Path) -> Path:
@@ -40,24 +45,31 @@ def _note_for(shard: Path) -> Path:
     return cache / "stoker" / "checksums-v1" / hashlib.sha256(os.fsencode(shard.resolve())).hexdigest()
 
 
-def _known_checksum(shard: Path, state: str) -> str | None:
-    target = shard.resolve()
-    if target.parent.name == "blobs" and _SHA256.fullmatch(target.name):
-        return target.name  # the hub's cache names a large file by its SHA-256
+def known_checksum(shard: Path, state: str) -> str | None:
+    if checksum := _blob_name(shard):
+        return checksum
     with suppress(OSError, ValueError):
         noted_state, checksum = _note_for(shard).read_text().split("\n")
-        if noted_state == state and _SHA256.fullmatch(checksum):
+        if noted_state == state and SHA256.fullmatch(checksum):
             return checksum
     return None
 
 
-def _state(shard: Path) -> str:
+def _blob_name(shard: Path) -> str | None:
+    """The hub's cache and the model store both name a large file by its SHA-256."""
+    target = shard.resolve()
+    return target.name if target.parent.name == "blobs" and SHA256.fullmatch(target.name) else None
+
+
+def file_state(path: Path) -> str:
+    """Differs once the file has been written or replaced."""
+    stat = path.stat()
     # The change time cannot be set back, so a copy that keeps size and modification time is still noticed.
-    stat = shard.stat()
-    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    # A blob's also moves when the store links to it, which is no change.
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {_blob_name(path) or stat.st_ctime_ns}"
 
 
-def _remember(shard: Path, state: str, checksum: str) -> None:
+def remember_checksum(shard: Path, state: str, checksum: str) -> None:
     note = _note_for(shard)
     with suppress(OSError):  # without a writable cache, the next start hashes again
         note.parent.mkdir(parents=True, exist_ok=True)

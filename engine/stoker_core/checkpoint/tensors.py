@@ -7,7 +7,7 @@ reads each tensor straight into place, and holds no mapping of a file that may b
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,8 +16,8 @@ from stoker_core.errors import StokerError
 from stoker_core.kv_format import DTYPE_BYTES
 
 INDEX_FILE = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
-_MAX_HEADER_BYTES = 100 * 2**20
+SINGLE_FILE = "model.safetensors"
+MAX_HEADER_BYTES = 100 * 2**20
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 _Count = Annotated[int, Meta(ge=0)]
@@ -45,12 +45,19 @@ class StoredTensor:
 def shard_names(folder: Path) -> list[str]:
     index = folder / INDEX_FILE
     if not index.exists():
-        return [_SINGLE_FILE]
+        return [SINGLE_FILE]
     try:
-        names = sorted(set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()))
-    except (OSError, ValueError) as error:
+        return indexed_shards(index.read_bytes(), index)
+    except OSError as error:
+        raise StokerError(f"cannot read {index}: {error.strerror}") from error
+
+
+def indexed_shards(data: bytes, index: Path) -> list[str]:
+    try:
+        names = sorted(set(msgspec.json.decode(data, type=_Index).weight_map.values()))
+    except ValueError as error:
         raise StokerError(f"cannot read {index}: {error}") from error
-    if not names or any(Path(name).name != name for name in names):
+    if not names or any(name in ("", ".", "..") or "/" in name or "\0" in name for name in names):
         raise StokerError(f"{index} must name files in its own folder")
     return names
 
@@ -60,29 +67,34 @@ def find_tensors(folder: Path) -> dict[str, StoredTensor]:
     for name in shard_names(folder):
         path = folder / name
         try:
-            tensors |= _read_header(path)
+            with path.open("rb") as file:
+                tensors |= read_header(file, path, path.stat().st_size)
         except FileNotFoundError:
             raise StokerError(f"the checkpoint {path} is missing; weights must be in safetensors") from None
         except OSError as error:
             raise StokerError(f"cannot read {path}: {error.strerror}") from error
-        except ValueError as error:
-            raise StokerError(f"{path} is corrupt: its safetensors header is not valid ({error})") from error
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    file_bytes = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(8)
-        if start == b"version ":
-            raise StokerError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
-        header_bytes = int.from_bytes(start, "little")
-        if header_bytes > _MAX_HEADER_BYTES:
-            raise StokerError(f"{path} is corrupt, or not a safetensors file")
-        data_start = 8 + header_bytes
-        if data_start > file_bytes:
-            raise StokerError(f"{path} is truncated: it ends inside its header, after {file_bytes:,} bytes")
-        header = msgspec.json.decode(file.read(header_bytes), type=dict[str, msgspec.Raw])
+def read_header(file: BinaryIO, path: Path, file_bytes: int) -> dict[str, StoredTensor]:
+    """`file` need hold no more than the header."""
+    try:
+        return _parse_header(file, path, file_bytes)
+    except ValueError as error:
+        raise StokerError(f"{path} is corrupt: its safetensors header is not valid ({error})") from error
+
+
+def _parse_header(file: BinaryIO, path: Path, file_bytes: int) -> dict[str, StoredTensor]:
+    start = file.read(8)
+    if start == b"version ":
+        raise StokerError(f"{path} is a Git LFS pointer, not weights; run `git lfs pull`")
+    header_bytes = int.from_bytes(start, "little")
+    if header_bytes > MAX_HEADER_BYTES:
+        raise StokerError(f"{path} is corrupt, or not a safetensors file")
+    data_start = 8 + header_bytes
+    if data_start > file_bytes:
+        raise StokerError(f"{path} is truncated: it ends inside its header, after {file_bytes:,} bytes")
+    header = msgspec.json.decode(file.read(header_bytes), type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
 
     tensors = {}
