@@ -62,11 +62,11 @@ class FleetClient:
         return FleetView(self.config.name, time.time(), self.config.targets, nodes, self.config.lead)
 
     async def set_role(self, worker: WorkerStatus, role: Role) -> None:
-        change = RoleChange(role, worker.incarnation or None, _operator())
+        change = RoleChange(role, worker.incarnation or None, operator_name())
         await self._links[worker.node].post(f"/v1/workers/{worker.id}/role", change)
 
     async def act(self, action: Action) -> None:
-        await self._links[action.node].post("/v1/actions", replace(action, actor=_operator()))
+        await self._links[action.node].post("/v1/actions", replace(action, actor=operator_name()))
 
     async def forecast(self, model: str) -> Forecast:
         return await self._lead.ask("/v1/lead/forecast", model, Forecast, _PLANNING_TIMEOUT_S)
@@ -75,14 +75,14 @@ class FleetClient:
         return await self._lead.ask("/v1/lead/preview", change, Preview, _PLANNING_TIMEOUT_S)
 
     async def submit(self, change: Change, confirm: str | None = None) -> Operation:
-        submission = Submission(change, _operator(), confirm)
+        submission = Submission(change, operator_name(), confirm)
         return await self._lead.ask("/v1/lead/operations", submission, Operation, _PLANNING_TIMEOUT_S)
 
     async def cancel(self, operation_id: int) -> None:
-        await self._lead.post(f"/v1/lead/operations/{operation_id}/cancel", Cancellation(_operator()))
+        await self._lead.post(f"/v1/lead/operations/{operation_id}/cancel", Cancellation(operator_name()))
 
     async def set_autopilot(self, mode: AutopilotMode) -> None:
-        await self._lead.post("/v1/lead/autopilot", AutopilotSwitch(mode, _operator()))
+        await self._lead.post("/v1/lead/autopilot", AutopilotSwitch(mode, operator_name()))
 
     async def history(self, count: int, before_id: int | None = None) -> list[Operation]:
         """The last `count` operations, oldest first."""
@@ -110,7 +110,7 @@ class FleetClient:
         return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers)
 
 
-def _operator() -> str:
+def operator_name() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name

@@ -1,6 +1,6 @@
 """The fleet file's contents: which nodes there are, and what each should run."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
@@ -13,10 +13,13 @@ from stoker_fleet.view import Targets
 FLEET_FILE_VERSION = 1
 GATEWAY_ID = "gateway"  # in journals and the names of logs, beside worker ids
 AGENT_ID = "agent"
+SIMULATED_GPUS_PER_NODE = 8
+MIN_SLOWDOWN, DEFAULT_SLOWDOWN, MAX_SLOWDOWN = 0.05, 3.0, 100.0
 
 # Ids become file names and header values.
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
 Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+SimulatedGpu = Literal["h100", "a100"]
 
 
 class ByteCount(int):
@@ -67,6 +70,11 @@ class AutopilotEntry(Entry, frozen=True, omit_defaults=True):
     max_added_workers: Annotated[int, Meta(ge=0, le=10_000)] | None = None  # for each model; None: any spare GPU
 
 
+class SimulationEntry(Entry, frozen=True):
+    gpus: Annotated[tuple[SimulatedGpu, ...], Meta(min_length=1)] = ("h100",)  # the nodes take these in turn
+    slowdown: Annotated[float, Meta(ge=MIN_SLOWDOWN, le=MAX_SLOWDOWN)] = DEFAULT_SLOWDOWN  # on every simulated time
+
+
 class FleetConfig(Entry, frozen=True, kw_only=True):
     """Once loaded, paths are absolute and every default that depends on another entry is filled in."""
 
@@ -78,6 +86,7 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     targets: Targets = Targets()
     lead: str = ""  # a node's id; the first, unless given
     autopilot: AutopilotEntry = AutopilotEntry()
+    simulation: SimulationEntry | None = None  # with it, every node and worker is simulated
     models: tuple[ModelEntry, ...]
     nodes: Annotated[tuple[NodeEntry, ...], Meta(min_length=1)]
 

@@ -27,11 +27,12 @@ FLEET_VARIABLE = "STOKER_FLEET"
 FILE_NAME = "fleet.toml"
 _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
-_KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode"}
+_KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus"}
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "$": FleetConfig,
     "targets": Targets,
     "autopilot": config.AutopilotEntry,
+    "simulation": config.SimulationEntry,
     "models": ModelEntry,
     "nodes": NodeEntry,
     "gateway": GatewayEntry,
@@ -40,6 +41,7 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
 _HINTS = {
     "role": "prefill, decode or mixed",
     "mode": "off, advise or act",
+    "gpus": "a list of h100 and a100",
     "transport": "auto, mooncake or tcp",
     "device": "auto, cpu or cuda:N",
     "kernels": "auto, reference, cpu or triton",
@@ -182,6 +184,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
 
     def complete_model(model: ModelEntry) -> ModelEntry:
         is_path = model.source.startswith((".", "~")) or (folder / model.source).is_dir()
+        is_path = is_path and fleet.simulation is None  # where a source is only a name
         return ModelEntry(absolute(model.source) if is_path else model.source, model.name or model.source)
 
     def complete_node(node: NodeEntry) -> NodeEntry:
@@ -224,6 +227,8 @@ def _check_references(fleet: FleetConfig) -> None:
     for node in fleet.nodes:
         if config.host_and_port(node.url)[0] in ("0.0.0.0", "::"):
             raise ValueError(f"node {node.id}: its url must be an address that others can reach, not a wildcard")
+        if fleet.simulation and not is_loopback(config.host_and_port(node.url)[0]):
+            raise ValueError(f"node {node.id}: a simulated fleet runs in one process, so its url must be on loopback")
         gateway = node.gateway
         if gateway and not gateway.api_keys_file and not is_loopback(config.host_and_port(gateway.url)[0]):
             raise ValueError(f"node {node.id}: a gateway that listens beyond loopback needs api_keys_file")

@@ -67,7 +67,13 @@ def test_a_file_as_people_type_it_reads_the_same(load, content):
         ('"rack-1"', r'"rack\u001b[2J"', "control character"),
         ("version = 1", "version =\u00a01", r"line 2.*version =\\xa01"),
         ("ttft_ms = 500", "ttft_ms = nan", "ttft_ms must be above 0"),
-        ("[targets]", "[targets", "line 8"),
+        ("[targets]", "[targets", "line 9"),
+        ('lead = "gpu-1"', 'lead = "gpu-9"', "the lead 'gpu-9' is not among the nodes"),
+        ('"advise" ', '"auto" ', "autopilot.mode: .*use off, advise or act"),
+        ("[targets]", "[simulation]\n[targets]", "node gpu-1: a simulated fleet .* must be on loopback"),
+        ("[targets]", '[simulation]\ngpus = ["v100"]\n[targets]', r"simulation.gpus\[0\]: .*h100 and a100"),
+        ("[targets]", "[simulation]\nslowdown = nan\n[targets]", "simulation.slowdown: "),
+        ("[targets]", "[simulation]\ngpu = []\n[targets]", "did you mean 'gpus'"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(load, old, new, message):

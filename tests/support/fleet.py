@@ -15,6 +15,10 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from stoker_agent.simulation.faults import FAULTS_PATH
+from stoker_core.auth import bearer
+from stoker_fleet.fleet_file import load_fleet, read_token
+
 STOKER = [sys.executable, "-m", "stoker_console"]
 DEADLINE_S = 90
 _OWNER_VARIABLE = "STOKER_TEST_OWNER"
@@ -81,6 +85,19 @@ class Fleet:
     def run(self, *arguments):
         return stoker(*arguments, "--fleet", self.file)
 
+    def ask_agent(self, node_id, path, body=None):
+        """For where the second that a command takes to start is too long."""
+        config = load_fleet(self.file)
+        url = next(node.url for node in config.nodes if node.id == node_id)
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(url + path, data, bearer(read_token(config)))
+        with urllib.request.urlopen(request, timeout=DEADLINE_S) as response:
+            return json.load(response)
+
+    def fault(self, kind, target=None):
+        """`stoker fault`, at once, through the first node's agent."""
+        self.ask_agent("node-0", FAULTS_PATH, {"kind": kind, "target": target, "actor": "a test"})
+
     def status(self):
         return json.loads(self.run("status", "--json").stdout)
 
@@ -130,3 +147,8 @@ def fleet_up(state_dir, model, *flags, env=None):
                 process.send_signal(signal.SIGTERM)
                 assert process.wait(DEADLINE_S) == 0
                 assert family.members() == []
+
+
+def simulated_fleet(state_dir, workers, *flags, slowdown=0.3):
+    """`fleet_up` over simulated workers, ten times as quick as by default. Its source is "v1"."""
+    return fleet_up(state_dir, "v1", "--simulate", workers, "--slowdown", slowdown, *flags)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from stoker_console.cli import actions, agent, bench, console, down, read, role, up
+from stoker_console.cli import actions, agent, autopilot, bench, changes, console, down, operations, fault, read, role, up
 from stoker_console.cli.common import FleetOption, Globals, accept_signals, complain
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
@@ -21,6 +21,15 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     read.status,
     role.role,
     *map(actions.action_command, Verb),
+    changes.rebalance,
+    changes.scale,
+    changes.reload,
+    changes.rollback,
+    changes.move,
+    operations.operations,
+    operations.cancel,
+    autopilot.autopilot,
+    fault.fault,
     down.down,
     agent.agent,
     read.check,

@@ -1,15 +1,16 @@
 """`stoker agent`."""
 
 import asyncio
+import signal
 import socket
 from typing import Annotated
 
 import typer
 
-from stoker_agent.agent import run_agent
+from stoker_agent.agent import run_agent, stop_on_interrupt
 from stoker_console.cli.common import FleetOption, fleet_of
 from stoker_core.launch import configure_logging
-from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.config import FleetConfig, NodeEntry, SimulationEntry
 
 
 def agent(
@@ -23,9 +24,21 @@ def agent(
 ) -> None:
     """Run one node's agent. Ctrl+C stops its workers too; after SIGTERM they go on, for the next agent to adopt."""
     config = fleet_of(context, fleet)
-    entry = _find_node(config, node)
     configure_logging()
-    asyncio.run(run_agent(config, entry, stop_with_stdin=stop_with_stdin))
+    if config.simulation is None:
+        asyncio.run(run_agent(config, _find_node(config, node), stop_with_stdin=stop_with_stdin))
+    elif node is None:
+        asyncio.run(_simulate(config, config.simulation, stop_with_stdin))
+    else:
+        raise typer.BadParameter("leave it out: a simulated fleet's nodes all run in one process", param_hint="--node")
+
+
+async def _simulate(config: FleetConfig, settings: SimulationEntry, stop_with_stdin: bool) -> None:
+    from stoker_agent.simulation.cluster import run_simulation  # no other command needs a worker's code
+
+    stop = stop_on_interrupt(stop_with_stdin)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)  # its workers cannot outlive this process
+    await run_simulation(config, settings, stop)
 
 
 def _find_node(config: FleetConfig, node_id: str | None) -> NodeEntry:

@@ -1,6 +1,7 @@
 """`stoker up`."""
 
 import asyncio
+import math
 import os
 import signal
 import sys
@@ -8,10 +9,13 @@ import unicodedata
 from contextlib import ExitStack, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, get_args
 
+import msgspec
 import typer
 
+from stoker_agent.simulation.costs import default_targets
+from stoker_agent.simulation.sources import DEFAULT_SOURCE
 from stoker_console.cli.common import accept_signals, has_terminal
 from stoker_console.cli.console import print_first_screen, show_console, stop_on_signals
 from stoker_console.load.closed_loop import run_traffic
@@ -24,11 +28,16 @@ from stoker_core.host import expand_home
 from stoker_core.mooncake import load_transfer_engine
 from stoker_core.protocol import Role
 from stoker_fleet.client import FleetClient, connect
+from stoker_fleet.config import DEFAULT_SLOWDOWN, MAX_SLOWDOWN, MIN_SLOWDOWN, SimulatedGpu, SimulationEntry
 from stoker_fleet.fleet_file import default_state_dir
+from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.sizes import parse_size
+from stoker_fleet.view import Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MAX_WORKERS = 64
+_MAX_WORKERS = 64  # of each role
+_MAX_SIMULATED_WORKERS = 256
+_ROLE_OPTIONS = "--prefill, --decode, --mixed"
 
 
 class Transport(StrEnum):
@@ -38,11 +47,23 @@ class Transport(StrEnum):
 
 
 def _count_option(role: str) -> object:
-    return typer.Option(min=0, max=_MAX_WORKERS, metavar="N", help=f"How many {role} workers.")
+    return typer.Option(min=0, max=_MAX_SIMULATED_WORKERS, metavar="N", help=f"How many {role} workers.")
+
+
+def _target_option(latency: str) -> object:
+    return typer.Option(metavar="MS", callback=_checked_target, help=f"The fleet's p90 target for {latency}.")
+
+
+def _checked_target(target_ms: float | None) -> float | None:
+    if target_ms is not None and not 0 < target_ms < math.inf:
+        raise typer.BadParameter("it must be above 0")
+    return target_ms
 
 
 def up(
-    model: Annotated[str, typer.Option(metavar="SOURCE", help="A Hugging Face id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help=f"A Hugging Face id or a folder. Default: {DEFAULT_MODEL}.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The name that clients use. Default: SOURCE.")] = None,
     prefill: Annotated[int | None, _count_option("prefill")] = None,
     decode: Annotated[int | None, _count_option("decode")] = None,
@@ -55,6 +76,21 @@ def up(
         int | None, typer.Option(min=8, max=65_536, metavar="N", help="Tokens a step. Default: by role and device.")
     ] = None,
     traffic: Annotated[Profile | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
+    ttft_ms: Annotated[float | None, _target_option("time to first token")] = None,
+    inter_token_ms: Annotated[float | None, _target_option("inter-token latency")] = None,
+    autopilot: Annotated[
+        AutopilotMode, typer.Option(case_sensitive=False, help="Whether it may change roles to hold the targets.")
+    ] = AutopilotMode.ADVISE,
+    simulate: Annotated[
+        int | None,
+        typer.Option(min=1, max=_MAX_SIMULATED_WORKERS, metavar="N", help="N simulated workers, 8 to a node."),
+    ] = None,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="TYPES", help="Simulated nodes take these in turn: h100 (default), a100.")
+    ] = None,
+    slowdown: Annotated[
+        float | None, typer.Option(metavar="X", help=f"Multiplies simulated times. Default: {DEFAULT_SLOWDOWN:g}.")
+    ] = None,
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, help=f"The gateway's. Default: {DEFAULT_PORT}, or else a free one.")
     ] = None,
@@ -69,39 +105,78 @@ def up(
     ] = None,
 ) -> None:
     """Start a fleet on this host and open the console. By default it has one prefill and one decode worker."""
+    simulation = _simulation(simulate, gpus, slowdown)
+    targets = default_targets(simulation.slowdown) if simulation else Targets()
+    if model is None:
+        model = DEFAULT_SOURCE if simulation else DEFAULT_MODEL
     options = LocalOptions(
         source=_checked_text(model, "--model"),
         name=_checked_text(name or model, "--name"),
-        roles=_roles({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}),
+        roles=_roles({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}, simulate),
         transport=transport.value,
         kv_device_bytes=_checked_size(kv_device),
         step_tokens=step_tokens,
         port=port,
         max_wait_s=max_wait,
         state_dir=expand_home(_checked_text(str(state_dir or default_state_dir()), "--state-dir")).absolute(),
+        targets=Targets(ttft_ms or targets.ttft_ms, inter_token_ms or targets.inter_token_ms),
+        autopilot=autopilot,
+        simulation=simulation,
     )
+    with ExitStack() as stack:
+        asyncio.run(_run(_prepare(options, stack), traffic, headless or not has_terminal(), duration))
+
+
+def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
-    with ExitStack() as stack:
-        try:
-            accept_signals()
-            if transport is Transport.MOONCAKE:
-                load_transfer_engine()
-            fleet = stack.enter_context(claim_local_fleet(options))
-            with StartupProgress() as progress:
-                open_checkpoint(fleet.config.models[0].source, lambda step: progress.show(model, step))
-        except KeyboardInterrupt:
-            sys.stdout.flush()
-            os._exit(0)  # nothing has been started, and a download's threads would hold up a normal exit
-        asyncio.run(_run(fleet, traffic, headless or not has_terminal(), duration))
+    try:
+        accept_signals()
+        if options.transport == "mooncake" and options.simulation is None:
+            load_transfer_engine()
+        fleet = stack.enter_context(claim_local_fleet(options))
+        if options.simulation:
+            print(f"SIMULATED: no model runs and no GPU is used ({len(options.roles)} workers)", file=sys.stderr)
+            return fleet
+        with StartupProgress() as progress:
+            open_checkpoint(fleet.config.models[0].source, lambda step: progress.show(options.source, step))
+    except KeyboardInterrupt:
+        sys.stdout.flush()
+        os._exit(0)  # nothing has been started, and a download's threads would hold up a normal exit
+    return fleet
 
 
-def _roles(counts: dict[Role, int | None]) -> list[Role]:
+def _simulation(workers: int | None, gpus: str | None, slowdown: float | None) -> SimulationEntry | None:
+    if workers is None:
+        if gpus is not None or slowdown is not None:
+            raise typer.BadParameter("it needs --simulate", param_hint="--slowdown" if gpus is None else "--gpus")
+        return None
+    if slowdown is not None and not MIN_SLOWDOWN <= slowdown <= MAX_SLOWDOWN:
+        raise typer.BadParameter(f"it must be from {MIN_SLOWDOWN:g} to {MAX_SLOWDOWN:g}", param_hint="--slowdown")
+    given = {"gpus": None if gpus is None else gpus.lower().replace(" ", "").split(","), "slowdown": slowdown}
+    try:
+        return msgspec.convert({key: value for key, value in given.items() if value is not None}, SimulationEntry)
+    except msgspec.ValidationError:
+        known = " and ".join(get_args(SimulatedGpu))
+        raise typer.BadParameter(f"list any of {known}, with commas", param_hint="--gpus") from None
+
+
+def _roles(counts: dict[Role, int | None], simulated: int | None) -> list[Role]:
     if all(count is None for count in counts.values()):
-        return [Role.PREFILL, Role.DECODE]
+        if simulated == 1:
+            return [Role.MIXED]
+        total = simulated or 2
+        prefill = max(1, round(total / 4))
+        return [Role.PREFILL] * prefill + [Role.DECODE] * (total - prefill)
     roles = [role for role, count in counts.items() for _ in range(count or 0)]
+    if simulated and len(roles) != simulated:
+        raise typer.BadParameter(
+            f"they add up to {len(roles)}, and --simulate is {simulated}", param_hint=_ROLE_OPTIONS
+        )
     if not roles:
-        raise typer.BadParameter("a fleet needs at least one worker", param_hint="--prefill, --decode, --mixed")
+        raise typer.BadParameter("a fleet needs at least one worker", param_hint=_ROLE_OPTIONS)
+    if not simulated and max(map(roles.count, Role)) > _MAX_WORKERS:
+        raise typer.BadParameter(f"without --simulate, each is at most {_MAX_WORKERS}", param_hint=_ROLE_OPTIONS)
     return roles
 
 

@@ -1,8 +1,10 @@
 """The load of `stoker up --traffic`: clients that each wait for their answer, so they cannot outrun the fleet."""
 
 import asyncio
+import math
 import random
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from stoker_console.load.endpoint import Dialect, Endpoint, open_endpoint
@@ -15,14 +17,27 @@ from stoker_fleet.view import FleetView
 PHASE_S = 60.0
 _CLIENTS_PER_WORKER = {"cpu": 3, "cuda": 32}
 _TYPICAL_BLOCKS = {Profile.AGENT: 48, Profile.SUMMARIZE: 80, Profile.WRITE: 24}  # that one client holds
+# For each worker in any role, so that the load stays as it is when the split changes. `summarize` wants about half of
+# them for prefill and `write` as many for decode.
+_CLIENTS_PER_SIMULATED_WORKER = {Profile.AGENT: 4.0, Profile.SUMMARIZE: 1.5, Profile.WRITE: 12.0}
+_MOST_SIMULATED_CLIENTS = 384  # their tokens all pass through one real gateway, and this process
 _SMALLEST_SCALE = 1 / 32
 _FEWEST_ANSWER_TOKENS = 4  # however far lengths shrink, or the decode pool would have nothing to do
 _TEMPERATURE = 0.7
 _THINK_S = (0.2, 1.5)
 _PAUSE_AFTER_ERROR_S = 2.0
+_JOINING_S = 10.0  # clients that sat a phase out come back over this long
 
 
-def clients_for(fleet: FleetView, profile: Profile) -> int:
+def clients_for(fleet: FleetView, profile: Profile) -> dict[Profile, int]:
+    """In each of its phases."""
+    if not any(node.status and node.status.host.simulated for node in fleet.nodes):
+        return dict.fromkeys(profile.phases, _clients_that_fit(fleet, profile))
+    wanted = {phase: math.ceil(_CLIENTS_PER_SIMULATED_WORKER[phase] * len(fleet.workers)) for phase in profile.phases}
+    return {phase: min(count, _MOST_SIMULATED_CLIENTS) for phase, count in wanted.items()}
+
+
+def _clients_that_fit(fleet: FleetView, profile: Profile) -> int:
     """As many as the decoding workers can batch and their KV pools can hold."""
     decoding = [worker for worker in fleet.workers if worker.role is not Role.PREFILL] or fleet.workers
     blocks = max(_TYPICAL_BLOCKS[phase] for phase in profile.phases)
@@ -39,11 +54,13 @@ def phase_at(profile: Profile, elapsed_s: float) -> Profile:
 
 async def run_traffic(gateway_url: str, fleet: FleetView, profile: Profile) -> None:
     """Until cancelled."""
+    counts = clients_for(fleet, profile)
     async with open_endpoint(gateway_url) as endpoint:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for seed in range(clients_for(fleet, profile)):
-                    tasks.create_task(Client(endpoint, fleet.workers[0].model, random.Random(seed)).run(profile))
+                for rank in range(max(counts.values())):
+                    client = Client(endpoint, fleet.workers[0].model, random.Random(rank))
+                    tasks.create_task(client.run(profile, [phase for phase in counts if rank < counts[phase]]))
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
@@ -57,10 +74,14 @@ class Client:
     scales: dict[Profile, float] = field(default_factory=dict)  # each halved until a first turn fits
     chats: bool = True  # until the model turns out to have no chat template
 
-    async def run(self, profile: Profile) -> None:
+    async def run(self, profile: Profile, active_in: Collection[Profile]) -> None:
         started_s = time.monotonic()
         while True:
-            await self.converse(phase_at(profile, time.monotonic() - started_s))
+            elapsed_s = time.monotonic() - started_s
+            if (phase := phase_at(profile, elapsed_s)) in active_in:
+                await self.converse(phase)
+            else:
+                await asyncio.sleep(PHASE_S - elapsed_s % PHASE_S + self.chance.uniform(0, _JOINING_S))
 
     async def converse(self, phase: Profile) -> None:
         scale = self.scales.setdefault(phase, 1.0)

@@ -17,6 +17,8 @@ from stoker_console.local.layout import LocalFleet
 from stoker_core.errors import StokerError
 from stoker_fleet.config import AGENT_ID
 
+_SIMULATION_LOG = "simulation.log"
+
 
 class LocalAgents:
     """Each agent stops its node when its stdin closes, so not even SIGKILL of this process leaves a fleet behind."""
@@ -29,7 +31,9 @@ class LocalAgents:
         self.failure: str | None = None  # of the last agent that gave up by itself
 
     async def __aenter__(self) -> Self:
-        self._running = asyncio.gather(*(self._keep_running(node.id) for node in self._fleet.config.nodes))
+        config = self._fleet.config
+        node_ids = [None] if config.simulation else [node.id for node in config.nodes]
+        self._running = asyncio.gather(*map(self._keep_running, node_ids))
         self._running.add_done_callback(lambda _: self._stop.set())
         return self
 
@@ -37,29 +41,38 @@ class LocalAgents:
         self._closing.set()
         await self._running
 
-    async def _keep_running(self, node_id: str) -> None:
-        directory = node_directory(state_root(self._fleet.config), node_id)
-        log_file = directory / f"{AGENT_ID}.log"
+    async def _keep_running(self, node_id: str | None) -> None:
+        """With no `node_id`, the one process that runs all of a simulated fleet's agents."""
+        root = state_root(self._fleet.config)
+        log_file = node_directory(root, node_id) / f"{AGENT_ID}.log" if node_id else root / _SIMULATION_LOG
+        subject = f"the agent of {node_id}" if node_id else "the simulation"
         backoff = Backoff()
         while not self._closing.is_set():
             started_s = time.monotonic()
             try:
-                directory.mkdir(parents=True, exist_ok=True, mode=0o700)
+                log_file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
                 status = await self._run_once(node_id, log_file)
                 if status == 0:
                     return
                 if status > 0:
                     last_line = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
-                    self.failure = f"the agent of {node_id} failed: {last_line.removeprefix('stoker: ')}"
+                    self.failure = f"{subject} failed: {last_line.removeprefix('stoker: ')}"
             except OSError as error:
-                self.failure = f"the agent of {node_id} cannot start: {error}"
+                self.failure = f"{subject} cannot start: {error}"
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), backoff.pause_after(time.monotonic() - started_s))
-        with suppress(StokerError), open_store(directory) as store:
-            await stop_leftovers(store)
+        for each in [node_id] if node_id else [node.id for node in self._fleet.config.nodes]:
+            with suppress(StokerError), open_store(node_directory(root, each)) as store:
+                await stop_leftovers(store)
 
-    async def _run_once(self, node_id: str, log_file: Path) -> int:
-        command = ["agent", "--fleet", str(self._fleet.file), "--node", node_id, "--stop-with-stdin"]
+    async def _run_once(self, node_id: str | None, log_file: Path) -> int:
+        command = [
+            "agent",
+            "--fleet",
+            str(self._fleet.file),
+            *(["--node", node_id] if node_id else []),
+            "--stop-with-stdin",
+        ]
         with log_file.open("ab") as log:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "stoker_console", *command),

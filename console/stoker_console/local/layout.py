@@ -23,14 +23,19 @@ from stoker_core.network import http_url, listen
 from stoker_core.protocol import Role
 from stoker_fleet.config import (
     FLEET_FILE_VERSION,
+    SIMULATED_GPUS_PER_NODE,
+    AutopilotEntry,
     ByteCount,
     FleetConfig,
     GatewayEntry,
     ModelEntry,
     NodeEntry,
+    SimulationEntry,
     WorkerEntry,
 )
 from stoker_fleet.fleet_file import FILE_NAME, load_fleet, save_fleet
+from stoker_fleet.operation import AutopilotMode
+from stoker_fleet.view import Targets
 
 DEFAULT_PORT = 8000
 _HOST = "127.0.0.1"
@@ -50,6 +55,9 @@ class LocalOptions:
     port: int | None
     max_wait_s: float | None
     state_dir: Path
+    targets: Targets
+    autopilot: AutopilotMode
+    simulation: SimulationEntry | None
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,7 @@ def claim_local_fleet(options: LocalOptions) -> Iterator[LocalFleet]:
             _refuse_foreign_file(file)
             _stop_earlier_fleet(directory)
             gateway_url = http_url(_HOST, _reserve_gateway_port(stack, options.port))
-            agent_urls = [http_url(_HOST, _reserve_port(stack, 0)) for _ in options.roles]
+            agent_urls = [http_url(_HOST, _reserve_port(stack, 0)) for _ in _workers_by_node(options)]
             _write_token(directory / _TOKEN_FILE)
             save_fleet(_describe(options, gateway_url, agent_urls), file, _COMMENT)
         except BlockingIOError:
@@ -102,7 +110,7 @@ def _stop_earlier_fleet(directory: Path) -> None:
     for node in node_directories(directory):
         with open_store(node) as store:
             asyncio.run(stop_leftovers(store))
-            store.forget_roles()  # the flags say what the roles are
+            store.forget_changes()  # the flags say what runs
 
 
 def _refuse_foreign_file(file: Path) -> None:
@@ -136,28 +144,38 @@ def _write_token(path: Path) -> None:
         file.write(secrets.token_urlsafe(32) + "\n")
 
 
+def _workers_by_node(options: LocalOptions) -> list[tuple[WorkerEntry, ...]]:
+    kv_device = None if options.kv_device_bytes is None else ByteCount(options.kv_device_bytes)
+    workers = [
+        WorkerEntry(f"worker-{index}", role, kv_device=kv_device, step_tokens=options.step_tokens)
+        for index, role in enumerate(options.roles)
+    ]
+    if options.simulation is None:
+        return [(worker,) for worker in workers]
+    size = SIMULATED_GPUS_PER_NODE
+    placed = [replace(worker, device=f"cuda:{index % size}") for index, worker in enumerate(workers)]
+    return [tuple(placed[first : first + size]) for first in range(0, len(placed), size)]
+
+
 def _describe(options: LocalOptions, gateway_url: str, agent_urls: list[str]) -> FleetConfig:
     source = expand_home(options.source)
-    is_path = source.exists() or options.source.startswith(".")
-    kv_device = None if options.kv_device_bytes is None else ByteCount(options.kv_device_bytes)
+    is_path = options.simulation is None and (source.exists() or options.source.startswith("."))
     gateway = GatewayEntry(gateway_url)
     if options.max_wait_s is not None:
         gateway = replace(gateway, max_wait_s=options.max_wait_s)
     nodes = tuple(
-        NodeEntry(
-            id=f"node-{index}",
-            url=url,
-            gateway=gateway if index == 0 else None,
-            workers=(WorkerEntry(f"worker-{index}", role, kv_device=kv_device, step_tokens=options.step_tokens),),
-        )
-        for index, (role, url) in enumerate(zip(options.roles, agent_urls, strict=True))
+        NodeEntry(f"node-{index}", url, gateway if index == 0 else None, workers)
+        for index, (workers, url) in enumerate(zip(_workers_by_node(options), agent_urls, strict=True))
     )
     return FleetConfig(
         version=FLEET_FILE_VERSION,
-        name="local",
+        name="simulated" if options.simulation else "local",
         token_file=_TOKEN_FILE,
         state_dir=".",
         transport=options.transport,
+        targets=options.targets,
+        autopilot=AutopilotEntry(options.autopilot),
+        simulation=options.simulation,
         models=(ModelEntry(str(source.absolute()) if is_path else options.source, options.name),),
         nodes=nodes,
     )

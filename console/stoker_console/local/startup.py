@@ -12,11 +12,12 @@ from stoker_console.local.agents import LocalAgents
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
 from stoker_fleet.client import FleetClient
-from stoker_fleet.state import SERVING_STATES, State
+from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
 from stoker_fleet.view import FleetView
 
 _POLL_S = 0.05
 _LINES_PER_PHASE = 4
+_MOST_WORKER_BARS = 8
 
 
 class StartupProgress:
@@ -69,13 +70,26 @@ async def wait_until_serving(client: FleetClient, agents: LocalAgents, stop: asy
             view = client.view()
             if failure := agents.failure or _failure(view):
                 raise StokerError(failure)
-            for worker in view.workers:
-                loading = worker.report.loading if worker.report else Progress("starting")
-                progress.show(f"{worker.id} ({worker.role})", loading or Progress(worker.state))
+            _show(progress, view)
             if _serving(view):
                 return True
             await asyncio.sleep(_POLL_S)
     return False
+
+
+def _show(progress: StartupProgress, view: FleetView) -> None:
+    """A bar for each worker, or in a large fleet for each node: that of its first worker that does not serve yet."""
+    for node in view.nodes:
+        if len(view.workers) <= _MOST_WORKER_BARS:
+            for worker in node.workers:
+                progress.show(f"{worker.id} ({worker.role})", _progress(worker))
+        elif node.workers:
+            last = max(node.workers, key=lambda worker: worker.state not in SERVING_STATES)
+            progress.show(node.id, _progress(last))
+
+
+def _progress(worker: WorkerStatus) -> Progress:
+    return (worker.report.loading if worker.report else Progress("starting")) or Progress(worker.state)
 
 
 def _serving(view: FleetView) -> bool:

@@ -1,0 +1,110 @@
+"""A model that sleeps where a GPU would compute.
+
+Its KV is eight bytes a token: a hash of the version and of every token so far. The next token is drawn from that, so
+a wrong hand-off or cache hit gives wrong text, as it would with a real model.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from stoker_agent.simulation.gpu import Gpu
+from stoker_agent.simulation.language import Grammar
+from stoker_core.cost import StepShape
+from stoker_core.kv_format import DTYPE_BYTES, CacheGroup, KvFormat
+from stoker_core.protocol import Logprobs, Sampling
+from stoker_core.scheduling.cache import Blocks
+from stoker_core.scheduling.plan import Plan, Sampled, StepResult, Work
+
+_CELL_BYTES = 8
+_LAYER_S = 0.5  # at most, so that the watchdog sees a long step move
+_SHORTEST_ANSWER_TOKENS = 256
+_SENTENCES_PER_ENDING = 4  # after that, on average
+
+
+def kv_format(version_id: str, dtype: str, block_size: int) -> KvFormat:
+    return KvFormat(version_id, dtype, block_size, (CacheGroup("full", 1, 1, _CELL_BYTES // 2 // DTYPE_BYTES[dtype]),))
+
+
+@dataclass
+class _Slot:
+    sampling: Sampling
+    prompt_length: int
+    blocks: list[int] = field(default_factory=list)
+
+
+class SimulatedExecutor:
+    def __init__(
+        self,
+        kv: KvFormat,
+        block_count: int,
+        gpu: Gpu,
+        step_s: Callable[[StepShape], float],
+        hangs: Callable[[], bool],
+    ) -> None:
+        """`step_s` is asked before each step, and may raise to end the process."""
+        self.progress = 0
+        self._root = int(kv.weights, 16)
+        self._block_size = kv.block_size
+        self._block_bytes = kv.block_bytes
+        self._memory = memoryview(bytearray(block_count * kv.block_bytes))
+        self._cells = self._memory.cast("q")
+        self._gpu = gpu
+        self._step_s = step_s
+        self._hangs = hangs
+        self._grammar = Grammar()
+        self._slots: dict[int, _Slot] = {}
+
+    async def execute(self, plan: Plan) -> StepResult:
+        step_s = self._step_s(StepShape.of(plan))
+        layers = math.ceil(step_s / _LAYER_S)
+        with self._gpu.working():
+            for _ in range(layers):
+                await asyncio.sleep(step_s / layers)
+                while self._hangs():
+                    await asyncio.sleep(_LAYER_S)
+                self.progress += 1
+        for joined in plan.joined:
+            self._slots[joined.slot] = _Slot(joined.sampling, joined.prompt_length)
+        result = {}
+        for work in plan.work:
+            slot = self._slots[work.slot]
+            if work.new_blocks:
+                slot.blocks += work.new_blocks[0]
+            cell = self._extend(slot.blocks, work)
+            if work.samples:
+                result[work.slot] = self._sample(slot, work, cell)
+        return result
+
+    async def read_blocks(self, blocks: Blocks, into: memoryview) -> None:
+        into[:] = b"".join(map(self._block, blocks[0]))
+
+    async def write_blocks(self, blocks: Blocks, data: memoryview) -> None:
+        for index, block in enumerate(blocks[0]):
+            self._block(block)[:] = data[index * self._block_bytes : (index + 1) * self._block_bytes]
+
+    def _block(self, block: int) -> memoryview:
+        return self._memory[block * self._block_bytes : (block + 1) * self._block_bytes]
+
+    def _extend(self, blocks: list[int], work: Work) -> int:
+        """Python hashes integers alike in every process."""
+        cells, size, last = self._cells, self._block_size, work.start - 1
+        cell = cells[blocks[last // size] * size + last % size] if work.start else self._root
+        for position, token_id in enumerate(work.token_ids, work.start):
+            cell = cells[blocks[position // size] * size + position % size] = hash((cell, token_id))
+        return cell
+
+    def _sample(self, slot: _Slot, work: Work, cell: int) -> Sampled:
+        grammar, sampling, last_token = self._grammar, slot.sampling, work.token_ids[-1]
+        draw = hash((cell, sampling.seed if sampling.temperature else 0)) >> 16
+        choices = grammar.after(last_token)
+        may_end = work.start + len(work.token_ids) - slot.prompt_length >= _SHORTEST_ANSWER_TOKENS
+        if may_end and last_token == grammar.full_stop and not (draw >> 16) % _SENTENCES_PER_ENDING:
+            choices = [grammar.end_of_turn]
+        first = draw % len(choices)
+        if sampling.logprobs is None:
+            return Sampled([choices[first]])
+        logprob = -math.log(len(choices))
+        top = [(token_id, logprob) for token_id in (choices[first:] + choices[:first])[: sampling.logprobs]]
+        return Sampled([choices[first]], [Logprobs(logprob, top)])
