@@ -5,6 +5,8 @@ import logging
 import time
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from stoker_agent.lead.helm import Helm
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
@@ -16,7 +18,7 @@ from stoker_fleet.planning.hardware import survey
 from stoker_fleet.planning.roles import assign, dividable
 from stoker_fleet.planning.splits import Situation, forecast
 from stoker_fleet.planning.workload import HISTORY_S
-from stoker_fleet.state import WorkerStatus
+from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, Targets
 
 log = logging.getLogger(__name__)
@@ -135,5 +137,5 @@ class Pilot:
 
 
 def _heard(view: FleetView) -> list[WorkerStatus]:
-    """A silent node's workers can be given no role."""
-    return [worker for node in view.nodes if not node.stale for worker in node.workers]
+    """A silent node's workers still count towards a model's size, but serve nothing and can be given no role."""
+    return [replace(w, state=State.DOWN) if node.stale else w for node in view.nodes for w in node.workers]

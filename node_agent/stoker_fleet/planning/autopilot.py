@@ -67,6 +67,8 @@ class Autopilot:
         now = predict(situation.crew, load)
         if now.strain(self._targets) <= MOVE_ABOVE:
             return Verdict(self._retire(situation, (load, now)))
+        if load.paused:  # that was a burst, and a move would come too late for it
+            return Verdict()
         if advice := self._rebalance(situation, load, now):
             return Verdict(advice)
         if now.strain(self._targets) <= ADD_ABOVE:

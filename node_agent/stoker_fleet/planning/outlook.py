@@ -74,7 +74,7 @@ def predict(crew: Crew, load: Workload) -> Outlook:
     pool = decoders({group: speed / sum(speeds.values()) for group, speed in speeds.items()})
     flow, holding = settle(pool, load), dict(zip(takes_streams, pool, strict=True))
     stations = [_station(group, crew[group], holding.get(group), flow) for group in takes_prompts]
-    ttft_p90_s, shares = replay(load.prompts, stations)
+    ttft_p90_s, ttft_p50_s, shares = replay(load.prompts, stations)
     share_of = dict(zip(takes_prompts, shares, strict=True))
     pool = decoders(share_of)
     flow = settle(pool, load)
@@ -82,9 +82,11 @@ def predict(crew: Crew, load: Workload) -> Outlook:
     sizes = Counter[Role]()
     for (_, role), count in crew.items():
         sizes[role] += count
+    # The gateway sets a stream's slot aside while its prompt is computed.
+    slot_wait_s = max(0.0, ttft_p50_s - flow.spare_slots / load.requests_per_s)
     return Outlook(
         sizes=sizes,
-        ttft_p90_s=ttft_p90_s + flow.slot_wait_p90_s,
+        ttft_p90_s=ttft_p90_s + slot_wait_s,
         inter_token_p90_s=inter_token_p90_s(pool, flow, load, handed_off),
         prompt_load=load.requests_per_s / sum(_prompts_per_s(station, load) for station in stations),
         stream_load=flow.load,

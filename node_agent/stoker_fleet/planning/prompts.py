@@ -29,6 +29,7 @@ class _Step:
 
 class Replay(NamedTuple):
     ttft_p90_s: float
+    ttft_p50_s: float
     shares: list[float]  # of the prompt tokens, for each station
 
 
@@ -63,7 +64,8 @@ def replay(prompts: Sequence[Prompt], stations: Sequence[Station]) -> Replay:
         passes_s = 2 * (overhead_s + step_tokens * token_s) if 2 * tokens <= step_tokens else math.inf
         endings.append((at_s, step, passes_s))
     waits_s = sorted(min(step.end_s - at_s, passes_s) for at_s, step, passes_s in endings)
-    return Replay(waits_s[math.ceil(0.9 * len(waits_s)) - 1], [tokens / sum(taken) for tokens in taken])
+    p90_s, p50_s = (waits_s[math.ceil(share * len(waits_s)) - 1] for share in (0.9, 0.5))
+    return Replay(p90_s, p50_s, [tokens / sum(taken) for tokens in taken])
 
 
 def _first_idle(idle: list[int], number: int) -> int:

@@ -49,7 +49,7 @@ class Flow:
     streams: float  # on each worker, on average
     deviation: float  # of that
     company: float  # the batch that a stream is in, on average
-    slot_wait_p90_s: float
+    spare_slots: float  # in the whole pool, at its 90th percentile; below 0, requests wait for one
 
 
 def settle(pool: Sequence[Decoders], load: Workload) -> Flow:
@@ -73,15 +73,14 @@ def settle(pool: Sequence[Decoders], load: Workload) -> Flow:
     fixed_share = sum(e.workers * e.hardware.cost.fixed_s / e.step_s(company(high)) for e in pool) / workers
     feedback = min(0.9, (1 - fixed_share) * high / company(high))
     deviation = math.sqrt(high / workers / (1 - feedback))
-    excess = workers * (high + _P90_DEVIATIONS * deviation) - slots
-    return Flow(pool_load, high, deviation, company(high), max(0.0, excess) / load.requests_per_s)
+    return Flow(pool_load, high, deviation, company(high), slots - workers * (high + _P90_DEVIATIONS * deviation))
 
 
 def inter_token_p90_s(pool: Sequence[Decoders], flow: Flow, load: Workload, handed_off_share: float) -> float:
     """Gaps are of three kinds: plain steps, steps with a prompt's chunk, and the one in which the KV is fetched."""
     tokens_per_s = [each.workers / each.gap_s(flow.company) for each in pool]
     first_share = handed_off_share / max(1.0, load.output_tokens - 1)
-    met = _met_share(flow.streams, sum(each.workers for each in pool))
+    workers = sum(each.workers for each in pool)
     gaps: list[tuple[float, float, float]] = []  # the share of all gaps, their mean, and their deviation
     for each, rate in zip(pool, tokens_per_s, strict=True):
         share, step_s = rate / sum(tokens_per_s), each.step_s(flow.company)
@@ -90,21 +89,23 @@ def inter_token_p90_s(pool: Sequence[Decoders], flow: Flow, load: Workload, hand
         fetch_s = each.hardware.fetch_token_s * load.prompt_tokens
         gaps.append((share * first_share, 1.5 * step_s + fetch_s, spread_s))
         share *= 1 - first_share
-        chunks = _chunks(each, flow, load, met)
+        chunks = _chunks(each, flow, load, workers)
         gaps += [(share * part, step_s + chunk_s, spread_s) for part, chunk_s in chunks]
         gaps.append((share * (1 - sum(part for part, _ in chunks)), step_s, spread_s))
     return _p90_s([gap for gap in gaps if gap[0] > 0])
 
 
-def _chunks(decoders: Decoders, flow: Flow, load: Workload, met: float) -> list[tuple[float, float]]:
+def _chunks(decoders: Decoders, flow: Flow, load: Workload, workers: int) -> list[tuple[float, float]]:
     """The share of a stream's steps that each kind of chunk is in, and how much it adds to them."""
     if not decoders.prompts_per_s:
         return []
     cost, budget = decoders.hardware.cost, max(1, decoders.step_tokens - round(flow.streams))
     sample = load.prompts[:: math.ceil(len(load.prompts) / _SAMPLED_PROMPTS)]
-    prompt_share = met * decoders.prompt_share
-    gap_s = decoders.step_s(flow.company) / (1 - prompt_share)
-    each_share = met * decoders.prompts_per_s * gap_s / len(sample)
+    met = _met_share(flow.streams + decoders.prompt_share, workers)
+    gap_s = decoders.step_s(flow.company) / (1 - met * decoders.prompt_share)
+    # A stream is born as its prompt ends, when another may be queued behind it. The chance is Sakasegawa's estimate.
+    queued = decoders.prompt_share ** (math.sqrt(2 * (workers + 1)) - 1)
+    each_share = (met * decoders.prompts_per_s * gap_s + queued / load.output_tokens) / len(sample)
     chunks = []
     for _, tokens, pairs in sample:
         token_s = cost.prompt_token_s + cost.prompt_pair_s * pairs / tokens
@@ -116,15 +117,15 @@ def _chunks(decoders: Decoders, flow: Flow, load: Workload, met: float) -> list[
     return [(part / excess, min(chunk_s * excess, max(s for _, s in chunks))) for part, chunk_s in chunks if part]
 
 
-def _met_share(streams: float, workers: int) -> float:
+def _met_share(requests: float, workers: int) -> float:
     """A prompt goes to the emptiest worker, so it holds up fewer streams than the average worker has."""
-    total = streams * workers
+    total = requests * workers
     if workers == 1 or not total:
         return 1.0
     reach = int(5 * math.sqrt(total)) + 5
     counts = range(max(0, int(total) - reach), int(total) + reach)
     emptiest = sum(n // workers * math.exp(n * math.log(total) - total - math.lgamma(n + 1)) for n in counts)
-    return min(1.0, emptiest / streams)
+    return min(1.0, emptiest / requests)
 
 
 def _p90_s(gaps: list[tuple[float, float, float]]) -> float:

@@ -19,7 +19,8 @@ _MAX_CHANGES = 4
 _MAX_CUTS = 128
 _LEAST_VARIANCE = 0.02  # of a length's logarithm, or a change of a few tokens in uniform traffic would count
 _SILENT_GAPS = 10
-_SILENT_S = 10.0
+_PAUSED_S = 1.5
+_ENDED_S = 10.0
 _UNSEEN_ANSWER_TOKENS = 512
 
 
@@ -53,8 +54,13 @@ class Workload:
         return self.requests_per_s * (self.output_tokens - 1)
 
     @property
+    def paused(self) -> bool:
+        """It has been silent for longer than chance explains."""
+        return self.silent_s > max(_PAUSED_S, _SILENT_GAPS / self.requests_per_s)
+
+    @property
     def ended(self) -> bool:
-        return self.silent_s > max(_SILENT_S, _SILENT_GAPS / self.requests_per_s)
+        return self.paused and self.silent_s > _ENDED_S
 
 
 def workload_of(shapes: Sequence[RequestShape], now: float) -> Workload | None:
