@@ -65,6 +65,17 @@ def percent(share: float | None) -> str:
     return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
 
 
+def ratio(value: float | None) -> str:
+    """Such as "20:1" or "1:2.5"."""
+    if value is None or not math.isfinite(value) or value <= 0:
+        return UNKNOWN
+    return f"{count(value)}:1" if value >= 1 else f"1:{count(1 / value)}"
+
+
+def short_version(version_id: str | None) -> str:
+    return version_id[:8] if version_id else UNKNOWN
+
+
 def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
     for unit in units[:-1]:
         if abs(value) < 999.5:

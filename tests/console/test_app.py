@@ -1,60 +1,18 @@
-"""Set UPDATE_SCREENS=1 to rewrite the stored screens."""
-
-import os
-from contextlib import asynccontextmanager
-from pathlib import Path
-
 import pytest
 
-from stoker_console.ui.app import ConsoleApp
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from support import fleet_views as views
+from support.keyboard import console
 
 pytestmark = pytest.mark.timeout(120)
-
-
-class Operator:
-    def __init__(self, pilot, source):
-        self.pilot, self.source, self.app = pilot, source, pilot.app
-
-    def screen(self):
-        return "".join(strip.text.rstrip() + "\n" for strip in self.app.screen._compositor.render_strips())
-
-    async def until(self, condition):
-        """Waits on what is shown, not on time; pytest's timeout ends a wait that never does."""
-        while not condition(self.screen()):
-            await self.pilot.pause(0.02)
-
-    async def sees(self, phrase):
-        await self.until(lambda screen: phrase in screen)
-
-    async def press(self, *keys, sees):
-        await self.pilot.press(*keys)
-        await self.sees(sees)
-
-    def serve(self, view):
-        self.source.current = view
-        self.app.poll()
-
-
-@asynccontextmanager
-async def console(view, size=(80, 24), **options):
-    source = views.FakeSource(view)
-    async with ConsoleApp(source, **options).run_test(size=size, notifications=True) as pilot:
-        operator = Operator(pilot, source)
-        await operator.sees("? help")
-        yield operator
 
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 50)])
 @pytest.mark.parametrize("name", ["busy", "degraded"])
 async def test_first_screen(name, size):
-    stored = Path(__file__).parent / "screens" / f"{name}_{size[0]}x{size[1]}.txt"
     async with console(getattr(views, f"{name}_fleet")(), size, note="built-in agent traffic") as operator:
-        if os.environ.get("UPDATE_SCREENS"):
-            stored.write_text(operator.screen(), encoding="utf-8")
-        assert operator.screen() == stored.read_text(encoding="utf-8")
+        operator.assert_screen_is(name)
 
 
 async def test_selection_follows_the_worker_among_a_thousand():

@@ -1,12 +1,31 @@
 """Builders of `FleetView`s, and a `FleetSource` that serves them. The same arguments give the same view."""
 
+import asyncio
+import dataclasses
 import random
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from stoker_core.protocol import Role
 from stoker_core.report import KvReport, Progress, TierReport, Tiers, WorkerReport
+from stoker_fleet.forecast import Forecast, SplitForecast
 from stoker_fleet.histogram import Histogram
+from stoker_fleet.operation import (
+    Advice,
+    AutopilotMode,
+    CanarySide,
+    LeadStatus,
+    ModelStatus,
+    Operation,
+    OperationState,
+    Rebalance,
+    Reload,
+    Scale,
+    Step,
+    StepState,
+)
+from stoker_fleet.preview import Preview
 from stoker_fleet.state import (
     Event,
     GatewayReport,
@@ -14,10 +33,13 @@ from stoker_fleet.state import (
     GpuStatus,
     HostStatus,
     NodeStatus,
+    Pin,
+    Replacement,
     State,
     WorkerRates,
     WorkerStatus,
 )
+from stoker_fleet.stored import Pull, StoredVersion, StoreStatus, Version
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 from stoker_fleet.view import FleetView, NodeView, Targets
 
@@ -188,14 +210,133 @@ def hostile_fleet(nasty):
     return fleet(first, unheard_node(f"3{nasty}", error=nasty), name=nasty)
 
 
+def version(id, source):
+    return Version(id * 4, source, 15 * GIB)
+
+
+OLDER, OLD = version("0c41d9e2", "acme/chat-8b-v1"), version("7f3a9b10", "acme/chat-8b-v2")
+NEW = version("e52b77c4", "/mnt/checkpoints/chat-8b-v3")
+ADVICE = Advice(Rebalance("chat", 1, 5), "input:output fell to 1:2, and p90 inter-token latency is 71 ms against 50 ms")
+
+
+def operations():
+    """Oldest first: one of each outcome, then a reload in its canary."""
+    loaded = {"starting": 1.2, "loading": 6.4, "warming up": 0.8}
+    moved = [Step("w-2", "prefill → decode", StepState.DONE)]
+    broken = [
+        Step("node-0", "fetch the weights", StepState.DONE, phases_s={"downloading": 41.0, "verifying": 3.1}),
+        Step("w-0", "load beside the old weights", StepState.FAILED, note="its probe produced NaN", phases_s=loaded),
+        Step("w-1", "load beside the old weights", StepState.SKIPPED),
+    ]
+    rolling = [
+        Step("node-0", "fetch the weights", StepState.DONE, phases_s={"copying": 9.0, "verifying": 3.1}),
+        Step("w-0", "load beside the old weights", StepState.DONE, phases_s=loaded),
+        Step("chat", "canary at 10% for 60 s", StepState.DONE),
+        Step("w-1", "load beside the old weights", StepState.RUNNING, Progress("loading", 6 * GIB, 15 * GIB)),
+        *(Step(f"w-{n}", "load beside the old weights") for n in range(2, 6)),
+    ]
+    canary = [
+        CanarySide(OLD.id, 1840, 0, 0.41, 0.031, 212.0, 0.02),
+        CanarySide(NEW.id, 198, 1, 0.44, 0.03, 240.0, 0.05),
+    ]
+
+    def record(id, change, actor, summary, age_s, took_s, state, **more):
+        ended_at = took_s and NOW - age_s + took_s
+        return Operation(id, change, ["chat"], actor, summary, NOW - age_s, state=state, ended_at=ended_at, **more)
+
+    done, failed, cancelled = OperationState.DONE, OperationState.FAILED, OperationState.CANCELLED
+    why, cause = "p90 inter-token latency was 64 ms against 50 ms", "w-0: its probe produced NaN"
+    return [
+        record(
+            1,
+            Rebalance("chat", 2, 4),
+            "autopilot",
+            "Rebalance chat to 2P + 4D",
+            9e4,
+            0.4,
+            done,
+            reason=why,
+            steps=moved,
+        ),
+        record(2, Scale("chat", 8), "ana@ops", "Scale chat to 8", 3000, 7, cancelled, cancelled_by="bo@ops"),
+        record(
+            3,
+            Reload("chat", "acme/bad"),
+            "ana@ops",
+            "Reload chat from acme/bad",
+            900,
+            54,
+            failed,
+            cause=cause,
+            steps=broken,
+        ),
+        record(
+            4,
+            Reload("chat", NEW.source, 0.1),
+            "ana@ops",
+            f"Reload chat from {NEW.source}",
+            95,
+            None,
+            OperationState.RUNNING,
+            steps=rolling,
+            canary=canary,
+        ),
+    ]
+
+
+def forecast():
+    figures = [(1, 0.62, 0.034, False), (2, 0.31, 0.071, False), (3, 0.24, 0.12, False), (4, 0.22, 0.3, True)]
+    splits = [SplitForecast(n, 6 - n, 0, ttft_s, gap_s, over, n == 1) for n, ttft_s, gap_s, over in figures]
+    splits.append(SplitForecast(0, 0, 6, 0.45, 0.088, False, False))
+    return Forecast(12.5, 0.5, {Role.PREFILL: 0.21, Role.DECODE: 0.97}, splits, splits[0])
+
+
+def led_fleet(*, reloading=False, history=None, simulated=False, lead_error=None):
+    """Two models on one node of eight GPUs, and a lead that has advice, or else a reload under way."""
+    workers = [
+        worker(f"w-{n}", Role.PREFILL if n < 2 else Role.DECODE, model="chat", version=OLD.id, held=70 * n + 30)
+        for n in range(6)
+    ]
+    workers[3] = replace(workers[3], pin=Pin.PINNED)
+    workers.append(worker("w-6", Role.MIXED, model="code", version=OLDER.id))
+    chat, pulls = ModelStatus("chat", OLD, OLDER, advice=ADVICE), []
+    if reloading:
+        chat = ModelStatus("chat", OLD, OLDER, NEW)
+        incoming = Replacement("4", "chat", NEW.id, Progress("loading", 6 * GIB, 15 * GIB))
+        workers[:2] = replace(workers[0], version=NEW.id, leaving=1), replace(workers[1], replacement=incoming)
+        workers.insert(2, worker("w-7", model="chat", version=OLD.id, retiring=True, state=State.DRAINING))
+        pulls = [Pull("pull", "acme/code-8b", Progress("downloading", 3 * GIB, 15 * GIB))]
+    history = operations()[: 4 if reloading else 3] if history is None else history
+    lead = LeadStatus(AutopilotMode.ADVISE, [chat, ModelStatus("code", OLDER)], history)
+    stored = [StoredVersion(each, 15 * GIB, NOW, True) for each in (OLDER, OLD, NEW)[: 2 + reloading]]
+    machine = replace(host("gpu-0", gpus=8), simulated=simulated)
+    first = node(workers=workers, gateway=gateway(), traffic=sparse_traffic(NOW - 600), on=machine, error=lead_error)
+    status = replace(first.status, lead=lead, store=StoreStatus(stored, pulls, 900 * GIB), spare_devices=["cuda:7"])
+    first = dataclasses.replace(first, status=status)
+    return FleetView("staging", NOW, Targets(ttft_ms=1000, inter_token_ms=50), (first,), first.id)
+
+
+def with_every_text(value, nasty):
+    """A copy of a struct in which each string is `nasty`."""
+    if isinstance(value, Struct):
+        return replace(value, **{name: with_every_text(each, nasty) for name, each in asdict(value).items()})
+    if isinstance(value, list):
+        return [with_every_text(each, nasty) for each in value]
+    return nasty if type(value) is str else value
+
+
 class FakeSource:
-    """Serves `current`, records role changes, and refuses them with `refusal` if that is set."""
+    """Serves `current` and records what is asked. Raises `refusal` if that is set, and answers once `open` is."""
 
     def __init__(self, view):
         self.current = view
-        self.role_changes = []
-        self.actions = []
+        self.role_changes, self.actions, self.submitted, self.cancelled, self.modes = [], [], [], [], []
         self.refusal = None
+        self.name_to_type = None
+        self.outlook = forecast()
+        self.older = []
+        self.open = asyncio.Event()
+        self.open.set()
 
     def view(self):
         return self.current
@@ -205,5 +346,32 @@ class FakeSource:
 
     async def set_role(self, worker, role):
         self.role_changes.append((worker, role))
+        await self._answer()
+
+    async def forecast(self, model):
+        await self._answer()
+        return self.outlook
+
+    async def preview(self, change):
+        await self._answer()
+        return Preview(f"Would {change.kind} {change.model}", ["An effect"], None, "stoker …", self.name_to_type)
+
+    async def submit(self, change, confirm=None):
+        await self._answer()
+        self.submitted.append((change, confirm))
+        return Operation(9, change, [change.model], "me@here", f"Doing a {change.kind}", NOW)
+
+    async def cancel(self, operation_id):
+        self.cancelled.append(operation_id)
+
+    async def set_autopilot(self, mode):
+        self.modes.append(mode)
+
+    async def history(self, count, before_id=None):
+        await self._answer()
+        return self.older
+
+    async def _answer(self):
+        await self.open.wait()
         if self.refusal:
             raise self.refusal

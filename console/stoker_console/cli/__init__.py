@@ -8,7 +8,21 @@ from typing import Annotated
 
 import typer
 
-from stoker_console.cli import actions, agent, autopilot, bench, changes, console, down, operations, fault, read, role, up
+from stoker_console.cli import (
+    actions,
+    agent,
+    autopilot,
+    bench,
+    changes,
+    console,
+    down,
+    fault,
+    models,
+    operations,
+    read,
+    role,
+    up,
+)
 from stoker_console.cli.common import FleetOption, Globals, accept_signals, complain
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
@@ -37,6 +51,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
 )
 for command in _COMMANDS:
     app.command()(command)
+app.add_typer(models.app, name="models")
 
 
 @app.callback(invoke_without_command=True)

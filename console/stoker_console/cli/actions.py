@@ -1,8 +1,6 @@
-"""`stoker cordon`, `uncordon`, `drain` and `restart`."""
+"""`stoker cordon`, `uncordon`, `drain`, `restart`, `pin` and `unpin`."""
 
 import asyncio
-import shlex
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
@@ -10,19 +8,19 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
+    ConfirmOption,
     DryRunOption,
     FleetOption,
     JsonOption,
     NoWaitOption,
     YesOption,
-    confirm,
+    confirm_preview,
     fleet_of,
     print_json,
     require_an_agent,
     show_preview,
     unknown_name,
 )
-from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability
 from stoker_fleet.action import Action, Verb
@@ -51,9 +49,7 @@ def action_command(verb: Verb) -> Callable[..., None]:
         fleet: FleetOption = None,
         dry_run: DryRunOption = False,
         yes: YesOption = False,
-        typed_name: Annotated[
-            str | None, typer.Option("--confirm", metavar="MODEL", help="Needed to leave a model with no worker.")
-        ] = None,
+        typed_name: ConfirmOption = None,
         no_wait: NoWaitOption = False,
         as_json: JsonOption = False,
     ) -> None:
@@ -63,10 +59,7 @@ def action_command(verb: Verb) -> Callable[..., None]:
         action, preview = plan_action(view, verb, *_find(view, target))
         show_preview(preview, as_json)
         if not dry_run:
-            if preview.name_to_type:
-                _confirm_by_name(preview.name_to_type, typed_name, may_ask=not yes)
-            else:
-                confirm(yes)
+            confirm_preview(preview, yes, typed_name)
             asyncio.run(_carry_out(config, action, wait=not no_wait))
         if as_json:
             print_json({"action": verb, "target": target, "dry_run": dry_run})
@@ -83,13 +76,6 @@ def _find(view: FleetView, target: str) -> tuple[str, WorkerStatus | None]:
     if target not in subjects:
         raise unknown_name("worker or node", target, subjects)
     return subjects[target]
-
-
-def _confirm_by_name(model: str, typed: str | None, may_ask: bool) -> None:
-    if typed is None and may_ask and sys.stdin and sys.stdin.isatty():
-        typed = typer.prompt(plain(f"Type {model} to go ahead"), default="", show_default=False, err=True)
-    if typed is None or typed.strip() != model:
-        raise StokerError(f"nothing was changed: this needs the model's name, as in --confirm {shlex.quote(model)}")
 
 
 async def _carry_out(config: FleetConfig, action: Action, wait: bool) -> None:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import shlex
 import signal
 import sys
 from collections.abc import Iterable
@@ -27,6 +28,9 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
 NoWaitOption = Annotated[bool, typer.Option("--no-wait", help="Do not wait for the result.")]
+ConfirmOption = Annotated[
+    str | None, typer.Option("--confirm", metavar="MODEL", help="Needed to leave a model with no worker.")
+]
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,17 @@ def confirm(yes: bool) -> None:
         raise StokerError("nothing was changed: there is no terminal to ask on, so add --yes")
     if not typer.confirm("Go ahead?", default=False, err=True):
         raise StokerError("nothing was changed")
+
+
+def confirm_preview(preview: Preview, yes: bool, typed: str | None) -> None:
+    """`yes` is not enough where the preview wants a name."""
+    if (model := preview.name_to_type) is None:
+        confirm(yes)
+        return
+    if typed is None and not yes and sys.stdin and sys.stdin.isatty():
+        typed = typer.prompt(plain(f"Type {model} to go ahead"), default="", show_default=False, err=True)
+    if typed is None or typed.strip() != model:
+        raise StokerError(f"nothing was changed: this needs the model's name, as in --confirm {shlex.quote(model)}")
 
 
 def say(lines: list[str], as_json: bool) -> None:

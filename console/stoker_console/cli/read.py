@@ -6,23 +6,23 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from stoker_console.cli.autopilot import autopilot_lines
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
-from stoker_console.formatting import UNKNOWN, plain, size
+from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
+from stoker_console.formatting import UNKNOWN, plain, short_version, size
+from stoker_console.ui.drawing.lines import text
+from stoker_console.ui.drawing.table import table
+from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
 from stoker_core.report import WorkerReport
 from stoker_fleet.client import read_fleet
 from stoker_fleet.fleet_file import as_plain_data, load_fleet
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
-_PIPED_WIDTH = 1000  # so that a line is never folded on its way to grep
-
 
 def status(context: typer.Context, fleet: FleetOption = None, as_json: JsonOption = False) -> None:
-    """Show the nodes, gateways and workers."""
+    """Show the nodes, gateways, models, workers and running operations."""
     view = asyncio.run(read_fleet(fleet_of(context, fleet)))
     if as_json:
         print_json(
@@ -30,6 +30,10 @@ def status(context: typer.Context, fleet: FleetOption = None, as_json: JsonOptio
                 "nodes": [_node_json(node) for node in view.nodes],
                 "gateways": [{"url": g.url, "pid": g.pid, "state": g.state, "error": g.error} for g in view.gateways],
                 "workers": [_worker_json(worker) for worker in view.workers],
+                "models": view.lead.models if view.lead else [],
+                "operations": running_operations(view),
+                "autopilot": view.lead.autopilot if view.lead else None,
+                "simulated": is_simulated(view),
                 "warnings": _warnings(view),
             }
         )
@@ -87,12 +91,18 @@ def _worker_json(worker: WorkerStatus) -> dict[str, Any]:
         "pid": worker.pid,
         "restarts": worker.restarts,
         "error": worker.error,
+        "version": worker.version,
+        "pin": worker.pin,
+        "replacement": worker.replacement,
+        "retiring": worker.retiring,
         "speculation": {"drafted_tokens": 0, "accepted_tokens": 0},  # no worker drafts
     }
 
 
 def _warnings(view: FleetView) -> list[str]:
     lines = [f"{node.id} at {node.url}: {node.error}" for node in view.nodes if node.error]
+    if problem := lead_problem(view):
+        lines.append(problem)
     for gateway in view.gateways:
         problems = [gateway.error, *(gateway.report.warnings if gateway.report else [])]
         lines += [f"gateway {gateway.url}: {problem}" for problem in problems if problem]
@@ -103,23 +113,37 @@ def _warnings(view: FleetView) -> list[str]:
 
 
 def _print_status(view: FleetView) -> None:
-    table = Table("WORKER", "NODE", "ROLE", "STATE", box=None, pad_edge=False)
-    for heading in ("RUN", "QUEUE", "PREFILLED", "GENERATED", "KV USED"):
-        table.add_column(heading, justify="right")
-    for worker in view.workers:
-        figures = [UNKNOWN] * 5
-        if (report := worker.report) and not report.loading:
-            counts = (report.running, report.queued, report.prefilled_tokens, report.generated_tokens)
-            figures = [*(f"{count:,}" for count in counts), size(report.kv.tiers.device.used_bytes)]
-        table.add_row(*(Text(plain(cell)) for cell in (worker.id, worker.node, worker.role, worker.state, *figures)))
-
+    output = Output()
     reachable = sum(node.status is not None for node in view.nodes)
     models = ", ".join(dict.fromkeys(worker.model for worker in view.workers))
-    print(plain(f"{view.name}: {reachable} of {len(view.nodes)} nodes answer; serving {models or 'nothing'}"))
+    output.label_if_simulated(view)
+    output.say(f"{view.name}: {reachable} of {len(view.nodes)} nodes answer; serving {models or 'nothing'}")
     for gateway in view.gateways:
-        print(plain(f"gateway {gateway.url} is {gateway.state}"))
-    print()
-    console = Console()
-    (console if console.is_terminal else Console(width=_PIPED_WIDTH)).print(table)
-    for line in _warnings(view):
-        print(f"! {plain(line)}")
+        output.say(f"gateway {gateway.url} is {gateway.state}")
+    for model in view.lead.models if view.lead else ():
+        versions = {"current": model.current, "candidate": model.candidate, "previous": model.previous}
+        listed = [f"{label} {short_version(each.id)} ({each.source})" for label, each in versions.items() if each]
+        output.say(f"model {model.name}: {', '.join(listed) or 'not loaded yet'}")
+    for operation in running_operations(view):
+        steps = f"{finished_steps(operation)} of {len(operation.steps)} steps"
+        output.say(f"operation #{operation.id} is {operation.state}, {steps}: {operation.summary}")
+    if view.lead:
+        output.say(*autopilot_lines(view, view.lead))
+
+    headings = ["WORKER", "NODE", "ROLE", "STATE", "VERSION", "RUN", "QUEUE", "PREFILLED", "GENERATED", "KV USED", ""]
+    rows = [[text(cell) for cell in _worker_cells(worker)] for worker in view.workers]
+    output.draw([[], *table(headings, rows, UNFOLDED_COLUMNS, right=range(5, 10))])
+    output.say(*(f"! {line}" for line in _warnings(view)))
+
+
+def _worker_cells(worker: WorkerStatus) -> list[str]:
+    figures = [UNKNOWN] * 5
+    if (report := worker.report) and not report.loading:
+        counts = (report.running, report.queued, report.prefilled_tokens, report.generated_tokens)
+        figures = [*(f"{count:,}" for count in counts), size(report.kv.tiers.device.used_bytes)]
+    notes = [worker.pin, "retiring" if worker.retiring else None]
+    if replacement := worker.replacement:
+        how = f"failed: {replacement.error}" if replacement.error else replacement.progress.phase
+        notes.append(f"replacement {short_version(replacement.version)} {how}")
+    identity = [worker.id, worker.node, worker.role, worker.state, short_version(worker.version)]
+    return [*identity, *figures, ", ".join(filter(None, notes))]

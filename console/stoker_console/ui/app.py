@@ -1,29 +1,29 @@
 """Wires a `FleetSource` to the screens."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from textual.app import App
 from textual.binding import Binding, BindingType
-from textual.notifications import SeverityLevel
 
-from stoker_console.formatting import plain
+from stoker_console.ui.controls import Controls
+from stoker_console.ui.figures.fleet import FleetFigures
+from stoker_console.ui.figures.lead import operations_of
 from stoker_console.ui.panels.header import Session
-from stoker_console.ui.screens.action import ActionDialog
+from stoker_console.ui.screens.base import Desk, FleetScreen
 from stoker_console.ui.screens.help import HelpScreen
+from stoker_console.ui.screens.models import ModelsScreen
+from stoker_console.ui.screens.operations import OperationsScreen
 from stoker_console.ui.screens.overview import OverviewScreen
+from stoker_console.ui.screens.pools import PoolsScreen
 from stoker_console.ui.screens.quit import QuitDialog
-from stoker_console.ui.screens.role import RoleDialog
 from stoker_console.ui.theme import THEME
-from stoker_core.errors import StokerError
-from stoker_core.protocol import Role
-from stoker_fleet.action import Action, Verb
-from stoker_fleet.previews import plan_action
-from stoker_fleet.state import WorkerStatus
-from stoker_fleet.view import FleetSource
+from stoker_fleet.operation import Operation, OperationState
+from stoker_fleet.view import FleetSource, FleetView
+
+SCREENS: tuple[type[FleetScreen], ...] = (OverviewScreen, PoolsScreen, ModelsScreen, OperationsScreen)
 
 _POLL_S = 1.0
-_LONGEST_NOTIFICATION_CHARS = 300
-_NOTIFICATION_S = {"information": 5, "warning": 8, "error": 15}
 
 
 class ConsoleApp(App[None]):
@@ -32,7 +32,14 @@ class ConsoleApp(App[None]):
     TITLE = "Stoker"
     CSS_PATH = "console.tcss"
     ENABLE_COMMAND_PALETTE = False
+    DEFAULT_MODE = OverviewScreen.TAB
     BINDINGS: ClassVar[list[BindingType]] = [
+        *(
+            Binding(str(number), f"switch_mode({screen.TAB!r})", show=False, id=f"screen.{screen.TAB.lower()}")
+            for number, screen in enumerate(SCREENS, 1)
+        ),
+        Binding("p", "freeze", show=False, id="view.freeze"),
+        Binding("escape", "retreat", show=False, id="view.retreat"),
         Binding("question_mark", "help", "help", id="app.help"),
         Binding("q", "leave", "quit", id="app.quit"),
         Binding("q", "stop_fleet", "stop the fleet", id="app.stop_fleet"),
@@ -43,35 +50,57 @@ class ConsoleApp(App[None]):
         self, source: FleetSource, *, readonly: bool = False, note: str | None = None, owns_fleet: bool = False
     ) -> None:
         super().__init__()
-        self._source = source
-        self._session = Session(note, readonly)
+        session = Session(note, readonly, screens=tuple(screen.TAB for screen in SCREENS))
+        controls = Controls(self, source, self.poll, self._watch_operation)
+        self._desk = Desk(source, controls, FleetFigures(source.view()), session)
         self._owns_fleet = owns_fleet
+        self._frozen = False
+        self._newest_heard: int | None = None
+        self._unfinished: set[int] = set()
+        self._opened: dict[type[FleetScreen], FleetScreen] = {}
+        for screen in SCREENS:
+            self.add_mode(screen.TAB, lambda screen=screen: self._screen_of(screen))  # type: ignore[misc]
         self.register_theme(THEME)
         self.theme = THEME.name
 
-    def get_default_screen(self) -> OverviewScreen:
-        self._overview = OverviewScreen(self._source.view(), self._session)
-        return self._overview
-
     def on_mount(self) -> None:
+        self.poll()
         self.set_interval(_POLL_S, self.poll)
 
     def poll(self) -> None:
-        self._overview.show(self._source.view())
+        desk, view = self._desk, self._desk.source.view()
+        if not self._frozen:
+            desk.fleet = FleetFigures(view)
+        desk.session = replace(desk.session, frozen_for_s=view.at - desk.fleet.view.at if self._frozen else None)
+        self.sub_title = "SIMULATED" if desk.fleet.simulated else ""
+        self._announce_failures(view)
+        for screen in self.screen_stack:
+            if isinstance(screen, FleetScreen) and screen.is_mounted:
+                screen.draw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """`q` has two bindings, so that the footer says what it will do."""
         return action != ("leave" if self._owns_fleet else "stop_fleet")
 
+    def action_freeze(self) -> None:
+        self._frozen = not self._frozen
+        self.poll()
+
+    def action_retreat(self) -> None:
+        if self._frozen:
+            self.action_freeze()
+        else:
+            self.switch_mode(OverviewScreen.TAB)
+
     def action_help(self) -> None:
-        self.push_screen(HelpScreen(readonly=self._session.readonly, owns_fleet=self._owns_fleet))
+        self.push_screen(HelpScreen(SCREENS, readonly=self._desk.session.readonly, owns_fleet=self._owns_fleet))
 
     def action_leave(self) -> None:
         self.exit()
 
     def action_stop_fleet(self) -> None:
         if not isinstance(self.screen, QuitDialog):
-            self.push_screen(QuitDialog(self._source.view()), lambda yes: self.exit() if yes else None)
+            self.push_screen(QuitDialog(self._desk.source.view()), lambda yes: self.exit() if yes else None)
 
     async def action_quit(self) -> None:
         """Ctrl+C and Ctrl+Q do what `q` does."""
@@ -80,62 +109,29 @@ class ConsoleApp(App[None]):
         else:
             self.action_leave()
 
-    def on_overview_screen_role_change_wanted(self, message: OverviewScreen.RoleChangeWanted) -> None:
-        if not (worker := self._read_afresh(message.worker_id)):
-            return
-        dialog = RoleDialog(worker, self._source.view)
+    def _screen_of(self, kind: type[FleetScreen]) -> FleetScreen:
+        if kind not in self._opened:
+            self._opened[kind] = kind(self._desk)
+        return self._opened[kind]
 
-        def answered(yes: bool | None) -> None:
-            if yes:
-                self.run_worker(self._set_role(dialog.worker, dialog.role))
-
-        self.push_screen(dialog, answered)
-
-    def on_overview_screen_action_wanted(self, message: OverviewScreen.ActionWanted) -> None:
-        if not (worker := self._read_afresh(message.worker_id)):
-            return
-        view = self._source.view()
-        verb = Verb.UNCORDON if message.verb is Verb.CORDON and worker.cordoned else message.verb
-        node_is_held = any(node.id == worker.node and node.status and node.status.cordoned for node in view.nodes)
-        action, preview = plan_action(
-            view, verb, worker.node, None if verb is Verb.UNCORDON and node_is_held else worker
-        )
-
-        def answered(yes: bool | None) -> None:
-            if yes:
-                self.run_worker(self._act(action))
-
-        self.push_screen(ActionDialog(verb, preview), answered)
-
-    def _read_afresh(self, worker_id: str) -> WorkerStatus | None:
-        """The table may be frozen, and a preview must describe the fleet as it is."""
-        if self.screen is not self._overview:
-            return None
-        worker = next((each for each in self._source.view().workers if each.id == worker_id), None)
-        if worker is None:
-            self._tell(f"{worker_id} has left the fleet", "warning")
-        return worker
-
-    async def _act(self, action: Action) -> None:
-        try:
-            await self._source.act(action)
-        except StokerError as error:
-            self._tell(f"Cannot {action.verb}: {error}", "error")
+    def _watch_operation(self, operation: Operation) -> None:
+        screen = self._screen_of(OperationsScreen)
+        assert isinstance(screen, OperationsScreen)
+        screen.select(operation)
+        self._frozen = False
+        self.poll()
+        if self.screen.is_modal:  # the operator has gone on to something else
+            self._desk.controls.tell(f"#{operation.id} has begun: {operation.summary}")
         else:
-            self._tell(f"Asked {action.node} to {action.verb} {action.worker or 'itself'}", "information")
-            self.poll()
+            self.switch_mode(screen.TAB)
 
-    async def _set_role(self, worker: WorkerStatus, role: Role) -> None:
-        try:
-            await self._source.set_role(worker, role)
-        except StokerError as error:
-            self._tell(f"Role change failed: {error}", "error")
-        else:
-            self._tell(f"{worker.id} is now {role}", "information")
-            self.poll()
-
-    def _tell(self, message: str, severity: SeverityLevel) -> None:
-        line = plain(message)
-        if len(line) > _LONGEST_NOTIFICATION_CHARS:
-            line = line[:_LONGEST_NOTIFICATION_CHARS] + "…"
-        self.notify(line, severity=severity, timeout=_NOTIFICATION_S[severity], markup=False)
+    def _announce_failures(self, view: FleetView) -> None:
+        """Of operations that fail while the console is open, whichever screen it shows."""
+        operations = operations_of(view)
+        for each in operations if self._newest_heard is not None else ():
+            is_news = each.id in self._unfinished or each.id > (self._newest_heard or 0)
+            if is_news and each.state is OperationState.FAILED and each.ended_at:
+                self._desk.controls.tell(f"#{each.id} failed: {each.cause}", "error")
+        if view.lead:
+            self._newest_heard = max((each.id for each in operations), default=0)
+            self._unfinished = {each.id for each in operations if each.ended_at is None}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stoker_console.ui.drawing.lines import Line, clip, fit, space, text, width_of
-from stoker_console.ui.drawing.palette import FAINT
+from stoker_console.ui.drawing.lines import Line, clip, fit, restyled, space, text, width_of, window
+from stoker_console.ui.drawing.palette import BRAND, FAINT, MUTED, SELECTED
 
 FRAME_COLUMNS = 4  # a border and a space on each side
 FRAME_ROWS = 2
@@ -15,6 +15,20 @@ _NO_CAPTIONS: Captions = ([], [])
 def box(body: Sequence[Line], width: int, height: int, top: Captions, bottom: Captions = _NO_CAPTIONS) -> list[Line]:
     rows = [framed(body[index] if index < len(body) else [], width) for index in range(height - FRAME_ROWS)]
     return [top_edge(top, width), *rows, bottom_edge(bottom, width)]
+
+
+def list_box(
+    lines: Sequence[Line], selected: int, width: int, height: int, top: Captions, caption: Line | None = None
+) -> list[Line]:
+    """A heading, then as many rows as fit around the selected one."""
+    heading, *rows = lines
+    shown = window(len(rows), selected, height - FRAME_ROWS - 1)
+    position = text(f"{selected + 1} of {len(rows)}", MUTED) if len(shown) < len(rows) else []
+    drawn = box([heading, *(rows[index] for index in shown)], width, height, top, (caption or [], position))
+    if selected in shown:
+        row = restyled(text("►", BRAND) + fit(rows[selected], width - FRAME_COLUMNS) + space(), SELECTED)
+        drawn[2 + selected - shown.start] = text("│", FAINT) + row + text("│", FAINT)
+    return drawn
 
 
 def framed(line: Line, width: int) -> Line:

@@ -87,6 +87,18 @@ def wrapped(content: str, width: int, style: Style = TEXT) -> list[Line]:
     return [text(row, style) for row in rows]
 
 
+def hanging(lead: Line, content: str, width: int, style: Style = TEXT) -> list[Line]:
+    """`content` wrapped to the right of `lead`."""
+    rows = wrapped(content, width - width_of(lead), style) or [[]]
+    return [(space(width_of(lead)) if index else lead) + row for index, row in enumerate(rows)]
+
+
+def window(total: int, focus: int, height: int) -> range:
+    """Which `height` of `total` rows to show, so that `focus` is near their middle."""
+    first = max(0, min(focus - (height - 1) // 2, total - height))
+    return range(first, min(total, first + max(height, 0)))
+
+
 def restyled(line: Line, style: Style) -> Line:
     """With `style` laid over every part."""
     return list(Segment.apply_style(line, post_style=style))

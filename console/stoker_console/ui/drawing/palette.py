@@ -23,6 +23,7 @@ GOOD = Style(color=GOOD_COLOR)
 WARNING = Style(color=WARNING_COLOR)
 BAD = Style(color=BAD_COLOR)
 BADGE = Style(bold=True, reverse=True)
+SIMULATED = Style(color="#ff87ff") + BADGE
 
 Gradient = tuple[Style, ...]  # from a chart's floor to its top
 

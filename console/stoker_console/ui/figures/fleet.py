@@ -1,6 +1,7 @@
 """All the figures of one view, worked out once however often they are drawn."""
 
 from stoker_console.ui.figures.hosts import list_hosts
+from stoker_console.ui.figures.lead import is_simulated, model_names
 from stoker_console.ui.figures.traffic import Traffic
 from stoker_console.ui.figures.warnings import list_warnings
 from stoker_console.ui.figures.workers import kv_flow_bytes_per_s, list_workers, sum_pool
@@ -19,5 +20,6 @@ class FleetFigures:
         self.warnings = list_warnings(view)
         self.events = view.events[::-1]  # newest first
         statuses = [worker.status for worker in self.workers]
-        self.models = list(dict.fromkeys(status.model for status in statuses))
+        self.models = model_names(view)
+        self.simulated = is_simulated(view)
         self.transports = sorted({name for status in statuses if status.report and (name := status.report.transport)})

@@ -48,6 +48,8 @@ def _reported(node: NodeView) -> Iterator[FleetWarning]:
             yield _failure(worker.id, worker.state, worker.error)
         elif worker.report:
             yield from (FleetWarning(worker.id, text) for text in worker.report.warnings)
+        if worker.replacement and worker.replacement.error:
+            yield FleetWarning(worker.id, f"its replacement failed: {worker.replacement.error}")
     for gpu in node.status.host.gpus if node.status else ():
         if gpu.error:
             yield FleetWarning(node.id, f"GPU {gpu.index}: {gpu.error}", severe=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stoker_core.protocol import Role
 from stoker_core.report import KvReport, WorkerReport
-from stoker_fleet.state import State, WorkerRates, WorkerStatus
+from stoker_fleet.state import Replacement, State, WorkerRates, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
 
@@ -26,6 +26,12 @@ class Worker:
     @property
     def report(self) -> WorkerReport | None:
         return self.status.report if self.reporting else None
+
+    @property
+    def incoming(self) -> Replacement | None:
+        """The process that is on its way to take over."""
+        replacement = self.status.replacement
+        return replacement if replacement and not replacement.error and not self.node.stale else None
 
     @property
     def rates(self) -> WorkerRates | None:

@@ -1,11 +1,12 @@
 """All that is known of one worker, at three sizes: a caption, a box, and a page."""
 
-from stoker_console.formatting import UNKNOWN, count, size
+from stoker_console.formatting import UNKNOWN, count, short_version, size
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, box
 from stoker_console.ui.drawing.lines import Line, beside, clip, fit, joined, space, text, width_of, wrapped
 from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.workers import Worker
-from stoker_console.ui.panels.marks import ROLE_STYLES, counted, stale_mark, state_mark
+from stoker_console.ui.panels.marks import CHANGING, ROLE_STYLES, counted, stale_mark, state_mark
+from stoker_fleet.state import Pin
 
 DETAILS_ROWS = 6
 
@@ -16,6 +17,7 @@ _WIDEST_GROUP_COLUMNS = 36
 def details_caption(worker: Worker, width: int) -> Line:
     status, report = worker.status, worker.status.report
     facts = [
+        *_changes(worker),
         report and report.device,
         report and report.kernels and f"{report.kernels} kernels",
         report and report.threads and counted(report.threads, "thread"),
@@ -47,7 +49,20 @@ def details_page(worker: Worker, width: int) -> list[Line]:
 
 def _title(worker: Worker, width: int) -> Line:
     name, role = clip(text(worker.status.id, BRAND + STRONG), width // 2), worker.status.role
-    return joined([name, text(role, ROLE_STYLES[role]), state_mark(worker)], width)
+    changes = [text(change, CHANGING) for change in _changes(worker)]
+    return joined([name, text(role, ROLE_STYLES[role]), state_mark(worker), *changes], width)
+
+
+def _changes(worker: Worker) -> list[str]:
+    status, changes = worker.status, []
+    if incoming := worker.incoming:
+        successor = short_version(incoming.version) if incoming.model == status.model else incoming.model
+        changes.append(f"being replaced by {successor}")
+    if status.leaving:
+        changes.append(f"{status.leaving} replaced, still finishing streams")
+    if status.pin:
+        changes.append("pinned" if status.pin is Pin.PINNED else "moved by an operator")
+    return changes
 
 
 def _age(worker: Worker) -> Line:
@@ -120,5 +135,16 @@ def _groups(worker: Worker) -> list[_Group]:
             ("steps", count(report.steps) if report else None),
             ("queued", count(report.queued) if report else None),
         ],
-        [("model", status.model), ("url", status.url), ("node", status.node), ("agent", worker.node.url)],
+        [
+            ("model", status.model),
+            ("version", status.version and short_version(status.version)),
+            ("node", status.node),
+            ("added by", status.added_by or "the fleet file"),
+        ],
+        [
+            ("url", status.url),
+            ("agent", worker.node.url),
+            ("host", worker.node.status.host.hostname if worker.node.status else None),
+            ("process no.", str(status.incarnation) if status.incarnation else None),
+        ],
     ]

@@ -3,8 +3,18 @@
 from dataclasses import dataclass
 
 from stoker_console.formatting import UNKNOWN, duration
-from stoker_console.ui.drawing.lines import Line, clip, fit, joined, space, spread, text, width_of
-from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, GOOD, MUTED, STRONG, WARNING
+from stoker_console.ui.drawing.lines import (
+    Line,
+    clip,
+    joined,
+    restyled,
+    space,
+    spread,
+    text,
+    widest_that_fits,
+    width_of,
+)
+from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, GOOD, MUTED, SELECTED, SIMULATED, STRONG, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.panels.marks import utc_clock
 from stoker_fleet.state import State
@@ -19,28 +29,42 @@ class Session:
     readonly: bool = False
     printed: bool = False
     frozen_for_s: float | None = None
+    screens: tuple[str, ...] = ()
+    screen: str = ""
 
 
 def header(fleet: FleetFigures, session: Session, width: int, height: int) -> list[Line]:
     brand = text(" STOKER ", BRAND + BADGE) + space()
+    if fleet.simulated:
+        brand += text(" SIMULATED ", SIMULATED) + space()
     mode = [_freshness(fleet.view, session), text(" READ-ONLY ", WARNING + BADGE) if session.readonly else []]
     status = joined(mode, width, "  ") + space()
-    clock = text(f"{utc_clock(fleet.view.at)} UTC", MUTED)
-    name = clip(text(fleet.view.name, STRONG), width // 4)
-    models = text(", ".join(fleet.models))
-    transport = text("KV over ", MUTED) + text(", ".join(fleet.transports) or UNKNOWN)
-    context = [clip(_gateway(fleet.view), width // 2), clip(transport, 24), text(session.note or "", BRAND)]
+    name, note = clip(text(fleet.view.name, STRONG), width // 4), text(session.note or "", BRAND)
+    room = width - width_of(brand + status + _listed([name, note])) - 4
+    models = clip(text(", ".join(fleet.models)), max(room, 12))
+    first = spread(brand + _listed([name, models, note]), status, width)
     if height == 1:
-        left = brand + _listed([name, clip(models, width // 4), *context])
-        if width_of(left + clock + status) + 4 <= width:
-            status = clock + space(2) + status
-        return [spread(left, status, width)]
-    second = space() + _listed(context)
-    fits_clock = width_of(second + clock) + 3 <= width
-    return [
-        spread(brand + _listed([name, models]), status, width),
-        spread(second, clock + space(), width) if fits_clock else fit(second, width),
-    ]
+        return [first]
+
+    gateway, clock = clip(_gateway(fleet.view), width // 2), text(f"{utc_clock(fleet.view.at)} UTC", MUTED)
+    transport = clip(text("KV over ", MUTED) + text(", ".join(fleet.transports) or UNKNOWN), 24)
+    if not session.screens:
+        return [first, spread(space() + _listed([gateway, transport]), clock + space(), width)]
+    tabs = _tabs(session, width)
+    contexts = [_listed([gateway, transport, clock]), _listed([gateway, clock]), gateway, clock, []]
+    return [first, spread(tabs, widest_that_fits(contexts, width - width_of(tabs) - 2) + space(), width)]
+
+
+def _tabs(session: Session, width: int) -> Line:
+    """Short of room, only the open screen is named."""
+    named: Line = []
+    numbered: Line = []
+    for number, name in enumerate(session.screens, 1):
+        key = text(f" {number} ", BRAND)
+        tab = restyled(key + text(f"{name} "), SELECTED) if name == session.screen else key + text(f"{name} ", MUTED)
+        named += tab
+        numbered += tab if name == session.screen else key
+    return widest_that_fits([named, numbered], width - 2)
 
 
 def _listed(parts: list[Line]) -> Line:

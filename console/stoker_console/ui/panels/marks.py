@@ -2,18 +2,24 @@
 
 import time
 
-from stoker_console.formatting import duration
+from stoker_console.formatting import duration, percent, size
 from stoker_console.ui.drawing import palette
-from stoker_console.ui.drawing.lines import Line, text
+from stoker_console.ui.drawing.bars import meter
+from stoker_console.ui.drawing.lines import Line, fit_right, joined, space, text
+from stoker_console.ui.figures.lead import Split
 from stoker_console.ui.figures.workers import Worker
 from stoker_core.protocol import Role
-from stoker_fleet.state import State
+from stoker_core.report import Progress
+from stoker_fleet.state import SERVING_STATES, Pin, State
 
 ROLE_STYLES = {
     Role.PREFILL: palette.accent(palette.AMBER),
     Role.DECODE: palette.accent(palette.BLUE),
     Role.MIXED: palette.accent(palette.VIOLET),
 }
+
+PIN_MARKS = {Pin.PINNED: "◆", Pin.MOVED: "◇"}
+CHANGING = palette.accent(palette.TEAL)  # whatever an operation is working on
 
 _STATE_MARKS = {
     State.LOADING: ("◐", palette.WARNING),
@@ -28,8 +34,33 @@ _STATE_MARKS = {
 def state_mark(worker: Worker) -> Line:
     if worker.node.stale:
         return text("? stale" if worker.node.status else "? unknown", palette.WARNING)
+    if worker.status.retiring and worker.status.state in SERVING_STATES:
+        return text("◑ retiring", CHANGING)
     glyph, style = _STATE_MARKS[worker.status.state]
     return text(f"{glyph} {worker.status.state}", style)
+
+
+def role_mark(worker: Worker) -> Line:
+    role, pin = worker.status.role, worker.status.pin
+    return text(role, ROLE_STYLES[role]) + (text(f" {PIN_MARKS[pin]}") if pin else [])
+
+
+def split_mark(split: Split) -> Line:
+    parts = [
+        text(f"{size}{role[0].upper()}", ROLE_STYLES[role])
+        for size, role in zip(split, (Role.PREFILL, Role.DECODE, Role.MIXED), strict=True)
+        if size
+    ]
+    return joined(parts, 40, " + ") or text("none", palette.MUTED)
+
+
+def progress_mark(progress: Progress, bar_width: int) -> Line:
+    phase = text(progress.phase[:20], CHANGING)
+    if not progress.total_bytes:
+        return phase + (text(f" {size(progress.done_bytes)}") if progress.done_bytes else [])
+    share = progress.done_bytes / progress.total_bytes
+    bar = space() + meter(share, bar_width, CHANGING) if bar_width >= 4 else []
+    return phase + bar + fit_right(text(percent(share)), 5)
 
 
 def stale_mark(age_s: float) -> Line:
@@ -38,6 +69,10 @@ def stale_mark(age_s: float) -> Line:
 
 def utc_clock(at: float) -> str:
     return time.strftime("%H:%M:%S", time.gmtime(at))
+
+
+def utc_moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(at))
 
 
 def counted(amount: int, noun: str) -> str:

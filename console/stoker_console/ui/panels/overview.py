@@ -11,12 +11,14 @@ from stoker_console.ui.panels.header import Session, header
 from stoker_console.ui.panels.hosts import host_rows_wanted, hosts_box
 from stoker_console.ui.panels.notices import notices_box, warning_lines
 from stoker_console.ui.panels.pools import pools
+from stoker_console.ui.panels.ticker import news_count, ticker, ticker_rows
 from stoker_console.ui.panels.traffic import traffic_tiles
 from stoker_console.ui.panels.workers import WorkerRows
 
 NARROWEST_COLUMNS = 50  # a narrower terminal shows the left of this
 
-_ONE_LINE_HEADER_FROM_COLUMNS = 150
+HEADER_ROWS = 2
+
 _TABLE_FRAME_ROWS = 3
 _PRINTED_EVENTS = 4
 
@@ -27,6 +29,7 @@ class Layout:
 
     width: int
     header: int
+    ticker: int
     tiles: int
     pools: int
     workers: int
@@ -36,7 +39,7 @@ class Layout:
 
 def screen_layout(fleet: FleetFigures, width: int, height: int) -> Layout:
     width = max(width, NARROWEST_COLUMNS)
-    rows = {"header": 1, "tiles": 0, "pools": 0, "workers": 1, "details": 0, "hosts_and_events": 0}
+    rows = {"header": 1, "ticker": 0, "tiles": 0, "pools": 0, "workers": 1, "details": 0, "hosts_and_events": 0}
 
     def free() -> int:
         return max(0, height - _TABLE_FRAME_ROWS - sum(rows.values()))
@@ -50,12 +53,15 @@ def screen_layout(fleet: FleetFigures, width: int, height: int) -> Layout:
     listed = FRAME_ROWS + max(host_rows_wanted(fleet.hosts), len(fleet.warnings) + 1)
     # In order of need: a small terminal runs out early in this list.
     grow("workers", min(workers, 2))
+    news = news_count(fleet.view)
+    rows["ticker"] = min(news, 1, free())
     grow("tiles", 7)
     grow("pools", 3)
-    grow("header", _header_rows(width))
+    grow("header", HEADER_ROWS)
     grow("hosts_and_events", 4)
     grow("workers", min(workers, 4))
     grow("hosts_and_events", min(FRAME_ROWS + len(fleet.warnings), 6))
+    grow("ticker", ticker_rows(fleet.view))
     grow("tiles", 9)
     grow("workers", min(workers, height // 4))
     if height >= 30:
@@ -74,11 +80,12 @@ def printed_layout(fleet: FleetFigures, width: int) -> Layout:
     width = max(width, NARROWEST_COLUMNS)
     notices = len(warning_lines(fleet.warnings, width - _hosts_width(width) - FRAME_COLUMNS))
     listed = max(host_rows_wanted(fleet.hosts), notices + min(len(fleet.events), _PRINTED_EVENTS), 1)
-    return Layout(width, _header_rows(width), 9, 4, max(len(fleet.workers), 1), 0, FRAME_ROWS + listed)
+    return Layout(width, HEADER_ROWS, ticker_rows(fleet.view), 9, 4, max(len(fleet.workers), 1), 0, FRAME_ROWS + listed)
 
 
 def above_workers(fleet: FleetFigures, session: Session, table: WorkerRows, layout: Layout) -> list[Line]:
     lines = header(fleet, session, layout.width, layout.header)
+    lines += ticker(fleet.view, session, layout.width)[: layout.ticker]
     if layout.tiles:
         lines += traffic_tiles(fleet, layout.width, layout.tiles)
     if layout.pools:
@@ -96,10 +103,6 @@ def below_workers(fleet: FleetFigures, selected: Worker | None, layout: Layout) 
         left = _hosts_width(width)
         lines += beside(hosts_box(fleet.hosts, left, rows), notices_box(fleet, width - left, rows))
     return lines
-
-
-def _header_rows(width: int) -> int:
-    return 1 if width >= _ONE_LINE_HEADER_FROM_COLUMNS else 2
 
 
 def _hosts_width(width: int) -> int:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from rich.cells import cell_len
 
-from stoker_console.formatting import UNKNOWN, count, duration, percent, size
+from stoker_console.formatting import UNKNOWN, count, duration, percent, short_version, size
 from stoker_console.ui.drawing.bars import EMPTY, HOLLOW, SOLID, meter, stacked_meter
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, framed, top_edge
 from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, joined, restyled, space, text, width_of
 from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, SELECTED, STRONG, TEXT, WARNING, pressure
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.workers import Worker, kv_shares, tokens_per_s
-from stoker_console.ui.panels.marks import ROLE_STYLES, state_mark
+from stoker_console.ui.panels.marks import CHANGING, PIN_MARKS, ROLE_STYLES, progress_mark, role_mark, state_mark
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.state import State, WorkerRates
 
@@ -96,7 +96,8 @@ class WorkerRows:
             worker = self.workers[index]
             body = self._cells(self._identity, lambda column: column.cell(worker))
             if worker.reporting and worker.status.state is not State.STALLED:
-                body += self._cells(self._figures, lambda column: column.cell(worker)) + self._kv_bar(worker)
+                body += self._cells(self._figures, lambda column: column.cell(worker))
+                body += _replacement(worker, self._kv_width) or self._kv_bar(worker)
             else:
                 body += _why_idle(worker, self._rest_width)
         elif index == 0:
@@ -109,6 +110,10 @@ class WorkerRows:
         states = Counter("stale" if worker.node.stale else worker.status.state.value for worker in self.workers)
         styles = {"ready": MUTED, "down": BAD, "stalled": BAD}
         tallies = [text(f"{amount:,} {state}", styles.get(state, WARNING)) for state, amount in sorted(states.items())]
+        if replacing := sum(bool(worker.incoming) for worker in self.workers):
+            tallies.append(text(f"{replacing:,} being replaced", CHANGING))
+        pins = Counter(worker.status.pin for worker in self.workers)
+        tallies += [text(f"{mark} {pins[pin]:,} {pin}", MUTED) for pin, mark in PIN_MARKS.items() if pins[pin]]
         return joined([text("Workers", STRONG), *tallies], self.width - FRAME_COLUMNS)
 
     def _cells(self, columns: Sequence[_Column], content: Callable[[_Column], Line]) -> Line:
@@ -137,12 +142,22 @@ def _identity_columns(fleet: FleetFigures, width: int) -> list[_Column]:
     columns = [
         named("WORKER", lambda worker: worker.status.id, width // 6),
         replace(node, cell=lambda worker: text(worker.status.node, MUTED)),
-        _Column("ROLE", 7, lambda worker: text(worker.status.role, ROLE_STYLES[worker.status.role]), numeric=False),
+        _Column("ROLE", 9 if any(worker.status.pin for worker in fleet.workers) else 7, role_mark, numeric=False),
         _Column("STATE", 10, state_mark, numeric=False),
     ]
+    if width >= 100 and len({worker.status.version for worker in fleet.workers} - {None}) > 1:
+        columns.insert(2, named("VERSION", lambda worker: short_version(worker.status.version), 8))
     if len(fleet.models) > 1 and width >= 110:
         columns.insert(2, named("MODEL", lambda worker: worker.status.model, width // 8))
     return columns
+
+
+def _replacement(worker: Worker, width: int) -> Line:
+    if incoming := worker.incoming:
+        version = f"{short_version(incoming.version)} " if width >= 30 else ""
+        lead = text(f"→ {version}", CHANGING)
+        return lead + progress_mark(incoming.progress, min(20, width - width_of(lead) - 17))
+    return []
 
 
 def _why_idle(worker: Worker, width: int) -> Line:
@@ -151,6 +166,8 @@ def _why_idle(worker: Worker, width: int) -> Line:
         if node.age_s is None:
             return text("connecting to its node" if node.error is None else "its node is unreachable", MUTED)
         return text(f"was {status.state} {duration(node.age_s)} ago", MUTED)
+    if worker.incoming and not status.error:
+        return _replacement(worker, width)
     if status.state is State.LOADING:
         return _progress((status.report and status.report.loading) or Progress("starting"), width)
     return text(status.error or "no reason given", BAD if status.error else MUTED)

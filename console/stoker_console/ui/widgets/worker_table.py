@@ -20,7 +20,7 @@ class WorkerTable(ScrollView, can_focus=True, inherit_bindings=False):
 
     ALLOW_SELECT = False
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up,k", "move(-1)", "select", key_display="↑↓", id="workers.up"),
+        Binding("up,k", "move(-1)", show=False, id="workers.up"),
         Binding("down,j", "move(1)", show=False, id="workers.down"),
         Binding("pageup", "page(-1)", show=False, id="workers.page_up"),
         Binding("pagedown", "page(1)", show=False, id="workers.page_down"),

@@ -1,0 +1,69 @@
+"""`stoker autopilot`."""
+
+from typing import Annotated
+
+import typer
+
+from stoker_console.cli.common import (
+    DryRunOption,
+    FleetOption,
+    JsonOption,
+    NoWaitOption,
+    YesOption,
+    confirm,
+    fleet_of,
+    print_json,
+    show_preview,
+)
+from stoker_console.cli.lead import ask, read_led_fleet
+from stoker_console.cli.output import Output
+from stoker_console.ui.figures.lead import advice_of, advised
+from stoker_fleet.operation import Advice, AutopilotMode, LeadStatus
+from stoker_fleet.previews import advised_command, preview_autopilot
+from stoker_fleet.view import FleetView
+
+
+def autopilot(
+    context: typer.Context,
+    mode: Annotated[AutopilotMode | None, typer.Argument(case_sensitive=False, show_default=False)] = None,
+    fleet: FleetOption = None,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    no_wait: NoWaitOption = False,  # as every change takes it, though this one has nothing to wait for
+    as_json: JsonOption = False,
+) -> None:
+    """Switch the autopilot. With no mode, show the mode and the advice."""
+    config = fleet_of(context, fleet)
+    view, lead = read_led_fleet(config)
+    output = Output(as_json)
+    output.label_if_simulated(view)
+    if mode is None:
+        if as_json:
+            advice = [{"change": a.change, "reason": a.reason, "command": _command(a, lead)} for a in advice_of(view)]
+            notes = {model.name: model.autopilot_note for model in lead.models if model.autopilot_note}
+            print_json({"mode": lead.autopilot, "advice": advice, "notes": notes})
+        else:
+            output.say(*autopilot_lines(view, lead))
+        return
+
+    show_preview(preview_autopilot(lead.autopilot, mode), as_json)
+    if mode is not lead.autopilot:
+        if not dry_run:
+            confirm(yes)
+            ask(config, lambda client: client.set_autopilot(mode))
+        output.say("Nothing was changed." if dry_run else "Done.")
+    if as_json:
+        print_json({"from": lead.autopilot, "to": mode, "dry_run": dry_run})
+
+
+def autopilot_lines(view: FleetView, lead: LeadStatus) -> list[str]:
+    lines = []
+    for advice in advice_of(view):
+        lines += [f"  advice: {advised(view, advice.change)}: {advice.reason}", f"    $ {_command(advice, lead)}"]
+    lines += [f"  {model.name}: {model.autopilot_note}" for model in lead.models if model.autopilot_note]
+    content = not lines and lead.autopilot is not AutopilotMode.OFF
+    return [f"autopilot: {lead.autopilot}{'; no change is advised' if content else ''}", *lines]
+
+
+def _command(advice: Advice, lead: LeadStatus) -> str:
+    return advised_command(advice.change, len(lead.models) > 1)

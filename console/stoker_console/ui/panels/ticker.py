@@ -1,0 +1,74 @@
+"""The lines under the header: a lead that is down, running operations and advice, or else the last change."""
+
+from stoker_console.formatting import duration
+from stoker_console.ui.drawing.bars import meter
+from stoker_console.ui.drawing.lines import Line, clip, fit, joined, space, spread, text, width_of
+from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, MUTED, STRONG, WARNING
+from stoker_console.ui.figures.lead import (
+    advice_of,
+    advised,
+    current_step,
+    elapsed_s,
+    finished_steps,
+    lead_problem,
+    running_operations,
+)
+from stoker_console.ui.panels.header import Session
+from stoker_console.ui.panels.marks import CHANGING, progress_mark
+from stoker_console.ui.panels.operation import operation_mark
+from stoker_fleet.operation import Advice, LeadStatus, Operation, OperationState
+from stoker_fleet.view import FleetView
+
+_MOST_ROWS = 3
+
+
+def news_count(view: FleetView) -> int:
+    return 1 if lead_problem(view) else len(running_operations(view)) + len(advice_of(view))
+
+
+def ticker_rows(view: FleetView) -> int:
+    return min(news_count(view), _MOST_ROWS) or int(view.lead is not None)
+
+
+def ticker(view: FleetView, session: Session, width: int) -> list[Line]:
+    """`ticker_rows` of them, the most pressing first."""
+    if problem := lead_problem(view):
+        parts = [text(f"▲ {problem}", BAD + STRONG), text("operations wait", BAD), text("serving goes on", MUTED)]
+        return [fit(space() + joined(parts, width - 2), width)]
+    lines = [_progress(operation, view.at, width - 2) for operation in running_operations(view)]
+    offered = not (session.readonly or session.printed)
+    lines += [_advice(view, each, offered and not index, width - 2) for index, each in enumerate(advice_of(view))]
+    if view.lead and not lines:
+        lines = [_at_rest(view.lead, view.at, width - 2)]
+    return [fit(space() + line, width) for line in lines[:_MOST_ROWS]]
+
+
+def _progress(operation: Operation, now: float, width: int) -> Line:
+    undoing = operation.state is OperationState.UNDOING
+    style, done, total = WARNING if undoing else CHANGING, finished_steps(operation), len(operation.steps)
+    right = text(duration(elapsed_s(operation, now)), MUTED)
+    if total:
+        right = meter(done / total, width // 10, style) + text(f" {done}/{total} ", STRONG) + right
+    badge = text(f" #{operation.id} {'UNDOING ' if undoing else ''}", style + BADGE) + space()
+    room, doing = width - width_of(badge + right) - 2, []
+    if step := current_step(operation):
+        doing = text(f"{step.subject[:20]} ", MUTED)
+        doing += progress_mark(step.progress, 0) if step.progress else text(step.text, MUTED)
+    summary = clip(text(operation.summary, STRONG), max(room // 2, room - width_of(doing) - 3))
+    return spread(badge + joined([summary, clip(doing, room - width_of(summary) - 3)], room), right, width)
+
+
+def _advice(view: FleetView, advice: Advice, offered: bool, width: int) -> Line:
+    left = text(" ADVICE ", WARNING + BADGE) + text(f" {advised(view, advice.change)}", STRONG)
+    key = text(" A", BRAND + STRONG) + text(" apply", MUTED) if offered else []
+    return spread(left + text(f": {advice.reason}"), key, width)
+
+
+def _at_rest(lead: LeadStatus, now: float, width: int) -> Line:
+    left = text("autopilot ", MUTED) + text(lead.autopilot)
+    if not lead.operations:
+        return left + text(" · no operation yet", MUTED)
+    last = lead.operations[-1]
+    left += text(f" · last: #{last.id} {last.summary}", MUTED)
+    ago = text(f" {duration(max(1, int(now - (last.ended_at or now))))} ago", MUTED)
+    return spread(left, space() + operation_mark(last) + ago, width)

@@ -1,0 +1,179 @@
+"""The console's side of fleet operations, by pressing keys."""
+
+import dataclasses
+
+import pytest
+from msgspec.structs import replace
+
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Role
+from stoker_fleet.forecast import Forecast
+from stoker_fleet.operation import AutopilotMode, Move, OperationState, Rebalance, Reload, Rollback, Scale
+from support import fleet_views as views
+from support.keyboard import console
+
+pytestmark = pytest.mark.timeout(120)
+
+ASKED = "y confirms"
+SCREENS = {"2": "on target", "3": "L reload", "4": "X cancel", "1": "r role"}
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 50)])
+async def test_every_screen(size):
+    async with console(views.led_fleet(reloading=True, simulated=True), size) as operator:
+        for (key, phrase), name in zip(SCREENS.items(), ("pools", "models", "operations", "reloading"), strict=True):
+            await operator.press(key, sees=phrase)
+            await operator.sees("? help")
+            operator.assert_screen_is(name)
+            assert "SIMULATED" in operator.screen()
+        await operator.press("?", sees="Help · SIMULATED")
+
+
+async def test_a_rebalance_is_chosen_previewed_and_watched():
+    async with console(views.led_fleet()) as operator:
+        await operator.press("2", sees="on target")
+        assert "►2P + 4D" in operator.screen() and "1:2 input:output" in operator.screen()
+        await operator.press("k", "enter", sees=ASKED)
+        await operator.press("enter", sees="►1P + 5D")
+        assert operator.source.submitted == []
+        await operator.press("enter", sees=ASKED)
+        await operator.press("y", sees="#9 Doing a rebalance")
+        assert operator.source.submitted == [(Rebalance("chat", 1, 5), None)]
+
+
+async def test_with_too_little_data_it_says_so_and_still_offers_each_split():
+    async with console(views.led_fleet()) as operator:
+        operator.source.outlook = Forecast(caveat="only 3 requests so far")
+        await operator.press("2", sees="only 3 requests so far")
+        assert "5P + 1D" in operator.screen() and "best" not in operator.screen()
+        await operator.press("m", sees="►1M")
+
+
+async def test_advice_is_applied_from_the_first_screen_once_its_preview_is_there():
+    async with console(views.led_fleet()) as operator:
+        assert "ADVICE  2P + 4D → 1P + 5D for chat" in operator.screen()
+        operator.source.open.clear()
+        await operator.press("A", "y", sees="Asking the lead")
+        operator.source.open.set()
+        await operator.sees(ASKED)
+        assert operator.source.submitted == [] and "Advised because: input:output fell" in operator.screen()
+        await operator.press("y", sees="#9")
+        assert operator.source.submitted == [(views.ADVICE.change, None)]
+
+
+async def test_the_reload_form_names_a_bad_field_and_outlives_a_refusal():
+    async with console(views.led_fleet()) as operator:
+        await operator.press("3", sees="L reload")
+        await operator.press("L", sees="New weights for chat")
+        await operator.press("enter", sees="Source: give a")
+        await operator.press(*"a/q1", "down", "5", "enter", sees="Canary share: '5' is not a share")
+        operator.source.refusal = StokerError("no [/such] model")
+        await operator.press("%", "enter", sees="no [/such] model")
+        operator.source.refusal = None
+        await operator.press("y", "enter", sees="a/q1")
+        await operator.press("enter", sees=ASKED)
+        await operator.press("y", sees="#9")
+        assert operator.source.submitted == [(Reload("chat", "a/q1", 0.05), None)]
+
+
+async def test_rollback_scale_and_move_reach_the_lead():
+    async with console(views.led_fleet()) as operator:
+        for key, opens, typed in (
+            ("B", ASKED, []),
+            ("S", "6 now", ["7", "down", *"mixed", "enter"]),
+            ("M", "w-6", ["enter"]),
+        ):
+            await operator.press("3", sees="L reload")
+            await operator.press(key, sees=opens)
+            await operator.press(*typed, sees=ASKED)
+            await operator.press("y", sees="X cancel")
+        operator.source.name_to_type = "chat"
+        await operator.press("escape", sees="r role")
+        await operator.press("M", sees="Which model should w-0 serve?")
+        await operator.press("enter", sees="Type the model's name")
+        await operator.press("enter", *"chat", "enter", sees="X cancel")
+        assert operator.source.submitted == [
+            (Rollback("chat"), None),
+            (Scale("chat", 7, Role.MIXED), None),
+            (Move("chat", "w-6"), None),
+            (Move("code", "w-0"), "chat"),
+        ]
+
+
+async def test_history_cancel_and_the_news_of_a_failure():
+    first, *rest = views.operations()
+    async with console(views.led_fleet(history=rest)) as operator:
+        operator.source.older = [first]
+        await operator.press("4", sees="1 of 4")
+        await operator.press("X", sees="$ stoker cancel 4")
+        await operator.press("y", sees="Cancelling #4")
+        await operator.press("G", sees="was 64 ms against 50 ms")
+        await operator.press("X", sees="#1 has already ended")
+        assert operator.source.cancelled == [4] and "#3 failed" not in operator.screen()
+        failed = replace(rest[-1], state=OperationState.FAILED, ended_at=views.NOW, cause="out of memory")
+        operator.serve(views.led_fleet(history=[*rest[:-1], failed]))
+        await operator.sees("#4 failed: out of memory")
+
+
+async def test_the_autopilot_is_switched_and_a_pin_is_lifted():
+    async with console(views.led_fleet()) as operator:
+        await operator.press("a", sees="$ stoker autopilot act")
+        await operator.press("j", "y", sees="The autopilot is set to off")
+        await operator.press("j", "j", "j", "P", sees="$ stoker unpin w-3")
+        await operator.press("y", sees="unpin w-3")
+        assert operator.source.modes == [AutopilotMode.OFF]
+        await operator.until(
+            lambda _: [(each.verb, each.worker) for each in operator.source.actions] == [("unpin", "w-3")]
+        )
+
+
+async def test_read_only_has_no_changing_key_on_any_screen():
+    async with console(views.led_fleet(reloading=True), (120, 40), readonly=True) as operator:
+        for number in "1234":
+            await operator.pilot.press(number)
+            for key in [*"rCDRPMLBSXAa", *(["enter"] if number in "12" else [])]:
+                await operator.pilot.press(key)
+                assert not operator.app.screen.is_modal, (number, key)
+        await operator.press("?", sees="the operation in full")
+        assert not any(word in operator.screen().split("Help")[1] for word in ("cancel it", "roll it back", "drain it"))
+
+
+async def test_a_lead_that_is_down_is_said_on_every_screen():
+    async with console(views.led_fleet(reloading=True, lead_error="connection refused")) as operator:
+        operator.source.refusal = StokerError("cannot reach node-0")
+        for key, phrase in (
+            ("2", "No forecast: cannot reach"),
+            ("3", "Versions"),
+            ("4", "waits for the lead"),
+            ("1", "Workers"),
+        ):
+            await operator.press(key, sees=phrase)
+            assert "The lead (node-0) is down: connection refused" in operator.screen()
+
+
+async def test_the_selection_survives_workers_coming_and_going():
+    workers = views.led_fleet().workers
+    async with console(views.led_fleet()) as operator:
+        await operator.press("G", sees="►w-6")
+        operator.serve(views.fleet(views.node(workers=[views.worker("added"), *workers[4:]])))
+        await operator.until(lambda screen: "added" in screen and "►w-6" in screen)
+        await operator.press("p", sees="FROZEN")
+        operator.serve(views.fleet(views.node(workers=[])))
+        await operator.press("P", sees="w-6 has left the fleet")
+        await operator.press("p", sees="no workers")
+        for key, phrase in (("2", "Splits"), ("3", "no models"), ("4", "n/a")):
+            await operator.press(key, "j", "enter", "L", "X", sees=phrase)
+
+
+async def test_untrusted_text_and_a_tiny_terminal_harm_no_screen():
+    nasty = "[/x]\x1b[31m模型\n" * 300
+    view = views.led_fleet(reloading=True)
+    status = views.with_every_text(view.nodes[0].status, nasty)
+    node = dataclasses.replace(view.nodes[0], status=status, workers=tuple(status.workers))
+    async with console(dataclasses.replace(view, nodes=(node,))) as operator:
+        operator.source.outlook = replace(views.forecast(), caveat=nasty)
+        for key, phrase in SCREENS.items():
+            await operator.press(key, sees=phrase)
+            assert "\x1b" not in operator.screen() and "[/x]" in operator.screen()
+            await operator.pilot.resize_terminal(8, 3)
+            await operator.pilot.resize_terminal(80, 24)

@@ -1,0 +1,49 @@
+"""Presses keys on the console, and reads its screen. Set UPDATE_SCREENS=1 to rewrite the stored screens."""
+
+import os
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from stoker_console.ui.app import ConsoleApp
+from support import fleet_views as views
+
+_SCREENS = Path(__file__).parents[1] / "console" / "screens"
+
+
+class Operator:
+    def __init__(self, pilot, source):
+        self.pilot, self.source, self.app = pilot, source, pilot.app
+
+    def screen(self):
+        return "".join(strip.text.rstrip() + "\n" for strip in self.app.screen._compositor.render_strips())
+
+    async def until(self, condition):
+        """Waits on what is shown, not on time; pytest's timeout ends a wait that never does."""
+        while not condition(self.screen()):
+            await self.pilot.pause(0.02)
+
+    async def sees(self, phrase):
+        await self.until(lambda screen: phrase in screen)
+
+    async def press(self, *keys, sees):
+        await self.pilot.press(*keys)
+        await self.sees(sees)
+
+    def assert_screen_is(self, name):
+        stored = _SCREENS / f"{name}_{self.app.size.width}x{self.app.size.height}.txt"
+        if os.environ.get("UPDATE_SCREENS"):
+            stored.write_text(self.screen(), encoding="utf-8")
+        assert self.screen() == stored.read_text(encoding="utf-8")
+
+    def serve(self, view):
+        self.source.current = view
+        self.app.poll()
+
+
+@asynccontextmanager
+async def console(view, size=(80, 24), **options):
+    source = views.FakeSource(view)
+    async with ConsoleApp(source, **options).run_test(size=size, notifications=True) as pilot:
+        operator = Operator(pilot, source)
+        await operator.sees("? help")
+        yield operator
