@@ -113,12 +113,13 @@ async def test_it_waits_for_another_operation_and_then_for_the_cool_down():
 
 async def test_it_adds_what_an_overload_needs_and_later_retires_only_its_own():
     fleet = piloted(1, 1, spare=8, cooldown_s=5)
-    await fleet.run(DOCUMENTS, 60)
-    assert 4 <= len(fleet.workers) <= 6
+    await fleet.run(DOCUMENTS, 100)
+    assert 5 <= len(fleet.workers) <= 6
     assert await good_share(fleet, [(DOCUMENTS, 20)]) > 0.9
     await fleet.run(Traffic(0.5, (750, 1250), (8, 24)), 120)
     assert list(fleet.workers) == ["w0", "w1"]
-    assert 2 <= sum(isinstance(operation.change, Scale) for operation in fleet.history) <= 4
+    assert 2 <= sum(isinstance(operation.change, Scale) for operation in fleet.history) <= 5
+    assert "1 prefill + 1 decode are enough" in fleet.history[-1].reason
 
 
 @pytest.mark.parametrize(
@@ -142,6 +143,14 @@ async def test_it_adds_nothing_for_a_target_that_no_fleet_could_meet():
     fleet = piloted(2, 2, spare=8, targets=Targets(ttft_ms=100))
     await fleet.run(Traffic(1, (750, 1250), (8, 24)), 60)
     assert len(fleet.workers) == 4 and "nor would more workers" in fleet.pilot.advice(MODEL)[1]
+
+
+async def test_a_target_out_of_reach_does_not_keep_the_workers_that_a_rush_needed():
+    fleet = piloted(2, 1, spare=2, targets=Targets(ttft_ms=100), cooldown_s=2)
+    await fleet.run(DOCUMENTS, 30)
+    assert len(fleet.workers) > 3
+    await fleet.run(Traffic(0.5, (750, 1250), (8, 24)), 90)
+    assert len(fleet.workers) == 3
 
 
 async def test_it_gives_prefill_to_the_hardware_that_is_good_at_it():

@@ -8,7 +8,7 @@ from stoker_core.protocol import Role
 from stoker_fleet.config import AutopilotEntry
 from stoker_fleet.operation import AUTOPILOT, Advice, Rebalance, Scale
 from stoker_fleet.planning.outlook import Crew, Outlook, crew_of, predict
-from stoker_fleet.planning.reasons import comparison, name_of, trouble
+from stoker_fleet.planning.reasons import comparison, name_of, sufficiency, trouble
 from stoker_fleet.planning.roles import least_sizes
 from stoker_fleet.planning.splits import Situation, split_of
 from stoker_fleet.planning.workload import Workload
@@ -19,10 +19,12 @@ from stoker_fleet.view import Targets
 ADD_ABOVE = 1.0
 MOVE_ABOVE = 0.9
 RETIRE_BELOW = 0.7
+ADD_DOWN_TO_LOAD = 0.75  # the rest works off the queue that builds while new workers load
 LEAST_GAIN = 0.15
 CONFIRM_S = 2.0  # how long a need must last
 CALM_COOLDOWNS = 6  # a worker is slow to get back, so a surplus must last this many cool-downs
 MAX_ADDED_AT_ONCE = 32
+_UNCHANGED = 1.03
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Autopilot:
         retires = isinstance(change, Scale) and change.workers < len(situation.everyone)
         self._wanted_since = {retires: self._wanted_since.get(retires, now_s)}
         wait_s = CALM_COOLDOWNS * self._settings.cooldown_s if retires else CONFIRM_S
-        return verdict if now_s - self._wanted_since[retires] >= wait_s else Verdict()
+        return Verdict(verdict.advice) if now_s - self._wanted_since[retires] >= wait_s else Verdict(note=verdict.note)
 
     def _judge(self, situation: Situation, room: Room) -> Verdict:
         load = situation.load
@@ -65,15 +67,13 @@ class Autopilot:
         if load is None or situation.lack:
             return Verdict(note=situation.lack)
         now = predict(situation.crew, load)
-        if now.strain(self._targets) <= MOVE_ABOVE:
-            return Verdict(self._retire(situation, (load, now)))
-        if load.paused:  # that was a burst, and a move would come too late for it
-            return Verdict()
-        if advice := self._rebalance(situation, load, now):
+        strain = 0.0 if load.paused else now.strain(self._targets)  # after a burst, a move would come too late
+        if strain > MOVE_ABOVE and (advice := self._rebalance(situation, load, now)):
             return Verdict(advice)
-        if now.strain(self._targets) <= ADD_ABOVE:
-            return Verdict()
-        return self._add(situation, room, load, now)
+        verdict = self._add(situation, room, load, now) if strain > ADD_ABOVE else Verdict()
+        if verdict.advice is None and (advice := self._retire(situation, (load, now))):
+            return Verdict(advice, verdict.note)
+        return verdict
 
     def _rebalance(self, situation: Situation, load: Workload, now: Outlook) -> Advice | None:
         least_prefill, least_decode = self._settings.min_prefill, self._settings.min_decode
@@ -98,7 +98,9 @@ class Autopilot:
         # One target may be out of any split's reach, which is no reason to give up on the other.
         pairs = list(zip(now.ratios(self._targets), then.ratios(self._targets), strict=True))
         rescues = any(old > 1 and new <= MOVE_ABOVE * (1 - LEAST_GAIN) for old, new in pairs)
-        return after < before * (1 - LEAST_GAIN) or (rescues and all(new <= max(1, 1.05 * old) for old, new in pairs))
+        return after < before * (1 - LEAST_GAIN) or (
+            rescues and all(new <= max(1, _UNCHANGED * old) for old, new in pairs)
+        )
 
     def _add(self, situation: Situation, room: Room, load: Workload, now: Outlook) -> Verdict:
         problem = (
@@ -123,7 +125,7 @@ class Autopilot:
             crew[usual, role] += 1
             if then.overloaded or outlook.strain(self._targets) <= MOVE_ABOVE or self._is_worth_it(then, outlook):
                 then, kept = outlook, len(added)
-            if outlook.strain(self._targets) <= MOVE_ABOVE:
+            if outlook.strain(self._targets) <= MOVE_ABOVE and outlook.load <= ADD_DOWN_TO_LOAD:
                 break
         if not kept:
             return Verdict(note=f"Predicted {problem}; nor would more workers be.")
@@ -154,17 +156,22 @@ class Autopilot:
                 reason = "There is next to no traffic, so the workers that the autopilot added are not needed."
                 return Advice(Scale(situation.model, len(situation.everyone) - len(surplus), role), reason)
             (load, now), count, then = traffic, 0, None
-            # A target that is tight even on an idle fleet must not keep the workers for ever.
-            limit = min(MOVE_ABOVE, max(RETIRE_BELOW, 1.05 * max(now.ratios(self._targets))))
             while count < len(surplus):
                 fewer = predict(situation.crew - _crew(situation, surplus[: count + 1]), load)
-                if fewer.strain(self._targets) > limit or fewer.load > RETIRE_BELOW:
+                if not self._is_harmless(now, fewer):
                     break
                 count, then = count + 1, fewer
             if then:
                 change = Scale(situation.model, len(situation.everyone) - count, role)
-                return Advice(change, comparison(load, now, then, self._targets))
+                return Advice(change, sufficiency(load, then))
         return None
+
+    def _is_harmless(self, now: Outlook, fewer: Outlook) -> bool:
+        """A target that is tight or missed however many workers there are must not keep them for ever."""
+        return fewer.load <= RETIRE_BELOW and all(
+            new <= RETIRE_BELOW or (new <= _UNCHANGED * old and (new <= MOVE_ABOVE or old > ADD_ABOVE))
+            for old, new in zip(now.ratios(self._targets), fewer.ratios(self._targets), strict=True)
+        )
 
     def _surplus(self, workers: list[WorkerStatus], role: Role) -> list[WorkerStatus]:
         pool = [worker for worker in workers if worker.role is role]

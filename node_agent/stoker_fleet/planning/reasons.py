@@ -28,13 +28,25 @@ def trouble(outlook: Outlook, targets: Targets) -> str:
 
 
 def comparison(load: Workload, now: Outlook, then: Outlook, targets: Targets) -> str:
-    traffic = (
+    before = f"{trouble(now, targets)} with {name_of(now)}"
+    after = trouble(then, targets) if then.overloaded else _latencies(then)
+    other = "the roles that suit the hardware" if then.sizes == now.sizes else name_of(then)
+    return f"At {_traffic(load)}, it predicts {before}, and {after} with {other}."
+
+
+def sufficiency(load: Workload, fewer: Outlook) -> str:
+    outcome = f"{_latencies(fewer)}, at {fewer.load:.0%} of capacity"
+    return f"At {_traffic(load)}, {name_of(fewer)} are enough: it predicts {outcome}."
+
+
+def _traffic(load: Workload) -> str:
+    return (
         f"{load.requests_per_s:.2f} requests/s of {load.prompt_tokens:.0f} tokens in and {load.output_tokens:.0f} out"
     )
-    latencies = f"p90 TTFT {_duration(then.ttft_p90_s)} and inter-token latency {_duration(then.inter_token_p90_s)}"
-    after = trouble(then, targets) if then.overloaded else latencies
-    other = "the roles that suit the hardware" if then.sizes == now.sizes else name_of(then)
-    return f"At {traffic}, it predicts {trouble(now, targets)} with {name_of(now)}, and {after} with {other}."
+
+
+def _latencies(outlook: Outlook) -> str:
+    return f"p90 TTFT {_duration(outlook.ttft_p90_s)} and inter-token latency {_duration(outlook.inter_token_p90_s)}"
 
 
 def _duration(seconds: float) -> str:
