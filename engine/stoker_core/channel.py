@@ -20,17 +20,21 @@ class Channel:
     def __init__(self, socket: web.WebSocketResponse | ClientWebSocketResponse) -> None:
         self._socket = socket
         self._unsent: asyncio.Queue[bytes] = asyncio.Queue(MAX_UNSENT_MESSAGES)
-        self._overflowed = asyncio.Event()
+        self._closed = asyncio.Event()
 
     def send(self, message: msgspec.Struct) -> None:
         try:
             self._unsent.put_nowait(msgspec.msgpack.encode(message))
         except asyncio.QueueFull:
-            self._overflowed.set()
+            self.close()
+
+    def close(self) -> None:
+        """What is unsent is lost."""
+        self._closed.set()
 
     async def run(self, decoder: msgspec.msgpack.Decoder[Incoming], on_message: Callable[[Incoming], None]) -> None:
         """Exchange messages until the peer leaves, stops reading, or sends something that cannot be understood."""
-        parts = (self._read(decoder, on_message), self._write(), self._overflowed.wait())
+        parts = (self._read(decoder, on_message), self._write(), self._closed.wait())
         tasks = [asyncio.create_task(part) for part in parts]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -19,6 +19,7 @@ from stoker_core.protocol import Sampling
 from stoker_core.report import OnProgress, Progress
 from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.plan import Joined, Plan, Work
+from stoker_engine.arena import Arena
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.hardware import Hardware, choose_hardware, memory_share
 from stoker_engine.kv_store import KvStore
@@ -46,7 +47,9 @@ class Engine:
     weight_bytes: int
 
 
-def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> Engine:
+def start_engine(
+    spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgress, arena: Arena | None = None
+) -> Engine:
     """Call it on the thread that will run the steps."""
     on_progress(Progress("starting"))
     config = checkpoint.config
@@ -57,9 +60,9 @@ def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgre
     kv_format = KvFormat(checkpoint.identity, spec.kv_dtype or dtype, spec.block_size, config.cache_layout)
     limits = Limits.for_device(device.type, config.vocab_size, config.context_tokens, spec.step_tokens)
     # The CPU kernels widen weights as they read them. A GPU's products need both sides in one dtype.
-    weights = Weights(checkpoint.tensors, device, torch_dtype(dtype) if device.type == "cuda" else None)
+    weights = Weights(checkpoint.tensors, device, torch_dtype(dtype) if device.type == "cuda" else None, arena)
 
-    with _share_of_memory(hardware, spec) as share_bytes:
+    with _share_of_memory(hardware, spec, arena.settle() if arena else 0) as share_bytes:
         model = DenseModel(Parts(config, weights, selection.kernels), torch_dtype(dtype))
         room_bytes = share_bytes - weights.size_bytes - memory_plan.activation_bytes(config, limits, DTYPE_BYTES[dtype])
         if device.type == "cpu" and spec.kv_device_bytes is None:
@@ -69,6 +72,7 @@ def start_engine(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgre
         store = KvStore(kv_format, kv_blocks, device)
     on_progress(Progress("loading", 0, weights.size_bytes))
     weights.load(ShardReader(bypass_cache=spec.sole_reader), on_progress)
+    checkpoint.state.require_unchanged()  # or these would not be the weights that its version names
 
     max_tokens = min(limits.context_tokens, kv_blocks * kv_format.block_size)
     batches = BatchBuilder(kv_format, limits.max_running, max_tokens, device)
@@ -100,13 +104,13 @@ def _activation_dtype(checkpoint: Checkpoint, device: torch.device) -> str:
 
 
 @contextmanager
-def _share_of_memory(hardware: Hardware, spec: WorkerSpec) -> Iterator[int]:
+def _share_of_memory(hardware: Hardware, spec: WorkerSpec, early_bytes: int) -> Iterator[int]:
     device = hardware.device
     with tempfile.TemporaryDirectory() as private_dir:
         ledger = Path(spec.peer_dir or private_dir) / str(device).replace(":", "-")
         if device.type == "cpu":
             with memory_share(ledger, hardware.sharers, hardware.free_bytes, None) as share_bytes:
-                yield share_bytes
+                yield share_bytes + early_bytes  # which the weights have taken already
             return
         with memory_share(
             ledger,
@@ -128,6 +132,6 @@ def _probe(runner: Runner, kv_format: KvFormat, vocab_size: int, length: int) ->
     token_ids = [index * vocab_size // length for index in range(length)]
     blocks = [list(range(kv_format.blocks_for(length))) for _ in kv_format.layout]
     joined = Joined(0, Sampling(logprobs=0), token_ids, length)
-    (logprobs,) = runner.execute(Plan([joined], [Work(0, 0, token_ids, blocks, samples=True)]))[0].logprobs or ()
-    if not math.isfinite(logprobs.chosen):
+    logprobs = runner.execute(Plan([joined], [Work(0, 0, token_ids, blocks, samples=True)]))[0].logprobs
+    if not logprobs or not math.isfinite(logprobs[0].chosen):
         raise StokerError("the probe failed: these weights give NaN or infinite logits")

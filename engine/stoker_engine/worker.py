@@ -16,6 +16,7 @@ from stoker_core.report import OnProgress, Progress
 from stoker_core.serving.api import Loaded, WorkerApi
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import staging_bytes
+from stoker_engine.arena import arena_for
 from stoker_engine.executor import ThreadedExecutor
 from stoker_engine.transfer.transport import Transport
 
@@ -36,7 +37,9 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
 
         kv_listener = listen(spec.host)
         kv_address = (spec.host, kv_listener.getsockname()[1])
-        config = ServiceConfig(spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address)
+        config = ServiceConfig(
+            spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address
+        )
         chunk_bytes = staging_bytes(engine.kv_format)
         executor = ThreadedExecutor(engine.runner, step_thread)
         service = WorkerService(config, duty, executor, transport.source(chunk_bytes))
@@ -61,6 +64,7 @@ def _warm_process(spec: WorkerSpec, on_progress: OnProgress) -> tuple[Checkpoint
     checkpoint = open_checkpoint(spec.source, on_progress)
     on_progress(Progress("starting"))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: faulting in small ones is slower than the disk
+    arena = arena_for(spec, checkpoint)
     from stoker_engine.startup import start_engine  # torch takes seconds to import, and the listener must answer
 
-    return checkpoint, lambda: start_engine(spec, checkpoint, on_progress)
+    return checkpoint, lambda: start_engine(spec, checkpoint, on_progress, arena)

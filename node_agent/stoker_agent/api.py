@@ -1,33 +1,32 @@
 """The agent's control API. Every route needs the fleet's token."""
 
 import asyncio
-from collections.abc import Callable
+import time
 from contextlib import suppress
-from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
+from stoker_agent.endpoint import endpoint
 from stoker_agent.node import Node
+from stoker_agent.requests import record_action, record_order
 from stoker_core.auth import require_token
 from stoker_core.channel import HEARTBEAT_S
-from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
 from stoker_fleet.action import Action
-from stoker_fleet.control import RoleChange, changes
+from stoker_fleet.control import RoleChange, ShapesQuery, changes
+from stoker_fleet.orders import Order, SetRole
+from stoker_fleet.traffic import RequestShape
 
 _MAX_BODY_BYTES = 64 * 1024
 _FRESH_WAIT_S = 1.5  # for a poll; after that, the last figures serve
 _STREAM_INTERVAL_S = 1.0
 _STREAM_SPACING_S = 0.05
 
-Body = TypeVar("Body")
-
 
 def control_app(node: Node, token: str) -> web.Application:
     async def status(_: web.Request) -> web.Response:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(node.poll(), _FRESH_WAIT_S)
+        await _freshen(node)
         return json_response(node.status())
 
     async def stream(request: web.Request) -> web.WebSocketResponse:
@@ -41,15 +40,6 @@ def control_app(node: Node, token: str) -> web.Application:
             sending.cancel()
         return socket
 
-    async def set_role(request: web.Request) -> web.Response:
-        worker = node.workers.get(request.match_info["id"])
-        if worker is None:
-            return json_response({"error": f"{node.id} has no worker {request.match_info['id']!r}"}, 404)
-        return await _change(node, request, RoleChange, worker.change_role)
-
-    async def act(request: web.Request) -> web.Response:
-        return await _change(node, request, Action, node.act)
-
     async def stop(request: web.Request) -> web.Response:
         node.stop_wanted.set()
         if request.query.get("wait") != "false":
@@ -59,24 +49,47 @@ def control_app(node: Node, token: str) -> web.Application:
     app = web.Application(middlewares=[require_token(token)], client_max_size=_MAX_BODY_BYTES)
     app.router.add_get("/v1/status", status)
     app.router.add_get("/v1/stream", stream)
-    app.router.add_post("/v1/workers/{id}/role", set_role)
-    app.router.add_post("/v1/actions", act)
+    app.add_routes([*_asking_routes(node), *node.machine.models.routes(), *node.machine.routes()])
     app.router.add_post("/v1/stop", stop)
     return app
 
 
-async def _change(
-    node: Node, request: web.Request, body_type: type[Body], record: Callable[[Body], None]
-) -> web.Response:
-    try:
-        record(msgspec.json.decode(await request.read(), type=body_type))
-    except ValueError as error:
-        return json_response({"error": str(error)}, 400)
-    except StokerError as error:
-        return json_response({"error": str(error)}, 409)
+def _asking_routes(node: Node) -> list[web.RouteDef]:
+    async def set_role(change: RoleChange, worker_id: str) -> object:
+        worker = node.worker(worker_id)
+        worker.check_incarnation(change.incarnation)
+        worker.change_role(change.role, change.actor)
+        await _freshen(node)
+        return {}
+
+    async def act(action: Action) -> object:
+        record_action(node, action)
+        await _freshen(node)
+        return {}
+
+    async def obey(order: Order) -> float:
+        """Every status from the time in the answer on shows the order."""
+        record_order(node, order)
+        if isinstance(order.instruction, SetRole):
+            await _freshen(node)
+        node.announce()
+        return time.time()
+
+    async def shapes(query: ShapesQuery) -> list[RequestShape]:
+        return await node.gateway.shapes(query) if node.gateway else []
+
+    return [
+        endpoint("/v1/workers/{worker_id}/role", RoleChange, set_role),
+        endpoint("/v1/actions", Action, act),
+        endpoint("/v1/orders", Order, obey),
+        endpoint("/v1/shapes", ShapesQuery, shapes),
+        endpoint("/v1/describe", str, node.machine.models.describe),
+    ]
+
+
+async def _freshen(node: Node) -> None:
     with suppress(TimeoutError):
         await asyncio.wait_for(node.poll(), _FRESH_WAIT_S)
-    return json_response({})
 
 
 async def _send_changes(node: Node, socket: web.WebSocketResponse) -> None:

@@ -2,18 +2,28 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 
 import aiohttp
 import msgspec
 
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
-from stoker_agent.workers import POLL_TIMEOUT_S, SILENT_AFTER_S
+from stoker_agent.worker_process import POLL_TIMEOUT_S, SILENT_AFTER_S
+from stoker_agent.workers import CHANGING_POLL_S, POLL_S
+from stoker_core.errors import StokerError
 from stoker_core.network import http_url
-from stoker_fleet.agent_link import LINK_ERRORS
+from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
 from stoker_fleet.config import GATEWAY_ID, host_and_port
-from stoker_fleet.control import GATEWAY_REPORT_PATH, GatewayPoll, GatewaySpec, recent_traffic
+from stoker_fleet.control import (
+    GATEWAY_REPORT_PATH,
+    GATEWAY_SHAPES_PATH,
+    GatewayPoll,
+    GatewaySpec,
+    ShapesQuery,
+    recent_traffic,
+)
 from stoker_fleet.state import GatewayStatus, State
-from stoker_fleet.traffic import TrafficSample
+from stoker_fleet.traffic import RequestShape, TrafficSample
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -22,7 +32,7 @@ class ManagedGateway:
     def __init__(self, spec: GatewaySpec, node: NodeContext, session: aiohttp.ClientSession) -> None:
         host, port = host_and_port(spec.settings.url)
         self._url = spec.settings.url
-        self._report_url = http_url(_LOOPBACK_FOR.get(host, host), port) + GATEWAY_REPORT_PATH
+        self._local_url = http_url(_LOOPBACK_FOR.get(host, host), port)
         self._node = node
         self._session = session
         self.supervisor = Supervisor(Program(GATEWAY_ID, "stoker_gateway", lambda: spec, spec, host, port), node)
@@ -32,9 +42,14 @@ class ManagedGateway:
         self._last_poll: GatewayPoll | None = None
         self.traffic: list[TrafficSample] = []
 
-    @property
-    def changing(self) -> bool:
-        return self.status().state is State.LOADING
+    async def watch(self) -> None:
+        while True:
+            await self.poll()
+            self.supervisor.trim_log()
+            await asyncio.sleep(CHANGING_POLL_S if self.status().state is State.LOADING else POLL_S)
+
+    async def stop(self) -> None:
+        await self.supervisor.stop()
 
     async def poll(self) -> None:
         async with self._polling:
@@ -43,9 +58,7 @@ class ManagedGateway:
                 return
             query = {"since": self.traffic[-1].second if self.traffic else 0}
             try:
-                async with asyncio.timeout(POLL_TIMEOUT_S), self._session.get(self._report_url, params=query) as reply:
-                    reply.raise_for_status()
-                    poll = msgspec.json.decode(await reply.read(), type=GatewayPoll)
+                poll = msgspec.json.decode(await self._read(GATEWAY_REPORT_PATH, query), type=GatewayPoll)
             except LINK_ERRORS:
                 return
             if self._last_poll is None or self._last_poll.report.workers != poll.report.workers:
@@ -53,8 +66,17 @@ class ManagedGateway:
             self._heard_pid, self._heard_s, self._last_poll = process.pid, time.monotonic(), poll
             self.traffic = recent_traffic(self.traffic + poll.traffic, time.time())
 
-    async def tend(self) -> None:
-        await self.poll()
+    async def shapes(self, query: ShapesQuery) -> list[RequestShape]:
+        try:
+            body = await self._read(GATEWAY_SHAPES_PATH, msgspec.structs.asdict(query))
+            return msgspec.json.decode(body, type=list[RequestShape])
+        except LINK_ERRORS as error:
+            raise StokerError(f"cannot reach the gateway: {describe_failure(error)}") from error
+
+    async def _read(self, path: str, query: Mapping[str, str | float]) -> bytes:
+        async with asyncio.timeout(POLL_TIMEOUT_S), self._session.get(self._local_url + path, params=query) as reply:
+            reply.raise_for_status()
+            return await reply.read()
 
     def status(self) -> GatewayStatus:
         process, error, poll = self.supervisor.process, self.supervisor.error, self._last_poll

@@ -1,7 +1,7 @@
 """What an agent needs of its host: a real one, or one that is simulated."""
 
 import socket
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +11,14 @@ from aiohttp import web
 
 from stoker_fleet.state import HostStatus
 from stoker_fleet.stored import SourceFacts, StoreStatus
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """How a machine tells its agent of what happens."""
+
+    on_change: Callable[[], None]
+    journal: Callable[[str, str], None]  # subject, text
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,32 @@
-"""Everything that one agent runs."""
+"""Everything that one agent runs on its own host."""
 
 import asyncio
+import logging
 import os
 import time
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import aiohttp
 
 from stoker_agent.gateway import ManagedGateway
-from stoker_agent.placement import gateway_spec, worker_specs
+from stoker_agent.keeper import Keeper
+from stoker_agent.machine import Hooks, Machine
+from stoker_agent.placement import gateway_spec
 from stoker_agent.processes import find_survivors
+from stoker_agent.roster import Roster
 from stoker_agent.store import NodeStore
 from stoker_agent.supervisor import NodeContext
-from stoker_agent.telemetry import HostMonitor
-from stoker_agent.workers import ManagedWorker
+from stoker_agent.workers import POLL_S, ManagedWorker
 from stoker_core.errors import StokerError
-from stoker_core.host import usable_cores
+from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability
-from stoker_fleet.action import Action, Verb
 from stoker_fleet.config import FleetConfig, NodeEntry
-from stoker_fleet.state import NodeStatus
+from stoker_fleet.operation import LeadStatus
+from stoker_fleet.orders import AddWorker
+from stoker_fleet.state import NodeStatus, WorkerStatus
 
-_POLL_S = 1.0
-_CHANGING_POLL_S = 0.15
+log = logging.getLogger(__name__)
 
 
 class Node:
@@ -34,97 +38,135 @@ class Node:
         store: NodeStore,
         token: str,
         session: aiohttp.ClientSession,
+        machine_for: Callable[[Hooks], Machine],
+        stop_wanted: asyncio.Event,
     ) -> None:
         self.id = entry.id
-        self._store = store
-        self._host = HostMonitor()
+        self.store = store
+        self._session = session
         self._changed = asyncio.Event()
-        context = NodeContext(directory, store, token, self._announce)
-        specs = worker_specs(fleet, entry, usable_cores())
-        self.workers = {spec.id: ManagedWorker(spec, entry.id, context, session) for spec in specs}
+        self.machine = machine_for(Hooks(self.announce, store.journal))
+        self._context = NodeContext(directory, store, token, self.announce, self.machine)
+        self.roster = Roster(fleet, entry, store)
+        self.keeper = Keeper(entry.id, store, self.machine.models)
+        self.workers = {spec.id: self._manage(spec) for spec in self.roster.specs().values()}
         spec = gateway_spec(fleet, entry)
-        self._gateway = ManagedGateway(spec, context, session) if spec else None
-        self._members: list[ManagedWorker | ManagedGateway] = [*self.workers.values()]
-        if self._gateway:
-            self._members.append(self._gateway)
-        self.stop_wanted = asyncio.Event()
+        self.gateway = ManagedGateway(spec, self._context, session) if spec else None
+        self.lead_status: Callable[[], LeadStatus | None] = lambda: None
+        self._group: asyncio.TaskGroup | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.stop_wanted = stop_wanted
         self.stopped = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self, lead: Callable[[], Coroutine[None, None, None]] | None) -> None:
         """Supervise until `stop_wanted`, then stop it all. If the agent ends in any other way, all keeps running."""
         await self._adopt_or_stop_survivors()
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(member.supervisor.run()) for member in self._members]
-            tasks += [group.create_task(self._watch(member)) for member in self._members]
+        async with asyncio.TaskGroup() as self._group:
+            for worker_id in self.workers:
+                self._spawn(self._run_worker(worker_id))
+            if self.gateway:
+                self._spawn(self.gateway.supervisor.run())
+                self._spawn(self.gateway.watch())
+            self._spawn(self._keep_versions())
+            if lead:
+                self._spawn(lead())
             await self.stop_wanted.wait()
-            for task in tasks:
+            for task in self._tasks:
                 task.cancel()
-        await asyncio.gather(*(member.supervisor.stop() for member in self._members))
+        await asyncio.gather(*(member.stop() for member in self._members))
         self.stopped.set()
 
     async def poll(self) -> None:
         await asyncio.gather(*(member.poll() for member in self._members))
 
-    def act(self, action: Action) -> None:
-        """Record an action. Polls carry it out, under this agent or the next."""
-        if action.node != self.id or (action.worker and action.worker not in self.workers):
-            raise StokerError(f"{self.id} has no {action.worker or action.node!r}")
-        store, subject = self._store, action.worker or self.id
-        worker_ids = [action.worker] if action.worker else list(self.workers)
-        if action.worker:
-            self.workers[action.worker].check_incarnation(action.incarnation)
-        if action.verb is Verb.RESTART:
-            for worker_id in worker_ids:
-                self.workers[worker_id].ask_restart(action.drain_s)
-        elif action.verb is Verb.UNCORDON:
-            if action.worker and store.availability(self.id) is not Availability.OPEN:
-                raise StokerError(f"its whole node is cordoned: run `stoker uncordon {self.id}`")
-            for each in {subject, *worker_ids}:
-                store.set_availability(each, Availability.OPEN)
-        elif store.availability(subject) is not Availability.DRAINING:  # a cordon must not call off a drain
-            store.set_availability(
-                subject, Availability.DRAINING if action.verb is Verb.DRAIN else Availability.CORDONED
-            )
-        store.journal(subject, f"{action.verb} asked for")
+    def worker(self, worker_id: str) -> ManagedWorker:
+        if worker_id not in self.workers:
+            raise StokerError(f"{self.id} has no {worker_id!r}")
+        return self.workers[worker_id]
+
+    def add_worker(self, order: AddWorker, actor: str) -> None:
+        if self._group is None or self.stop_wanted.is_set():
+            raise StokerError(f"the agent of {self.id} is starting or stopping")
+        self.roster.add(order, actor)
+        self.workers[order.worker] = self._manage(self.roster.specs()[order.worker])
+        self._spawn(self._run_worker(order.worker))
 
     def next_change(self) -> asyncio.Event:
         """Set when a process starts, ends, makes progress in loading or changes its duty."""
         return self._changed
 
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
     def status(self) -> NodeStatus:
+        workers = [worker.status() for worker in self.workers.values()]
         return NodeStatus(
             id=self.id,
             pid=os.getpid(),
             at=time.time(),
-            host=self._host.status(),
-            gateway=self._gateway.status() if self._gateway else None,
-            workers=[worker.status() for worker in self.workers.values()],
-            traffic=self._gateway.traffic if self._gateway else [],
-            events=list(self._store.events),
-            cordoned=self._store.availability(self.id) is not Availability.OPEN,
+            host=self.machine.status(),
+            gateway=self.gateway.status() if self.gateway else None,
+            workers=workers,
+            traffic=self.gateway.traffic if self.gateway else [],
+            events=list(self.store.events),
+            cordoned=self.store.availability(self.id) is not Availability.OPEN,
+            spare_devices=self._spare_devices(workers),
+            store=self.machine.models.status(),
+            releases=list(self.store.releases.values()),
+            epoch=self.store.epoch,
+            lead=self.lead_status(),
         )
 
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    @property
+    def _members(self) -> list[ManagedWorker | ManagedGateway]:
+        return [*self.workers.values(), *([self.gateway] if self.gateway else [])]
 
-    async def _watch(self, member: ManagedWorker | ManagedGateway) -> None:
+    def _manage(self, spec: WorkerSpec) -> ManagedWorker:
+        return ManagedWorker(spec, self.id, self._context, self._session)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        assert self._group is not None
+        task = self._group.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _spare_devices(self, workers: list[WorkerStatus]) -> list[str]:
+        """A GPU looks idle while its worker is loading or down."""
+        taken = {worker.device for worker in workers}
+        return [] if None in taken else [device for device in self.machine.idle_gpus() if device not in taken]
+
+    async def _run_worker(self, worker_id: str) -> None:
+        await self.workers[worker_id].run()
+        del self.workers[worker_id]
+        self.store.journal(worker_id, "retired")
+        self.announce()
+        try:
+            self.roster.remove(worker_id)
+        except StokerError as error:
+            log.warning("%s", error)
+
+    async def _keep_versions(self) -> None:
         while True:
-            await member.tend()
-            member.supervisor.trim_log()
-            await asyncio.sleep(_CHANGING_POLL_S if member.changing else _POLL_S)
+            try:
+                self.keeper.tend()
+            except (StokerError, OSError) as error:
+                log.warning("the model store: %s", error)
+            await asyncio.sleep(POLL_S)
 
     async def _adopt_or_stop_survivors(self) -> None:
-        supervisors = {member.supervisor.name: member.supervisor for member in self._members}
-        records = self._store.processes()
-        survivors = find_survivors(record.mark for record in records.values())
+        supervisors = {each.name: each for worker in self.workers.values() for each in worker.generations.supervisors}
+        if self.gateway:
+            supervisors[self.gateway.supervisor.name] = self.gateway.supervisor
+        records = self.store.processes()
+        survivors = self.machine.survivors(record.mark for record in records.values())
         for name, record in records.items():
             survivor = survivors.get(record.mark)
             if survivor and not (name in supervisors and supervisors[name].adopt(survivor)):
                 await survivor.stop()
-                self._store.journal(name, f"stopped process {survivor.pid}, which the fleet file no longer describes")
+                self.store.journal(name, f"stopped process {survivor.pid}, which the fleet file no longer describes")
             if name not in supervisors:
-                self._store.forget_process(name)
+                self.store.forget_process(name)
 
 
 async def stop_leftovers(store: NodeStore) -> int:

@@ -10,20 +10,23 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 from sqlite_utils import Database
 
+from stoker_agent.worker_record import WorkerRecord
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability, Role
 from stoker_fleet.control import MAX_EVENTS
+from stoker_fleet.release import Release
 from stoker_fleet.state import Event
 
 log = logging.getLogger(__name__)
 
 STORE_VERSION = 1
 _KEPT_EVENTS = 10_000
-_SCHEMA = f"""
-    BEGIN;
+_SCHEMA = """
     CREATE TABLE roles (worker TEXT PRIMARY KEY, configured TEXT NOT NULL, role TEXT NOT NULL);
     CREATE TABLE holds (subject TEXT PRIMARY KEY, availability TEXT NOT NULL);
     CREATE TABLE restarts (worker TEXT PRIMARY KEY, incarnation INTEGER NOT NULL, deadline REAL NOT NULL);
@@ -31,10 +34,14 @@ _SCHEMA = f"""
         name TEXT PRIMARY KEY, mark TEXT NOT NULL, settings TEXT NOT NULL, url TEXT NOT NULL,
         incarnation INTEGER NOT NULL
     );
+    CREATE TABLE workers (id TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE releases (model TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE fence (epoch INTEGER NOT NULL);
+    INSERT INTO fence VALUES (0);
     CREATE TABLE events (id INTEGER PRIMARY KEY, at REAL NOT NULL, subject TEXT NOT NULL, text TEXT NOT NULL);
-    PRAGMA user_version = {STORE_VERSION};
-    COMMIT;
 """
+
+Record = TypeVar("Record")
 
 
 class NodeBusyError(StokerError):
@@ -63,6 +70,9 @@ class NodeStore:
         self.events = deque(reversed([Event(**row) for row in newest]), maxlen=MAX_EVENTS)
         self._holds = {subject: Availability(value) for subject, value in database.execute("SELECT * FROM holds")}
         self._restarts = {worker: PendingRestart(*rest) for worker, *rest in database.execute("SELECT * FROM restarts")}
+        self.workers = _read_records(database, "workers", WorkerRecord)
+        self.releases = _read_records(database, "releases", Release)
+        self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
 
     def role(self, worker_id: str, configured: Role) -> Role:
         """An operator's choice holds until the fleet file gives that worker another role."""
@@ -73,8 +83,36 @@ class NodeStore:
     def set_role(self, worker_id: str, configured: Role, role: Role) -> None:
         self._write("INSERT OR REPLACE INTO roles VALUES (?, ?, ?)", worker_id, configured.value, role.value)
 
-    def forget_roles(self) -> None:
-        self._write("DELETE FROM roles")
+    def save_worker(self, worker_id: str, record: WorkerRecord) -> None:
+        self._write("INSERT OR REPLACE INTO workers VALUES (?, ?)", worker_id, msgspec.json.encode(record).decode())
+        self.workers[worker_id] = record
+
+    def forget_worker(self, worker_id: str) -> None:
+        """So that the next to take its id starts afresh."""
+        for table, key in (("roles", "worker"), ("holds", "subject"), ("workers", "id")):
+            self._write(f"DELETE FROM {table} WHERE {key} = ?", worker_id)
+        self._holds.pop(worker_id, None)
+        self.workers.pop(worker_id, None)
+
+    def save_release(self, release: Release) -> None:
+        record = msgspec.json.encode(release).decode()
+        self._write("INSERT OR REPLACE INTO releases VALUES (?, ?)", release.model, record)
+        self.releases[release.model] = release
+
+    def forget_release(self, model: str) -> None:
+        self._write("DELETE FROM releases WHERE model = ?", model)
+        del self.releases[model]
+
+    def raise_epoch(self, epoch: int) -> None:
+        self._write("UPDATE fence SET epoch = ?", epoch)
+        self.epoch = epoch
+
+    def forget_changes(self) -> None:
+        """Go back to what the fleet file says. Cordons stay."""
+        for table in ("roles", "workers", "releases"):
+            self._write(f"DELETE FROM {table}")
+        self.workers.clear()
+        self.releases.clear()
 
     def availability(self, subject: str) -> Availability:
         """Of a worker or of the node."""
@@ -125,6 +163,11 @@ class NodeStore:
             raise StokerError(f"cannot save the node's state: {error}") from error
 
 
+def _read_records(database: Database, table: str, record_type: type[Record]) -> dict[str, Record]:
+    rows = database.execute(f"SELECT * FROM {table} ORDER BY rowid")
+    return {key: msgspec.json.decode(record, type=record_type) for key, record in rows}
+
+
 @contextmanager
 def open_store(directory: Path) -> Iterator[NodeStore]:
     """Holds the node's lock, so that two agents never supervise the same processes."""
@@ -140,21 +183,21 @@ def open_store(directory: Path) -> Iterator[NodeStore]:
         except BlockingIOError:
             raise NodeBusyError(f"an agent is already running from {directory}") from None
         try:
-            database = _open_database(path)
+            database = open_database(path, _SCHEMA, STORE_VERSION)
             store = NodeStore(database)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, msgspec.DecodeError) as error:
             remedy = "move it away to start afresh" if os.access(directory, os.W_OK) else "its folder is not writable"
             raise StokerError(f"cannot open {path}: {error}; {remedy}") from error
         with closing(database):
             yield store
 
 
-def _open_database(path: Path) -> Database:
+def open_database(path: Path, schema: str, version: int) -> Database:
     database = Database(path, execute_plugins=False)
-    (version,) = database.execute("PRAGMA user_version").fetchone()
-    if version > STORE_VERSION:
-        raise StokerError(f"{path} has format {version}, from a newer Stoker; this one reads {STORE_VERSION}")
+    (found,) = database.execute("PRAGMA user_version").fetchone()
+    if found > version:
+        raise StokerError(f"{path} has format {found}, from a newer Stoker; this one reads {version}")
     database.enable_wal()
-    if version == 0:
-        database.executescript(_SCHEMA)
+    if found == 0:
+        database.executescript(f"BEGIN; {schema} PRAGMA user_version = {version}; COMMIT;")
     return database

@@ -6,8 +6,6 @@ import logging
 import os
 import secrets
 import shutil
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,13 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import psutil
 
-from stoker_agent.processes import MARK_VARIABLE, ProcessGroup
+from stoker_agent.machine import Launch, Machine, Process
 from stoker_agent.store import NodeStore, ProcessRecord
-from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.errors import StokerError
-from stoker_core.launch import FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
 from stoker_core.network import http_url, listen
 
 log = logging.getLogger(__name__)
@@ -52,6 +47,7 @@ class Program:
     settings: object  # a survivor that was started with other settings is replaced, not adopted
     host: str
     port: int = 0
+    generation: int = 0  # several may run at once under one name, and share its log
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,7 @@ class NodeContext:
     store: NodeStore
     token: str
     on_change: Callable[[], None]
+    machine: Machine
 
 
 class Supervisor:
@@ -68,19 +65,19 @@ class Supervisor:
         self._node = node
         self._settings = hashlib.sha256(msgspec.json.encode([program.settings, node.token], enc_hook=int)).hexdigest()
         self._log_file = node.directory / f"{program.name}.log"
-        self._failure_file = node.directory / f"{program.name}.failure"
-        self.name = program.name
-        self.record = node.store.processes().get(program.name)
-        self.process: ProcessGroup | None = None
+        self.name = f"{program.name}+{program.generation}" if program.generation else program.name
+        self._failure_file = node.directory / f"{self.name}.failure"
+        self.record = node.store.processes().get(self.name)
+        self.process: Process | None = None
         self.started_s = time.monotonic()
         self._restart_wanted = asyncio.Event()
         self.error: str | None = None  # why the last process ended
 
-    def adopt(self, survivor: ProcessGroup) -> bool:
+    def adopt(self, survivor: Process) -> bool:
         if self.record is None or self.record.settings != self._settings:
             return False
         self.process = survivor
-        self._node.store.journal(self.name, f"adopted process {survivor.pid}")
+        self._journal(f"adopted process {survivor.pid}")
         return True
 
     async def run(self) -> None:
@@ -93,14 +90,14 @@ class Supervisor:
                 self._node.on_change()
                 ending = await self.process.wait()
                 self.error = self._last_words() or f"{ending}; see {self._log_file}"
-            except (StokerError, OSError, psutil.Error) as error:
+            except (StokerError, OSError) as error:
                 self.error = str(error)
             self.process = None
             pause_s = backoff.pause_after(time.monotonic() - self.started_s)
             if self._restart_wanted.is_set():
                 self.error, backoff = None, Backoff()
             else:
-                self._node.store.journal(self.name, f"down, restarting in {pause_s:g} s: {self.error}")
+                self._journal(f"down, restarting in {pause_s:g} s: {self.error}")
                 self._node.on_change()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._restart_wanted.wait(), pause_s)
@@ -116,9 +113,10 @@ class Supervisor:
         """Call it once `run` is cancelled."""
         if self.process:
             await self.process.stop()
-            self._node.store.journal(self.name, "stopped")
+            self._journal("stopped")
         self.process = None
-        with suppress(StokerError):
+        with suppress(StokerError, OSError):
+            self._failure_file.unlink(missing_ok=True)
             self._node.store.forget_process(self.name)
 
     def trim_log(self) -> None:
@@ -130,28 +128,20 @@ class Supervisor:
                 finally:
                     os.truncate(self._log_file, 0)
 
-    def _start(self) -> ProcessGroup:
+    def _start(self) -> Process:
         program = self._program
         self._failure_file.unlink(missing_ok=True)
-        with listen(program.host, program.port) as listener, self._log_file.open("ab") as log_file:
+        with listen(program.host, program.port) as listener:
             mark = self._record_start(http_url(program.host, listener.getsockname()[1]))
-            environment = os.environ | {
-                MARK_VARIABLE: mark,
-                TOKEN_VARIABLE: self._node.token,
-                LISTENER_FD_VARIABLE: str(listener.fileno()),
-                FAILURE_FILE_VARIABLE: str(self._failure_file),
-            }
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", program.module, msgspec.json.encode(program.spec()).decode()],
-                stdin=subprocess.DEVNULL,
-                stdout=log_file,
-                stderr=log_file,
-                env=environment,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,
+            files = (self._log_file, self._failure_file)
+            process = self._node.machine.start(
+                Launch(program.module, program.spec(), listener, self._node.token, mark, *files)
             )
-        self._node.store.journal(self.name, f"started process {child.pid}")
-        return ProcessGroup(psutil.Process(child.pid), child)
+        self._journal(f"started process {process.pid}")
+        return process
+
+    def _journal(self, text: str) -> None:
+        self._node.store.journal(self._program.name, text)
 
     def _record_start(self, url: str) -> str:
         """Before the process exists, so that an agent killed in between still finds it."""

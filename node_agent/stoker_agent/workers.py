@@ -1,83 +1,145 @@
-"""One worker, as its agent runs and watches it."""
+"""One worker, as its agent runs it: its role, its holds, and when it is restarted."""
 
 import asyncio
+import logging
 import time
-from collections import deque
+from contextlib import suppress
 
 import aiohttp
-import msgspec
 from msgspec.structs import replace
 
+from stoker_agent import succession
+from stoker_agent.generations import Generations
 from stoker_agent.store import PendingRestart
-from stoker_agent.supervisor import NodeContext, Program, Supervisor
+from stoker_agent.supervisor import NodeContext
+from stoker_agent.worker_process import WorkerProcess
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability, Duty, Role
-from stoker_core.report import WorkerReport
-from stoker_fleet.agent_link import LINK_ERRORS
-from stoker_fleet.control import RoleChange
-from stoker_fleet.state import SERVING_STATES, State, WorkerRates, WorkerStatus
+from stoker_fleet.operation import AUTOPILOT
+from stoker_fleet.orders import Assign
+from stoker_fleet.state import SERVING_STATES, Pin, State, WorkerStatus
 
-POLL_TIMEOUT_S = 2.0
-SILENT_AFTER_S = 7.0
+log = logging.getLogger(__name__)
+
+POLL_S = 1.0
+CHANGING_POLL_S = 0.15
 RESTART_STALLED_AFTER_S = 30.0
-_SILENT_WHILE_LOADING_S = 60.0  # importing torch from a slow disk holds up the listener
-_RATE_WINDOW_S = 10.0
-_RATE_SPACING_S = 0.5
 
 
 class ManagedWorker:
     def __init__(self, spec: WorkerSpec, node_id: str, node: NodeContext, session: aiohttp.ClientSession) -> None:
+        """The store must have its record."""
         self._spec = spec
         self._node_id = node_id
         self._node = node
-        self._session = session
         self._role = node.store.role(spec.id, spec.role)
-        # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
-        settings = replace(spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
-        program = Program(spec.id, "stoker_engine", self._spec_now, settings, spec.host)
-        self.supervisor = Supervisor(program, node)
-        self._polling = asyncio.Lock()
+        self._device = None if spec.device == "auto" else spec.device
+        self.generations = Generations(spec, self._duty, node, session)
+        self._wake = asyncio.Event()
         self._stalled_since_s: float | None = None
         self._replaced_incarnation = 0
-        self._heard_pid: int | None = None
-        self._heard_s = 0.0
-        self._last_report: WorkerReport | None = None
-        self._history: deque[tuple[float, WorkerReport]] = deque()
 
-    @property
-    def changing(self) -> bool:
-        """Worth watching closely."""
-        return self._state() in (State.LOADING, State.DRAINING) or self._pending_restart() is not None
+    async def run(self) -> None:
+        """Until it has retired. Cancelling it leaves its processes running."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._wake.clear()
+                await self.poll()
+                try:
+                    await self.generations.advance(tasks)
+                except StokerError as error:
+                    log.warning("%s: %s", self._spec.id, error)
+                if self.generations.record.retired:
+                    return
+                if process := self.generations.shown:
+                    await self._restart_if_due(process)
+                    process.supervisor.trim_log()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(CHANGING_POLL_S if self._is_changing() else POLL_S):
+                        await self._wake.wait()
 
     async def poll(self) -> None:
-        """Read the worker's report, and give it the duty it should have."""
-        async with self._polling:
-            process, record = self.supervisor.process, self.supervisor.record
-            if process is None or record is None:
-                return
-            try:
-                report = await self._call("GET", f"{record.url}/v1/report")
-                if Duty(report.role, report.availability) != self._duty():
-                    report = await self._call("PUT", f"{record.url}/v1/duty", msgspec.json.encode(self._duty()))
-            except LINK_ERRORS:
-                return
-            if process is self.supervisor.process:
-                self._hear(process.pid, report)
+        await self.generations.poll()
+        if (process := self.generations.shown) and process.report:
+            self._device = process.report.device or self._device
 
-    async def tend(self) -> None:
-        """Poll, then carry out a restart that is due. Only the agent's own loop calls this."""
-        await self.poll()
-        record, state, now_s = self.supervisor.record, self._state(), time.monotonic()
+    async def stop(self) -> None:
+        await self.generations.stop()
+
+    def check_incarnation(self, incarnation: int | None) -> None:
+        if incarnation is not None and self._incarnation() not in (0, incarnation):
+            raise StokerError(f"{self._spec.id} has restarted since; look again and repeat the change")
+
+    def ask_restart(self, drain_s: float) -> None:
+        if incarnation := self._incarnation():
+            self._node.store.set_pending_restart(self._spec.id, PendingRestart(incarnation, time.time() + drain_s))
+            self._wake.set()
+
+    def change_role(self, role: Role, actor: str) -> None:
+        """Record the wish; the next poll carries it out, now or whenever the worker answers again."""
+        pin = self.generations.record.pin
+        if role is self._role:
+            return
+        if actor != AUTOPILOT:
+            self.set_pin(pin or Pin.MOVED)
+        elif pin:
+            raise StokerError(f"an operator has {pin} {self._spec.id}")
+        self._node.store.set_role(self._spec.id, self._spec.role, role)
+        self._node.store.journal(self._spec.id, f"role changed from {self._role} to {role}{by(actor)}")
+        self._role = role
+
+    def set_pin(self, pin: Pin | None) -> None:
+        self.generations.save(replace(self.generations.record, pin=pin))
+
+    def assign(self, order: Assign, origin: str) -> None:
+        if self.generations.record.retiring:
+            raise StokerError(f"{self._spec.id} is retiring")
+        self.generations.save(succession.assign(self.generations.record, order, origin))
+        self._wake.set()
+
+    def set_retiring(self, retiring: bool) -> None:
+        self.generations.save(replace(succession.call_off(self.generations.record), retiring=retiring))
+        self._wake.set()
+
+    def status(self) -> WorkerStatus:
+        record, shown = self.generations.record, self.generations.shown
+        status = WorkerStatus(
+            id=self._spec.id,
+            node=self._node_id,
+            model=record.current.model,
+            role=self._role,
+            state=State.LOADING,
+            incarnation=self._incarnation(),
+            cordoned=self._held() is not Availability.OPEN,
+            restart_pending=self._pending_restart() is not None,
+            version=record.current.version.id if record.current.version else None,
+            replacement=self.generations.replacement,
+            leaving=len(record.leaving),
+            retiring=record.retiring,
+            pin=record.pin,
+            added_by=record.addition.actor if record.addition else None,
+            device=self._device,
+        )
+        return _with_process(status, shown) if shown else status
+
+    def _is_changing(self) -> bool:
+        """Worth watching closely."""
+        record, shown = self.generations.record, self.generations.shown
+        unsettled = shown is None or shown.state in (State.LOADING, State.DRAINING) or 0 < shown.serving_s < POLL_S
+        return bool(unsettled or record.succession or record.leaving or record.retiring or self._pending_restart())
+
+    async def _restart_if_due(self, process: WorkerProcess) -> None:
+        state, now_s = process.state, time.monotonic()
         if state is State.STALLED and self._stalled_since_s is None:
-            self._node.store.journal(self._spec.id, f"stalled: {self._stall_reason()}")
+            self._node.store.journal(self._spec.id, f"stalled: {process.stall_reason}")
             self._node.on_change()
         self._stalled_since_s = (self._stalled_since_s or now_s) if state is State.STALLED else None
-        if record is None or record.incarnation == self._replaced_incarnation:
+        if not process.incarnation or self._incarnation() == self._replaced_incarnation:
             return
         if restart := self._pending_restart():
-            report = self._report()
-            not_told_yet = state in SERVING_STATES and report and report.availability is not Availability.DRAINING
+            report = process.report
+            not_told_yet = state in SERVING_STATES and report and not report.availability.sheds_streams
             if (state is State.DRAINING or not_told_yet) and time.time() < restart.deadline:
                 return
             reason = "as asked"
@@ -87,50 +149,12 @@ class ManagedWorker:
             self._node.store.forget_restart(self._spec.id)
             return
         self._node.store.journal(self._spec.id, f"restarting {reason}")
-        self._replaced_incarnation = record.incarnation
-        await self.supervisor.restart()
+        self._replaced_incarnation = self._incarnation()
+        await process.supervisor.restart()
 
-    def check_incarnation(self, incarnation: int | None) -> None:
-        record = self.supervisor.record
-        if incarnation is not None and record and incarnation != record.incarnation:
-            raise StokerError(f"{self._spec.id} has restarted since; look again and repeat the change")
-
-    def ask_restart(self, drain_s: float) -> None:
-        if record := self.supervisor.record:
-            restart = PendingRestart(record.incarnation, time.time() + drain_s)
-            self._node.store.set_pending_restart(self._spec.id, restart)
-
-    def change_role(self, change: RoleChange) -> None:
-        """Record the wish; the next poll carries it out, now or whenever the worker answers again."""
-        self.check_incarnation(change.incarnation)
-        if change.role is not self._role:
-            self._node.store.set_role(self._spec.id, self._spec.role, change.role)
-            self._node.store.journal(self._spec.id, f"role changed from {self._role} to {change.role}")
-            self._role = change.role
-
-    def status(self) -> WorkerStatus:
-        process, record, report, state = self.supervisor.process, self.supervisor.record, self._report(), self._state()
-        errors = {
-            State.DOWN: self.supervisor.error,
-            State.STALLED: self._stall_reason(),
-        }
-        return WorkerStatus(
-            id=self._spec.id,
-            node=self._node_id,
-            model=self._spec.model,
-            role=report.role if report else self._role,
-            state=state,
-            url=record.url if record and process else None,
-            pid=process.pid if process else None,
-            incarnation=record.incarnation if record else 0,
-            restarts=record.incarnation - 1 if record else 0,
-            error=errors.get(state),
-            memory_bytes=process.memory_bytes if process else None,
-            report=report,
-            rates=self._rates() if state in SERVING_STATES else None,
-            cordoned=self._held() is not Availability.OPEN,
-            restart_pending=self._pending_restart() is not None,
-        )
+    def _incarnation(self) -> int:
+        shown = self.generations.shown
+        return self.generations.record.earlier_incarnations + (shown.incarnation if shown else 0)
 
     def _held(self) -> Availability:
         """The stricter of the worker's own hold and its node's."""
@@ -138,71 +162,29 @@ class ManagedWorker:
         return max(holds, key=list(Availability).index)
 
     def _pending_restart(self) -> PendingRestart | None:
-        restart, record = self._node.store.pending_restart(self._spec.id), self.supervisor.record
-        return restart if restart and record and restart.incarnation == record.incarnation else None
+        restart = self._node.store.pending_restart(self._spec.id)
+        return restart if restart and restart.incarnation == self._incarnation() else None
 
     def _duty(self) -> Duty:
         return Duty(self._role, Availability.DRAINING if self._pending_restart() else self._held())
 
-    def _spec_now(self) -> WorkerSpec:
-        return replace(self._spec, role=self._role, availability=self._held())
 
-    def _stall_reason(self) -> str:
-        report = self._report()
-        if report and report.stalled_s and self._silent_s() <= SILENT_AFTER_S:
-            return f"{report.running} running, and no progress for {report.stalled_s:.0f} s"
-        return f"it has not answered for {self._silent_s():.0f} s"
+def by(actor: str) -> str:
+    """The end of a line of the journal."""
+    return f" by {actor}" if actor else ""
 
-    def _report(self) -> WorkerReport | None:
-        process = self.supervisor.process
-        return self._last_report if process and process.pid == self._heard_pid else None
 
-    def _state(self) -> State:
-        if self.supervisor.process is None:
-            return State.DOWN if self.supervisor.error else State.LOADING
-        if not self.supervisor.process.alive:
-            return State.DOWN
-        report = self._report()
-        if report is None or report.loading:
-            return State.STALLED if self._silent_s() > _SILENT_WHILE_LOADING_S else State.LOADING
-        if report.stalled_s or self._silent_s() > SILENT_AFTER_S:
-            return State.STALLED
-        if report.availability is Availability.OPEN:
-            return State.READY
-        has_work = report.running or report.queued or report.kv.leases
-        return State.DRAINING if report.availability is Availability.DRAINING and has_work else State.CORDONED
-
-    def _silent_s(self) -> float:
-        return time.monotonic() - max(self._heard_s, self.supervisor.started_s)
-
-    async def _call(self, method: str, url: str, body: bytes | None = None) -> WorkerReport:
-        async with asyncio.timeout(POLL_TIMEOUT_S), self._session.request(method, url, data=body) as response:
-            response.raise_for_status()
-            return msgspec.json.decode(await response.read(), type=WorkerReport)
-
-    def _hear(self, pid: int, report: WorkerReport) -> None:
-        before, now_s = self._report(), time.monotonic()
-        self._heard_pid, self._heard_s, self._last_report = pid, now_s, report
-        if before is None or before.loading:
-            self._history.clear()
-            if not report.loading:
-                self._node.store.journal(self._spec.id, f"ready as {report.role}")
-        if before is None or before.loading or (before.role, before.availability) != (report.role, report.availability):
-            self._node.on_change()
-        if not self._history or now_s - self._history[-1][0] >= _RATE_SPACING_S:
-            self._history.append((now_s, report))
-        while now_s - self._history[0][0] > _RATE_WINDOW_S:
-            self._history.popleft()
-
-    def _rates(self) -> WorkerRates | None:
-        if len(self._history) < 2:
-            return None
-        (then_s, then), (now_s, now) = self._history[0], self._history[-1]
-        span_s = now_s - then_s
-        return WorkerRates(
-            busy_share=min(1.0, (now.busy_s - then.busy_s) / span_s),
-            prefill_tokens_per_s=(now.prefilled_tokens - then.prefilled_tokens) / span_s,
-            output_tokens_per_s=(now.generated_tokens - then.generated_tokens) / span_s,
-            sent_bytes_per_s=(now.kv.sent_bytes - then.kv.sent_bytes) / span_s,
-            received_bytes_per_s=(now.kv.received_bytes - then.kv.received_bytes) / span_s,
-        )
+def _with_process(status: WorkerStatus, shown: WorkerProcess) -> WorkerStatus:
+    process, report, state = shown.supervisor.process, shown.report, shown.state
+    return replace(
+        status,
+        role=report.role if report else status.role,
+        state=state,
+        url=shown.url,
+        pid=process.pid if process else None,
+        restarts=max(0, shown.incarnation - 1),
+        error={State.DOWN: shown.supervisor.error, State.STALLED: shown.stall_reason}.get(state),
+        memory_bytes=process.memory_bytes if process else None,
+        report=report,
+        rates=shown.rates,
+    )

@@ -82,7 +82,9 @@ class AgentLink:
     async def post(self, path: str, body: object = None, timeout_s: float = CALL_TIMEOUT_S) -> None:
         await self.ask(path, body, object, timeout_s)
 
-    async def ask(self, path: str, body: object, answer_type: type[Answer], timeout_s: float = CALL_TIMEOUT_S) -> Answer:
+    async def ask(
+        self, path: str, body: object, answer_type: type[Answer], timeout_s: float = CALL_TIMEOUT_S
+    ) -> Answer:
         """Raises `UnreachableError`, or `StokerError` if the agent refuses."""
         try:
             async with (

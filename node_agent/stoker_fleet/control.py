@@ -28,6 +28,11 @@ class HistoryQuery(Struct, frozen=True, forbid_unknown_fields=True):
     before_id: Annotated[int, Meta(ge=0, le=2**62)] | None = None
 
 
+class ShapesQuery(Struct, frozen=True, forbid_unknown_fields=True):
+    model: str
+    since: float  # Unix time
+
+
 class GatewaySpec(Struct, frozen=True):
     """A gateway's one command-line argument, as JSON."""
 

@@ -122,6 +122,16 @@ class Operation(Struct):
     steps: list[Step] = []
     canary: list[CanarySide] = []  # the old version, then the new
 
+    def skip_the_rest(self) -> None:
+        for step in self.steps:
+            if step.state in (StepState.WAITING, StepState.RUNNING):
+                step.note = "called off" if step.state is StepState.RUNNING else None
+                step.state, step.progress = StepState.SKIPPED, None
+
+    def end(self, state: OperationState, now: float) -> None:
+        self.skip_the_rest()
+        self.state, self.ended_at = state, now
+
 
 class AutopilotMode(StrEnum):
     OFF = "off"

@@ -33,11 +33,11 @@ def preview_role_change(fleet: FleetView, worker: WorkerStatus, role: Role) -> P
         after[role] += 1
     running = worker.report.running if worker.report else 0
     effects = [
-        f"Pools: {_split(before)} → {_split(after)}",
+        f"Pools: {describe_pools(before)} → {describe_pools(after)}",
         _running(running, "move with their KV if there is room" if role is Role.PREFILL else "finish in place"),
         "Weights and cache are kept",
     ]
-    return Preview(f"{worker.id}: {worker.role} → {role}", effects, _empty_pool_warning(after), command)
+    return Preview(f"{worker.id}: {worker.role} → {role}", effects, empty_pool_warning(after), command)
 
 
 def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus | None) -> tuple[Action, Preview]:
@@ -67,8 +67,8 @@ def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus
     }[verb]
     warning, name_to_type = None, None
     if verb in (Verb.CORDON, Verb.DRAIN, Verb.RESTART):
-        effects.append(f"Capacity {'meanwhile' if verb is Verb.RESTART else 'left'}: {_split(sizes)}")
-        warning = _empty_pool_warning(sizes)
+        effects.append(f"Capacity {'meanwhile' if verb is Verb.RESTART else 'left'}: {describe_pools(sizes)}")
+        warning = empty_pool_warning(sizes)
         if stranded and verb is Verb.RESTART:
             warning = f"No other worker serves {stranded}, so its requests will wait"
         elif stranded:
@@ -105,11 +105,11 @@ def _running(count: int, fate: str) -> str:
     return f"Running requests ({count}) {fate}"
 
 
-def _split(sizes: dict[Role, int]) -> str:
+def describe_pools(sizes: dict[Role, int]) -> str:
     return ", ".join(f"{size} {role}" for role, size in sizes.items() if size) or "none ready"
 
 
-def _empty_pool_warning(sizes: dict[Role, int]) -> str | None:
+def empty_pool_warning(sizes: dict[Role, int]) -> str | None:
     for empty, other in ((Role.PREFILL, Role.DECODE), (Role.DECODE, Role.PREFILL)):
         if sizes[other] and not sizes[empty] and not sizes[Role.MIXED]:
             return f"The {empty} pool will be empty, so the {other} pool will do both jobs"

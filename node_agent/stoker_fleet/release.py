@@ -9,6 +9,7 @@ class Release(Struct, frozen=True):
     """A model has none until it is first reloaded."""
 
     model: str
+    origin: str  # the model's source in the fleet file; once that is edited, the release no longer holds
     serial: int  # the highest one holds
     current: Version
     previous: Version | None = None  # for a rollback

@@ -74,6 +74,7 @@ class WorkerStatus(Struct, frozen=True):
     retiring: bool = False
     pin: Pin | None = None
     added_by: str | None = None  # None if the fleet file describes it
+    device: str | None = None  # known even while it is loading or down, unless it is yet to choose one
 
 
 class GatewayReport(Struct, frozen=True):
@@ -115,6 +116,7 @@ class HostStatus(Struct, frozen=True):
     memory_total_bytes: int
     gpus: list[GpuStatus] = []
     no_gpu_reason: str | None = None
+    simulated: bool = False
 
 
 class Event(Struct, frozen=True):

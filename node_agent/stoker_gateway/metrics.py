@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
@@ -129,8 +129,11 @@ class LoadCollector(Collector):
         yield GaugeMetricFamily("stoker_requests_waiting", "Requests waiting for room", dispatcher.admission.waiting)
         labels = ("model", "worker", "role", "phase")
         in_flight = GaugeMetricFamily("stoker_tokens_in_flight", "This gateway's load on each worker", labels=labels)
+        tokens: dict[tuple[str, ...], int] = defaultdict(int)  # a worker has two processes during a reload
         for worker in dispatcher.router.workers:
             identity = (worker.offer.model, worker.id, worker.offer.role.value)
-            in_flight.add_metric((*identity, "prefill"), worker.prefill_tokens)
-            in_flight.add_metric((*identity, "decode"), worker.decode_tokens)
+            tokens[*identity, "prefill"] += worker.prefill_tokens
+            tokens[*identity, "decode"] += worker.decode_tokens
+        for series, count in tokens.items():
+            in_flight.add_metric(series, count)
         yield in_flight

@@ -44,7 +44,7 @@ class WorkerLoad:
 @dataclass(frozen=True)
 class Demand:
     model: str
-    weights: str  # a request stays on one version
+    version: str
     known_tokens: int
     output_tokens: int  # at most
     affinity: bytes  # among equals, requests that share this go to the same worker
@@ -52,6 +52,7 @@ class Demand:
     avoid: frozenset[WorkerLoad] = field(default_factory=frozenset)
     resumed: bool = False  # it has begun, so neither load nor a cordon may turn it away
     one_worker: bool = False
+    answering: bool = False  # the client has tokens, so the request must stay on its version
 
     @property
     def reserved_tokens(self) -> int:
@@ -126,20 +127,12 @@ class Router:
         self._now_s = now_s
         self.workers: list[WorkerLoad] = []
 
-    def conflict(self, offer: Offer) -> str | None:
-        """Why a worker may not join at all. One name must not answer from two sets of weights."""
-        for other in self.workers:
-            mine, theirs = offer.kv_format.weights, other.offer.kv_format.weights
-            if other.offer.model == offer.model and mine != theirs:
-                return f"weights differs from {other.id}'s ({mine} and {theirs})"
-        return None
-
     def refused_pairs(self) -> list[str]:
-        """One line for each worker that cannot exchange KV with the first of its model, naming the field."""
-        first: dict[str, Offer] = {}
+        """One line for each worker that cannot exchange KV with the first of its version, naming the field."""
+        first: dict[tuple[str, str], Offer] = {}
         lines = []
         for offer in (worker.offer for worker in self.workers):
-            other = first.setdefault(offer.model, offer)
+            other = first.setdefault((offer.model, offer.version), offer)
             if mismatch := other.kv_format.mismatch(offer.kv_format):
                 lines.append(f"no KV moves between {other.worker_id} and {offer.worker_id}: {mismatch}")
         return lines
@@ -188,7 +181,7 @@ class Router:
             worker
             for worker in self.workers
             if worker.offer.model == demand.model
-            and worker.offer.kv_format.weights == demand.weights
+            and worker.offer.version == demand.version
             and worker.offer.kv_tokens >= kv_tokens
             and not worker.offer.stalled
             and worker not in demand.avoid

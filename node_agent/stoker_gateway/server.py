@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Sequence
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -11,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from stoker_core.auth import carries
 from stoker_core.launch import json_response, serving
 from stoker_fleet.client import fleet_session
-from stoker_fleet.control import GATEWAY_REPORT_PATH, GatewayPoll, GatewaySpec
+from stoker_fleet.control import GATEWAY_REPORT_PATH, GATEWAY_SHAPES_PATH, GatewayPoll, GatewaySpec, ShapesQuery
 from stoker_fleet.fleet_file import read_secrets
 from stoker_fleet.state import GatewayReport
 from stoker_gateway.backend import RequestError
@@ -19,6 +20,7 @@ from stoker_gateway.metrics import LoadCollector, MeasuredBackend
 from stoker_gateway.native.backend import NativeBackend
 from stoker_gateway.native.directory import Directory
 from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.native.tally import Tally
 from stoker_gateway.openai_api.errors import openai_errors
 from stoker_gateway.openai_api.routes import MAX_BODY_BYTES, add_openai_routes
 
@@ -39,39 +41,51 @@ def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatch
     started_at = time.time()
     registry = CollectorRegistry()
     registry.register(LoadCollector(dispatcher))
-    backend = MeasuredBackend(NativeBackend(models, directory.models, dispatcher), registry)
+    tally = Tally(dispatcher.versions)
+    backend = MeasuredBackend(NativeBackend(models, directory, dispatcher, tally), registry)
 
     async def health(_: web.Request) -> web.Response:
-        workers = sum(worker.open for worker in dispatcher.router.workers)
-        return json_response(
-            {"status": "ok" if workers else "unavailable", "workers": workers}, 200 if workers else 503
-        )
+        workers = len({worker.id for worker in dispatcher.router.workers if worker.open})
+        well = workers or any(map(dispatcher.versions.changing_over, models))  # then it holds requests
+        return json_response({"status": "ok" if well else "unavailable", "workers": workers}, 200 if well else 503)
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def report(request: web.Request) -> web.Response:
         since = request.query.get("since", "")
-        workers = sorted(worker.id for worker in dispatcher.router.workers)
-        state = GatewayReport(dispatcher.active, dispatcher.admission.waiting, workers, directory.warnings)
+        workers = sorted({worker.id for worker in dispatcher.router.workers})
+        state = GatewayReport(
+            dispatcher.active, dispatcher.admission.waiting, workers, directory.warnings, tally.canary_sides()
+        )
         return json_response(
             GatewayPoll(started_at, time.time(), state, backend.traffic.since(int(since) if since.isdecimal() else 0))
         )
+
+    async def shapes(request: web.Request) -> web.Response:
+        try:
+            query = msgspec.convert(dict(request.query), ShapesQuery, strict=False)
+        except msgspec.ValidationError as error:
+            raise RequestError(400, str(error)) from error
+        return json_response(tally.shapes(query.model, query.since))
 
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
     add_openai_routes(app, backend)
     app.router.add_get("/health", health)
     app.router.add_get("/metrics", metrics)
     app.router.add_get(GATEWAY_REPORT_PATH, report)
+    app.router.add_get(GATEWAY_SHAPES_PATH, shapes)
     return app
 
 
 def _guard(token: str, api_keys: Sequence[str]) -> Middleware:
-    """Load balancers probe `/health` with no key. The agent's report needs the fleet's token, never a client's key."""
+    """Load balancers probe `/health` with no key. The agent's routes need the fleet's token, never a client's key."""
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        accepted = {"/health": [], GATEWAY_REPORT_PATH: [token]}.get(request.path, api_keys)
+        accepted = {"/health": [], GATEWAY_REPORT_PATH: [token], GATEWAY_SHAPES_PATH: [token]}.get(
+            request.path, api_keys
+        )
         if accepted and not any(carries(request, secret) for secret in accepted):
             raise RequestError(401, "The API key is missing or wrong.", code="invalid_api_key")
         return await handler(request)

@@ -5,6 +5,7 @@ import os
 import signal
 import sqlite3
 from contextlib import asynccontextmanager, suppress
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -13,6 +14,7 @@ import pytest
 from stoker_agent import supervisor as supervisor_module
 from stoker_agent.node import stop_leftovers
 from stoker_agent.processes import find_survivors
+from stoker_agent.real_machine import start_process
 from stoker_agent.store import NodeBusyError, open_store
 from stoker_agent.supervisor import Backoff, NodeContext, Program, Supervisor
 from stoker_core.errors import StokerError
@@ -49,7 +51,7 @@ async def until(probe):
 
 def make(directory, store, behaviour="serve", token="token"):
     program = Program("worker", "rank_zero", lambda: Spec(behaviour), behaviour, "127.0.0.1")
-    return Supervisor(program, NodeContext(directory, store, token, lambda: None))
+    return Supervisor(program, NodeContext(directory, store, token, lambda: None, SimpleNamespace(start=start_process)))
 
 
 @asynccontextmanager

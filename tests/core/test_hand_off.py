@@ -479,9 +479,9 @@ def test_a_client_that_leaves_just_as_it_is_given_room_returns_it():
 def test_other_weights_under_the_same_name_may_not_join():
     async def scenario(world):
         offer = (await world.add(Role.MIXED)).load.offer
-        newer = replace(offer, kv_format=replace(KV_FORMAT, weights="newer"))
-        assert "weights differs" in world.dispatcher.router.conflict(newer)
-        assert world.dispatcher.router.conflict(replace(newer, model="another")) is None
+        newer = replace(offer, version="newer")
+        assert "weights differs" in world.dispatcher.conflict(newer)
+        assert world.dispatcher.conflict(replace(newer, model="another")) is None
 
     simulate(scenario)
 

@@ -138,7 +138,9 @@ class Worker:
         self.serves_kv.set()
         self.executor = ToyExecutor(kv_blocks, self.awake, lambda plan: world.before_step(self, plan))
         limits = Limits(VOCAB_SIZE, 512, max_running, {Role.PREFILL: 24, Role.MIXED: 12, Role.DECODE: 10}, max_queued)
-        config = ServiceConfig(self.id, "toy", kv_format.weights, kv_format, kv_blocks, limits, ("sim", len(world.workers)), CHUNK_BYTES)
+        config = ServiceConfig(
+            self.id, "toy", kv_format.weights, kv_format, kv_blocks, limits, ("sim", len(world.workers)), CHUNK_BYTES
+        )
         self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)))
         self.rewrite = lambda message: message  # of what the gateway sends
         self._running = world.spawn(self.service.run())
@@ -168,13 +170,21 @@ class Worker:
             self._connect()
 
     def _connect(self):
+        def hang_up():
+            asyncio.get_running_loop().call_soon(redial)
+
+        def redial():
+            if self._pipes == (up, down):
+                self._disconnect()
+                asyncio.get_running_loop().call_later(1, lambda: self.awake.is_set() and self.thaw())
+
         def at_gateway(message):
             if not isinstance(message, Offer):
                 self._link.receive(message)
             elif self.load:
                 self.world.dispatcher.update(self.load, message)
             else:
-                self.load, self._link = self.world.dispatcher.join(message, down.send)
+                self.load, self._link = self.world.dispatcher.join(message, down.send, hang_up)
                 self.world.loads.append(self.load)
 
         up = _Pipe(self, FromWorker, at_gateway)

@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stoker_agent.lead.ledger import abandon_operations
 from stoker_agent.node import stop_leftovers
 from stoker_agent.placement import node_directories
 from stoker_agent.store import open_store
@@ -111,6 +113,7 @@ def _stop_earlier_fleet(directory: Path) -> None:
         with open_store(node) as store:
             asyncio.run(stop_leftovers(store))
             store.forget_changes()  # the flags say what runs
+            abandon_operations(node, time.time())
 
 
 def _refuse_foreign_file(file: Path) -> None:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from stoker_gateway.backend import RequestError
 from stoker_gateway.routing import Demand, Route, Router
+from stoker_gateway.versions import Versions
 
 RESUME_WAIT_S = 60.0  # long enough for a fleet's only worker to be restarted
+HOLD_S = 600.0  # while a rollout swaps the weights of every open worker
 RETRY_AFTER_S = 1
 _MAX_PASSED = 8  # bounds the routing work of one look at the queue
 _RETRY_AFTER_OUTAGE_S = 5
@@ -24,6 +26,10 @@ def unavailable(detail: str) -> RequestError:
     return RequestError(503, message, code="model_unavailable", retry_after_s=_RETRY_AFTER_OUTAGE_S)
 
 
+class SupersededError(Exception):
+    """The request's version has gone before it gave a token, so it can start afresh on another."""
+
+
 @dataclass(eq=False)
 class _Waiter:
     demand: Demand
@@ -32,13 +38,14 @@ class _Waiter:
 
 
 class Admission:
-    """Memory goes first come, first served for each model, so that small requests cannot starve a large one."""
+    """Memory goes first come, first served for each version, so that small requests cannot starve a large one."""
 
-    def __init__(self, router: Router, max_wait_s: float, max_waiting: int) -> None:
+    def __init__(self, router: Router, versions: Versions, max_wait_s: float, max_waiting: int) -> None:
         self._router = router
+        self._versions = versions
         self._max_wait_s = max_wait_s
         self._max_waiting = max_waiting
-        self._queues: dict[str, deque[_Waiter]] = defaultdict(deque)
+        self._queues: dict[tuple[str, str], deque[_Waiter]] = defaultdict(deque)
 
     @property
     def waiting(self) -> int:
@@ -46,24 +53,24 @@ class Admission:
 
     async def admit(self, demand: Demand) -> Route:
         """A resumed request has lost its worker. It goes first, and needs only a live worker, not room."""
-        queue, resumed = self._queues[demand.model], demand.resumed
-        if (resumed or not queue) and (route := self._router.route(demand)):
+        key, resumed = (demand.model, demand.version), demand.resumed
+        if (resumed or not self._queues.get(key)) and (route := self._router.route(demand)):
             return route
         if not resumed and self.waiting >= self._max_waiting:
             raise overloaded(f"{self.waiting} requests are already waiting")
-        waiter = _Waiter(demand, asyncio.Event())
+        waiter, queue = _Waiter(demand, asyncio.Event()), self._queues[key]
         queue.insert(0 if resumed else len(queue), waiter)
         wait_s = RESUME_WAIT_S if resumed else self._max_wait_s
         self.offer_room()
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait_s):
-                    await waiter.granted.wait()
+            await self._wait(waiter, wait_s)
         except asyncio.CancelledError:
             self._withdraw(waiter)
             raise
         if waiter.route:
             return waiter.route
+        if waiter.granted.is_set():
+            raise SupersededError
         self._withdraw(waiter)
         if self._router.can_serve(demand):
             raise overloaded(f"no worker had room within {wait_s:g} s")
@@ -71,7 +78,13 @@ class Admission:
 
     def offer_room(self) -> None:
         """Call it whenever load falls or the workers change."""
-        for queue in self._queues.values():
+        for key, queue in list(self._queues.items()):
+            if not queue:
+                del self._queues[key]
+            elif self._versions.superseded(*key):
+                for waiter in [waiter for waiter in queue if not waiter.demand.answering]:
+                    queue.remove(waiter)
+                    waiter.granted.set()
             shortest_held, passed = math.inf, 0
             for waiter in list(queue):
                 demand = waiter.demand
@@ -89,9 +102,22 @@ class Admission:
                 if servable:
                     shortest_held = demand.known_tokens
 
+    async def _wait(self, waiter: _Waiter, wait_s: float) -> None:
+        """The time for which a rollout holds it comes on top."""
+        now_s = asyncio.get_running_loop().time
+        give_up_s = now_s() + HOLD_S
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    await waiter.granted.wait()
+            held = not waiter.demand.answering and self._versions.changing_over(waiter.demand.model)
+            if waiter.granted.is_set() or not held or now_s() >= give_up_s:
+                return
+            wait_s = min(max(wait_s, 1.0), give_up_s - now_s())
+
     def _withdraw(self, waiter: _Waiter) -> None:
         if waiter.route:
             waiter.route.release()
-        else:
-            self._queues[waiter.demand.model].remove(waiter)
+        elif not waiter.granted.is_set():
+            self._queues[waiter.demand.model, waiter.demand.version].remove(waiter)
         self.offer_room()

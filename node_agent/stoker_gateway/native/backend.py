@@ -2,28 +2,31 @@
 
 import asyncio
 from array import array
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Literal
 
 from stoker_core.protocol import Finish, Logprobs
 from stoker_gateway.backend import Chat, Delta, GenerationRequest, Prompt, RequestError, TokenLogprob, Usage, too_long
-from stoker_gateway.native.admission import overloaded, unavailable
-from stoker_gateway.native.directory import ServedModel
+from stoker_gateway.native.admission import SupersededError, overloaded, unavailable
+from stoker_gateway.native.directory import Directory, ServedModel
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.native.flight import Job, Tokens
+from stoker_gateway.native.tally import Tally
 from stoker_gateway.text.stream import TextStream
 
 MAX_TOKENIZING = 1024
 _AFFINITY_TOKENS = 256
+_MAX_VERSIONS_TRIED = 8
 
 
 class NativeBackend:
-    def __init__(self, names: Sequence[str], served: Mapping[str, ServedModel], dispatcher: Dispatcher) -> None:
+    def __init__(self, names: Sequence[str], directory: Directory, dispatcher: Dispatcher, tally: Tally) -> None:
         self._names = list(names)
-        self._served = served
+        self._directory = directory
         self._dispatcher = dispatcher
+        self._tally = tally
         self._tokenizer_threads = ThreadPoolExecutor(4, "tokenize")
         self._tokenizing = 0
 
@@ -31,39 +34,35 @@ class NativeBackend:
         return self._names
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        model = self._find(request.model)
-        prompt = await self._tokenize(model, request.prompt)
-        job = Job(
-            id=request.id,
-            model=request.model,
-            weights=model.weights,
-            prompt=prompt,
-            max_tokens=_output_budget(model, len(prompt), request.max_tokens),
-            sampling=request.sampling,
-            stop_token_ids=frozenset() if request.ignore_eos else model.codec.eos_token_ids,
-            affinity=(request.session or "").encode(errors="replace")
-            or array("I", prompt[:_AFFINITY_TOKENS]).tobytes(),
-            sticky=bool(request.session),
-            open_ended=request.max_tokens is None,
-        )
-        # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
-        text = TextStream(model.codec, [] if isinstance(request.prompt, Chat) else prompt, request.stop)
-        answer = _Answer(model, text, len(prompt))
-        async with aclosing(self._dispatcher.run(job)) as stream:
-            async for tokens in stream:
-                delta = answer.extend(tokens)
-                if delta.finish_reason:
-                    break
-                yield delta
-        yield delta  # after the workers are released, so that a stop string ends their work at once
+        shape = None
+        for _ in range(_MAX_VERSIONS_TRIED):
+            model = self._find(request)
+            job = _job(request, model, await self._tokenize(model, request.prompt))
+            shape = shape or self._tally.arrival(job)
+            # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
+            text = TextStream(model.codec, [] if isinstance(request.prompt, Chat) else job.prompt, request.stop)
+            answer = _Answer(model, text, len(job.prompt))
+            with suppress(SupersededError), self._tally.attempt(job, shape) as progress:
+                async with aclosing(self._dispatcher.run(job)) as stream:
+                    async for tokens in stream:
+                        delta = answer.extend(tokens)
+                        progress.note(delta)
+                        if delta.finish_reason:
+                            break
+                        yield delta
+                yield delta  # after the workers are released, so that a stop string ends their work at once
+                return
+        raise unavailable(f"its version changed {_MAX_VERSIONS_TRIED} times while this request waited")
 
-    def _find(self, name: str) -> ServedModel:
+    def _find(self, request: GenerationRequest) -> ServedModel:
+        name = request.model
         if name not in self._names:
             message = f"The model {name[:200]!r} does not exist. This fleet serves: {', '.join(self._names)}."
             raise RequestError(404, message, code="model_not_found", param="model")
-        if name not in self._served:
+        model = self._directory.choose(name, (request.session or request.id).encode(errors="replace"))
+        if model is None:
             raise unavailable("no worker has loaded it yet")
-        return self._served[name]
+        return model
 
     async def _tokenize(self, model: ServedModel, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, list):
@@ -81,6 +80,21 @@ class NativeBackend:
         if min(prompt) < 0 or max(prompt) >= model.vocab_size:
             raise RequestError(400, f"The prompt's token ids must be from 0 to {model.vocab_size - 1}.", param="prompt")
         return prompt
+
+
+def _job(request: GenerationRequest, model: ServedModel, prompt: list[int]) -> Job:
+    return Job(
+        id=request.id,
+        model=request.model,
+        version=model.version,
+        prompt=prompt,
+        max_tokens=_output_budget(model, len(prompt), request.max_tokens),
+        sampling=request.sampling,
+        stop_token_ids=frozenset() if request.ignore_eos else model.codec.eos_token_ids,
+        affinity=(request.session or "").encode(errors="replace") or array("I", prompt[:_AFFINITY_TOKENS]).tobytes(),
+        sticky=bool(request.session),
+        open_ended=request.max_tokens is None,
+    )
 
 
 def _output_budget(model: ServedModel, prompt_tokens: int, max_tokens: int | None) -> int:

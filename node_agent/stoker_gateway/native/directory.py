@@ -24,9 +24,9 @@ _DECODER: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWork
 
 @dataclass
 class ServedModel:
-    """Outlives its workers, so that requests can wait for one to come back."""
+    """One version. It outlives its workers, so that requests can wait for one to come back."""
 
-    weights: str
+    version: str
     codec: TextCodec
     vocab_size: int
     context_tokens: int
@@ -48,18 +48,30 @@ class Directory:
         self._connections: dict[str, asyncio.Task[None]] = {}
         self._refusals: dict[str, str] = {}
         self._learning = asyncio.Lock()
-        self.models: dict[str, ServedModel] = {}
+        self._models: dict[str, dict[str, ServedModel]] = {}  # by name and version
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._refusals.values(), *self._dispatcher.router.refused_pairs()]
+        router, versions = self._dispatcher.router, self._dispatcher.versions
+        unreleased = [(w.id, versions.conflict(w.offer)) for w in router.workers if w.open]
+        idle = [f"{worker_id} takes no traffic: {conflict}" for worker_id, conflict in unreleased if conflict]
+        return [*self._refusals.values(), *idle, *router.refused_pairs()]
+
+    def choose(self, name: str, key: bytes) -> ServedModel | None:
+        """With no worker open, any version will do to wait on."""
+        known, chosen = self._models.get(name, {}), self._dispatcher.versions.choose(name, key)
+        return known[chosen] if chosen else next(reversed(known.values()), None)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
 
             def connect_to_new_workers() -> None:
-                workers = [worker for agent in self._agents if agent.status for worker in agent.status.workers]
+                statuses = [agent.status for agent in self._agents if agent.status]
+                self._dispatcher.versions.follow(release for status in statuses for release in status.releases)
+                self._dispatcher.reconsider()
+                workers = [worker for status in statuses for worker in status.workers]
                 self._wanted = {w.url: w.id for w in workers if w.url and w.state in SERVING_STATES}
+                self._wanted |= {w.replacement.url: w.id for w in workers if w.replacement and w.replacement.url}
                 for url in self._wanted.keys() - self._connections.keys():
                     self._connections[url] = tasks.create_task(self._keep_connected(url))
 
@@ -97,22 +109,26 @@ class Directory:
             await self._serve_through(offer, Channel(socket))
 
     async def _learn_model(self, url: str, offer: Offer) -> None:
-        if conflict := self._dispatcher.router.conflict(offer):
+        if conflict := self._dispatcher.conflict(offer):
             raise StokerError(conflict)
-        known = self.models.get(offer.model)
-        if known and known.weights == offer.kv_format.weights:
+        if known := self._models.get(offer.model, {}).get(offer.version):
             known.kv_tokens[offer.worker_id] = offer.kv_tokens
             return
         async with self._session.get(f"{url}/v1/text-files") as response:
             response.raise_for_status()
             text_files = msgspec.json.decode(await response.read(), type=TextFiles)
         codec = await asyncio.to_thread(TextCodec, text_files.files)
-        weights, pools = offer.kv_format.weights, {offer.worker_id: offer.kv_tokens}
-        self.models[offer.model] = ServedModel(weights, codec, offer.vocab_size, offer.context_tokens, pools)
+        joined = {worker.offer.version for worker in self._dispatcher.router.workers}
+        versions = {version: each for version, each in self._models.get(offer.model, {}).items() if version in joined}
+        pools = {offer.worker_id: offer.kv_tokens}
+        versions[offer.version] = ServedModel(offer.version, codec, offer.vocab_size, offer.context_tokens, pools)
+        self._models[offer.model] = versions
 
     async def _serve_through(self, offer: Offer, channel: Channel) -> None:
-        worker, link = self._dispatcher.join(offer, channel.send)
-        log.info("%s joined as %s", offer.worker_id, offer.role)
+        worker, link = self._dispatcher.join(offer, channel.send, channel.close)
+        if worker not in self._dispatcher.router.workers:  # it is retiring
+            return
+        log.info("%s joined as %s, with version %s", offer.worker_id, offer.role, offer.version)
 
         def on_message(message: FromWorker) -> None:
             if isinstance(message, Offer):
@@ -123,7 +139,7 @@ class Directory:
         try:
             await channel.run(_DECODER, on_message)
         finally:
-            log.warning("%s left", offer.worker_id)
+            log.warning("%s left, with version %s", offer.worker_id, offer.version)
             self._dispatcher.leave(worker)
 
 

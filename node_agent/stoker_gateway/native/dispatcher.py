@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
-from contextlib import AsyncExitStack, ExitStack, aclosing
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
 
-from stoker_core.protocol import Finish, Offer, Refusal, Submit, ToWorker
+from stoker_core.protocol import Availability, Finish, Offer, Refusal, Submit, ToWorker, Welcome
 from stoker_gateway.backend import Placement, RequestError
 from stoker_gateway.native.admission import Admission, overloaded, unavailable
 from stoker_gateway.native.flight import Flight, Job, Tokens
 from stoker_gateway.native.link import Leg, LegError, WorkerLink
 from stoker_gateway.routing import Route, Router, WorkerLoad, wants_to_leave
+from stoker_gateway.versions import Versions
 
 log = logging.getLogger(__name__)
 
@@ -21,55 +23,99 @@ class Dispatcher:
     def __init__(self, max_wait_s: float, max_waiting: int) -> None:
         self._now_s = asyncio.get_running_loop().time
         self.router = Router(self._now_s)
-        self.admission = Admission(self.router, max_wait_s, max_waiting)
+        self.versions = Versions(self.router.workers)
+        self.admission = Admission(self.router, self.versions, max_wait_s, max_waiting)
         self._links: dict[WorkerLoad, WorkerLink] = {}
+        self._hang_ups: dict[WorkerLoad, Callable[[], None]] = {}
         self._known_ids: set[str] = set()
+        self._begun: Counter[tuple[str, str]] = Counter()  # flights that have had a worker, by model and version
         self._trial = asyncio.Lock()  # one at a time, or a crash would again have several suspects
         self.active = 0
 
-    def join(self, offer: Offer, send: Callable[[ToWorker], None]) -> tuple[WorkerLoad, WorkerLink]:
+    def conflict(self, offer: Offer) -> str | None:
+        """Why a worker may not join at all."""
+        return None if self._begun[offer.model, offer.version] else self.versions.conflict(offer)
+
+    def join(
+        self, offer: Offer, send: Callable[[ToWorker], None], hang_up: Callable[[], None] = lambda: None
+    ) -> tuple[WorkerLoad, WorkerLink]:
         worker = WorkerLoad(offer, returned_s=self._now_s() if offer.worker_id in self._known_ids else None)
         self._known_ids.add(offer.worker_id)
         link = self._links[worker] = WorkerLink(offer.worker_id, send)
+        self._hang_ups[worker] = hang_up
         self.router.workers.append(worker)
-        self.admission.offer_room()
+        self.reconsider()
+        if worker in self._links:
+            send(Welcome())
         return worker, link
 
     def update(self, worker: WorkerLoad, offer: Offer) -> None:
         was_open, worker.offer = worker.open, offer
         if worker.open and not was_open:
             worker.returned_s = self._now_s()
-        if offer.stalled:
+        if offer.stalled and worker in self._links:
             self._links[worker].abandon()
-        self.admission.offer_room()
+        self.reconsider()
 
     def leave(self, worker: WorkerLoad) -> None:
+        if worker in self._links:
+            self._drop(worker)
+            self.reconsider()
+
+    def reconsider(self) -> None:
+        """Call it whenever load falls, or the workers or the releases change."""
+        self.admission.offer_room()
+        for worker in list(filter(self._can_let_go, self.router.workers)):
+            self._drop(worker)
+
+    def _can_let_go(self, worker: WorkerLoad) -> bool:
+        """The last workers of a version stay while any of its streams runs: one might lose its own worker."""
+        if worker.offer.availability is not Availability.RETIRING or worker.requests:
+            return False
+        key = (worker.offer.model, worker.offer.version)
+        others = (other for other in self.router.workers if (other.offer.model, other.offer.version) == key)
+        return not self._begun[key] or any(other.open for other in others)
+
+    def _drop(self, worker: WorkerLoad) -> None:
         self.router.workers.remove(worker)
         self._links.pop(worker).abandon()
-        self.admission.offer_room()
+        self._hang_ups.pop(worker)()
 
     async def run(self, job: Job) -> AsyncGenerator[Tokens, None]:
-        """Closing the generator releases every worker, lease and load count."""
+        """Closing the generator releases every worker, lease and load count. It may raise `SupersededError`."""
         flight = Flight(job)
-        while True:
-            route = await self.admission.admit(flight.demand())
-            self.active += 1
-            try:
-                async with AsyncExitStack() as trial, aclosing(self._follow(flight, route)) as stream:
-                    if tried := flight.on_trial:
-                        await trial.enter_async_context(self._trial)
-                    async for tokens in stream:
-                        if tried and not flight.on_trial:
-                            await trial.aclose()
-                        yield tokens
-                return
-            except LegError as error:
-                log.warning("%s: after %d tokens, %s", job.id, len(flight.output), error)
-                self._judge(flight, route, error)
-            finally:
-                self.active -= 1
-                route.release()
-                self.admission.offer_room()
+        with ExitStack() as stack:
+            while True:
+                route = await self.admission.admit(flight.demand())
+                if not flight.legs:
+                    stack.enter_context(self._counted(job))
+                self.active += 1
+                try:
+                    async with AsyncExitStack() as trial, aclosing(self._follow(flight, route)) as stream:
+                        if tried := flight.on_trial:
+                            await trial.enter_async_context(self._trial)
+                        async for tokens in stream:
+                            if tried and not flight.on_trial:
+                                await trial.aclose()
+                            yield tokens
+                    return
+                except LegError as error:
+                    log.warning("%s: after %d tokens, %s", job.id, len(flight.output), error)
+                    self._judge(flight, route, error)
+                finally:
+                    self.active -= 1
+                    route.release()
+                    self.reconsider()
+
+    @contextmanager
+    def _counted(self, job: Job) -> Iterator[None]:
+        begun = Counter([(job.model, job.version)])
+        self._begun += begun
+        try:
+            yield
+        finally:
+            self._begun -= begun
+            self.reconsider()
 
     def _judge(self, flight: Flight, route: Route, error: LegError) -> None:
         """Raises unless the request should be tried again."""
@@ -99,7 +145,7 @@ class Dispatcher:
                     lessor.close()
                     route.handed_off()
                 if lessor or first:
-                    self.admission.offer_room()
+                    self.reconsider()
                 lessor, first = None, False
                 if output.ticket:
                     self._reconsider_decode(flight, route)

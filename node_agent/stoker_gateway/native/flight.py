@@ -16,7 +16,7 @@ _TOKENS_TO_BE_CLEARED = 8
 class Job:
     id: str
     model: str
-    weights: str
+    version: str
     prompt: list[int]
     max_tokens: int
     sampling: Sampling
@@ -88,7 +88,7 @@ class Flight:
             output_tokens = min(output_tokens, max(1, RESERVED_OUTPUT_TOKENS - sent))
         return Demand(
             model=job.model,
-            weights=job.weights,
+            version=job.version,
             known_tokens=known_tokens,
             output_tokens=output_tokens,
             affinity=job.affinity,
@@ -96,4 +96,5 @@ class Flight:
             avoid=self.avoid,
             resumed=self.legs > 0,
             one_worker=self.on_trial,
+            answering=sent > 0,
         )

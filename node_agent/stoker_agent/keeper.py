@@ -1,0 +1,54 @@
+"""Sees to it that the model store holds every version that this node runs, or might go back to."""
+
+from stoker_agent.machine import ModelStore
+from stoker_agent.store import NodeStore
+from stoker_core.errors import StokerError
+from stoker_fleet.stored import Version
+
+_KEY_PREFIX = "keep-"
+
+
+class Keeper:
+    def __init__(self, node_id: str, store: NodeStore, models: ModelStore) -> None:
+        self._node_id = node_id
+        self._store = store
+        self._models = models
+        self._claimed: set[str] | None = None
+        self._given_up: set[str] = set()
+
+    def claim(self) -> None:
+        records = [record for record in self._store.workers.values() if not record.retired]
+        postings = [record.current for record in records]
+        postings += [record.succession.posting for record in records if record.succession]
+        versions = [posting.version for posting in postings]
+        for model in {posting.model for posting in postings} & self._store.releases.keys():
+            release = self._store.releases[model]
+            versions += [release.current, release.previous, release.candidate]
+        needed = {version.id for version in versions if version}
+        if needed != self._claimed:
+            self._models.keep(needed)
+            self._claimed = needed
+            self._given_up &= needed
+
+    def tend(self) -> None:
+        """A worker's first start reads the source itself, so that it does not wait for a copy. The copy follows."""
+        self.claim()
+        for pull in self._models.status().pulls:
+            if pull.key.startswith(_KEY_PREFIX) and (pull.version or pull.error):
+                self._models.stop_pull(pull.key)
+                if pull.error:
+                    self._give_up(pull.key.removeprefix(_KEY_PREFIX), pull.error)
+        for record in self._store.workers.values():
+            if record.current.version and not record.retired:
+                self._copy(record.current.version)
+
+    def _copy(self, version: Version) -> None:
+        if version.id not in self._given_up and self._models.folder(version.id) is None:
+            try:
+                self._models.start_pull(_KEY_PREFIX + version.id, version.source, version.id)
+            except StokerError as error:
+                self._give_up(version.id, str(error))
+
+    def _give_up(self, version_id: str, cause: str) -> None:
+        self._given_up.add(version_id)
+        self._store.journal(self._node_id, f"keeps no copy of version {version_id}, so a rollback may fail: {cause}")

@@ -1,0 +1,61 @@
+"""Whether new weights fit beside a worker's old ones, or only in their place, and how long they will take to load."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from stoker_agent.lead.placing import Target
+from stoker_core.errors import StokerError
+from stoker_core.memory_plan import GPU_USABLE_SHARE
+from stoker_core.report import WorkerReport
+from stoker_fleet.config import FleetConfig
+from stoker_fleet.state import WorkerStatus
+from stoker_fleet.view import FleetView
+
+_RUNTIME_BYTES = 2**30  # of a process, apart from its weights and its KV
+
+
+def fit(
+    config: FleetConfig, view: FleetView, workers: Sequence[WorkerStatus], weight_bytes: int, *, swap: bool = False
+) -> list[Target]:
+    """Raises `StokerError` if they cannot fit at all. One that has no figures, being down, has nothing to drain."""
+    hosts = {node.id: node.status.host.hostname for node in view.nodes if node.status}
+    fixed_pools = {worker.id for node in config.nodes for worker in node.workers if worker.kv_device is not None}
+    sharers: dict[tuple[str, str | None], dict[str, WorkerReport]] = defaultdict(dict)
+    for worker in workers:
+        if worker.report and worker.report.device_free_bytes is not None:
+            sharers[hosts[worker.node], worker.report.device][worker.id] = worker.report
+
+    beside: set[str] = set()
+    for (host, device), reports in sharers.items():
+        free_bytes = min(report.device_free_bytes or 0 for report in reports.values())
+        pools = {worker_id: report.kv.tiers.device.capacity_bytes for worker_id, report in reports.items()}
+        if (
+            not swap
+            and len(reports) * (weight_bytes + _RUNTIME_BYTES) + sum(pools.values()) <= free_bytes * GPU_USABLE_SHARE
+        ):
+            beside |= reports.keys()
+        room_bytes = free_bytes + sum(report.weight_bytes for report in reports.values())
+        room_bytes += sum(size for worker_id, size in pools.items() if worker_id not in fixed_pools)
+        if len(reports) * weight_bytes > room_bytes:
+            raise StokerError(
+                f"the weights take {gib(weight_bytes)}, and {device} of {host} has room for "
+                f"{gib(room_bytes // len(reports))} in place of {next(iter(reports))}'s"
+            )
+    return [Target(worker.id, worker.node, worker.id in beside) for worker in workers]
+
+
+def load_s(workers: Sequence[WorkerStatus], weight_bytes: int) -> float | None:
+    """Of the slowest, from how each last started. None if none has."""
+
+    def predict(report: WorkerReport) -> float:
+        phases_s = report.start_phases_s
+        loading_s = phases_s.get("loading", 0.0) * weight_bytes / report.weight_bytes
+        return phases_s.get("starting", 0.0) + loading_s + phases_s.get("warming up", 0.0)
+
+    return max(
+        (predict(worker.report) for worker in workers if worker.report and worker.report.weight_bytes), default=None
+    )
+
+
+def gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:,.1f} MiB"

@@ -1,0 +1,145 @@
+"""The smaller operations, as the lead stores them: what to do, and how to take it back."""
+
+from functools import partial
+
+from msgspec import Struct
+
+from stoker_agent.lead.crew import worker_of
+from stoker_agent.lead.placing import Placing, Target, Wanted, fetch, fetch_steps
+from stoker_agent.lead.rollout import Rollout
+from stoker_agent.lead.run import Run, together
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Role
+from stoker_core.report import Progress
+from stoker_fleet.operation import Step, StepState
+from stoker_fleet.orders import AddWorker, Retire, SetRole
+from stoker_fleet.state import SERVING_STATES, NodeStatus, State
+from stoker_fleet.stored import Version
+
+_RETIRE = "retire"
+
+
+class RoleMove(Struct, frozen=True):
+    worker: str
+    node: str
+    old: Role
+    new: Role
+
+    @property
+    def text(self) -> str:
+        return f"{self.old} → {self.new}"
+
+
+class Reshuffle(Struct, tag=True):
+    moves: list[RoleMove]
+
+    def steps(self) -> list[Step]:
+        return [Step(move.worker, move.text) for move in self.moves]
+
+    async def carry_out(self, run: Run) -> None:
+        _require_all(await together(self._set(run, move, move.text, move.new) for move in self.moves))
+
+    async def undo(self, run: Run) -> None:
+        reached = {step.subject for step in run.operation.steps if step.state is not StepState.FAILED}
+        moves = [move for move in self.moves if move.worker in reached]
+        await together(self._set(run, move, f"go back to {move.old}", move.old) for move in moves)
+
+    async def _set(self, run: Run, move: RoleMove, text: str, role: Role) -> bool:
+        return await run.step(move.worker, text, lambda _: run.order(move.node, SetRole(move.worker, role)))
+
+
+class Seat(Struct, frozen=True):
+    worker: str
+    node: str
+    role: Role
+    device: str
+
+    @property
+    def text(self) -> str:
+        return f"start as {self.role} on {self.device} of {self.node}"
+
+
+class Growth(Struct, tag=True):
+    model: str
+    wanted: Wanted
+    seats: list[Seat]
+
+    def steps(self) -> list[Step]:
+        return [*fetch_steps(seat.node for seat in self.seats), *(Step(seat.worker, seat.text) for seat in self.seats)]
+
+    async def carry_out(self, run: Run) -> None:
+        version = await fetch(run, (seat.node for seat in self.seats), self.wanted)
+        starts = (run.step(seat.worker, seat.text, partial(self._start, run, seat, version)) for seat in self.seats)
+        _require_all(await together(starts))
+
+    async def undo(self, run: Run) -> None:
+        await Shrinkage({seat.worker: seat.node for seat in self.seats}).retire(run)
+
+    async def _start(self, run: Run, seat: Seat, version: Version, step: Step) -> None:
+        def serving(status: NodeStatus) -> bool | None:
+            worker = worker_of(status, seat.worker)
+            if worker is None or worker.restarts or worker.state in (State.DOWN, State.STALLED):
+                raise StokerError((worker and worker.error) or "it ended while it was starting")
+            run.show(step, worker.report.loading if worker.report else Progress("starting"))
+            return worker.state in SERVING_STATES or None
+
+        await run.order(seat.node, AddWorker(seat.worker, self.model, version, seat.role, seat.device))
+        await run.crew.until(seat.node, serving)
+
+
+class Shrinkage(Struct, tag=True):
+    nodes: dict[str, str]  # by worker
+
+    def steps(self) -> list[Step]:
+        return [Step(worker_id, _RETIRE) for worker_id in self.nodes]
+
+    async def carry_out(self, run: Run) -> None:
+        _require_all(await self.retire(run))
+
+    async def retire(self, run: Run) -> list[bool]:
+        async def one(step: Step) -> None:
+            node_id = self.nodes[step.subject]
+            await run.order(node_id, Retire(step.subject))
+            run.show(step, Progress("draining"))
+            await run.crew.until(node_id, lambda status: worker_of(status, step.subject) is None or None)
+
+        return await together(run.step(worker_id, _RETIRE, one) for worker_id in self.nodes)
+
+    async def undo(self, run: Run) -> None:
+        """Those that have gone stay gone."""
+
+        async def keep(step: Step) -> None:
+            await run.order(self.nodes[step.subject], Retire(step.subject, undo=True))
+
+        present = [worker.id for worker in run.crew.view().workers if worker.id in self.nodes]
+        await together(run.step(worker_id, "keep", keep) for worker_id in present)
+
+
+class Reassignment(Struct, tag=True):
+    """Workers go over to a version that is already released."""
+
+    model: str
+    wanted: Wanted
+    targets: list[Target]
+    drain_s: float
+    former: tuple[str, Version] | None = None  # the model and version to go back to, if there is one worth having
+
+    def steps(self) -> list[Step]:
+        nodes = (target.node for target in self.targets)
+        return [*fetch_steps(nodes), *(Step(target.worker, target.text) for target in self.targets)]
+
+    async def carry_out(self, run: Run) -> None:
+        version = await fetch(run, (target.node for target in self.targets), self.wanted)
+        _require_all(await together(map(Placing(run, self.model, version, self.drain_s).place, self.targets)))
+
+    async def undo(self, run: Run) -> None:
+        if self.former:
+            await together(map(Placing(run, *self.former, self.drain_s, back=True).place, self.targets))
+
+
+Plan = Reshuffle | Growth | Shrinkage | Reassignment | Rollout
+
+
+def _require_all(done: list[bool]) -> None:
+    if not all(done):
+        raise StokerError("a node that it concerns has stopped answering")

@@ -1,0 +1,138 @@
+"""Proposals that change how many workers each pool has."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count, islice
+
+from stoker_agent.lead.crew import Crew
+from stoker_agent.lead.fit import load_s
+from stoker_agent.lead.plans import Growth, Reshuffle, RoleMove, Seat, Shrinkage
+from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Role
+from stoker_fleet.operation import AUTOPILOT, Rebalance, Scale
+from stoker_fleet.preview import Preview
+from stoker_fleet.previews import describe_pools, empty_pool_warning
+from stoker_fleet.state import NodeStatus, Pin, State, WorkerStatus
+
+MAX_CPU_WORKERS = 64  # of a node
+
+
+def propose_rebalance(crew: Crew, change: Rebalance, roles: dict[str, Role]) -> Proposal:
+    workers = [worker for worker in crew.workers(change.model) if worker.state is State.READY]
+    moving = [worker for worker in workers if worker.id in roles]
+    before, after = pool_sizes([w.role for w in workers]), pool_sizes([roles.get(w.id, w.role) for w in workers])
+    plan = Reshuffle([RoleMove(worker.id, worker.node, worker.role, roles[worker.id]) for worker in moving])
+    effects = [
+        f"Pools: {describe_pools(before)} → {describe_pools(after)}",
+        *(
+            f"{text}: {', '.join(m.worker for m in plan.moves if m.text == text)}"
+            for text in dict.fromkeys(m.text for m in plan.moves)
+        ),
+        f"Their running requests ({running(moving)}) finish in place or move; weights and cache are kept",
+    ]
+    summary = (
+        f"Rebalance {change.model} to {describe_pools(after)}"
+        if moving
+        else f"{change.model} already has {describe_pools(after)}"
+    )
+    words = command(crew, change.model, "rebalance", "--prefill", change.prefill, "--decode", change.decode)
+    return Proposal(Preview(summary, effects if moving else [], empty_pool_warning(after), words), plan, [change.model])
+
+
+def propose_scale(crew: Crew, change: Scale, actor: str) -> Proposal:
+    workers = crew.workers(change.model)
+    roles, name_to_type = [worker.role for worker in workers], None
+    before = pool_sizes(roles)
+    plan: Growth | Shrinkage
+    if change.workers > len(workers):
+        plan = Growth(change.model, served_by(crew, change.model), _seats(crew, change, workers, actor))
+        after = pool_sizes(roles + [seat.role for seat in plan.seats])
+        effects = [f"{seat.worker} will {seat.text}" for seat in plan.seats]
+        if (seconds := load_s(workers, plan.wanted.weight_bytes)) is not None:
+            effects.append(f"Predicted load time: {seconds:.0f} s, once its node has the files")
+    else:
+        going = _choose_to_retire(change, workers, actor)
+        staying = [worker for worker in workers if worker not in going]
+        plan, after = Shrinkage({w.id: w.node for w in going}), pool_sizes([worker.role for worker in staying])
+        effects = [
+            f"Retiring: {', '.join(worker.id for worker in going)}",
+            f"Their running requests ({running(going)}) move with their KV, or finish first",
+        ]
+        if going and not any(worker.state is State.READY for worker in staying):
+            name_to_type = change.model
+    words = command(crew, change.model, "scale", change.workers, *(["--role", change.role] if change.role else []))
+    if change.workers == len(workers):
+        preview = Preview(f"{change.model} already has {counted(len(workers), 'worker')}", [], None, words)
+    else:
+        warning = f"No worker will be left to serve {change.model}" if name_to_type else empty_pool_warning(after)
+        summary = f"Scale {change.model} from {len(workers)} to {counted(change.workers, 'worker')}"
+        pools = f"Pools: {describe_pools(before)} → {describe_pools(after)}"
+        preview = Preview(summary, [pools, *effects], warning, words, name_to_type)
+    return Proposal(preview, plan, [change.model])
+
+
+def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str) -> list[Seat]:
+    wanted, view = change.workers - len(workers), crew.view()
+    nodes = [node.status for node in view.nodes if node.status and not node.stale and not node.status.cordoned]
+    has_gpus = any(status.host.gpus for status in crew.statuses())
+    places = list(
+        islice(_spare_gpus(nodes, crew.statuses()) if has_gpus or actor == AUTOPILOT else _cpu_places(nodes), wanted)
+    )
+    if len(places) < wanted:
+        room = counted(len(places), "spare GPU") if has_gpus else f"room for {len(places)}"
+        raise StokerError(f"that takes {counted(wanted, 'more worker')}, and the fleet has {room}")
+
+    present = {worker.id for worker in view.workers}
+    retired = {node.id: [w.id for w in node.workers if w.id not in present] for node in crew.config.nodes}
+    taken = present | {name for node in crew.config.nodes for name in (node.id, *(w.id for w in node.workers))}
+    fresh_ids = (name for number in count() if (name := f"worker-{number}") not in taken)
+    before = Counter(worker.role for worker in workers)
+    sizes, seats = before.copy(), []
+    for node_id, device in places:
+        role = change.role or min(before, key=lambda each: (sizes[each] + 0.5) / before[each], default=Role.MIXED)
+        sizes[role] += 1
+        seats.append(Seat(retired[node_id].pop(0) if retired[node_id] else next(fresh_ids), node_id, role, device))
+    return seats
+
+
+def _spare_gpus(nodes: list[NodeStatus], every_node: list[NodeStatus]) -> Iterator[tuple[str, str]]:
+    """Agents that share a host all see its GPUs."""
+    taken = {(node.host.hostname, worker.device) for node in every_node for worker in node.workers}
+    for node in nodes:
+        for device in node.spare_devices:
+            if (node.host.hostname, device) not in taken:
+                taken.add((node.host.hostname, device))
+                yield node.id, device
+
+
+def _cpu_places(nodes: list[NodeStatus]) -> Iterator[tuple[str, str]]:
+    sizes = {node.id: len(node.workers) for node in nodes}
+    while sizes and sizes[emptiest := min(sizes, key=sizes.__getitem__)] < MAX_CPU_WORKERS:
+        sizes[emptiest] += 1
+        yield emptiest, "cpu"
+
+
+def _choose_to_retire(change: Scale, workers: list[WorkerStatus], actor: str) -> list[WorkerStatus]:
+    """Those that serve nothing go first; then the pools keep their proportions, each losing its added or idlest."""
+    free = [worker for worker in workers if worker.pin is not Pin.PINNED and change.role in (None, worker.role)]
+    if actor == AUTOPILOT:
+        free = [worker for worker in free if worker.added_by == AUTOPILOT and worker.pin is None]
+    if (surplus := len(workers) - change.workers) > len(free):
+        kind = f"{change.role} worker" if change.role else "worker"
+        raise StokerError(
+            f"that retires {counted(surplus, kind)}, and {change.model} has {len(free)} that no pin holds"
+        )
+    before = Counter(worker.role for worker in workers)
+    sizes, going = before.copy(), []
+
+    def worth(worker: WorkerStatus) -> tuple[object, ...]:
+        left = sizes[worker.role]
+        pool_share = (left - 0.5) / before[worker.role]
+        return worker.state is State.READY, left == 1, -pool_share, worker.added_by is None, running([worker])
+
+    for _ in range(surplus):
+        going.append(cheapest := min(reversed(free), key=worth))
+        free.remove(cheapest)
+        sizes[cheapest.role] -= 1
+    return going

@@ -1,0 +1,167 @@
+"""Proposals that change which weights workers hold."""
+
+import math
+import shlex
+
+from stoker_agent.lead.crew import Crew
+from stoker_agent.lead.fit import fit, gib, load_s
+from stoker_agent.lead.placing import Target, Wanted
+from stoker_agent.lead.plans import Reassignment
+from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
+from stoker_agent.lead.rollout import Rollout, Trial
+from stoker_core.errors import StokerError
+from stoker_core.protocol import Role
+from stoker_fleet.operation import Move, Reload, Rollback
+from stoker_fleet.preview import Preview
+from stoker_fleet.previews import describe_pools, empty_pool_warning
+from stoker_fleet.state import State, WorkerStatus
+from stoker_fleet.stored import SourceFacts, Version
+
+_DESCRIBE_TIMEOUT_S = 55.0
+_DEFAULTS = Reload("", "")
+
+
+async def propose_reload(crew: Crew, change: Reload) -> Proposal:
+    _serving_version(crew, change.model)
+    facts = await _describe(crew, crew.workers(change.model), change.source)
+    plan = _rollout(crew, change.model, Wanted(facts.source, None, facts.weight_bytes), change)
+    words = ["reload", change.source]
+    words += ["--canary", f"{change.canary_share * 100:g}%"] if change.canary_share else []
+    words += ["--canary-for", f"{change.canary_s:g}"] if change.canary_s != _DEFAULTS.canary_s else []
+    words += ["--swap"] if change.swap else []
+    fetching = f"Each node first fetches and checks {gib(facts.weight_bytes)} of {facts.family} weights"
+    summary = f"Reload {change.model} from {change.source}"
+    return _rollout_proposal(crew, plan, summary, fetching, words)
+
+
+def propose_rollback(crew: Crew, change: Rollback) -> Proposal:
+    release = crew.release(change.model)
+    # If a rollout could not be undone, its old version is still called current, and that is the one to go back to.
+    target = (release.current if release.candidate else release.previous) if release else None
+    if target is None:
+        raise StokerError(f"{change.model} has not been reloaded, so there is no version to go back to")
+    plan = _rollout(crew, change.model, Wanted.of(target), Reload(change.model, target.source, drain_s=change.drain_s))
+    summary = f"Roll {change.model} back to version {target.id}"
+    return _rollout_proposal(crew, plan, summary, f"It came from {target.source}", ["rollback"])
+
+
+async def propose_move(crew: Crew, change: Move) -> Proposal:
+    view = crew.view()
+    worker = next((each for each in view.workers if each.id == change.worker), None)
+    if worker is None:
+        raise StokerError(f"the fleet has no worker {change.worker!r}")
+    if worker.model == change.model:
+        raise StokerError(f"{worker.id} already serves {change.model}")
+    wanted = served_by(crew, change.model)
+    if not wanted.weight_bytes:
+        wanted.weight_bytes = (await _describe(crew, [worker], wanted.source)).weight_bytes
+    (target,) = fit(crew.config, view, [worker], wanted.weight_bytes)
+    former = crew.version(worker.model)
+    plan = Reassignment(change.model, wanted, [target], change.drain_s, (worker.model, former) if former else None)
+
+    def ready(model: str) -> list[Role]:
+        return [each.role for each in crew.workers(model) if each.state is State.READY and each.id != worker.id]
+
+    left, joined = pool_sizes(ready(worker.model)), pool_sizes([*ready(change.model), worker.role])
+    effects = [
+        f"{worker.model} is left with: {describe_pools(left)}",
+        f"{change.model} will have: {describe_pools(joined)}",
+        f"Its running requests ({running([worker])}) move with their KV, or finish first",
+    ]
+    if (seconds := load_s([worker], wanted.weight_bytes)) is not None:
+        effects.append(f"Predicted load time: {seconds:.0f} s, once its node has the files")
+    stranded = worker.model if worker.state is State.READY and not any(left.values()) else None
+    warning = f"No worker will be left to serve {stranded}" if stranded else empty_pool_warning(left)
+    words = shlex.join(["stoker", "move", worker.id, "--to", change.model])
+    preview = Preview(f"Move {worker.id} from {worker.model} to {change.model}", effects, warning, words, stranded)
+    return Proposal(preview, plan, [change.model, worker.model])
+
+
+def propose_catching_up(model: str, version: Version, behind: list[WorkerStatus]) -> Proposal:
+    """They take no traffic as they are, so all swap at once."""
+    targets = [Target(worker.id, worker.node, beside=False) for worker in behind]
+    summary = f"Bring {counted(len(behind), 'worker')} of {model} to version {version.id}"
+    plan = Reassignment(model, Wanted.of(version), targets, _DEFAULTS.drain_s)
+    return Proposal(Preview(summary, [], None, ""), plan, [model])
+
+
+def _serving_version(crew: Crew, model: str) -> Version:
+    if not crew.workers(model):
+        raise StokerError(f"{model} has no workers; add one with `stoker scale` or `stoker move`")
+    if (version := crew.version(model)) is None:
+        raise StokerError(f"no worker has loaded {model} yet; if none can, correct its source in the fleet file")
+    return version
+
+
+async def _describe(crew: Crew, workers: list[WorkerStatus], source: str) -> SourceFacts:
+    """On a node that will load it: a folder need not exist on the lead's host."""
+    heard = {node.id for node in crew.view().nodes if not node.stale}
+    node_id = next((worker.node for worker in workers if worker.node in heard), None)
+    if node_id is None:
+        raise StokerError("none of the nodes that it concerns can be reached")
+    return await crew.client.link(node_id).ask("/v1/describe", source, SourceFacts, _DESCRIBE_TIMEOUT_S)
+
+
+def _rollout(crew: Crew, model: str, wanted: Wanted, change: Reload) -> Rollout:
+    old, workers, release = _serving_version(crew, model), crew.workers(model), crew.release(model)
+    first = _canaries(workers, change.canary_share) if change.canary_share else []
+    ordered = [*_alternating(first), *_alternating([worker for worker in workers if worker not in first])]
+    targets = fit(crew.config, crew.view(), ordered, wanted.weight_bytes, swap=change.swap)
+    trial = Trial(len(first), change.canary_share, change.canary_s) if change.canary_share else None
+    return Rollout(model, old, release.previous if release else None, wanted, targets, change.drain_s, trial)
+
+
+def _canaries(workers: list[WorkerStatus], share: float) -> list[WorkerStatus]:
+    """That share of each pool, but never all of one."""
+    ready = [worker for worker in workers if worker.state is State.READY]
+    if len(ready) < 2:
+        raise StokerError("a canary needs two ready workers, one for each version")
+    pools = [[worker for worker in ready if worker.role is role] for role in Role]
+    chosen = [worker for pool in pools for worker in pool[: min(math.ceil(share * len(pool)), len(pool) - 1)]]
+    return chosen or ready[-1:]
+
+
+def _alternating(workers: list[WorkerStatus]) -> list[WorkerStatus]:
+    """So that each version has pools in the fleet's proportions all the way through."""
+    pools = [[worker for worker in workers if worker.role is role] for role in Role]
+    place = {worker.id: (index + 0.5) / len(pool) for pool in pools for index, worker in enumerate(pool)}
+    return sorted(workers, key=lambda worker: place[worker.id])
+
+
+def _rollout_proposal(crew: Crew, plan: Rollout, summary: str, first_effect: str, words: list[str]) -> Proposal:
+    workers = crew.workers(plan.model)
+    beside = sum(target.beside for target in plan.targets)
+    swaps = len(plan.targets) - beside
+    effects = [first_effect]
+    if beside:
+        effects.append(f"Loading beside the old weights, which serve meanwhile: {counted(beside, 'worker')}")
+    if swaps:
+        effects.append(f"Draining and swapping, {plan.swaps_at_once} at a time: {counted(swaps, 'worker')}")
+    if plan.trial:
+        share, duration_s = plan.trial.share, plan.trial.duration_s
+        effects.append(
+            f"Canary: {counted(plan.trial.workers, 'worker')} with {share * 100:g}% of requests for {duration_s:g} s"
+        )
+    if (seconds := load_s(workers, plan.wanted.weight_bytes)) is not None:
+        turns = max(1, math.ceil(swaps / plan.swaps_at_once))
+        effects.append(f"Predicted load time: {seconds:.0f} s a worker, {turns * seconds:.0f} s in all")
+    effects.append(f"Running requests ({running(workers)}) finish on version {plan.old.id}, which a failure restores")
+    if plan.drain_s != _DEFAULTS.drain_s:
+        words = [*words, "--drain-for", f"{plan.drain_s:g}"]
+    preview = Preview(summary, effects, _rollout_warning(crew, plan, workers), command(crew, plan.model, *words))
+    return Proposal(preview, plan, [plan.model])
+
+
+def _rollout_warning(crew: Crew, plan: Rollout, workers: list[WorkerStatus]) -> str | None:
+    concerned = {worker.node for worker in workers}
+    nodes = [node for node in crew.view().nodes if node.id in concerned]
+    ready = {worker.id for worker in workers if worker.state is State.READY}
+    warnings = []
+    if len(ready) == 1 and any(target.worker in ready and not target.beside for target in plan.targets):
+        warnings.append("New requests wait while the only worker swaps")
+    if silent := [node.id for node in nodes if node.stale]:
+        warnings.append(f"Not answering, so to be reloaded when back: {', '.join(silent)}")
+    stores = {node.id: node.status.store.versions for node in nodes if node.status}
+    if bare := [node_id for node_id, held in stores.items() if plan.old.id not in (each.version.id for each in held)]:
+        warnings.append(f"No copy of version {plan.old.id} to go back to yet on: {', '.join(bare)}")
+    return ". ".join(warnings) or None

@@ -1,0 +1,85 @@
+"""Which workers a node has: those of the fleet file, less the retired, plus the added."""
+
+from msgspec.structs import replace
+
+from stoker_agent.placement import worker_specs
+from stoker_agent.store import NodeStore
+from stoker_agent.worker_record import Addition, Posting, WorkerRecord
+from stoker_core.errors import StokerError
+from stoker_core.host import usable_cores
+from stoker_core.launch import WorkerSpec
+from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
+from stoker_fleet.orders import AddWorker
+
+
+class Roster:
+    def __init__(self, fleet: FleetConfig, entry: NodeEntry, store: NodeStore) -> None:
+        """A change holds until the fleet file says something new about what it changed."""
+        self._fleet = fleet
+        self._entry = entry
+        self._store = store
+        self._origins = {model.name: model.source for model in fleet.models}
+        self._configured = {worker.id: worker.model for worker in entry.workers}
+        for release in list(store.releases.values()):
+            if self._origins.get(release.model) != release.origin:
+                store.forget_release(release.model)
+        for worker_id in {**self._configured, **store.workers}:
+            self._check_record(worker_id)
+
+    def origin(self, model: str) -> str:
+        if model not in self._origins:
+            raise StokerError(f"the fleet file of {self._entry.id} has no model {model!r}")
+        return self._origins[model]
+
+    def specs(self) -> dict[str, WorkerSpec]:
+        records = self._store.workers
+        added = {
+            worker_id: self._entry_for(worker_id, record.addition, record.current.model)
+            for worker_id, record in records.items()
+            if record.addition
+        }
+        # Retired workers still count, or the others' turns for the `auto` device would shift.
+        entries = {worker.id: worker for worker in self._entry.workers} | added
+        node = replace(self._entry, workers=tuple(entries.values()))
+        fleet = replace(self._fleet, nodes=tuple(node if each.id == node.id else each for each in self._fleet.nodes))
+        specs = {spec.id: spec for spec in worker_specs(self._fleet, self._entry, usable_cores())}
+        for spec in worker_specs(fleet, node, usable_cores()):
+            if spec.id in added:  # its record says what it runs; a move to another model must not change its settings
+                specs[spec.id] = replace(spec, model="", source="")
+        return {worker_id: spec for worker_id, spec in specs.items() if not records[worker_id].retired}
+
+    def add(self, order: AddWorker, actor: str) -> None:
+        posting = Posting(order.model, self.origin(order.model), order.version)
+        addition = Addition(order.role, order.device, actor)
+        self._store.forget_worker(order.worker)
+        record = WorkerRecord(self._configured.get(order.worker, ""), posting, addition=addition)
+        self._store.save_worker(order.worker, record)
+
+    def remove(self, worker_id: str) -> None:
+        """Of one that has retired. If the fleet file has it, its record is what keeps it from coming back."""
+        if worker_id not in self._configured:
+            self._store.forget_worker(worker_id)
+
+    def _check_record(self, worker_id: str) -> None:
+        record, configured = self._store.workers.get(worker_id), self._configured.get(worker_id, "")
+        if record and record.configured == configured and (configured or not record.retired):
+            postings = [record.current, *([record.succession.posting] if record.succession else [])]
+            if all(self._origins.get(posting.model) == posting.origin for posting in postings):
+                return
+        if configured:
+            generation = record.generations if record else 0  # so that a survivor is not taken for it
+            posting = Posting(configured, self._origins[configured], generation=generation)
+            pin = record.pin if record else None
+            self._store.save_worker(worker_id, WorkerRecord(configured, posting, generations=generation + 1, pin=pin))
+        else:
+            self._store.forget_worker(worker_id)
+
+    def _entry_for(self, worker_id: str, addition: Addition, model: str) -> WorkerEntry:
+        """It takes the settings of the worker that is most like it, so that they can exchange KV."""
+        others = [worker for node in self._fleet.nodes for worker in node.workers]
+        alike = max(
+            others,
+            key=lambda other: (other.model == model, other.id == worker_id, other.id in self._configured),
+            default=WorkerEntry(worker_id),
+        )
+        return replace(alike, id=worker_id, role=addition.role, model=model, device=addition.device)

@@ -1,0 +1,160 @@
+"""One generation of a worker: its process, and what that last said."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+
+from stoker_agent.supervisor import NodeContext, Program, Supervisor
+from stoker_core.protocol import Availability, Duty
+from stoker_core.report import Progress, WorkerReport
+from stoker_fleet.agent_link import LINK_ERRORS
+from stoker_fleet.state import SERVING_STATES, State, WorkerRates
+
+POLL_TIMEOUT_S = 2.0
+SILENT_AFTER_S = 7.0
+_SILENT_WHILE_LOADING_S = 60.0  # importing torch from a slow disk holds up the listener
+_RATE_WINDOW_S = 10.0
+_RATE_SPACING_S = 0.5
+
+
+class WorkerProcess:
+    def __init__(
+        self, program: Program, duty: Callable[[], Duty], node: NodeContext, session: aiohttp.ClientSession
+    ) -> None:
+        self._worker_id = program.name
+        self._duty = duty
+        self._node = node
+        self._session = session
+        self.supervisor = Supervisor(program, node)
+        self._polling = asyncio.Lock()
+        self._heard_pid: int | None = None
+        self._heard_s = 0.0
+        self._last_report: WorkerReport | None = None
+        self._history: deque[tuple[float, WorkerReport]] = deque()
+        self._ready_s = 0.0
+
+    @property
+    def incarnation(self) -> int:
+        return self.supervisor.record.incarnation if self.supervisor.record else 0
+
+    @property
+    def url(self) -> str | None:
+        record = self.supervisor.record
+        return record.url if record and self.supervisor.process else None
+
+    @property
+    def report(self) -> WorkerReport | None:
+        process = self.supervisor.process
+        return self._last_report if process and process.pid == self._heard_pid else None
+
+    @property
+    def progress(self) -> Progress:
+        return (self.report.loading or Progress("joining")) if self.report else Progress("starting")
+
+    @property
+    def serving_s(self) -> float:
+        return time.monotonic() - self._ready_s if self.state in SERVING_STATES else 0.0
+
+    @property
+    def state(self) -> State:
+        if self.supervisor.process is None:
+            return State.DOWN if self.supervisor.error else State.LOADING
+        if not self.supervisor.process.alive:
+            return State.DOWN
+        report = self.report
+        if report is None or report.loading:
+            return State.STALLED if self._silent_s() > _SILENT_WHILE_LOADING_S else State.LOADING
+        if report.stalled_s or self._silent_s() > SILENT_AFTER_S:
+            return State.STALLED
+        if report.availability is Availability.OPEN:
+            return State.READY
+        emptying = report.availability is Availability.DRAINING and _has_work(report)
+        return State.DRAINING if emptying or report.availability is Availability.RETIRING else State.CORDONED
+
+    @property
+    def unneeded(self) -> bool:
+        """Of one that is retiring: stopping it now would cut no stream."""
+        report = self.report
+        if self.supervisor.process is None or self.state in (State.DOWN, State.STALLED):
+            return True
+        if report is None:  # it may have been adopted in the middle of its work
+            return False
+        let_go = report.availability is Availability.RETIRING and not report.gateways and not _has_work(report)
+        return let_go or report.loading is not None
+
+    @property
+    def stall_reason(self) -> str:
+        report = self.report
+        if report and report.stalled_s and self._silent_s() <= SILENT_AFTER_S:
+            return f"{report.running} running, and no progress for {report.stalled_s:.0f} s"
+        return f"it has not answered for {self._silent_s():.0f} s"
+
+    @property
+    def rates(self) -> WorkerRates | None:
+        if len(self._history) < 2 or self.state not in SERVING_STATES:
+            return None
+        (then_s, then), (now_s, now) = self._history[0], self._history[-1]
+        span_s = now_s - then_s
+        return WorkerRates(
+            busy_share=min(1.0, (now.busy_s - then.busy_s) / span_s),
+            prefill_tokens_per_s=(now.prefilled_tokens - then.prefilled_tokens) / span_s,
+            output_tokens_per_s=(now.generated_tokens - then.generated_tokens) / span_s,
+            sent_bytes_per_s=(now.kv.sent_bytes - then.kv.sent_bytes) / span_s,
+            received_bytes_per_s=(now.kv.received_bytes - then.kv.received_bytes) / span_s,
+        )
+
+    async def poll(self) -> None:
+        """Read its report, and give it the duty it should have."""
+        async with self._polling:
+            process, url = self.supervisor.process, self.url
+            if process is None:
+                return
+            try:
+                report = await self._call("GET", f"{url}/v1/report")
+                if Duty(report.role, report.availability) != self._duty():
+                    report = await self._call("PUT", f"{url}/v1/duty", msgspec.json.encode(self._duty()))
+            except LINK_ERRORS:
+                return
+            if process is self.supervisor.process:
+                self._hear(process.pid, report)
+
+    async def allow_loading(self) -> None:
+        with suppress(*LINK_ERRORS):
+            await self._call("POST", f"{self.url}/v1/load")
+
+    def _silent_s(self) -> float:
+        return time.monotonic() - max(self._heard_s, self.supervisor.started_s)
+
+    async def _call(self, method: str, url: str, body: bytes | None = None) -> WorkerReport:
+        async with asyncio.timeout(POLL_TIMEOUT_S), self._session.request(method, url, data=body) as response:
+            response.raise_for_status()
+            return msgspec.json.decode(await response.read(), type=WorkerReport)
+
+    def _hear(self, pid: int, report: WorkerReport) -> None:
+        before, now_s = self.report, time.monotonic()
+        self._heard_pid, self._heard_s, self._last_report = pid, now_s, report
+        if before is None or before.loading:
+            self._history.clear()
+            if not report.loading:
+                self._ready_s = now_s
+                self._node.store.journal(self._worker_id, f"ready as {report.role}")
+        if before is None or _outline(before) != _outline(report):
+            self._node.on_change()
+        if not self._history or now_s - self._history[-1][0] >= _RATE_SPACING_S:
+            self._history.append((now_s, report))
+        while now_s - self._history[0][0] > _RATE_WINDOW_S:
+            self._history.popleft()
+
+
+def _has_work(report: WorkerReport) -> bool:
+    return bool(report.running or report.queued or report.kv.leases)
+
+
+def _outline(report: WorkerReport) -> object:
+    """The part that readers should hear of at once."""
+    return report.loading, report.role, report.availability, report.gateways

@@ -1,0 +1,72 @@
+"""What the lead needs to know of requests: their shapes, for planning, and each version's showing in a canary."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stoker_fleet.traffic import MAX_SHAPES, RequestShape, VersionTraffic
+from stoker_gateway.backend import Delta, RequestError
+from stoker_gateway.native.flight import Job
+from stoker_gateway.versions import Versions
+
+_NO_ROOM = 429
+
+
+class Progress:
+    """One request, on one version."""
+
+    def __init__(self, shape: RequestShape, side: VersionTraffic | None) -> None:
+        self._shape = shape
+        self._side = side
+        self._last_s = time.monotonic()
+
+    def note(self, delta: Delta) -> None:
+        shape, side = self._shape, self._side
+        if side:
+            now_s = time.monotonic()
+            (side.inter_token if shape.output_tokens else side.ttft).add(now_s - self._last_s)
+            self._last_s = now_s
+        shape.cached_tokens, shape.output_tokens = delta.usage.cached_tokens, delta.usage.completion_tokens
+        shape.finished = delta.finish_reason is not None
+        if side and shape.finished:
+            side.completed += 1
+            side.cut_short += delta.finish_reason == "length"
+            side.output_tokens += shape.output_tokens
+
+
+class Tally:
+    def __init__(self, versions: Versions) -> None:
+        self._versions = versions
+        self._shapes: dict[str, deque[RequestShape]] = defaultdict(lambda: deque(maxlen=MAX_SHAPES))
+        self._sides: dict[tuple[str, str, int], VersionTraffic] = {}
+
+    def arrival(self, job: Job) -> RequestShape:
+        shape = RequestShape(time.time(), len(job.prompt), job.max_tokens)
+        self._shapes[job.model].append(shape)
+        return shape
+
+    @contextmanager
+    def attempt(self, job: Job, shape: RequestShape) -> Iterator[Progress]:
+        side = self._side(job)
+        try:
+            yield Progress(shape, side)
+        except RequestError as error:
+            if side and error.status != _NO_ROOM:
+                side.failed += 1
+            raise
+
+    def shapes(self, model: str, since: float) -> list[RequestShape]:
+        return [shape for shape in self._shapes.get(model, ()) if shape.at > since]
+
+    def canary_sides(self) -> list[VersionTraffic]:
+        serials = {(release.model, release.serial) for release in self._versions.releases.values()}
+        self._sides = {key: side for key, side in self._sides.items() if (side.model, side.serial) in serials}
+        return list(self._sides.values())
+
+    def _side(self, job: Job) -> VersionTraffic | None:
+        release = self._versions.releases.get(job.model)
+        if release is None or not release.canary_share:
+            return None
+        key = (job.model, job.version, release.serial)
+        return self._sides.setdefault(key, VersionTraffic(*key))

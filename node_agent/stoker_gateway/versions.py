@@ -1,0 +1,57 @@
+"""Which version of a model takes a new request."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from stoker_core.protocol import Offer
+from stoker_fleet.release import Release
+from stoker_gateway.routing import WorkerLoad
+
+
+class Versions:
+    """One name answers from one version, unless its release names two. With no release, the first to join holds."""
+
+    def __init__(self, workers: Sequence[WorkerLoad]) -> None:
+        self._workers = workers
+        self.releases: dict[str, Release] = {}
+
+    def follow(self, releases: Iterable[Release]) -> None:
+        """All that the agents know of."""
+        self.releases = {release.model: release for release in sorted(releases, key=lambda each: each.serial)}
+
+    def conflict(self, offer: Offer) -> str | None:
+        """Why a worker's version may take no new request."""
+        if release := self.releases.get(offer.model):
+            released = offer.version in release.version_ids
+            return None if released else f"it runs version {offer.version}, and the fleet {release.current.id}"
+        for other in self._workers:
+            if other.offer.model == offer.model and other.offer.version != offer.version:
+                return f"weights differs from {other.id}'s (version {offer.version}, not {other.offer.version})"
+        return None
+
+    def choose(self, model: str, key: bytes) -> str | None:
+        """None if no worker is open. As the candidate's share grows, a key goes over to it once."""
+        open_workers, release = self._open_workers(model), self.releases.get(model)
+        if len(open_workers) < 2 or release is None or release.candidate is None:
+            return next(iter(open_workers), None)
+        share = release.canary_share
+        if share is None:
+            share = open_workers[release.candidate.id] / open_workers.total()
+        point = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) / 2**64
+        return release.candidate.id if point < share else release.current.id
+
+    def superseded(self, model: str, version: str) -> bool:
+        """Whether only other versions can take a new request."""
+        open_workers = self._open_workers(model)
+        return bool(open_workers) and version not in open_workers
+
+    def changing_over(self, model: str) -> bool:
+        """Whether a rollout has left the model with no open worker for now."""
+        release = self.releases.get(model)
+        return release is not None and release.candidate is not None and not self._open_workers(model)
+
+    def _open_workers(self, model: str) -> Counter[str]:
+        release = self.releases.get(model)
+        versions = (worker.offer.version for worker in self._workers if worker.offer.model == model and worker.open)
+        return Counter(version for version in versions if release is None or version in release.version_ids)
