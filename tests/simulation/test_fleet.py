@@ -1,16 +1,26 @@
 """`stoker up --simulate` and `stoker fault`, as an operator and a client see them."""
 
+import asyncio
 import json
 import os
 import signal
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 from threading import Event
 
 import pytest
+from typer.testing import CliRunner
 
-from support.fleet import DEADLINE_S, eventually, simulated_fleet, stoker
+from stoker_console.cli import app
+from stoker_console.load.closed_loop import clients_for
+from stoker_console.load.profiles import Profile
+from stoker_fleet.client import read_fleet
+from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.view import Targets
+from support.fleet import DEADLINE_S, eventually, simulated_fleet
 
 # Long enough for several KV blocks, and for two chunks of a transfer.
 PROMPTS = [f"Note {number}. " + "the river and the road " * (4 + 120 * (number == 0)) for number in range(12)]
@@ -45,7 +55,8 @@ def undisturbed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sixteen(tmp_path_factory):
-    with simulated_fleet(tmp_path_factory.mktemp("sixteen"), 16, "--gpus", "h100,A100", "--autopilot", "off") as fleet:
+    flags = ("--gpus", "h100,A100", "--autopilot", "off", "--ttft-ms", 900)
+    with simulated_fleet(tmp_path_factory.mktemp("sixteen"), 16, *flags) as fleet:
         yield fleet
 
 
@@ -186,7 +197,9 @@ def test_lost_node(fleet, undisturbed):
 def test_stall(fleet, undisturbed):
     with streams(fleet, undisturbed) as victim:
         fleet.fault("stall", victim)
-        eventually(lambda: workers(fleet)[victim]["state"] == "stalled")
+    # On a slow host its stream may have ended before the fault came, and an idle worker does not stall.
+    eventually(lambda: "stalled: " in journal(fleet, victim) or ask_all(fleet) != undisturbed)
+    assert workers(fleet)[victim]["state"] == "stalled"
 
 
 @pytest.mark.full
@@ -222,8 +235,43 @@ def test_a_fault_that_is_wrong_or_not_confirmed_changes_nothing(fleet):
     ],
 )
 def test_flags_that_make_no_sense_are_bad_usage(tmp_path, flags, words):
-    result = stoker("up", "--state-dir", tmp_path, *flags)
-    assert (result.returncode, words in result.stderr) == (2, True)
+    result = CliRunner().invoke(app, ["up", "--state-dir", str(tmp_path), *map(str, flags)])
+    assert (result.exit_code, words in result.output) == (2, True)
+
+
+def test_a_real_fleet_takes_no_fault():
+    example = Path(__file__).parents[2] / "assets" / "fleet.example.toml"
+    result = CliRunner().invoke(app, ["fault", "crash", "gpu-1", "--yes", "--fleet", str(example)])
+    assert "rack-1 is a real fleet" in str(result.exception)
+
+
+def test_the_fleet_file_has_what_the_flags_asked_for(fleet):
+    config = load_fleet(fleet.file)
+    assert (config.targets, config.autopilot.mode) == (Targets(900, 10.5), "off")
+
+
+def test_built_in_traffic_follows_the_fleets_size(fleet):
+    view = asyncio.run(read_fleet(load_fleet(fleet.file)))
+    assert clients_for(view, Profile.SHIFT) == {Profile.SUMMARIZE: 24, Profile.WRITE: 192}
+    assert clients_for(replace(view, nodes=view.nodes[:1]), Profile.WRITE) == {Profile.WRITE: 96}
+
+
+def test_a_version_can_be_pulled_and_removed_by_hand(fleet):
+    def stored():
+        return {
+            each["version"]["source"]: each for each in fleet.ask_agent("node-1", "/v1/models/list", {})["versions"]
+        }
+
+    def remove(source):
+        request = {"version_id": stored()[source]["version"]["id"], "actor": "a test", "fleet_nodes": []}
+        fleet.ask_agent("node-1", "/v1/models/remove", request)
+
+    fleet.ask_agent("node-1", "/v1/models/pull", {"source": "v2", "actor": "a test"})
+    eventually(lambda: stored().keys() == {"v1", "v2"})
+    remove("v2")
+    with pytest.raises(urllib.error.HTTPError, match="409"):
+        remove("v1")
+    assert stored().keys() == {"v1"}
 
 
 @pytest.mark.full

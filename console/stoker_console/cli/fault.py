@@ -26,7 +26,9 @@ from stoker_fleet.view import FleetView
 
 def fault(
     context: typer.Context,
-    kind: Annotated[FaultKind, typer.Argument(case_sensitive=False, metavar="KIND", help=", ".join(FaultKind) + ".")],
+    kind: Annotated[
+        FaultKind, typer.Argument(case_sensitive=False, metavar="KIND", help="--dry-run says what each does.")
+    ],
     target: Annotated[str | None, typer.Argument(help="The id of a worker or a node. `clear` needs none.")] = None,
     fleet: FleetOption = None,
     dry_run: DryRunOption = False,
