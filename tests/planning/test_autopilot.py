@@ -115,6 +115,7 @@ async def test_it_adds_what_an_overload_needs_and_later_retires_only_its_own():
     fleet = piloted(1, 1, spare=8, cooldown_s=5)
     await fleet.run(DOCUMENTS, 100)
     assert 5 <= len(fleet.workers) <= 6
+    assert "Most requests are late" in fleet.history[1].reason, "the first seconds understate this seed's rate"
     assert await good_share(fleet, [(DOCUMENTS, 20)]) > 0.9
     await fleet.run(Traffic(0.5, (750, 1250), (8, 24)), 120)
     assert list(fleet.workers) == ["w0", "w1"]

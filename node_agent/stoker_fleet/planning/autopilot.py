@@ -8,7 +8,7 @@ from stoker_core.protocol import Role
 from stoker_fleet.config import AutopilotEntry
 from stoker_fleet.operation import AUTOPILOT, Advice, Rebalance, Scale
 from stoker_fleet.planning.outlook import Crew, Outlook, crew_of, predict
-from stoker_fleet.planning.reasons import comparison, name_of, sufficiency, trouble
+from stoker_fleet.planning.reasons import BACKLOG, comparison, name_of, sufficiency, trouble
 from stoker_fleet.planning.roles import least_sizes
 from stoker_fleet.planning.splits import Situation, split_of
 from stoker_fleet.planning.workload import Workload
@@ -70,7 +70,11 @@ class Autopilot:
         strain = 0.0 if load.paused else now.strain(self._targets)  # after a burst, a move would come too late
         if strain > MOVE_ABOVE and (advice := self._rebalance(situation, load, now)):
             return Verdict(advice)
-        verdict = self._add(situation, room, load, now) if strain > ADD_ABOVE else Verdict()
+        verdict, ttft_ms = Verdict(), self._targets.ttft_ms
+        if strain > ADD_ABOVE:
+            verdict = self._add(situation, room, load, now)
+        elif strain and ttft_ms and now.load > ADD_DOWN_TO_LOAD and situation.is_behind(ttft_ms / 1000):
+            verdict = _of_backlog(self._add(situation, room, load, now))
         if verdict.advice is None and (advice := self._retire(situation, (load, now))):
             return Verdict(advice, verdict.note)
         return verdict
@@ -180,6 +184,11 @@ class Autopilot:
         return [worker for worker in pool if worker.added_by == AUTOPILOT and not worker.pin][
             : max(0, len(pool) - least)
         ]
+
+
+def _of_backlog(verdict: Verdict) -> Verdict:
+    advice, note = verdict
+    return Verdict(advice and Advice(advice.change, f"{BACKLOG} {advice.reason}"), note and f"{BACKLOG} {note}")
 
 
 def _crew(situation: Situation, workers: list[WorkerStatus]) -> Crew:

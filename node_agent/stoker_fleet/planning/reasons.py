@@ -5,6 +5,8 @@ from stoker_fleet.planning.outlook import Outlook
 from stoker_fleet.planning.workload import Workload
 from stoker_fleet.view import Targets
 
+BACKLOG = "Most requests are late, with little capacity to catch up."
+
 
 def name_of(outlook: Outlook) -> str:
     roles = (Role.PREFILL, Role.DECODE, Role.MIXED)

@@ -20,6 +20,8 @@ from stoker_fleet.view import Targets
 MAX_SPLITS = 64  # a larger fleet's are evenly spaced
 _FEW_REQUESTS = 30
 _FAR_BEYOND = 4
+_LATELY_S = 3.0
+_FEW_LATE = 3
 
 Split = tuple[int, int]  # prefill and decode workers; the rest are mixed
 
@@ -33,6 +35,7 @@ class Situation:
         self.hardware, self.caveats = found.hardware, found.caveats
         self.load = workload_of(shapes, now)
         self.requests = len(shapes)
+        self._shapes, self._now = shapes, now
 
     @property
     def lack(self) -> str | None:
@@ -49,6 +52,12 @@ class Situation:
     @property
     def crew(self) -> Crew:
         return crew_of({worker.id: worker.role for worker in self.workers}, self.hardware)
+
+    def is_behind(self, ttft_s: float) -> bool:
+        """Whether most requests that were lately due a first token have none: a backlog, which no forecast shows."""
+        due = [shape for shape in self._shapes if 0 < self._now - shape.at - ttft_s < _LATELY_S]
+        late = sum(not shape.output_tokens for shape in due)
+        return late >= _FEW_LATE and 2 * late > len(due)
 
     def disaggregated(self, least_prefill: int, least_decode: int, *, by_autopilot: bool) -> list[Split]:
         """Those with no more mixed workers than pins demand."""
