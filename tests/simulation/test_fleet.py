@@ -291,3 +291,17 @@ def test_sixty_four_workers_serve_through_a_lost_node_and_a_restart_of_the_simul
         assert fleet.run("down", "--yes").returncode == 0
         assert fleet.process.wait(DEADLINE_S) == 0
         assert fleet.family.members() == []
+
+
+@pytest.mark.full
+def test_each_bad_version_is_turned_back_and_a_good_one_changes_the_text(tmp_path, undisturbed):
+    flags = ("--kv-device", "4GiB", "--traffic", "agent", "--autopilot", "off")
+    with simulated_fleet(tmp_path, 6, *flags, slowdown=0.5) as fleet:
+        for defect, cause in (("corrupt", "checksum"), ("nan", "NaN"), ("crash", "crashed")):
+            result = fleet.run("reload", f"v2-{defect}", "--canary", "30%", "--canary-for", 20, "--yes")
+            assert (result.returncode, cause in result.stderr) == (1, True), result.stderr
+        assert ask(fleet, PROMPTS[1]) == undisturbed[1]
+        assert fleet.run("reload", "v2", "--yes").returncode == 0
+        assert ask(fleet, PROMPTS[1]) != undisturbed[1]
+        assert fleet.run("scale", 8, "--yes").returncode == 0
+        assert fleet.run("scale", 9, "--yes").returncode == 1

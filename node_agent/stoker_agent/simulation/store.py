@@ -88,8 +88,8 @@ class SimulatedStore:
 
     def keep(self, version_ids: Collection[str]) -> None:
         pulled = {pull.version.id for pull in self._pulls.values() if pull.version}
-        dropped, self._needed = self._needed - {*version_ids, *pulled, *self._by_hand}, frozenset(version_ids)
-        if dropped:
+        self._needed = frozenset(version_ids)
+        if dropped := self._versions.keys() - self._needed - pulled - self._by_hand:
             self._versions = {key: stored for key, stored in self._versions.items() if key not in dropped}
             self._write_note()
 
