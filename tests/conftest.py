@@ -2,7 +2,7 @@ import pytest
 
 from support.checkpoints import write_tiny_checkpoint
 
-pytest.register_assert_rewrite("support.simulator", "support.oracle", "support.fleet")
+pytest.register_assert_rewrite("support.simulator", "support.oracle", "support.fleet", "support.streams")
 
 
 @pytest.fixture(scope="session")

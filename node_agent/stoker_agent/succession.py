@@ -40,13 +40,16 @@ def advance(record: WorkerRecord, old: WorkerProcess | None, new: WorkerProcess,
     assert succession is not None
     if fault := _fault(succession, new):
         return _fail(record, succession, fault)
+    gateways = old.report.gateways if old and old.report else 0
     if new.report and new.state in SERVING_STATES:
-        joined = new.report.gateways >= (old.report.gateways if old and old.report else 0)
+        joined = new.report.gateways >= max(gateways, succession.gateways)
         return _promote(record, succession, old) if joined or new.serving_s > _GATEWAYS_JOIN_S else record
     if succession.beside or old is None or new.progress.phase != WAITING_PHASE:
         return record
     if succession.drain_deadline is None:
-        return replace(record, succession=replace(succession, drain_deadline=now + succession.drain_s))
+        return replace(
+            record, succession=replace(succession, drain_deadline=now + succession.drain_s, gateways=gateways)
+        )
     if old.unneeded and not record.leaving:
         earlier = record.earlier_incarnations + old.incarnation
         return replace(record, succession=replace(succession, vacated=True), earlier_incarnations=earlier)

@@ -23,6 +23,7 @@ class Succession(Struct, frozen=True):
     drain_s: float
     drain_deadline: float | None = None  # Unix time; set once the old process of a swap is told to leave
     vacated: bool = False  # it has left
+    gateways: int = 0  # that it had before it was told to
 
 
 class Addition(Struct, frozen=True):

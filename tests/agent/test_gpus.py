@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from stoker_agent.gpus import GpuReader
+from stoker_agent.gpus import GpuReader, idle_devices
 from stoker_fleet.state import GpuStatus
 
 HEALTHY = {
@@ -65,3 +65,15 @@ def test_a_lost_gpu_is_reported(read, call):
 
 def test_no_driver_says_so(read):
     assert read(nvmlInit=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND) == ([], "no NVIDIA driver")
+
+
+@pytest.mark.parametrize(
+    ("visible", "idle"),
+    [(None, ["cuda:1", "cuda:3"]), ("3,0", ["cuda:0"]), ("GPU-0, GPU-1", ["cuda:1"]), ("1,9,3", ["cuda:0"]), ("", [])],
+)
+def test_idle_gpus_are_named_as_a_worker_would_see_them(visible, idle):
+    gpus = [
+        GpuStatus(index, f"GPU-{index}abc", memory_used_bytes=used, memory_total_bytes=100, error=error)
+        for index, (used, error) in enumerate([(60, None), (1, None), (0, "lost"), (0, None)])
+    ]
+    assert idle_devices(gpus, visible) == idle

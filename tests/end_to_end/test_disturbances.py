@@ -3,19 +3,13 @@
 import os
 import random
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import openai
 import pytest
 
 from support.fleet import eventually, fleet_up
-from support.oracle import oracle_for
-
-MAX_TOKENS = 200
-PROMPTS = [tuple(random.Random(seed).choices(range(250), k=40)) for seed in range(4)]
+from support.streams import PROMPTS, continuous_streams, do, start
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +18,7 @@ def running_fleet(tiny_model, tmp_path_factory):
     env = {"PYTHONPATH": str(Path(__file__).parents[1] / "support/faulty_engine"), "STOKER_TEST_FAULTS": str(faults)}
     flags = ("--prefill", 1, "--decode", 2, "--max-wait", 120)
     with fleet_up(tmp_path_factory.mktemp("fleet"), tiny_model, *flags, env=env) as fleet:
-        oracle = oracle_for(tiny_model)
-        fleet.expected = {prompt: oracle.text(oracle.greedy(prompt, MAX_TOKENS, False)) for prompt in PROMPTS}
-        fleet.faults = faults
+        fleet.checkpoint, fleet.faults = tiny_model, faults
         yield fleet
 
 
@@ -35,40 +27,6 @@ def fleet(running_fleet):
     running_fleet.wait_until_routed(3)
     yield running_fleet
     running_fleet.wait_until_nothing_is_held()
-
-
-def start(fleet, prompt, max_tokens=MAX_TOKENS):
-    return fleet.client.completions.create(
-        model="model", prompt=prompt, max_tokens=max_tokens, temperature=0, stream=True, extra_body={"ignore_eos": True}
-    )
-
-
-@contextmanager
-def continuous_streams(fleet):
-    """None may fail, and each must give the reference's text."""
-    stop = threading.Event()
-
-    def client(prompt):
-        while True:
-            assert "".join(chunk.choices[0].text for chunk in start(fleet, prompt)) == fleet.expected[prompt]
-            if stop.is_set():
-                return
-
-    with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        clients = [pool.submit(client, prompt) for prompt in PROMPTS]
-        try:
-            eventually(lambda: fleet.metric("stoker_requests_active"))
-            yield
-        finally:
-            stop.set()
-        for each in clients:
-            each.result()
-
-
-def do(fleet, *arguments):
-    result = fleet.run(*arguments, "--yes")
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def states(fleet):
@@ -92,7 +50,7 @@ def test_a_drain_moves_a_stream_with_its_kv(fleet):
 
 def test_drains_and_restarts_are_not_noticed(fleet):
     before = fleet.workers()
-    with continuous_streams(fleet):
+    with continuous_streams(fleet, fleet.checkpoint):
         for worker in before:
             do(fleet, "drain", worker)
             do(fleet, "uncordon", worker)
@@ -127,7 +85,7 @@ def test_a_cordon_survives_the_loss_of_agent_and_worker_and_the_last_worker_need
 
 def test_a_stuck_step_shows_as_stalled_while_its_listener_answers(fleet):
     stuck = fleet.faults / f"stuck-{fleet.workers()['worker-0']['pid']}"
-    with continuous_streams(fleet):
+    with continuous_streams(fleet, fleet.checkpoint):
         stuck.touch()
         worker = eventually(lambda: (worker := fleet.workers()["worker-0"])["state"] == "stalled" and worker)
         assert "no progress for" in worker["error"]
@@ -138,7 +96,7 @@ def test_a_stuck_step_shows_as_stalled_while_its_listener_answers(fleet):
 @pytest.mark.full
 def test_fifty_role_changes_and_a_kill_and_a_freeze_of_each_role_are_not_noticed(fleet):
     chance = random.Random(0)
-    with continuous_streams(fleet):
+    with continuous_streams(fleet, fleet.checkpoint):
         roles = {worker_id: worker["role"] for worker_id, worker in fleet.workers().items()}
         for _ in range(50):
             worker = chance.choice(list(roles))
@@ -159,6 +117,9 @@ def test_fifty_role_changes_and_a_kill_and_a_freeze_of_each_role_are_not_noticed
 
 @pytest.mark.full
 def test_a_request_that_kills_workers_fails_and_no_other_does(fleet):
-    with continuous_streams(fleet), pytest.raises(openai.UnprocessableEntityError, match="running alone"):
+    with (
+        continuous_streams(fleet, fleet.checkpoint),
+        pytest.raises(openai.UnprocessableEntityError, match="running alone"),
+    ):
         start(fleet, [255] * 20)
     fleet.wait_until_routed(3)

@@ -18,6 +18,7 @@ from stoker_core.serving.peers import PeerSource
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import Chunk, TransferError
 from stoker_gateway.backend import RequestError
+from stoker_gateway.native.admission import SupersededError
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.native.flight import Job
 from support.toy_model import KV_FORMAT, VOCAB_SIZE, ToyExecutor, expected_output
@@ -73,7 +74,7 @@ class Call:
 
     @property
     def outcome(self):
-        """A finish reason, an HTTP status or "cancelled"."""
+        """A finish reason, an HTTP status, "superseded" or "cancelled"."""
         (ending,) = self.endings
         return ending
 
@@ -227,11 +228,11 @@ class World:
     def prompt(self, length):
         return [self.chance.randrange(VOCAB_SIZE) for _ in range(length)]
 
-    def send(self, prompt, max_tokens=8, stop_token_ids=(), session=None, open_ended=False):
+    def send(self, prompt, max_tokens=8, stop_token_ids=(), session=None, open_ended=False, version="toy"):
         affinity = (session or str(prompt)).encode()
         job_id, stops = f"call-{len(self.calls)}", frozenset(stop_token_ids)
         call = Call(
-            Job(job_id, "toy", "toy", prompt, max_tokens, Sampling(), stops, affinity, bool(session), open_ended),
+            Job(job_id, "toy", version, prompt, max_tokens, Sampling(), stops, affinity, bool(session), open_ended),
             now_s(),
         )
         call.task = self.spawn(self._consume(call))
@@ -295,4 +296,6 @@ class World:
                         call.endings.append(tokens.finish)
         except RequestError as error:
             call.endings.append(error.status)
+        except SupersededError:
+            call.endings.append("superseded")
         call.ended_s = now_s()

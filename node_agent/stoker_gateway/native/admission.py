@@ -15,6 +15,7 @@ HOLD_S = 600.0  # while a rollout swaps the weights of every open worker
 RETRY_AFTER_S = 1
 _MAX_PASSED = 8  # bounds the routing work of one look at the queue
 _RETRY_AFTER_OUTAGE_S = 5
+_WAIT_SLICE_S = 1.0
 
 
 def overloaded(detail: str) -> RequestError:
@@ -104,16 +105,19 @@ class Admission:
 
     async def _wait(self, waiter: _Waiter, wait_s: float) -> None:
         """The time for which a rollout holds it comes on top."""
-        now_s = asyncio.get_running_loop().time
-        give_up_s = now_s() + HOLD_S
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait_s):
-                    await waiter.granted.wait()
-            held = not waiter.demand.answering and self._versions.changing_over(waiter.demand.model)
-            if waiter.granted.is_set() or not held or now_s() >= give_up_s:
+        demand, hold_s = waiter.demand, 0.0 if waiter.demand.answering else HOLD_S
+        while not waiter.granted.is_set():
+            if hold_s > 0 and self._versions.changing_over(demand.model):
+                slice_s = _WAIT_SLICE_S
+                hold_s -= slice_s
+            elif wait_s > 0:
+                slice_s = min(wait_s, _WAIT_SLICE_S)
+                wait_s -= slice_s
+            else:
                 return
-            wait_s = min(max(wait_s, 1.0), give_up_s - now_s())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(slice_s):
+                    await waiter.granted.wait()
 
     def _withdraw(self, waiter: _Waiter) -> None:
         if waiter.route:
