@@ -1,4 +1,4 @@
-"""Saves the console of a running fleet as an SVG: `screenshot.py FILE [COLUMNS ROWS]`."""
+"""Saves the console of a running fleet as an SVG: `screenshot.py FILE [COLUMNS ROWS [KEY...]]`."""
 
 import asyncio
 import sys
@@ -9,12 +9,13 @@ from stoker_fleet.client import connect
 from stoker_fleet.fleet_file import find_fleet_file, load_fleet
 
 
-async def main(file: str, columns: str = "120", rows: str = "36") -> None:
-    async with connect(load_fleet(find_fleet_file(None))) as client:
+async def main(file: str, columns: str = "120", rows: str = "36", *keys: str) -> None:
+    async with connect(load_fleet(find_fleet_file(None))) as client, client.following():
         await client.refresh()
         app = ConsoleApp(client)
         async with app.run_test(size=(int(columns), int(rows))) as pilot:
-            await pilot.pause()
+            await pilot.press(*keys)
+            await pilot.pause(1.5)  # for a forecast or a preview to arrive
             picture = app.export_screenshot(title="stoker")
     # Without this, renderers other than browsers collapse the runs of spaces.
     Path(file).write_text(picture.replace("<svg ", '<svg xml:space="preserve" ', 1))

@@ -4,7 +4,7 @@ import shlex
 
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.operation import AutopilotMode, Operation, Rebalance, Scale
+from stoker_fleet.operation import AutopilotMode, Operation, OperationState, Rebalance, Scale
 from stoker_fleet.preview import Preview
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
@@ -89,8 +89,12 @@ def preview_autopilot(now: AutopilotMode, mode: AutopilotMode) -> Preview:
 
 
 def preview_cancellation(operation: Operation) -> Preview:
-    effects = [f"{operation.actor} began it", "The lead stops it, and undoes what it can of the steps taken"]
-    return Preview(f"Cancel #{operation.id}: {operation.summary}", effects, None, f"stoker cancel {operation.id}")
+    summary, command = f"Cancel #{operation.id}: {operation.summary}", f"stoker cancel {operation.id}"
+    began = f"{operation.actor} began it"
+    if operation.state is OperationState.UNDOING:
+        warning = "It is already being undone. Cancelling now stops that too, and leaves the workers as they are"
+        return Preview(summary, [began], warning, command)
+    return Preview(summary, [began, "The lead stops it, and undoes what it can of the steps taken"], None, command)
 
 
 def advised_command(change: Rebalance | Scale, among_several_models: bool) -> str:

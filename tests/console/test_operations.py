@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 from msgspec.structs import replace
+from textual.events import Key
 
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
@@ -74,6 +75,16 @@ async def test_the_reload_form_names_a_bad_field_and_outlives_a_refusal():
         await operator.press("enter", sees=ASKED)
         await operator.press("y", sees="#9")
         assert operator.source.submitted == [(Reload("chat", "a/q1", 0.05), None)]
+
+
+async def test_keys_that_arrive_in_one_burst_each_reach_their_own_field():
+    async with console(views.led_fleet()) as operator:
+        await operator.press("3", sees="L reload")
+        await operator.press("S", sees="6 now")
+        for key in ["7", "down", *"mixed", "enter"]:
+            operator.app.post_message(Key(key, key if len(key) == 1 else None))
+        await operator.until(lambda screen: ASKED in screen or "× Workers:" in screen)
+        assert "Would scale chat" in operator.screen()
 
 
 async def test_rollback_scale_and_move_reach_the_lead():

@@ -25,6 +25,8 @@ def printed(view, width=100):
         (views.busy_fleet(age_s=42.0), ["STALE 42 s", "42 s old", "was ready 42 s ago", "no recent report"]),
         (views.fleet(views.node(workers=[views.worker()])), ["the decode pool does both jobs"]),
         (views.fleet(views.unheard_node(error="refused")), ["UNREACHABLE", "unreachable: refused"]),
+        (views.led_fleet(simulated=True), ["SIMULATED", "ADVICE", "decode ◆"]),
+        (views.led_fleet(reloading=True), ["#4  Reload chat", "retiring", "1 being replaced"]),
         (views.fleet(), ["no workers"]),
     ],
 )

@@ -258,7 +258,17 @@ def operations():
             reason=why,
             steps=moved,
         ),
-        record(2, Scale("chat", 8), "ana@ops", "Scale chat to 8", 3000, 7, cancelled, cancelled_by="bo@ops"),
+        record(
+            2,
+            Scale("chat", 8),
+            "ana@ops",
+            "Scale chat to 8",
+            3000,
+            7,
+            cancelled,
+            cancelled_by="bo@ops",
+            cause="cancelled by bo@ops",
+        ),
         record(
             3,
             Reload("chat", "acme/bad"),

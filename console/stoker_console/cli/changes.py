@@ -26,7 +26,7 @@ from stoker_console.cli.output import Output
 from stoker_console.inputs import MOST_WORKERS, parse_seconds, parse_share, parse_source
 from stoker_console.ui.drawing.lines import hanging, text
 from stoker_console.ui.drawing.palette import WARNING
-from stoker_console.ui.figures.lead import split_of
+from stoker_console.ui.figures.lead import ready_split_of
 from stoker_console.ui.panels.forecast import list_choices, load_lines, splits_table, targets_line, traffic_lines
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
@@ -218,7 +218,7 @@ def _print_forecast(forecast: Forecast, view: FleetView, model: str, output: Out
     width = min(output.width, _WIDEST_FORECAST_COLUMNS)
     lines = [*traffic_lines(forecast, width), *load_lines(forecast, min(width, 50))]
     if forecast.splits:
-        choices = list_choices(forecast, split_of(view, model))
+        choices = list_choices(forecast, ready_split_of(view, model))
         lines += [[], *splits_table(choices, view.targets, width), targets_line(view.targets, width)]
     if forecast.caveat:
         lines += hanging(text("▲ ", WARNING), forecast.caveat, output.width, WARNING)

@@ -19,7 +19,7 @@ from stoker_console.cli.following import follow, require_done
 from stoker_console.cli.lead import ask, read_led_fleet, read_operation
 from stoker_console.cli.output import Output
 from stoker_console.ui.figures.lead import running_operations
-from stoker_console.ui.panels.operation import history_table, operation_lines
+from stoker_console.ui.panels.operation import history_lines, operation_lines
 from stoker_core.errors import StokerError
 from stoker_fleet.operation import OperationState
 from stoker_fleet.previews import preview_cancellation
@@ -49,7 +49,7 @@ def operations(
         if as_json:
             print_json({"operations": listed})
         elif listed:
-            output.draw(history_table(listed, view.at, output.width))
+            output.draw(history_lines(listed, view.at, output.width))
         else:
             output.say("No operation is on record.")
         return

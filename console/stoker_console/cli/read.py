@@ -10,7 +10,7 @@ import typer
 from stoker_console.cli.autopilot import autopilot_lines
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
-from stoker_console.formatting import UNKNOWN, plain, short_version, size
+from stoker_console.formatting import UNKNOWN, plain, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
@@ -122,7 +122,7 @@ def _print_status(view: FleetView) -> None:
         output.say(f"gateway {gateway.url} is {gateway.state}")
     for model in view.lead.models if view.lead else ():
         versions = {"current": model.current, "candidate": model.candidate, "previous": model.previous}
-        listed = [f"{label} {short_version(each.id)} ({each.source})" for label, each in versions.items() if each]
+        listed = [f"{label} {each.id} ({each.source})" for label, each in versions.items() if each]
         output.say(f"model {model.name}: {', '.join(listed) or 'not loaded yet'}")
     for operation in running_operations(view):
         steps = f"{finished_steps(operation)} of {len(operation.steps)} steps"
@@ -144,6 +144,6 @@ def _worker_cells(worker: WorkerStatus) -> list[str]:
     notes = [worker.pin, "retiring" if worker.retiring else None]
     if replacement := worker.replacement:
         how = f"failed: {replacement.error}" if replacement.error else replacement.progress.phase
-        notes.append(f"replacement {short_version(replacement.version)} {how}")
-    identity = [worker.id, worker.node, worker.role, worker.state, short_version(worker.version)]
+        notes.append(f"replacement {replacement.version} {how}")
+    identity = [worker.id, worker.node, worker.role, worker.state, worker.version or UNKNOWN]
     return [*identity, *figures, ", ".join(filter(None, notes))]

@@ -1,10 +1,12 @@
 """What the lead is doing, and whether it is there to do it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from stoker_core.protocol import Role
 from stoker_fleet.operation import Advice, Operation, Rebalance, Scale, Step, StepState
+from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
 
@@ -18,7 +20,16 @@ class Split(NamedTuple):
 
 
 def split_of(view: FleetView, model: str) -> Split:
-    roles = Counter(worker.role for worker in view.workers if worker.model == model and not worker.retiring)
+    return _split(worker for worker in view.workers if worker.model == model)
+
+
+def ready_split_of(view: FleetView, model: str) -> Split:
+    """A rebalance shares out the ready workers only."""
+    return _split(worker for worker in view.workers if worker.model == model and worker.state is State.READY)
+
+
+def _split(workers: Iterable[WorkerStatus]) -> Split:
+    roles = Counter(worker.role for worker in workers if not worker.retiring)
     return Split(roles[Role.PREFILL], roles[Role.DECODE], roles[Role.MIXED])
 
 
@@ -63,11 +74,11 @@ def advice_of(view: FleetView) -> list[Advice]:
 
 def advised(view: FleetView, change: Rebalance | Scale) -> str:
     """Such as "4P + 4D → 2P + 6D"."""
-    now = split_of(view, change.model)
     if isinstance(change, Rebalance):
+        now = ready_split_of(view, change.model)
         move = f"{now} → {Split(change.prefill, change.decode, max(0, sum(now) - change.prefill - change.decode))}"
     else:
-        move = f"{sum(now)} → {change.workers} workers"
+        move = f"{sum(split_of(view, change.model))} → {change.workers} workers"
     return f"{move} for {change.model}" if len(model_names(view)) > 1 else move
 
 

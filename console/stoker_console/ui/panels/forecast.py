@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stoker_console.formatting import UNKNOWN, count, duration, percent, ratio
-from stoker_console.ui.drawing.bars import SOLID, meter
+from stoker_console.ui.drawing.bars import HOLLOW, SOLID, meter
 from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, joined, space, split_width, text, width_of
 from stoker_console.ui.drawing.palette import BAD, BADGE, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.drawing.table import table
@@ -14,6 +14,8 @@ from stoker_core.protocol import Role
 from stoker_fleet.forecast import Forecast, SplitForecast
 from stoker_fleet.view import Targets
 
+_SHAPES = {Role.PREFILL: SOLID, Role.DECODE: HOLLOW, Role.MIXED: "▣"}
+_MOST_UNPREDICTED_SPLITS = 64  # a larger fleet's are evenly spaced
 _VALUE_COLUMNS = 8
 _VERDICT_COLUMNS = 12
 _TAG_COLUMNS = 11
@@ -29,10 +31,11 @@ class Choice:
 
 
 def list_choices(forecast: Forecast | None, now: Split) -> list[Choice]:
-    """With no predictions, every split is still offered."""
+    """With no predictions, the splits are still offered."""
     predicted = {_split(each): each for each in forecast.splits} if forecast else {}
     workers = sum(now)
-    splits = set(predicted) or {Split(0, 0, workers), *(Split(n, workers - n, 0) for n in range(1, workers))}
+    sizes = range(1, workers, 1 + workers // _MOST_UNPREDICTED_SPLITS)
+    splits = set(predicted) or {Split(0, 0, workers), *(Split(n, workers - n, 0) for n in sizes)}
     best = _split(forecast.best) if forecast and forecast.best else None
     ordered = sorted(splits | {now}, key=lambda split: (split.mixed, split.prefill)) if workers else []
     return [Choice(split, predicted.get(split), split == now, split == best) for split in ordered]
@@ -121,8 +124,11 @@ def _verdict(predicted: SplitForecast | None) -> Line:
 
 def _picture(split: Split, width: int) -> Line:
     widths = split_width(width, split) if sum(split) else [0, 0, 0]
-    roles = (Role.PREFILL, Role.DECODE, Role.MIXED)
-    return [part for role, cells in zip(roles, widths, strict=True) for part in text(SOLID * cells, ROLE_STYLES[role])]
+    return [
+        part
+        for (role, shape), cells in zip(_SHAPES.items(), widths, strict=True)
+        for part in text(shape * cells, ROLE_STYLES[role])
+    ]
 
 
 def _split(forecast: SplitForecast) -> Split:

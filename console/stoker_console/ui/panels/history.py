@@ -1,11 +1,12 @@
 """The operations screen: the list, and the selected one's steps."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from stoker_console.formatting import duration
 from stoker_console.ui.drawing.bars import meter
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
-from stoker_console.ui.drawing.lines import Line, clip, text, width_of
+from stoker_console.ui.drawing.lines import Line, clip, joined, text, width_of
 from stoker_console.ui.drawing.palette import BRAND, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem
 from stoker_console.ui.panels.marks import CHANGING
@@ -42,6 +43,8 @@ def operation_box(view: FleetView, operation: Operation, width: int, height: int
     body = fact_lines(operation, inner, with_state=False)
     canary, phases = canary_lines(operation, inner), phase_lines(operation, inner) if operation.ended_at else []
     body = body[: max(1, rows - len(canary) - _FEWEST_STEP_ROWS)]
+    if rows - len(body + canary + phases) < _FEWEST_STEP_ROWS:
+        phases = []
     steps = step_lines(operation, inner, max(0, rows - len(body + canary + phases)))
     parts = [part for part in (canary, steps, phases) if part]
     roomy = len(body) + sum(len(part) + 1 for part in parts) <= rows
@@ -52,8 +55,12 @@ def operation_box(view: FleetView, operation: Operation, width: int, height: int
     if operation.ended_at is None and lead_problem(view):
         state = text("waits for the lead", WARNING)
     title = text(f"#{operation.id} ", BRAND + STRONG) + text(operation.summary, STRONG)
+    return box(body, width, height, (clip(title, inner - width_of(state) - 3), state), (_tally(operation, inner), []))
+
+
+def _tally(operation: Operation, width: int) -> Line:
     done, total = finished_steps(operation), len(operation.steps)
-    tally = text(f"{done} of {total} steps", MUTED) if total else []
     if total and operation.ended_at is None:
-        tally = meter(done / total, min(total, inner // 3), CHANGING) + text(" ") + tally
-    return box(body, width, height, (clip(title, inner - width_of(state) - 3), state), (tally, []))
+        return meter(done / total, min(total, width // 3), CHANGING) + text(f" {done} of {total} steps", MUTED)
+    states = Counter(step.state for step in operation.steps)
+    return joined([text(f"{amount:,} {state}", MUTED) for state, amount in sorted(states.items())], width)

@@ -78,7 +78,7 @@ def _versions(fleet: FleetFigures, model: str, width: int) -> list[Line]:
     stages = [
         ("candidate", status.candidate, CHANGING),
         ("current", status.current, GOOD),
-        ("previous", status.previous, MUTED),
+        ("previous", status.previous if status.previous != status.candidate else None, MUTED),
     ]
     rows = [
         [

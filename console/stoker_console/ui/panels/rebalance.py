@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
-from stoker_console.ui.drawing.lines import Line, beside, hanging, joined, text, wrapped
-from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, MUTED, STRONG, WARNING
+from stoker_console.ui.drawing.lines import Line, beside, clip, hanging, joined, text, wrapped
+from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, GOOD, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import advice_of, advised, lead_problem, running_operations
 from stoker_console.ui.panels.forecast import Choice, load_lines, splits_table, targets_line, traffic_lines
@@ -16,6 +16,7 @@ from stoker_fleet.view import FleetView
 
 _SHORTEST_TILES_ROWS = 7
 _MOST_NOTE_ROWS = 3
+_UPPER_ROWS = 4  # whatever they hold, so that the list below stays put
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,11 @@ def rebalance_body(
 ) -> list[Line]:
     view, left = fleet.view, max(width * 2 // 5, min(width // 2, 42))
     traffic = _traffic(outlook, left - FRAME_COLUMNS)
-    autopilot = _autopilot(view, outlook.model, width - left - FRAME_COLUMNS)[:4]
-    rows = FRAME_ROWS + max(len(traffic), len(autopilot), 4)
+    autopilot = _autopilot(view, outlook.model, width - left - FRAME_COLUMNS)
+    shown = max(len(traffic), _UPPER_ROWS)
+    if len(autopilot) > shown:
+        autopilot[shown - 1] = clip(autopilot[shown - 1] + text(" ") + autopilot[shown], width - left - FRAME_COLUMNS)
+    rows = FRAME_ROWS + shown
     title = text("Traffic ", STRONG) + text(outlook.model, BRAND)
     lines = beside(
         box(traffic, left, rows, (title, [])),
@@ -45,7 +49,8 @@ def rebalance_body(
     tiles_rows = free - FRAME_ROWS - 1 - len(choices)
     tiles = traffic_tiles(fleet, width, tiles_rows) if tiles_rows >= _SHORTEST_TILES_ROWS else []
     inner = width - FRAME_COLUMNS
-    top = (text("Splits", STRONG), text("predicted for this traffic", MUTED))
+    best = [text(f"best: {choice.split}", GOOD) for choice in choices if choice.best]
+    top = (joined([text("Splits", STRONG), *best], inner), text("predicted for this traffic", MUTED))
     splits = splits_table(choices, view.targets, inner)
     return lines + list_box(splits, selected, width, free - len(tiles), top, targets_line(view.targets, inner)) + tiles
 

@@ -21,8 +21,9 @@ class FormDialog(Dialog[Change | None]):
 
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("up", "app.focus_previous", id="form.previous"),
-        Binding("down", "app.focus_next", id="form.next"),
+        # With priority, so that keys which arrive in one burst, as over ssh, each reach their own field.
+        Binding("up,shift+tab", "app.focus_previous", priority=True, id="form.previous"),
+        Binding("down,tab", "app.focus_next", priority=True, id="form.next"),
         Binding("escape", "close", id="form.close"),
     ]
 

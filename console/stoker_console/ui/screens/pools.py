@@ -5,7 +5,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from stoker_console.ui.drawing.lines import Line
-from stoker_console.ui.figures.lead import Split, split_of
+from stoker_console.ui.figures.lead import Split, ready_split_of
 from stoker_console.ui.panels.forecast import Choice, list_choices
 from stoker_console.ui.panels.rebalance import Outlook, rebalance_body
 from stoker_console.ui.screens.base import Desk, ListScreen
@@ -64,7 +64,7 @@ class PoolsScreen(ListScreen[Split]):
 
     def _choices(self) -> list[Choice]:
         outlook = self._outlook()
-        return list_choices(outlook.forecast, split_of(self.desk.fleet.view, outlook.model))
+        return list_choices(outlook.forecast, ready_split_of(self.desk.fleet.view, outlook.model))
 
     def _ask(self) -> None:
         model = self._outlook().model
