@@ -48,12 +48,14 @@ async def each_in_parallel(names: Iterable[str], work: Callable[[str], Awaitable
         for name in waiting:
             await work(name)
 
+    # Not a TaskGroup: in Python 3.11, a failure in one leaves the caller marked as being cancelled.
+    lanes = [asyncio.create_task(lane()) for _ in range(PARALLEL_FILES)]
     try:
-        async with asyncio.TaskGroup() as lanes:
-            for _ in range(PARALLEL_FILES):
-                lanes.create_task(lane())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+        await asyncio.gather(*lanes)
+    finally:
+        for each in lanes:
+            each.cancel()
+        await asyncio.gather(*lanes, return_exceptions=True)
 
 
 def pieces(path: Path) -> Iterator[bytes]:
