@@ -125,7 +125,7 @@ class Operation(Struct):
     def skip_the_rest(self) -> None:
         for step in self.steps:
             if step.state in (StepState.WAITING, StepState.RUNNING):
-                step.note = "called off" if step.state is StepState.RUNNING else None
+                step.note = "called off" if step.state is StepState.RUNNING else step.note
                 step.state, step.progress = StepState.SKIPPED, None
 
     def end(self, state: OperationState, now: float) -> None:

@@ -100,11 +100,15 @@ def test_ten_reloads_are_not_noticed_and_outlast_the_operator_and_the_lead(
 
 
 def reload_while_killing_the_command_and_the_lead(fleet, number, checkpoint, flags):
+    def under_way():
+        assert command.poll() is None
+        return fleet.ask_agent("node-0", "/v1/status")["workers"][0]["replacement"]
+
+    status = fleet.status()
     command = fleet.family.start(
         "reload", checkpoint, *flags, "--yes", "--fleet", fleet.file, stdout=subprocess.DEVNULL
     )
-    status = fleet.status()
-    eventually(lambda: any(worker["replacement"] for worker in fleet.workers().values()))
+    eventually(under_way)
     command.kill()
     command.wait(DEADLINE_S)
     os.kill(status["nodes"][0]["pid"], signal.SIGKILL)

@@ -12,7 +12,7 @@ from stoker_agent.lead.placing import Placing, Target, Wanted, fetch, fetch_step
 from stoker_agent.lead.run import Run, together
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
-from stoker_fleet.operation import Step
+from stoker_fleet.operation import Step, StepState
 from stoker_fleet.stored import Version
 
 MAX_CRASHES = 2  # of the new version's workers together; one may be bad luck
@@ -51,7 +51,9 @@ class Rollout(Struct, tag=True):
     async def carry_out(self, run: Run) -> None:
         new = await fetch(run, (target.node for target in self.targets), self.wanted)
         if new.id == self.old.id and all(worker.version == new.id for worker in run.crew.workers(self.model)):
-            run.operation.summary += f": it already serves version {new.id}"
+            for step in run.operation.steps:
+                if step.state is StepState.WAITING:
+                    step.note = f"it already serves version {new.id}"
             return
         self.new = new
         run.save()
