@@ -168,6 +168,7 @@ class DiskModelStore:
 
     async def _run_pull(self, key: str, source: str, version_id: str | None) -> None:
         task = asyncio.current_task()
+        ending: dict[str, object]
 
         def show(progress: Progress) -> None:
             if self._tasks.get(key) is task:
@@ -176,12 +177,14 @@ class DiskModelStore:
         try:
             with _failures_explained():
                 version = await self._pull(key, source, version_id, self._from_any_thread(show))
-            self._update(key, version=version, progress=Progress("stored", version.weight_bytes, version.weight_bytes))
+            ending = {"version": version, "progress": Progress("stored", version.weight_bytes, version.weight_bytes)}
             outcome = f"stored version {version.id}"
         except StokerError as error:
-            self._update(key, error=str(error))
-            outcome = f"failed: {error}"
-        self._tasks.pop(key, None)
+            ending, outcome = {"error": str(error)}, f"failed: {error}"
+        if self._tasks.get(key) is not task:  # it was stopped, and its key may be another pull's by now
+            return
+        del self._tasks[key]
+        self._update(key, **ending)
         if request := self._requests.pop(key, None):
             self._journal(self._node_id, f"the pull of {source} by {request.actor} {outcome}")
             self._save_needs()
@@ -318,12 +321,10 @@ def _failures_explained() -> Iterator[None]:
     """A rollout waits for its pull, so even a bug must end it."""
     try:
         yield
+    except StokerError:
+        raise
+    except OSError as error:
+        raise StokerError(explain(error)) from error
     except Exception as error:
-        if (task := asyncio.current_task()) and task.cancelling():  # it failed on its way out, and nobody is waiting
-            raise asyncio.CancelledError from error
-        if isinstance(error, StokerError):
-            raise
-        if isinstance(error, OSError):
-            raise StokerError(explain(error)) from error
         log.exception("the model store failed")
         raise StokerError(f"the model store failed with {type(error).__name__}; see the agent's log") from error
