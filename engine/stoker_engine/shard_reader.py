@@ -59,6 +59,14 @@ class ShardReader:
         return False
 
 
+def drive_of(path: Path) -> int:
+    """Shards may be links to several."""
+    try:
+        return path.stat().st_dev
+    except OSError as error:
+        raise StokerError(f"cannot read {path}: {error.strerror}") from error
+
+
 def _is_cached(descriptor: int, offset: int, size_bytes: int) -> bool:
     """A probe brings its own page in, so each start probes another, or it would find only the last one's probes."""
     try:

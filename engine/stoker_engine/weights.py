@@ -1,9 +1,13 @@
 """Reads weights from a checkpoint straight into the tensors that use them."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
@@ -12,9 +16,11 @@ from stoker_core.checkpoint.tensors import StoredTensor
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import DTYPE_BYTES
 from stoker_core.report import OnProgress, Progress
-from stoker_engine.shard_reader import PIECE_BYTES, ShardReader
+from stoker_engine.arena import Arena
+from stoker_engine.landing import landing_for
+from stoker_engine.shard_reader import PIECE_BYTES, ShardReader, drive_of
 
-_READERS = 8
+_READERS_PER_DRIVE = 8
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -32,10 +38,17 @@ class _Piece:
 class Weights:
     """Layers declare what they need while they are built; `load` then fills it all. Nothing is initialised twice."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor], device: torch.device, dtype: torch.dtype | None) -> None:
+    def __init__(
+        self,
+        stored: Mapping[str, StoredTensor],
+        device: torch.device,
+        dtype: torch.dtype | None,
+        arena: Arena | None = None,
+    ) -> None:
         """With no `dtype`, each tensor keeps the checkpoint's."""
         self._stored = stored
         self._dtype = dtype
+        self._arena = arena
         self._pieces: list[_Piece] = []
         self.device = device
         self.size_bytes = 0
@@ -45,20 +58,42 @@ class Weights:
         stored = [self._find(name, shape) for name, shape in parts.items()]
         rows = [part.shape[0] for part in stored]
         dtype = self._dtype or torch_dtype(stored[0].dtype)
-        tensor = torch.empty((sum(rows), *stored[0].shape[1:]), dtype=dtype, device=self.device)
+        tensor = self._allocate((sum(rows), *stored[0].shape[1:]), dtype)
         for part, into in zip(stored, torch.split(tensor, rows), strict=True):
             self._pieces += _split(part, into.view(-1))
         self.size_bytes += tensor.nbytes
         return tensor
 
     def load(self, reader: ShardReader, on_progress: OnProgress) -> None:
-        pieces = sorted(self._pieces, key=lambda piece: (piece.stored.file, piece.stored.offset, piece.first_element))
-        done_bytes = 0
-        with ThreadPoolExecutor(_READERS) as readers:
-            for piece, _ in zip(pieces, readers.map(partial(_read, reader), pieces), strict=True):
-                done_bytes += piece.into.nbytes
+        """Reads what was declared and nothing else, with readers of its own for each drive."""
+        if self._arena:
+            self._arena.release_rest()
+        per_thread = threading.local()
+
+        def read(piece: _Piece) -> int:
+            if not hasattr(per_thread, "landing"):
+                per_thread.landing = landing_for(self.device)
+            stored, dtype = piece.stored, torch_dtype(piece.stored.dtype)
+            offset = stored.offset + piece.first_element * dtype.itemsize
+            per_thread.landing.fill(piece.into, dtype, partial(reader.read, stored.file, offset))
+            return piece.into.nbytes
+
+        with ExitStack() as pools:
+            reads = []
+            for pieces in _by_drive(self._pieces):
+                pool = ThreadPoolExecutor(_READERS_PER_DRIVE, "reader")
+                pools.callback(pool.shutdown, cancel_futures=True)
+                reads += [pool.submit(read, piece) for piece in pieces]
+            done_bytes = 0
+            for finished in as_completed(reads):
+                done_bytes += finished.result()
                 on_progress(Progress("loading", done_bytes, self.size_bytes))
         self._pieces = []
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._arena and self.device.type == "cpu" and (memory := self._arena.take(prod(shape) * dtype.itemsize)):
+            return torch.frombuffer(memory, dtype=dtype).view(shape)
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self._stored.get(name)
@@ -76,12 +111,10 @@ def _split(stored: StoredTensor, into: Tensor) -> Iterator[_Piece]:
     return (_Piece(stored, first, into[first : first + step]) for first in range(0, len(into), step))
 
 
-def _read(reader: ShardReader, piece: _Piece) -> None:
-    stored, into = piece.stored, piece.into
-    dtype = torch_dtype(stored.dtype)
-    direct = into.is_cpu and into.dtype == dtype
-    landing = into if direct else torch.empty(len(into), dtype=dtype)
-    offset = stored.offset + piece.first_element * dtype.itemsize
-    reader.read(stored.file, offset, landing.view(torch.uint8).numpy().data)
-    if not direct:
-        into.copy_(landing)
+def _by_drive(pieces: list[_Piece]) -> list[list[_Piece]]:
+    """Each drive's pieces, in the order in which they lie in their files."""
+    drives = {file: drive_of(file) for file in {piece.stored.file for piece in pieces}}
+    groups = defaultdict(list)
+    for piece in sorted(pieces, key=lambda piece: (piece.stored.file, piece.stored.offset, piece.first_element)):
+        groups[drives[piece.stored.file]].append(piece)
+    return list(groups.values())

@@ -1,9 +1,11 @@
 """The runner and scheduler against `transformers`, on every family and on each way that a config can be written."""
 
+import os
 import random
 import shutil
 from collections import defaultdict
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,6 +19,7 @@ from stoker_core.scheduling.scheduler import Scheduler
 from stoker_engine.startup import start_engine
 from support.checkpoints import TINY_VOCAB_SIZE, edit_config, write_tiny_checkpoint
 from support.oracle import Oracle, oracle_for
+from support.stores import flip_byte
 
 GREEDY = Sampling(temperature=0, logprobs=3)
 LLAMA3 = {
@@ -169,3 +172,30 @@ def test_a_missing_or_misshapen_tensor_is_named(tiny_model, tmp_path, replacemen
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
     with pytest.raises(StokerError, match=message):
         start(file.parent)
+
+
+@pytest.mark.parametrize("sole_reader", [False, True])
+def test_a_running_engine_does_not_depend_on_its_files(tiny_model, tmp_path, sole_reader):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    engine = start(folder, sole_reader=sole_reader)
+    before = generate(engine, mixed_requests())[0]
+    this = psutil.Process()
+    assert [each.path for each in (*this.memory_maps(), *this.open_files()) if str(folder) in each.path] == []
+    for path in folder.iterdir():
+        with path.open("r+b") as file:
+            file.write(b"\xff" * path.stat().st_size)
+    assert generate(engine, mixed_requests())[0] == before
+    for path in folder.iterdir():
+        os.truncate(path, 0)
+    assert generate(engine, mixed_requests())[0] == before
+
+
+def test_weights_that_change_during_the_load_are_not_served_under_the_old_version(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+
+    def overwrite(progress):
+        if (progress.phase, progress.done_bytes) == ("loading", 0):
+            flip_byte(folder / "model.safetensors")
+
+    with pytest.raises(StokerError, match=r"model\.safetensors changed while it was being read"):
+        start(folder, overwrite)
