@@ -17,8 +17,9 @@ async def main(file: str, columns: str = "120", rows: str = "36", *keys: str) ->
             await pilot.press(*keys)
             await pilot.pause(1.5)  # for a forecast or a preview to arrive
             picture = app.export_screenshot(title="stoker")
-    # Without this, renderers other than browsers collapse the runs of spaces.
-    Path(file).write_text(picture.replace("<svg ", '<svg xml:space="preserve" ', 1))
+    # Renderers other than browsers collapse runs of spaces, and do not squeeze Fira Code into its cells.
+    picture = picture.replace("<svg ", '<svg xml:space="preserve" ', 1)
+    Path(file).write_text(picture.replace("font-size: 20px", "font-size: 19.825px"))
 
 
 asyncio.run(main(*sys.argv[1:]))
