@@ -78,6 +78,8 @@ def start_engine(
     batches = BatchBuilder(kv_format, limits.max_running, max_tokens, device)
     runner = Runner(model, store, batches, Sampler(config.vocab_size, device))
     on_progress(Progress("warming up"))
+    if not model.has_finite_embedding():
+        raise StokerError(f"the probe failed: {EMBEDDING} holds NaN or infinite values")
     for length in _WARM_UP_TOKENS[device.type]:
         _probe(runner, kv_format, config.vocab_size, min(length, max_tokens))
     log.info("serving on %s with %s kernels and %d KV blocks", device, selection.kernels.name, kv_blocks)

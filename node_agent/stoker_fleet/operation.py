@@ -105,6 +105,7 @@ class CanarySide(Struct, frozen=True):
     inter_token_p90_s: float | None
     mean_output_tokens: float | None
     cut_short_share: float | None  # of completed answers, those that ran into their length limit
+    answered: int = 0  # those that have given a token; a long answer may outlast the canary
 
 
 class Operation(Struct):

@@ -199,3 +199,22 @@ def test_weights_that_change_during_the_load_are_not_served_under_the_old_versio
 
     with pytest.raises(StokerError, match=r"model\.safetensors changed while it was being read"):
         start(folder, overwrite)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.embed_tokens.weight",
+        "model.layers.0.self_attn.k_proj.weight",
+        "model.layers.1.mlp.gate_proj.weight",
+        "lm_head.weight",
+    ],
+)
+def test_one_weight_that_is_not_finite_fails_the_probe(tiny_model, tmp_path, name, value):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors[name][7, :2] = torch.tensor([value, -value])
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(StokerError, match="the probe failed"):
+        start(folder)

@@ -147,7 +147,7 @@ async def test_a_bad_version_is_rolled_back_with_the_cause(operator, change, cau
 
 async def test_a_canary_that_gets_no_request_does_not_pass(operator):
     old = operator.model.current
-    assert "completed no request" in (await operator.do(Reload("model", "unseen", canary_share=0.1, canary_s=1))).cause
+    assert "answered no request" in (await operator.do(Reload("model", "unseen", canary_share=0.1, canary_s=1))).cause
     await operator.settled_on(old)
 
 

@@ -34,6 +34,10 @@ class DenseModel:
         self._final_norm = RmsNorm(parts, "model.norm", config.hidden_size)
         self._head = self._embedding if config.tied_head else weights.declare({_HEAD: table_shape})
 
+    def has_finite_embedding(self) -> bool:
+        """One forward pass meets every other weight, but only the rows of its own tokens."""
+        return self._head is self._embedding or all(bound.isfinite() for bound in torch.aminmax(self._embedding))
+
     def logits(self, batch: Batch, caches: Sequence[Sequence[LayerCache]], on_layer: Callable[[], None]) -> Tensor:
         """Write every token's KV, and return the logits of `batch.sample_rows`."""
         (group_batch,), (layer_caches,) = batch.groups, caches

@@ -9,7 +9,7 @@ from stoker_fleet.view import Targets
 
 _MIN_FAILURES = 2
 _FAILURE_MARGIN = 0.02
-_MIN_COMPARED = 5  # completed requests on each side
+_MIN_COMPARED = 5  # answers on each side
 _CUT_SHORT_MARGIN = 0.5
 # A p90 must be this many times the old one, and this many seconds more. A canary's cache is cold, which tells on TTFT.
 _SLOWER_TTFT = (3.0, 0.5)
@@ -22,6 +22,7 @@ def side(version_id: str, traffic: Iterable[VersionTraffic]) -> CanarySide:
     completed = sum(part.completed for part in parts)
     return CanarySide(
         version=version_id,
+        answered=sum(part.ttft.total for part in parts),
         completed=completed,
         failed=sum(part.failed for part in parts),
         ttft_p90_s=Histogram.merged(part.ttft for part in parts).percentile_s(90),
@@ -40,9 +41,9 @@ def early_verdict(old: CanarySide, new: CanarySide) -> str | None:
 
 def verdict(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
     """Why the new version should not go on. A slower one may, if it is within the fleet's target."""
-    if not new.completed:
-        return "it completed no request, so nothing speaks for it"
-    if min(old.completed, new.completed) < _MIN_COMPARED:
+    if not new.answered:
+        return "it answered no request, so nothing speaks for it"
+    if min(old.answered, new.answered) < _MIN_COMPARED:
         return None
     for name, before_s, after_s, (factor, margin_s), target_ms in (
         (
@@ -57,7 +58,7 @@ def verdict(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
         if before_s and after_s and after_s > max(before_s * factor, before_s + margin_s, (target_ms or 0) / 1000):
             return f"its p90 {name} is {after_s * 1000:,.0f} ms, against {before_s * 1000:,.0f} ms"
     before, after = old.cut_short_share or 0.0, new.cut_short_share or 0.0
-    if after > before + _CUT_SHORT_MARGIN:
+    if min(old.completed, new.completed) >= _MIN_COMPARED and after > before + _CUT_SHORT_MARGIN:
         return f"{after:.0%} of its answers ran into their length limit, against {before:.0%}"
     return None
 

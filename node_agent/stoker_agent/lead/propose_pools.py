@@ -26,7 +26,7 @@ def propose_rebalance(crew: Crew, change: Rebalance, roles: dict[str, Role]) -> 
     effects = [
         f"Pools: {describe_pools(before)} → {describe_pools(after)}",
         *(
-            f"{text}: {', '.join(m.worker for m in plan.moves if m.text == text)}"
+            f"{text}: the cheapest to move, now {', '.join(m.worker for m in plan.moves if m.text == text)}"
             for text in dict.fromkeys(m.text for m in plan.moves)
         ),
         f"Their running requests ({running(moving)}) finish in place or move; weights and cache are kept",
@@ -56,7 +56,7 @@ def propose_scale(crew: Crew, change: Scale, actor: str) -> Proposal:
         staying = [worker for worker in workers if worker not in going]
         plan, after = Shrinkage({w.id: w.node for w in going}), pool_sizes([worker.role for worker in staying])
         effects = [
-            f"Retiring: {', '.join(worker.id for worker in going)}",
+            f"Retiring: the cheapest to lose, now {', '.join(worker.id for worker in going)}",
             f"Their running requests ({running(going)}) move with their KV, or finish first",
         ]
         if going and not any(worker.state is State.READY for worker in staying):

@@ -144,7 +144,10 @@ def _rollout_proposal(crew: Crew, plan: Rollout, summary: str, first_effect: str
         )
     if (seconds := load_s(workers, plan.wanted.weight_bytes)) is not None:
         turns = max(1, math.ceil(swaps / plan.swaps_at_once))
-        effects.append(f"Predicted load time: {seconds:.0f} s a worker, {turns * seconds:.0f} s in all")
+        effects.append(
+            f"Predicted load time: {seconds:.0f} s a worker, {turns * seconds:.0f} s in all"
+            + (", plus draining" if swaps else "")
+        )
     effects.append(f"Running requests ({running(workers)}) finish on version {plan.old.id}, which a failure restores")
     if plan.drain_s != _DEFAULTS.drain_s:
         words = [*words, "--drain-for", f"{plan.drain_s:g}"]
