@@ -1,4 +1,8 @@
-"""From process start to first token with the weights out of the page cache, beside the disk's raw rate. Linux only."""
+"""From process start to first token with the weights out of the page cache, beside the disk's raw rate. Linux only.
+
+The rate is that of the loading phase. Memory that is faulted in while torch is imported counts under "starting",
+so judge a change by the time to the first token too.
+"""
 
 import argparse
 import mmap
