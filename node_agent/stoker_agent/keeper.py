@@ -21,7 +21,9 @@ class Keeper:
         postings = [record.current for record in records]
         postings += [record.succession.posting for record in records if record.succession]
         versions = [posting.version for posting in postings]
-        for model in {posting.model for posting in postings} & self._store.releases.keys():
+        # Retired workers' models count too: a model scaled to none must come back as the version that it was.
+        models = {posting.model for posting in postings} | {each.current.model for each in self._store.workers.values()}
+        for model in models & self._store.releases.keys():
             release = self._store.releases[model]
             versions += [release.current, release.previous, release.candidate]
         needed = {version.id for version in versions if version}

@@ -56,8 +56,6 @@ class Outcome:
 
 def read_stores(config: FleetConfig, nodes: list[str] | None) -> tuple[list[Store], dict[str, str]]:
     """Also why each silent node is silent."""
-    if config.simulation:
-        raise StokerError("a simulated fleet stores no files; `stoker status` shows its versions")
     known = [node.id for node in config.nodes]
     for node in nodes or ():
         if node not in known:
