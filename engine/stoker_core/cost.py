@@ -9,6 +9,7 @@ from stoker_core.scheduling.plan import Plan
 TERMS = 5  # of a `CostModel`
 TERM_PAIRS = tuple(combinations_with_replacement(range(TERMS), 2))
 _SHORTEST_STEP_S = 1e-6
+_USUAL_STEPS = 512  # enough to span the slow spells of a busy host
 
 
 class StepShape(Struct, frozen=True, array_like=True):
@@ -58,19 +59,19 @@ class StepTotals(Struct, frozen=True, array_like=True):
     most_streams: int = 0
     sums: tuple[float, ...] = (0.0,) * TERMS  # of each term
     products: tuple[float, ...] = (0.0,) * len(TERM_PAIRS)  # of each pair of terms, over the seconds
-    twins: int = 0  # steps with no prompt, and as many streams as the one before
-    twin_differences: float = 0.0  # between the two, each as a share of the longer
+    plain_steps: int = 0  # with no prompt
+    deviations: float = 0.0  # of each from the usual for as many streams, as a share of that and at most 1
     fetched_tokens: int = 0
     fetch_s: float = 0.0
 
 
 class StepRecorder:
     def __init__(self) -> None:
-        self._prompt_steps = self._stream_steps = self._most_streams = self._twins = self._fetched_tokens = 0
-        self._twin_differences = self._fetch_s = 0.0
+        self._prompt_steps = self._stream_steps = self._most_streams = self._plain_steps = self._fetched_tokens = 0
+        self._deviations = self._fetch_s = 0.0
         self._sums = [0.0] * TERMS
         self._products = [0.0] * len(TERM_PAIRS)
-        self._last = (StepShape(), 0.0)
+        self._usual: dict[int, tuple[int, float]] = {}  # by streams: plain steps, and their recent mean seconds
 
     def add_step(self, shape: StepShape, seconds: float) -> None:
         seconds = max(seconds, _SHORTEST_STEP_S)
@@ -82,10 +83,12 @@ class StepRecorder:
         self._prompt_steps += shape.prompt_tokens > 0
         self._stream_steps += shape.streams > 0
         self._most_streams = max(self._most_streams, shape.streams)
-        (last, last_s), self._last = self._last, (shape, seconds)
-        if shape.streams == last.streams and not shape.prompt_tokens and not last.prompt_tokens:
-            self._twins += 1
-            self._twin_differences += abs(seconds - last_s) / max(seconds, last_s)
+        if not shape.prompt_tokens:
+            steps, usual_s = self._usual.get(shape.streams, (0, seconds))
+            change = min(1.0, seconds / usual_s - 1)
+            self._usual[shape.streams] = (steps + 1, usual_s * (1 + change / min(steps + 1, _USUAL_STEPS)))
+            self._plain_steps += 1
+            self._deviations += abs(change)
 
     def add_fetch(self, tokens: int, seconds: float) -> None:
         self._fetched_tokens += tokens
@@ -98,8 +101,8 @@ class StepRecorder:
             self._most_streams,
             tuple(self._sums),
             tuple(float(f"{product:.9g}") for product in self._products),  # the rest would only lengthen each report
-            self._twins,
-            round(self._twin_differences, 3),
+            self._plain_steps,
+            round(self._deviations, 3),
             self._fetched_tokens,
             round(self._fetch_s, 4),
         )

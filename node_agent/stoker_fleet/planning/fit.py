@@ -7,6 +7,7 @@ from itertools import combinations
 from stoker_core.cost import TERM_PAIRS, TERMS, CostModel, StepTotals
 
 _INDEPENDENT = 1e-6  # a term that varies less than this, given the others, cannot be told from them
+_STANDARD_PER_MEAN_DEVIATION = math.sqrt(math.pi / 2)  # of a normal distribution
 _BETTER = 1 + 1e-7  # a further term must explain more than the rounding of the totals does
 
 
@@ -18,8 +19,8 @@ def pooled(totals: Sequence[StepTotals]) -> StepTotals:
         most_streams=max(each.most_streams for each in totals),
         sums=tuple(map(sum, zip(*(each.sums for each in totals), strict=True))),
         products=tuple(map(sum, zip(*(each.products for each in totals), strict=True))),
-        twins=sum(each.twins for each in totals),
-        twin_differences=sum(each.twin_differences for each in totals),
+        plain_steps=sum(each.plain_steps for each in totals),
+        deviations=sum(each.deviations for each in totals),
         fetched_tokens=sum(each.fetched_tokens for each in totals),
         fetch_s=sum(each.fetch_s for each in totals),
     )
@@ -41,7 +42,13 @@ def fit(totals: StepTotals) -> CostModel:
             if explained > most_explained * _BETTER:
                 best = {term: cost / norms[term] for term, cost in zip(terms, costs, strict=True)}
                 most_explained = explained
-    return CostModel(*(best.get(term, 0.0) for term in range(TERMS)))
+    bias = 1 + jitter(totals) ** 2  # the weights find a harmonic mean, which is this far below the mean
+    return CostModel(*(bias * best.get(term, 0.0) for term in range(TERMS)))
+
+
+def jitter(totals: StepTotals) -> float:
+    """The standard deviation of like steps, as a share of their time."""
+    return _STANDARD_PER_MEAN_DEVIATION * totals.deviations / max(1, totals.plain_steps)
 
 
 def _solve(matrix: list[list[float]], right: list[float]) -> list[float] | None:

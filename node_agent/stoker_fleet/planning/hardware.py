@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from stoker_core.cost import CostModel, StepShape, StepTotals
 from stoker_core.report import Capacity, WorkerReport
-from stoker_fleet.planning.fit import fit, pooled
+from stoker_fleet.planning.fit import fit, jitter, pooled
 from stoker_fleet.state import WorkerStatus
 
 MIN_PROMPT_STEPS = 5
 MIN_STREAM_STEPS = 30
-_DEVIATION_PER_DIFFERENCE = math.sqrt(math.pi) / 2  # between two draws from one normal distribution
 _TYPICAL_PROMPT = StepShape(prompt_tokens=1024, prompt_pairs=1024 * 512)
 _TYPICAL_STREAMS = StepShape(streams=16, stream_context_tokens=16 * 1024)
 
@@ -26,7 +25,7 @@ class Hardware:
     name: str
     cost: CostModel
     capacity: Capacity
-    jitter: float = 0.0  # the standard deviation of like steps, as a share of their time
+    jitter: float = 0.0
     fetch_token_s: float = 0.0
     most_streams: int = 0  # in any step that was measured
 
@@ -81,10 +80,8 @@ def _by_worker(
             continue
         kind = next((kind for kind in kinds if kind.name == name and _alike(kind.capacity, capacity)), None)
         if kind is None:
-            jitter = _DEVIATION_PER_DIFFERENCE * totals[name].twin_differences / max(1, totals[name].twins)
-            kinds.append(
-                kind := Hardware(name, costs[name], capacity, jitter, fetch_token_s, totals[name].most_streams)
-            )
+            kind = Hardware(name, costs[name], capacity, jitter(totals[name]), fetch_token_s, totals[name].most_streams)
+            kinds.append(kind)
         by_worker[worker.id] = kind
     return by_worker
 
