@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--loads", type=float, nargs="+", default=[1, 2])
     parser.add_argument("--chunks", type=int, nargs="+", default=[16, 64, 128], help="of the mixed workers")
-    parser.add_argument("--duration", type=float, default=50)
+    parser.add_argument("--duration", type=float, default=120)
     arguments = parser.parse_args()
     fleets = {"1 prefill + 1 decode": ("--prefill", "1", "--decode", "1")}
     fleets |= {f"2 mixed, chunk {size}": ("--mixed", "2", "--step-tokens", str(size)) for size in arguments.chunks}

@@ -21,10 +21,7 @@ class Keeper:
         postings = [record.current for record in records]
         postings += [record.succession.posting for record in records if record.succession]
         versions = [posting.version for posting in postings]
-        # Retired workers' models count too: a model scaled to none must come back as the version that it was.
-        models = {posting.model for posting in postings} | {each.current.model for each in self._store.workers.values()}
-        for model in models & self._store.releases.keys():
-            release = self._store.releases[model]
+        for release in self._store.releases.values():  # with no worker here too: its last may just have left
             versions += [release.current, release.previous, release.candidate]
         needed = {version.id for version in versions if version}
         if needed != self._claimed:

@@ -114,6 +114,7 @@ class Node:
             spare_devices=self._spare_devices(workers),
             store=self.machine.models.status(),
             releases=list(self.store.releases.values()),
+            sources=self.roster.origins,
             epoch=self.store.epoch,
             lead=self.lead_status(),
         )

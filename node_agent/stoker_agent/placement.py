@@ -57,7 +57,9 @@ def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[Worker
 def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
     if node.gateway is None:
         return None
-    return GatewaySpec(node.gateway, [model.name for model in fleet.models], {n.id: n.url for n in fleet.nodes})
+    return GatewaySpec(
+        node.gateway, [model.name for model in fleet.models], node.id, {n.id: n.url for n in fleet.nodes}
+    )
 
 
 def _machine(node: NodeEntry) -> str:

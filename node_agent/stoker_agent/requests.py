@@ -61,6 +61,8 @@ def _follow(node: Node, instruction: Instruction, actor: str) -> None:
             if instruction.worker not in node.workers:
                 node.add_worker(instruction, actor)
                 node.store.journal(instruction.worker, f"added on {instruction.device}{by(actor)}")
+            elif node.workers[instruction.worker].status().model != instruction.model:
+                raise StokerError(f"{node.id} already has a {instruction.worker}, of another model")
         case Retire():
             worker = node.workers.get(instruction.worker)
             if worker and worker.generations.record.retiring == instruction.undo:

@@ -18,23 +18,23 @@ class Roster:
         self._fleet = fleet
         self._entry = entry
         self._store = store
-        self._origins = {model.name: model.source for model in fleet.models}
+        self.origins = {model.name: model.source for model in fleet.models}
         self._configured = {worker.id: worker.model for worker in entry.workers}
         for release in list(store.releases.values()):
-            if self._origins.get(release.model) != release.origin:
+            if self.origins.get(release.model) != release.origin:
                 store.forget_release(release.model)
         for worker_id in {**self._configured, **store.workers}:
             self._check_record(worker_id)
 
     def origin(self, model: str) -> str:
-        if model not in self._origins:
+        if model not in self.origins:
             raise StokerError(f"the fleet file of {self._entry.id} has no model {model!r}")
-        return self._origins[model]
+        return self.origins[model]
 
     def specs(self) -> dict[str, WorkerSpec]:
         records = self._store.workers
         added = {
-            worker_id: self._entry_for(worker_id, record.addition, record.current.model)
+            worker_id: self._entry_for(worker_id, record.addition)
             for worker_id, record in records.items()
             if record.addition
         }
@@ -50,7 +50,7 @@ class Roster:
 
     def add(self, order: AddWorker, actor: str) -> None:
         posting = Posting(order.model, self.origin(order.model), order.version)
-        addition = Addition(order.role, order.device, actor)
+        addition = Addition(order.model, order.role, order.device, actor)
         self._store.forget_worker(order.worker)
         record = WorkerRecord(self._configured.get(order.worker, ""), posting, addition=addition)
         self._store.save_worker(order.worker, record)
@@ -62,24 +62,30 @@ class Roster:
 
     def _check_record(self, worker_id: str) -> None:
         record, configured = self._store.workers.get(worker_id), self._configured.get(worker_id, "")
-        if record and record.configured == configured and (configured or not record.retired):
+        known = record and record.configured == configured and record.current.model in self.origins
+        if record and known and (configured or not record.retired):
             postings = [record.current, *([record.succession.posting] if record.succession else [])]
-            if all(self._origins.get(posting.model) == posting.origin for posting in postings):
-                return
-        if configured:
-            generation = record.generations if record else 0  # so that a survivor is not taken for it
-            posting = Posting(configured, self._origins[configured], generation=generation)
-            pin = record.pin if record else None
-            self._store.save_worker(worker_id, WorkerRecord(configured, posting, generations=generation + 1, pin=pin))
+            if any(self.origins.get(posting.model) != posting.origin for posting in postings):
+                current = self._fresh_posting(record.current.model, record.generations)
+                renewed = replace(record, current=current, succession=None, failure=None)
+                self._store.save_worker(worker_id, replace(renewed, generations=current.generation + 1))
+        elif configured:
+            current = self._fresh_posting(configured, record.generations if record else 0)
+            self._store.save_worker(worker_id, WorkerRecord(configured, current, generations=current.generation + 1))
         else:
             self._store.forget_worker(worker_id)
 
-    def _entry_for(self, worker_id: str, addition: Addition, model: str) -> WorkerEntry:
+    def _fresh_posting(self, model: str, generation: int) -> Posting:
+        """With a generation not used before, so that no survivor is taken for it."""
+        release = self._store.releases.get(model)
+        return Posting(model, self.origins[model], release.current if release else None, generation)
+
+    def _entry_for(self, worker_id: str, addition: Addition) -> WorkerEntry:
         """It takes the settings of the worker that is most like it, so that they can exchange KV."""
         others = [worker for node in self._fleet.nodes for worker in node.workers]
         alike = max(
             others,
-            key=lambda other: (other.model == model, other.id == worker_id, other.id in self._configured),
+            key=lambda other: (other.model == addition.model, other.id == worker_id, other.id in self._configured),
             default=WorkerEntry(worker_id),
         )
-        return replace(alike, id=worker_id, role=addition.role, model=model, device=addition.device)
+        return replace(alike, id=worker_id, role=addition.role, model=addition.model, device=addition.device)

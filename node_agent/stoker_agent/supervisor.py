@@ -72,6 +72,7 @@ class Supervisor:
         self.started_s = time.monotonic()
         self._restart_wanted = asyncio.Event()
         self.error: str | None = None  # why the last process ended
+        self.crashes = 0
 
     def adopt(self, survivor: Process) -> bool:
         if self.record is None or self.record.settings != self._settings:
@@ -97,6 +98,7 @@ class Supervisor:
             if self._restart_wanted.is_set():
                 self.error, backoff = None, Backoff()
             else:
+                self.crashes += 1
                 self._journal(f"down, restarting in {pause_s:g} s: {self.error}")
                 self._node.on_change()
                 with suppress(TimeoutError):

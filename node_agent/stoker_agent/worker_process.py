@@ -11,13 +11,14 @@ import msgspec
 
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_core.protocol import Availability, Duty
-from stoker_core.report import Progress, WorkerReport
+from stoker_core.report import WAITING_PHASE, Progress, WorkerReport
 from stoker_fleet.agent_link import LINK_ERRORS
 from stoker_fleet.state import SERVING_STATES, State, WorkerRates
 
 POLL_TIMEOUT_S = 2.0
 SILENT_AFTER_S = 7.0
 _SILENT_WHILE_LOADING_S = 60.0  # importing torch from a slow disk holds up the listener
+STUCK_LOADING_S = 600.0
 _RATE_WINDOW_S = 10.0
 _RATE_SPACING_S = 0.5
 
@@ -37,6 +38,7 @@ class WorkerProcess:
         self._last_report: WorkerReport | None = None
         self._history: deque[tuple[float, WorkerReport]] = deque()
         self._ready_s = 0.0
+        self._progressed_s = 0.0
 
     @property
     def incarnation(self) -> int:
@@ -68,7 +70,7 @@ class WorkerProcess:
             return State.DOWN
         report = self.report
         if report is None or report.loading:
-            return State.STALLED if self._silent_s() > _SILENT_WHILE_LOADING_S else State.LOADING
+            return State.STALLED if self._silent_s() > _SILENT_WHILE_LOADING_S or self._is_stuck() else State.LOADING
         if report.stalled_s or self._silent_s() > SILENT_AFTER_S:
             return State.STALLED
         if report.availability is Availability.OPEN:
@@ -92,6 +94,8 @@ class WorkerProcess:
         report = self.report
         if report and report.stalled_s and self._silent_s() <= SILENT_AFTER_S:
             return f"{report.running} running, and no progress for {report.stalled_s:.0f} s"
+        if self._is_stuck():
+            return f"no progress in {self.progress.phase} for {STUCK_LOADING_S:g} s"
         return f"it has not answered for {self._silent_s():.0f} s"
 
     @property
@@ -127,6 +131,14 @@ class WorkerProcess:
         with suppress(*LINK_ERRORS):
             await self._call("POST", f"{self.url}/v1/load")
 
+    def _is_stuck(self) -> bool:
+        loading = self.report.loading if self.report else None
+        return (
+            loading is not None
+            and loading.phase != WAITING_PHASE
+            and time.monotonic() - self._progressed_s > STUCK_LOADING_S
+        )
+
     def _silent_s(self) -> float:
         return time.monotonic() - max(self._heard_s, self.supervisor.started_s)
 
@@ -145,6 +157,8 @@ class WorkerProcess:
                 self._node.store.journal(self._worker_id, f"ready as {report.role}")
         if before is None or _outline(before) != _outline(report):
             self._node.on_change()
+        if before is None or before.loading != report.loading:
+            self._progressed_s = now_s
         if not self._history or now_s - self._history[-1][0] >= _RATE_SPACING_S:
             self._history.append((now_s, report))
         while now_s - self._history[0][0] > _RATE_WINDOW_S:

@@ -27,6 +27,7 @@ class Succession(Struct, frozen=True):
 
 
 class Addition(Struct, frozen=True):
+    model: str  # that it took its settings from
     role: Role
     device: str
     actor: str

@@ -145,6 +145,7 @@ class ManagedWorker:
             reason = "as asked"
         elif self._stalled_since_s and now_s - self._stalled_since_s > RESTART_STALLED_AFTER_S:
             reason = f"after {RESTART_STALLED_AFTER_S:g} s of stall"
+            process.supervisor.crashes += 1
         else:
             self._node.store.forget_restart(self._spec.id)
             return
@@ -183,6 +184,7 @@ def _with_process(status: WorkerStatus, shown: WorkerProcess) -> WorkerStatus:
         url=shown.url,
         pid=process.pid if process else None,
         restarts=max(0, shown.incarnation - 1),
+        crashes=shown.supervisor.crashes,
         error={State.DOWN: shown.supervisor.error, State.STALLED: shown.stall_reason}.get(state),
         memory_bytes=process.memory_bytes if process else None,
         report=report,

@@ -38,6 +38,7 @@ class GatewaySpec(Struct, frozen=True):
 
     settings: GatewayEntry
     models: list[str]
+    node: str  # its own
     nodes: dict[str, str]  # each agent's URL, by node id
 
 

@@ -74,6 +74,7 @@ class WorkerStatus(Struct, frozen=True):
     retiring: bool = False
     pin: Pin | None = None
     added_by: str | None = None  # None if the fleet file describes it
+    crashes: int = 0  # restarts of this version that no operator asked for, under this agent
     device: str | None = None  # known even while it is loading or down, unless it is yet to choose one
 
 
@@ -144,5 +145,6 @@ class NodeStatus(Struct, frozen=True):
     spare_devices: list[str] = []  # GPUs that no worker has, as "cuda:N"
     store: StoreStatus = StoreStatus()
     releases: list[Release] = []
+    sources: dict[str, str] = {}  # of each model, in this node's fleet file
     epoch: int = 0  # the highest that it has seen
     lead: LeadStatus | None = None

@@ -30,7 +30,7 @@ async def serve(spec: GatewaySpec, listener: socket.socket, token: str) -> None:
     api_keys = read_secrets(settings.api_keys_file) if settings.api_keys_file else []
     dispatcher = Dispatcher(settings.max_wait_s, settings.max_waiting)
     async with fleet_session(token) as session:
-        directory = Directory(spec.nodes, session, dispatcher)
+        directory = Directory(spec, session, dispatcher)
         app = _build_app(spec.models, directory, dispatcher)
         app.middlewares.append(_guard(token, api_keys))
         async with serving(app, listener):

@@ -46,6 +46,13 @@ class Versions:
         open_workers = self._open_workers(model)
         return bool(open_workers) and version not in open_workers
 
+    def gone(self, model: str, version: str) -> bool:
+        """Whether it is withdrawn and has no worker left, so that none will come back."""
+        release = self.releases.get(model)
+        if release is None or version in release.version_ids:
+            return False
+        return all((worker.offer.model, worker.offer.version) != (model, version) for worker in self._workers)
+
     def changing_over(self, model: str) -> bool:
         """Whether a rollout has left the model with no open worker for now."""
         release = self.releases.get(model)

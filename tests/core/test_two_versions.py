@@ -94,6 +94,24 @@ def test_a_request_that_waits_behind_a_swap_gets_its_usual_wait_once_the_swap_is
     simulate(scenario)
 
 
+def test_a_stream_whose_version_is_withdrawn_and_has_no_worker_fails_without_waiting():
+    async def scenario(world):
+        world.dispatcher.versions.follow([ROLLOUT])
+        await world.add(Role.MIXED)
+        new = await world.add(Role.MIXED, kv_format=NEW_FORMAT)
+        call = world.send(world.prompt(8), max_tokens=200, version=NEW.id)
+        await asyncio.sleep(0.1)
+        new.kill()
+        await asyncio.sleep(5)
+        assert not call.endings
+        world.dispatcher.versions.follow([replace(ROLLOUT, candidate=None)])
+        world.dispatcher.reconsider()
+        await asyncio.sleep(0.01)
+        assert call.outcome == 503
+
+    simulate(scenario)
+
+
 def test_a_version_that_no_release_names_may_not_join():
     async def scenario(world):
         offer = (await world.add(Role.MIXED)).load.offer

@@ -1,5 +1,6 @@
 """Each fleet operation through the real `stoker` command, on a simulated fleet with two models."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -8,6 +9,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from stoker_fleet.client import connect
+from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.operation import Scale
 from support.fleet import DEADLINE_S, Family, Fleet, eventually
 
 FLEET_FILE = """
@@ -130,3 +134,19 @@ def test_waiting_outlasts_the_lead_and_only_cancel_stops_an_operation(fleet):
         assert done(fleet, "cancel", 1, "--yes", "--json")["operation"]["state"] == "cancelled"
         assert "#1 was cancelled by" in second.stderr.read() and second.wait(DEADLINE_S) == 1
     eventually(lambda: fleet.status()["models"][0]["candidate"] is None)
+
+
+def test_two_models_that_grow_at_once_get_their_own_gpus_and_one_scaled_to_none_keeps_its_version(fleet):
+    async def grow_both():
+        async with connect(load_fleet(fleet.file)) as client:
+            await asyncio.gather(client.submit(Scale("chat", 5)), client.submit(Scale("code", 3)))
+
+    asyncio.run(grow_both())
+    eventually(lambda: not fleet.status()["operations"])
+    workers = fleet.workers().values()
+    assert (len({each["device"] for each in workers}), sum(each["model"] == "code" for each in workers)) == (8, 3)
+
+    version = fleet.workers()["d"]["version"]
+    done(fleet, "scale", 0, "--name", "code", "--confirm", "code")
+    stored = {each["id"]: each for each in done(fleet, "models", "--json")["stores"][0]["versions"]}
+    assert stored[version]["needed_by"] == ["node-0"]

@@ -1,6 +1,8 @@
 """The lead's operations on a simulated fleet under traffic, through the client that the console uses."""
 
 import asyncio
+import os
+import signal
 from contextlib import asynccontextmanager
 
 import openai
@@ -132,7 +134,7 @@ async def test_a_canary_that_does_well_goes_through_the_fleet_a_quarter_at_a_tim
     [
         (Reload("model", "v-corrupt"), "checksum"),
         (Reload("model", "v-nan"), "NaN"),
-        (Reload("model", "v-crash", canary_share=0.3, canary_s=600), "crashed|requests failed"),
+        (Reload("model", "v-crash", canary_share=0.3, canary_s=600), "crashed|requests failed|illegal memory access"),
     ],
 )
 async def test_a_bad_version_is_rolled_back_with_the_cause(operator, change, cause):
@@ -234,6 +236,52 @@ async def test_a_swap_is_called_off_before_it_cuts_a_stream_and_an_old_lead_is_n
             await operator.until(lambda: operator.client.view().lead.error)
             with pytest.raises(StokerError, match="a later lead has taken over"):
                 await operator.client.submit(Scale("model", 2))
+
+
+async def test_a_dead_gpu_and_an_operators_restarts_do_not_stop_a_rollout(operator):
+    victim = next(each for each in operator.workers.values() if each.node == "node-1")
+    await operator.fault("gpu-error", victim.id)
+    await operator.until(lambda: operator.workers[victim.id].crashes)
+    change = Reload("model", "despite", canary_share=0.5, canary_s=3)
+    assert victim.id in (await operator.client.preview(change)).warning
+    async with operator.traffic():
+        number = (await operator.client.submit(change)).id
+        await operator.until(lambda: (each := operator.operation(number)) and each.canary)
+        for worker in [each for each in operator.workers.values() if each.version == operator.model.candidate.id][:2]:
+            await operator.client.act(Action(Verb.RESTART, worker.node, worker.id, drain_s=60))
+        operation = await operator.ended(number)
+    assert (operation.state, [step.subject for step in operation.steps if step.note]) == ("done", [victim.id])
+    await operator.fault("clear")
+    await operator.client.act(Action(Verb.RESTART, victim.node, victim.id))
+    assert (await operator.ended(number + 1)).actor == LEAD
+    await operator.settled_on(operator.model.current)
+
+
+async def test_a_scale_down_does_not_count_on_a_silent_node(operator):
+    silent = sum(each.node == "node-1" for each in operator.workers.values())
+    await operator.fault("lost-node", "node-1")
+    await operator.until(lambda: operator.client.view().nodes[1].error)
+    async with asyncio.timeout(DEADLINE_S):  # the lead notices by itself
+        while (await operator.client.preview(Scale("model", silent))).name_to_type != "model":
+            await asyncio.sleep(0.05)
+    with pytest.raises(StokerError, match="that can be reached"):
+        await operator.client.preview(Scale("model", silent - 1))
+    await operator.fault("clear")
+    await operator.until(lambda: not operator.client.view().nodes[1].error)
+    await operator.settled_on(operator.model.current)
+
+
+@pytest.mark.full
+async def test_requests_are_held_through_a_failed_swap_of_the_only_worker_and_a_new_gateway(tmp_path):
+    with simulated_fleet(tmp_path, 1, "--max-wait", 0, slowdown=5) as fleet:
+        async with operating(fleet) as operator:
+            text = await operator.ask("a note", 2)
+            number = (await operator.client.submit(Reload("model", "v-nan"))).id
+            await operator.until(lambda: operator.workers["worker-0"].state is State.LOADING)
+            os.kill(pid := operator.client.view().gateways[0].pid, signal.SIGKILL)
+            await operator.until(lambda: (each := operator.client.view().gateways[0]).pid != pid and each.report)
+            assert await operator.ask("a note", 2) == text
+            assert "NaN" in (await operator.ended(number)).cause
 
 
 @pytest.mark.full

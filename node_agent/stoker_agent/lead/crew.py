@@ -7,13 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from stoker_core.errors import StokerError
 from stoker_fleet.agent_link import UnreachableError
 from stoker_fleet.client import FleetClient
 from stoker_fleet.operation import LEAD
 from stoker_fleet.orders import Instruction, Order, Publish
 from stoker_fleet.release import Release
-from stoker_fleet.state import NodeStatus, WorkerStatus
+from stoker_fleet.state import NodeStatus, State, WorkerStatus
 from stoker_fleet.stored import Version
 from stoker_fleet.view import FleetView
 
@@ -24,8 +26,8 @@ _RETRY_S = 0.5
 Found = TypeVar("Found")
 
 
-class NodeLostError(StokerError):
-    """A node has been silent for longer than an operation waits."""
+class OutOfReachError(StokerError):
+    """A step cannot be taken, through no fault of the change: its node is lost, or its worker was broken already."""
 
 
 class Crew:
@@ -43,7 +45,16 @@ class Crew:
         return [status for node in self.config.nodes if (status := self.client.link(node.id).status)]
 
     def workers(self, model: str) -> list[WorkerStatus]:
-        return [worker for worker in self.view().workers if worker.model == model and not worker.retiring]
+        """Those of a silent node cannot be counted on, whatever it last said."""
+        return [
+            replace(worker, state=State.DOWN) if node.stale else worker
+            for node in self.view().nodes
+            for worker in node.workers
+            if worker.model == model and not worker.retiring
+        ]
+
+    def silent_nodes(self) -> set[str]:
+        return {node.id for node in self.view().nodes if node.stale}
 
     def release(self, model: str) -> Release | None:
         origin = self.config.source_of(model)
@@ -81,8 +92,13 @@ class Crew:
         await asyncio.gather(*(self.mention(node_id, Publish(release)) for node_id in others))
         return release
 
+    async def remember_version(self, model: str) -> None:
+        """Before a model loses workers. With no release, only they know its version and keep it in the stores."""
+        if self.release(model) is None and (version := self.version(model)):
+            await self.publish(model, version, None)
+
     async def order(self, node_id: str, instruction: Instruction, actor: str) -> None:
-        """Returns once the node's status shows it. Raises `NodeLostError`, or `StokerError` if the node refuses."""
+        """Returns once the node's status shows it. Raises `OutOfReachError`, or `StokerError` if the node refuses."""
         while True:
             self._check_patience(node_id)
             with suppress(UnreachableError):
@@ -112,7 +128,7 @@ class Crew:
     def _check_patience(self, node_id: str) -> None:
         age_s = self.client.link(node_id).age_s
         if (time.monotonic() - self._started_s if age_s is None else age_s) > NODE_PATIENCE_S:
-            raise NodeLostError(f"{node_id} has not answered for over {NODE_PATIENCE_S:g} s")
+            raise OutOfReachError(f"{node_id} has not answered for over {NODE_PATIENCE_S:g} s")
 
 
 def worker_of(status: NodeStatus, worker_id: str) -> WorkerStatus | None:

@@ -8,7 +8,7 @@ from stoker_core.errors import StokerError
 from stoker_core.memory_plan import GPU_USABLE_SHARE
 from stoker_core.report import WorkerReport
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.state import WorkerStatus
+from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
 _RUNTIME_BYTES = 2**30  # of a process, apart from its weights and its KV
@@ -41,7 +41,11 @@ def fit(
                 f"the weights take {gib(weight_bytes)}, and {device} of {host} has room for "
                 f"{gib(room_bytes // len(reports))} in place of {next(iter(reports))}'s"
             )
-    return [Target(worker.id, worker.node, worker.id in beside) for worker in workers]
+    return [Target(worker.id, worker.node, worker.id in beside, _is_broken(worker)) for worker in workers]
+
+
+def _is_broken(worker: WorkerStatus) -> bool:
+    return bool(worker.error) or (worker.state is State.LOADING and worker.crashes > 0)
 
 
 def load_s(workers: Sequence[WorkerStatus], weight_bytes: int) -> float | None:

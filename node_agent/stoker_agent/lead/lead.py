@@ -60,6 +60,8 @@ class Lead:
         """Until cancelled, or until it can lead no longer. Its node goes on either way."""
         try:
             await self._crew.client.refresh()
+            if self._highest_epoch() > self._ledger.settings.epoch:
+                self._operations.abandon("another node has led the fleet since")
             self._crew.epoch = 1 + max(self._ledger.settings.epoch, self._highest_epoch())
             self._ledger.change_settings(epoch=self._crew.epoch)
             async with self._crew.client.following(), asyncio.TaskGroup() as tasks:
@@ -74,6 +76,7 @@ class Lead:
         except StokerError as error:
             self._error = str(error)
         finally:
+            self._error = self._error or "its agent is stopping"
             self._started.set()
             await self._operations.suspend()
         self._journal(self._config.lead, f"no longer leads: {self._error}")
@@ -161,7 +164,7 @@ class Lead:
                 roles = self._pilot.choose_roles(change, by_autopilot=actor == AUTOPILOT)
                 proposal = propose_rebalance(crew, change, roles)
             case Scale():
-                proposal = propose_scale(crew, change, actor)
+                proposal = propose_scale(crew, change, actor, self._operations.seats)
             case Reload():
                 proposal = await propose_reload(crew, change)
             case Rollback():
@@ -170,6 +173,7 @@ class Lead:
                 proposal = await propose_move(crew, change)
             case _:
                 assert_never(change)
+        await self._check()
         self._operations.check_free(proposal.models)
         return proposal
 

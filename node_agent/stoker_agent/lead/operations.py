@@ -9,7 +9,7 @@ import msgspec
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.ledger import Ledger
-from stoker_agent.lead.plans import Plan
+from stoker_agent.lead.plans import Growth, Plan, Seat
 from stoker_agent.lead.proposal import Proposal
 from stoker_agent.lead.run import Run
 from stoker_core.errors import StokerError
@@ -39,6 +39,10 @@ class Operations:
     def keys(self) -> set[str]:
         return {run.key for run in self._runs.values()}
 
+    @property
+    def seats(self) -> list[Seat]:
+        return [seat for plan in self._plans.values() if isinstance(plan, Growth) for seat in plan.seats]
+
     def recent(self) -> list[Operation]:
         """Copies, which stay as they are."""
         running = msgspec.msgpack.encode([run.operation for run in self._runs.values()])
@@ -54,6 +58,12 @@ class Operations:
                     f"operation {other.id} on {model} is under way ({other.summary}, by {other.actor}); "
                     f"wait for it, or run `stoker cancel {other.id}`"
                 )
+
+    def abandon(self, cause: str) -> None:
+        """Before any is resumed."""
+        for run in list(self._runs.values()):
+            run.operation.cause = cause
+            self._end(run, OperationState.FAILED)
 
     def resume(self) -> None:
         for operation_id in self._runs.keys() - self._tasks.keys():
@@ -120,9 +130,14 @@ class Operations:
             outcome = OperationState.CANCELLED if operation.cancelled_by else OperationState.FAILED
             if fault := await self._attempt(operation, plan.undo(run)):
                 outcome, operation.cause = OperationState.FAILED, f"{operation.cause}; and it was not undone: {fault}"
+        del self._tasks[operation.id]
+        self._end(run, outcome)
+
+    def _end(self, run: Run, outcome: OperationState) -> None:
+        operation = run.operation
         operation.end(outcome, time.time())
         self._ended = recent_operations([*self._ended, operation])
-        del self._runs[operation.id], self._plans[operation.id], self._tasks[operation.id]
+        del self._runs[operation.id], self._plans[operation.id]
         run.save()
         self._note(operation, outcome + (f": {operation.cause}" if outcome is OperationState.FAILED else ""))
 

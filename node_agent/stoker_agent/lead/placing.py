@@ -1,28 +1,31 @@
 """The two things that every change of weights is made of: a node fetches a version, and a worker goes over to it."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec import Struct
 
-from stoker_agent.lead.crew import worker_of
+from stoker_agent.lead.crew import OutOfReachError, worker_of
 from stoker_agent.lead.run import Run, together
 from stoker_core.errors import StokerError
 from stoker_core.report import WAITING_PHASE
 from stoker_fleet.operation import Step
 from stoker_fleet.orders import Assign, Fetch, Publish
-from stoker_fleet.state import NodeStatus
+from stoker_fleet.state import NodeStatus, State, WorkerStatus
 from stoker_fleet.stored import Pull, Version
 
 FETCH = "fetch"
+_GATEWAYS_REJOIN_S = 3.0
 
 
 class Target(Struct, frozen=True):
     worker: str
     node: str
     beside: bool
+    broken: bool = False  # already, so its failure says nothing of the new version
 
     @property
     def text(self) -> str:
@@ -107,7 +110,7 @@ class Placing:
             if worker is None:
                 raise StokerError("it has left the fleet")
             if worker.replacement and worker.replacement.error:
-                raise StokerError(worker.replacement.error)
+                raise (OutOfReachError if target.broken else StokerError)(worker.replacement.error)
             if worker.replacement:
                 run.show(step, worker.replacement.progress)
                 return None
@@ -120,3 +123,22 @@ class Placing:
             return True
 
         await run.crew.until(target.node, arrived)
+        if self.back and not target.broken:
+            await self._wait_until_serving(target)
+
+    async def _wait_until_serving(self, target: Target) -> None:
+        """After a swap that failed, the old version must load again, and gateways hold requests only until the end."""
+
+        async def until(holds: Callable[[WorkerStatus], object]) -> None:
+            def probe(status: NodeStatus) -> bool | None:
+                worker = worker_of(status, target.worker)
+                return True if worker is None or holds(worker) else None
+
+            await self.run.crew.until(target.node, probe)
+
+        await until(lambda worker: worker.state is not State.LOADING or worker.crashes)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GATEWAYS_REJOIN_S):
+                await until(
+                    lambda worker: worker.state is not State.DRAINING and worker.report and worker.report.gateways
+                )

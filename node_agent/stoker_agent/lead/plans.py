@@ -73,12 +73,12 @@ class Growth(Struct, tag=True):
         _require_all(await together(starts))
 
     async def undo(self, run: Run) -> None:
-        await Shrinkage({seat.worker: seat.node for seat in self.seats}).retire(run)
+        await Shrinkage(self.model, {seat.worker: seat.node for seat in self.seats}).retire(run)
 
     async def _start(self, run: Run, seat: Seat, version: Version, step: Step) -> None:
         def serving(status: NodeStatus) -> bool | None:
             worker = worker_of(status, seat.worker)
-            if worker is None or worker.restarts or worker.state in (State.DOWN, State.STALLED):
+            if worker is None or worker.crashes or worker.state in (State.DOWN, State.STALLED):
                 raise StokerError((worker and worker.error) or "it ended while it was starting")
             run.show(step, worker.report.loading if worker.report else Progress("starting"))
             return worker.state in SERVING_STATES or None
@@ -88,12 +88,14 @@ class Growth(Struct, tag=True):
 
 
 class Shrinkage(Struct, tag=True):
+    model: str
     nodes: dict[str, str]  # by worker
 
     def steps(self) -> list[Step]:
         return [Step(worker_id, _RETIRE) for worker_id in self.nodes]
 
     async def carry_out(self, run: Run) -> None:
+        await run.crew.remember_version(self.model)
         _require_all(await self.retire(run))
 
     async def retire(self, run: Run) -> list[bool]:
@@ -129,6 +131,8 @@ class Reassignment(Struct, tag=True):
         return [*fetch_steps(nodes), *(Step(target.worker, target.text) for target in self.targets)]
 
     async def carry_out(self, run: Run) -> None:
+        if self.former:
+            await run.crew.remember_version(self.former[0])
         version = await fetch(run, (target.node for target in self.targets), self.wanted)
         _require_all(await together(map(Placing(run, self.model, version, self.drain_s).place, self.targets)))
 
@@ -142,4 +146,4 @@ Plan = Reshuffle | Growth | Shrinkage | Reassignment | Rollout
 
 def _require_all(done: list[bool]) -> None:
     if not all(done):
-        raise StokerError("a node that it concerns has stopped answering")
+        raise StokerError("some of its steps could not be taken")

@@ -40,25 +40,31 @@ def propose_rebalance(crew: Crew, change: Rebalance, roles: dict[str, Role]) -> 
     return Proposal(Preview(summary, effects if moving else [], empty_pool_warning(after), words), plan, [change.model])
 
 
-def propose_scale(crew: Crew, change: Scale, actor: str) -> Proposal:
+def propose_scale(crew: Crew, change: Scale, actor: str, booked: list[Seat]) -> Proposal:
+    """`booked` are the seats of other operations, which no node may know of yet."""
     workers = crew.workers(change.model)
     roles, name_to_type = [worker.role for worker in workers], None
     before = pool_sizes(roles)
     plan: Growth | Shrinkage
     if change.workers > len(workers):
-        plan = Growth(change.model, served_by(crew, change.model), _seats(crew, change, workers, actor))
+        plan = Growth(change.model, served_by(crew, change.model), _seats(crew, change, workers, actor, booked))
         after = pool_sizes(roles + [seat.role for seat in plan.seats])
         effects = [f"{seat.worker} will {seat.text}" for seat in plan.seats]
         if (seconds := load_s(workers, plan.wanted.weight_bytes)) is not None:
             effects.append(f"Predicted load time: {seconds:.0f} s, once its node has the files")
     else:
-        going = _choose_to_retire(change, workers, actor)
+        going = _choose_to_retire(change, workers, actor, crew.silent_nodes())
         staying = [worker for worker in workers if worker not in going]
-        plan, after = Shrinkage({w.id: w.node for w in going}), pool_sizes([worker.role for worker in staying])
+        plan, after = (
+            Shrinkage(change.model, {w.id: w.node for w in going}),
+            pool_sizes([worker.role for worker in staying]),
+        )
         effects = [
             f"Retiring: the cheapest to lose, now {', '.join(worker.id for worker in going)}",
             f"Their running requests ({running(going)}) move with their KV, or finish first",
         ]
+        if idle := [worker.id for worker in staying if worker.state is not State.READY]:
+            effects.append(f"Of those that stay, these take no requests: {', '.join(idle)}")
         if going and not any(worker.state is State.READY for worker in staying):
             name_to_type = change.model
     words = command(crew, change.model, "scale", change.workers, *(["--role", change.role] if change.role else []))
@@ -72,18 +78,21 @@ def propose_scale(crew: Crew, change: Scale, actor: str) -> Proposal:
     return Proposal(preview, plan, [change.model])
 
 
-def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str) -> list[Seat]:
+def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str, booked: list[Seat]) -> list[Seat]:
     wanted, view = change.workers - len(workers), crew.view()
     nodes = [node.status for node in view.nodes if node.status and not node.stale and not node.status.cordoned]
     has_gpus = any(status.host.gpus for status in crew.statuses())
     places = list(
-        islice(_spare_gpus(nodes, crew.statuses()) if has_gpus or actor == AUTOPILOT else _cpu_places(nodes), wanted)
+        islice(
+            _spare_gpus(nodes, crew.statuses(), booked) if has_gpus or actor == AUTOPILOT else _cpu_places(nodes),
+            wanted,
+        )
     )
     if len(places) < wanted:
         room = counted(len(places), "spare GPU") if has_gpus else f"room for {len(places)}"
         raise StokerError(f"that takes {counted(wanted, 'more worker')}, and the fleet has {room}")
 
-    present = {worker.id for worker in view.workers}
+    present = {worker.id for worker in view.workers} | {seat.worker for seat in booked}
     retired = {node.id: [w.id for w in node.workers if w.id not in present] for node in crew.config.nodes}
     taken = present | {name for node in crew.config.nodes for name in (node.id, *(w.id for w in node.workers))}
     fresh_ids = (name for number in count() if (name := f"worker-{number}") not in taken)
@@ -96,9 +105,10 @@ def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str) -
     return seats
 
 
-def _spare_gpus(nodes: list[NodeStatus], every_node: list[NodeStatus]) -> Iterator[tuple[str, str]]:
+def _spare_gpus(nodes: list[NodeStatus], every_node: list[NodeStatus], booked: list[Seat]) -> Iterator[tuple[str, str]]:
     """Agents that share a host all see its GPUs."""
     taken = {(node.host.hostname, worker.device) for node in every_node for worker in node.workers}
+    taken |= {(node.host.hostname, seat.device) for node in every_node for seat in booked if seat.node == node.id}
     for node in nodes:
         for device in node.spare_devices:
             if (node.host.hostname, device) not in taken:
@@ -113,16 +123,18 @@ def _cpu_places(nodes: list[NodeStatus]) -> Iterator[tuple[str, str]]:
         yield emptiest, "cpu"
 
 
-def _choose_to_retire(change: Scale, workers: list[WorkerStatus], actor: str) -> list[WorkerStatus]:
+def _choose_to_retire(
+    change: Scale, workers: list[WorkerStatus], actor: str, silent_nodes: set[str]
+) -> list[WorkerStatus]:
     """Those that serve nothing go first; then the pools keep their proportions, each losing its added or idlest."""
     free = [worker for worker in workers if worker.pin is not Pin.PINNED and change.role in (None, worker.role)]
+    free = [worker for worker in free if worker.node not in silent_nodes]
     if actor == AUTOPILOT:
         free = [worker for worker in free if worker.added_by == AUTOPILOT and worker.pin is None]
     if (surplus := len(workers) - change.workers) > len(free):
         kind = f"{change.role} worker" if change.role else "worker"
-        raise StokerError(
-            f"that retires {counted(surplus, kind)}, and {change.model} has {len(free)} that no pin holds"
-        )
+        available = f"{change.model} has {len(free)} that can be reached and that no pin holds"
+        raise StokerError(f"that retires {counted(surplus, kind)}, and {available}")
     before = Counter(worker.role for worker in workers)
     sizes, going = before.copy(), []
 

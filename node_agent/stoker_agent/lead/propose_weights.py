@@ -23,6 +23,9 @@ _DEFAULTS = Reload("", "")
 
 async def propose_reload(crew: Crew, change: Reload) -> Proposal:
     _serving_version(crew, change.model)
+    release, in_use = crew.release(change.model), {worker.version for worker in crew.workers(change.model)}
+    if release and len(in_use.intersection(release.version_ids)) > 1:
+        raise StokerError(f"a rollout has left {change.model} on two versions; run `stoker rollback` first")
     facts = await _describe(crew, crew.workers(change.model), change.source)
     plan = _rollout(crew, change.model, Wanted(facts.source, None, facts.weight_bytes), change)
     words = ["reload", change.source]
@@ -41,6 +44,8 @@ def propose_rollback(crew: Crew, change: Rollback) -> Proposal:
     if target is None:
         raise StokerError(f"{change.model} has not been reloaded, so there is no version to go back to")
     plan = _rollout(crew, change.model, Wanted.of(target), Reload(change.model, target.source, drain_s=change.drain_s))
+    if release and release.candidate:
+        plan.old = release.candidate
     summary = f"Roll {change.model} back to version {target.id}"
     return _rollout_proposal(crew, plan, summary, f"It came from {target.source}", ["rollback"])
 
@@ -164,7 +169,10 @@ def _rollout_warning(crew: Crew, plan: Rollout, workers: list[WorkerStatus]) -> 
         warnings.append("New requests wait while the only worker swaps")
     if silent := [node.id for node in nodes if node.stale]:
         warnings.append(f"Not answering, so to be reloaded when back: {', '.join(silent)}")
-    stores = {node.id: node.status.store.versions for node in nodes if node.status}
-    if bare := [node_id for node_id, held in stores.items() if plan.old.id not in (each.version.id for each in held)]:
-        warnings.append(f"No copy of version {plan.old.id} to go back to yet on: {', '.join(bare)}")
+    if broken := [target.worker for target in plan.targets if target.broken]:
+        warnings.append(f"Not serving, so left behind if they fail: {', '.join(broken)}")
+    stores = {node.id: {each.version.id for each in node.status.store.versions} for node in nodes if node.status}
+    for version_id in filter(None, (plan.old.id, plan.wanted.version_id)):
+        if bare := [node_id for node_id, held in stores.items() if version_id not in held]:
+            warnings.append(f"Version {version_id} would have to come from its source again on: {', '.join(bare)}")
     return ". ".join(warnings) or None

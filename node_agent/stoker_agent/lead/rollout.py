@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import Counter
 
 from msgspec import Struct
 
@@ -86,7 +87,7 @@ class Rollout(Struct, tag=True):
             trial.passed = True
         await run.crew.publish(self.model, self.old, self.previous, new)
         if not (await placing.roll(rest, self.swaps_at_once) or placed):
-            raise StokerError("none of its workers can be reached")
+            raise StokerError("none of its workers could take it")
 
     async def _compare(self, run: Run, step: Step, trial: Trial, new: Version) -> None:
         # A release of its own, so that the gateways count both versions over the same span.
@@ -110,9 +111,14 @@ class Rollout(Struct, tag=True):
                 return
 
     async def _watch_for_crashes(self, run: Run, new: Version, rolling: asyncio.Future[None]) -> None:
+        def so_far() -> Counter[str]:
+            return Counter(
+                {w.id: w.crashes for w in run.crew.workers(self.model) if w.version == new.id and w.id in sound}
+            )
+
+        sound = {target.worker for target in self.targets if not target.broken}
+        earlier = so_far()
         while not rolling.done() and new.id != self.old.id:
-            workers = [worker for worker in run.crew.workers(self.model) if worker.version == new.id]
-            if (crashes := sum(worker.restarts for worker in workers)) >= MAX_CRASHES:
-                names = ", ".join(worker.id for worker in workers if worker.restarts)
-                raise StokerError(f"version {new.id} has crashed {crashes} times, on {names}")
+            if (crashes := so_far() - earlier).total() >= MAX_CRASHES:
+                raise StokerError(f"version {new.id} has crashed {crashes.total()} times, on {', '.join(crashes)}")
             await asyncio.wait([rolling], timeout=WATCH_S)

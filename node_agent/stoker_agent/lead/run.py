@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from stoker_agent.lead.crew import Crew, NodeLostError
+from stoker_agent.lead.crew import Crew, OutOfReachError
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
 from stoker_fleet.operation import Operation, Step, StepState
@@ -45,7 +45,7 @@ class Run:
             self._set(step, StepState.RUNNING)
             try:
                 await work(step)
-            except NodeLostError as error:
+            except OutOfReachError as error:
                 self._set(step, StepState.SKIPPED, str(error))
             except StokerError as error:
                 self._set(step, StepState.FAILED, str(error))

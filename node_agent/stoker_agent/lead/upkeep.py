@@ -13,7 +13,7 @@ from stoker_core.errors import StokerError
 from stoker_fleet.operation import LEAD, OperationState, Reload
 from stoker_fleet.orders import Instruction, Publish, StopFetch
 from stoker_fleet.release import Release
-from stoker_fleet.state import NodeStatus
+from stoker_fleet.state import SERVING_STATES, NodeStatus, State, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +48,22 @@ def _catch_up(release: Release, nodes: list[NodeStatus], operations: Operations)
         for node in nodes
         if release in node.releases
         for worker in node.workers
-        if worker.model == release.model and worker.version not in (None, release.current.id) and not worker.retiring
+        if worker.model == release.model and _is_behind(worker, release.current.id)
     ]
     if behind and not _failed_lately(release.model, operations):
         proposal = propose_catching_up(release.model, release.current, behind)
         reason = f"another version runs on {', '.join(worker.id for worker in behind)}"
         operations.begin(Reload(release.model, release.current.source), proposal, LEAD, reason)
+
+
+def _is_behind(worker: WorkerStatus, version_id: str) -> bool:
+    if worker.retiring or worker.version == version_id:
+        return False
+    if worker.state in SERVING_STATES:
+        return True
+    # One that is down may only lack its files, so it is tried once. More tries would keep operators from the model.
+    tried = worker.replacement is not None and worker.replacement.version == version_id
+    return worker.state is State.DOWN and not tried
 
 
 def _failed_lately(model: str, operations: Operations) -> bool:

@@ -47,10 +47,24 @@ class Admission:
         self._max_wait_s = max_wait_s
         self._max_waiting = max_waiting
         self._queues: dict[tuple[str, str], deque[_Waiter]] = defaultdict(deque)
+        self._held = 0
 
     @property
     def waiting(self) -> int:
-        return sum(map(len, self._queues.values()))
+        return sum(map(len, self._queues.values())) + self._held
+
+    async def hold(self, model: str) -> None:
+        """For a request that cannot even be tokenized yet: the gateway started while the only worker was swapping."""
+        if self.waiting >= self._max_waiting:
+            raise overloaded(f"{self.waiting} requests are already waiting")
+        self._held += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HOLD_S):
+                    while self._versions.changing_over(model):
+                        await asyncio.sleep(_WAIT_SLICE_S)
+        finally:
+            self._held -= 1
 
     async def admit(self, demand: Demand) -> Route:
         """A resumed request has lost its worker. It goes first, and needs only a live worker, not room."""
@@ -71,7 +85,11 @@ class Admission:
         if waiter.route:
             return waiter.route
         if waiter.granted.is_set():
-            raise SupersededError
+            raise (
+                unavailable(f"version {demand.version} was withdrawn mid-answer")
+                if demand.answering
+                else SupersededError
+            )
         self._withdraw(waiter)
         if self._router.can_serve(demand):
             raise overloaded(f"no worker had room within {wait_s:g} s")
@@ -83,7 +101,8 @@ class Admission:
             if not queue:
                 del self._queues[key]
             elif self._versions.superseded(*key):
-                for waiter in [waiter for waiter in queue if not waiter.demand.answering]:
+                gone = self._versions.gone(*key)
+                for waiter in [waiter for waiter in queue if gone or not waiter.demand.answering]:
                     queue.remove(waiter)
                     waiter.granted.set()
             shortest_held, passed = math.inf, 0

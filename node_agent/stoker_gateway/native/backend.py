@@ -36,7 +36,7 @@ class NativeBackend:
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         shape = None
         for _ in range(_MAX_VERSIONS_TRIED):
-            model = self._find(request)
+            model = await self._find(request)
             job = _job(request, model, await self._tokenize(model, request.prompt))
             shape = shape or self._tally.arrival(job)
             # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
@@ -54,12 +54,15 @@ class NativeBackend:
                 return
         raise unavailable(f"its version changed {_MAX_VERSIONS_TRIED} times while this request waited")
 
-    def _find(self, request: GenerationRequest) -> ServedModel:
+    async def _find(self, request: GenerationRequest) -> ServedModel:
         name = request.model
         if name not in self._names:
             message = f"The model {name[:200]!r} does not exist. This fleet serves: {', '.join(self._names)}."
             raise RequestError(404, message, code="model_not_found", param="model")
-        model = self._directory.choose(name, (request.session or request.id).encode(errors="replace"))
+        key = (request.session or request.id).encode(errors="replace")
+        if (model := self._directory.choose(name, key)) is None:
+            await self._dispatcher.admission.hold(name)
+            model = self._directory.choose(name, key)
         if model is None:
             raise unavailable("no worker has loaded it yet")
         return model

@@ -11,6 +11,7 @@ from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.errors import StokerError
 from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
 from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
+from stoker_fleet.control import GatewaySpec
 from stoker_fleet.state import SERVING_STATES
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.text.codec import TextCodec
@@ -40,8 +41,9 @@ class ServedModel:
 class Directory:
     """Agents say where workers are. While an agent is away, what it last said stands."""
 
-    def __init__(self, agents: dict[str, str], session: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
-        self._agents = [AgentLink(node_id, url, session) for node_id, url in agents.items()]
+    def __init__(self, spec: GatewaySpec, session: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
+        self._node_id = spec.node
+        self._agents = [AgentLink(node_id, url, session) for node_id, url in spec.nodes.items()]
         self._session = session
         self._dispatcher = dispatcher
         self._wanted: dict[str, str] = {}  # worker id by URL
@@ -67,7 +69,10 @@ class Directory:
 
             def connect_to_new_workers() -> None:
                 statuses = [agent.status for agent in self._agents if agent.status]
-                self._dispatcher.versions.follow(release for status in statuses for release in status.releases)
+                # A node that is away, or was not restarted, may hold a release from before the fleet file was edited.
+                sources = next((status.sources for status in statuses if status.id == self._node_id), {})
+                releases = (release for status in statuses for release in status.releases)
+                self._dispatcher.versions.follow(r for r in releases if sources.get(r.model, r.origin) == r.origin)
                 self._dispatcher.reconsider()
                 workers = [worker for status in statuses for worker in status.workers]
                 self._wanted = {w.url: w.id for w in workers if w.url and w.state in SERVING_STATES}

@@ -1,0 +1,52 @@
+"""What a node makes of its records when the fleet file has been edited."""
+
+import pytest
+from msgspec.structs import replace
+
+from stoker_agent.roster import Roster
+from stoker_agent.store import open_store
+from stoker_core.protocol import Role
+from stoker_fleet.config import ByteCount, FleetConfig, ModelEntry, NodeEntry, WorkerEntry
+from stoker_fleet.orders import AddWorker
+from stoker_fleet.release import Release
+from stoker_fleet.stored import Version
+
+RELOADED = Version("abc", "elsewhere")
+WORKERS = (WorkerEntry("a", model="chat"), WorkerEntry("b", model="code", kv_device=ByteCount(2**20)))
+
+
+@pytest.fixture
+def store(tmp_path):
+    with open_store(tmp_path) as store:
+        yield store
+
+
+def start(store, source="first", workers=WORKERS):
+    node = NodeEntry("node", "http://127.0.0.1:1", workers=workers)
+    models = (ModelEntry(source, "chat"), ModelEntry("other", "code"))
+    return Roster(FleetConfig(version=1, state_dir="/state", models=models, nodes=(node,)), node, store)
+
+
+def test_a_new_source_ends_the_release_but_not_what_was_added_or_retired(store):
+    start(store).add(AddWorker("c", "chat", RELOADED, Role.DECODE, "cuda:2"), "operator")
+    store.save_worker("a", replace(store.workers["a"], retiring=True, retired=True))
+    store.save_release(Release("chat", "first", 1, RELOADED))
+    assert list(start(store).specs()) == ["b", "c"] and store.workers["c"].current.version == RELOADED
+
+    assert list(start(store, "second").specs()) == ["b", "c"]
+    current = store.workers["c"].current
+    assert (store.releases, current.origin, current.version, current.generation) == ({}, "second", None, 1)
+
+
+def test_a_worker_that_is_new_to_the_file_starts_on_the_release(store):
+    store.save_release(Release("chat", "first", 1, RELOADED))
+    start(store)
+    assert [record.current.version for record in store.workers.values()] == [RELOADED, None]
+
+
+def test_an_added_worker_keeps_its_settings_when_it_is_moved(store):
+    roster = start(store)
+    roster.add(AddWorker("c", "code", RELOADED, Role.MIXED, "cpu"), "operator")
+    before, record = roster.specs()["c"], store.workers["c"]
+    store.save_worker("c", replace(record, current=replace(record.current, model="chat", origin="first")))
+    assert (start(store).specs()["c"], before.kv_device_bytes) == (before, 2**20)
