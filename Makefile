@@ -16,6 +16,7 @@ install: .venv/installed
 	@echo "Installing into .venv; the first time takes a few minutes."
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP_INSTALL) -c constraints.txt -e '.[$(MOONCAKE)]'
+	$(BIN)/python -m compileall -q console node_agent engine kernels
 	@touch $@
 
 .venv/installed-dev: .venv/installed

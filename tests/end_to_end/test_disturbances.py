@@ -48,6 +48,7 @@ def test_a_drain_moves_a_stream_with_its_kv(fleet):
     assert states(fleet) == ["ready"] * 3
 
 
+@pytest.mark.full
 def test_drains_and_restarts_are_not_noticed(fleet):
     before = fleet.workers()
     with continuous_streams(fleet, fleet.checkpoint):
@@ -61,6 +62,7 @@ def test_drains_and_restarts_are_not_noticed(fleet):
     assert states(fleet) == ["ready"] * 3
 
 
+@pytest.mark.full
 def test_a_cordon_survives_the_loss_of_agent_and_worker_and_the_last_worker_needs_the_name(fleet):
     do(fleet, "cordon", "node-1")
     before = fleet.status()

@@ -163,7 +163,9 @@ def test_built_in_traffic_is_served_and_the_first_screen_printed(tmp_path, model
     assert "worker-1" in result.stdout
 
 
-@pytest.mark.parametrize("module", ["stoker_console.cli", "stoker_console.ui.app", "stoker_gateway.server"])
+@pytest.mark.parametrize(
+    "module", ["stoker_console.cli as cli; cli.build_app()", "stoker_console.ui.app", "stoker_gateway.server"]
+)
 def test_the_control_plane_really_loads_no_torch(module):
     script = f"import sys, {module}; sys.exit(any(name in sys.modules for name in ('torch', 'stoker_engine')))"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -103,6 +103,7 @@ def test_pools_are_rebalanced_scaled_and_moved(fleet):
     assert all("@" in each["actor"] for each in history)
 
 
+@pytest.mark.full
 def test_weights_are_reloaded_and_rolled_back_and_bad_ones_are_refused(fleet):
     assert "such as 10%" in refused(fleet, "reload", "v2", "--canary", "10", *CHAT, status=2)
     assert "Longest of each phase" in done(fleet, "reload", "v2", *CHAT, "--yes")

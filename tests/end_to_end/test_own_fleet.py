@@ -88,6 +88,7 @@ def test_workers_that_do_not_match_are_refused_with_the_field_named(tmp_path, ti
             fleet.client.with_options(api_key="wrong").models.list()
 
 
+@pytest.mark.full
 def test_a_restarted_agent_keeps_what_still_matches_the_file_and_stops_the_rest(tmp_path, tiny_model):
     with own_fleet(tmp_path, [tiny_model], [[{}, {}, {}]]) as fleet:
         fleet.wait_until_routed(3)

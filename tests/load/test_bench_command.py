@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from stoker_console.cli import app
+from stoker_console.cli import build_app
 from support.fleet import DEADLINE_S, Family, eventually, fleet_up, stoker
 
 BRIEFLY = ("--rate", 100, "--duration", 0.2, "--seed", 1)
@@ -115,7 +115,7 @@ async def test_an_unreachable_url_or_an_unknown_model_is_one_line(server, closed
 def test_bad_input_is_one_line(flag, value, said, closed_url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "two-words").write_text("two words")
-    result = CliRunner().invoke(app, ["bench", closed_url, flag, value])
+    result = CliRunner().invoke(build_app(), ["bench", closed_url, flag, value])
     assert (result.exit_code, len(result.output.splitlines())) == (2, 1)
     assert said in result.output
 

@@ -14,7 +14,7 @@ from threading import Event
 import pytest
 from typer.testing import CliRunner
 
-from stoker_console.cli import app
+from stoker_console.cli import build_app
 from stoker_console.load.closed_loop import clients_for
 from stoker_console.load.profiles import Profile
 from stoker_fleet.client import read_fleet
@@ -235,13 +235,13 @@ def test_a_fault_that_is_wrong_or_not_confirmed_changes_nothing(fleet):
     ],
 )
 def test_flags_that_make_no_sense_are_bad_usage(tmp_path, flags, words):
-    result = CliRunner().invoke(app, ["up", "--state-dir", str(tmp_path), *map(str, flags)])
+    result = CliRunner().invoke(build_app(), ["up", "--state-dir", str(tmp_path), *map(str, flags)])
     assert (result.exit_code, words in result.output) == (2, True)
 
 
 def test_a_real_fleet_takes_no_fault():
     example = Path(__file__).parents[2] / "assets" / "fleet.example.toml"
-    result = CliRunner().invoke(app, ["fault", "crash", "gpu-1", "--yes", "--fleet", str(example)])
+    result = CliRunner().invoke(build_app(), ["fault", "crash", "gpu-1", "--yes", "--fleet", str(example)])
     assert "rack-1 is a real fleet" in str(result.exception)
 
 

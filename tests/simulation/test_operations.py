@@ -204,6 +204,7 @@ async def test_scaling_keeps_the_proportions_and_the_pins_and_outlasts_an_agent(
     assert len({(each.node, each.device) for each in operator.workers.values()}) == 12
 
 
+@pytest.mark.full
 async def test_a_rollout_outlasts_the_agents_of_the_lead_and_of_a_worker_in_mid_swap(operator):
     async with operator.traffic():
         number = (await operator.client.submit(Reload("model", "persistent"))).id
@@ -238,6 +239,7 @@ async def test_a_swap_is_called_off_before_it_cuts_a_stream_and_an_old_lead_is_n
                 await operator.client.submit(Scale("model", 2))
 
 
+@pytest.mark.full
 async def test_a_dead_gpu_and_an_operators_restarts_do_not_stop_a_rollout(operator):
     victim = next(each for each in operator.workers.values() if each.node == "node-1")
     await operator.fault("gpu-error", victim.id)

@@ -3,58 +3,47 @@
 import io
 import os
 import sys
-from collections.abc import Callable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from stoker_console.cli import (
-    actions,
-    agent,
-    autopilot,
-    bench,
-    changes,
-    console,
-    down,
-    fault,
-    models,
-    operations,
-    read,
-    role,
-    up,
-)
 from stoker_console.cli.common import FleetOption, Globals, accept_signals, complain
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
 from stoker_fleet.fleet_file import FleetFileError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-_COMMANDS: tuple[Callable[..., None], ...] = (
-    up.up,
-    console.console,
-    read.status,
-    role.role,
-    *map(actions.action_command, Verb),
-    changes.rebalance,
-    changes.scale,
-    changes.reload,
-    changes.rollback,
-    changes.move,
-    operations.operations,
-    operations.cancel,
-    autopilot.autopilot,
-    fault.fault,
-    down.down,
-    agent.agent,
-    read.check,
-    bench.bench,
-)
-for command in _COMMANDS:
-    app.command()(command)
-app.add_typer(models.app, name="models")
+_MODULES = {  # of each command, in the order of the help
+    "up": "up",
+    "console": "console",
+    "status": "read",
+    "role": "role",
+    **dict.fromkeys(map(str, Verb), "actions"),
+    **dict.fromkeys(("rebalance", "scale", "reload", "rollback", "move"), "changes"),
+    **dict.fromkeys(("operations", "cancel"), "operations"),
+    "autopilot": "autopilot",
+    "fault": "fault",
+    "down": "down",
+    "agent": "agent",
+    "check": "read",
+    "bench": "bench",
+    "models": "models",
+}
 
 
-@app.callback(invoke_without_command=True)
+def build_app(wanted: str = "") -> typer.Typer:
+    """With only that command, if it is one: loading them all would double the time that most take."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(_top)
+    for name in [wanted] if wanted in _MODULES else _MODULES:
+        module = import_module(f"{__name__}.{_MODULES[name]}")
+        if name == "models":
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(module.action_command(Verb(name)) if name in list(Verb) else getattr(module, name))
+    return app
+
+
 def _top(
     context: typer.Context,
     fleet: FleetOption = None,
@@ -70,7 +59,9 @@ def _top(
         print(f"stoker {metadata.version('stoker')}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        console.console(context)
+        from stoker_console.cli.console import console
+
+        console(context)
 
 
 def run() -> None:
@@ -79,7 +70,7 @@ def run() -> None:
             stream.reconfigure(errors="replace")
     try:
         try:
-            app(prog_name="stoker")
+            build_app("".join(sys.argv[1:2]))(prog_name="stoker")
         finally:
             if sys.stdout:
                 sys.stdout.flush()
