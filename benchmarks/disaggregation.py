@@ -1,4 +1,4 @@
-"""One prefill and one decode worker against two mixed ones on the same cores, with long prompts arriving throughout.
+"""One prefill and one decode worker against two mixed ones on the same cores, over a sweep of loads and chunk sizes.
 
 Two open-loop loads run together: `write` gives the streams, `summarize` the long prompts. Every fleet gets the same
 arrivals and prompts, and a higher load is the same sequence played faster.
@@ -36,9 +36,9 @@ def measure(fleet: LiveFleet, load: float, duration_s: float) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--loads", type=float, nargs="+", default=[1, 2])
+    parser.add_argument("--loads", type=float, nargs="+", default=[2, 4])
     parser.add_argument("--chunks", type=int, nargs="+", default=[16, 64, 128], help="of the mixed workers")
-    parser.add_argument("--duration", type=float, default=120)
+    parser.add_argument("--duration", type=float, default=100)
     arguments = parser.parse_args()
     fleets = {"1 prefill + 1 decode": ("--prefill", "1", "--decode", "1")}
     fleets |= {f"2 mixed, chunk {size}": ("--mixed", "2", "--step-tokens", str(size)) for size in arguments.chunks}
