@@ -115,7 +115,7 @@ class Supervisor:
         """Call it once `run` is cancelled."""
         if self.process:
             await self.process.stop()
-            self._journal("stopped")
+            self._journal(f"stopped process {self.process.pid}")
         self.process = None
         with suppress(StokerError, OSError):
             self._failure_file.unlink(missing_ok=True)
