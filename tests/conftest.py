@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 
 from support.checkpoints import write_tiny_checkpoint
 
 pytest.register_assert_rewrite("support.simulator", "support.oracle", "support.fleet", "support.streams")
+
+# A shell's background job ignores SIGINT, and so would each command that a test starts and then interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
