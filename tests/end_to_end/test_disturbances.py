@@ -11,6 +11,8 @@ import pytest
 from support.fleet import eventually, fleet_up
 from support.streams import PROMPTS, continuous_streams, do, start
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module")
 def running_fleet(tiny_model, tmp_path_factory):
@@ -48,7 +50,6 @@ def test_a_drain_moves_a_stream_with_its_kv(fleet):
     assert states(fleet) == ["ready"] * 3
 
 
-@pytest.mark.full
 def test_drains_and_restarts_are_not_noticed(fleet):
     before = fleet.workers()
     with continuous_streams(fleet, fleet.checkpoint):
@@ -62,7 +63,6 @@ def test_drains_and_restarts_are_not_noticed(fleet):
     assert states(fleet) == ["ready"] * 3
 
 
-@pytest.mark.full
 def test_a_cordon_survives_the_loss_of_agent_and_worker_and_the_last_worker_needs_the_name(fleet):
     do(fleet, "cordon", "node-1")
     before = fleet.status()
@@ -95,7 +95,6 @@ def test_a_stuck_step_shows_as_stalled_while_its_listener_answers(fleet):
         do(fleet, "restart", "worker-0")
 
 
-@pytest.mark.full
 def test_fifty_role_changes_and_a_kill_and_a_freeze_of_each_role_are_not_noticed(fleet):
     chance = random.Random(0)
     with continuous_streams(fleet, fleet.checkpoint):
@@ -117,7 +116,6 @@ def test_fifty_role_changes_and_a_kill_and_a_freeze_of_each_role_are_not_noticed
     do(fleet, "role", "worker-2", "decode")
 
 
-@pytest.mark.full
 def test_a_request_that_kills_workers_fails_and_no_other_does(fleet):
     with (
         continuous_streams(fleet, fleet.checkpoint),

@@ -125,6 +125,7 @@ def test_down_stops_everything_and_a_second_up_is_refused_until_then(tmp_path, m
         assert fleet.family.members() == []
 
 
+@pytest.mark.full
 def test_down_finds_what_outlived_both_its_agent_and_up(tmp_path, model):
     with fleet_up(tmp_path / "state", model, "--mixed", 1) as fleet:
         agent_pid = fleet.status()["nodes"][0]["pid"]
@@ -140,6 +141,7 @@ def test_down_finds_what_outlived_both_its_agent_and_up(tmp_path, model):
         assert "is not running" in fleet.run("down").stdout
 
 
+@pytest.mark.full
 def test_built_in_traffic_is_served_and_the_first_screen_printed(tmp_path, model):
     (model / "tokenizer_config.json").write_text("{}")  # no chat template, and a pool of only 320 tokens
     with fleet_up(tmp_path / "state", model, "--traffic", "agent", "--kv-device", "160KiB") as fleet:

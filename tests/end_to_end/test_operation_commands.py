@@ -14,6 +14,8 @@ from stoker_fleet.fleet_file import load_fleet
 from stoker_fleet.operation import Scale
 from support.fleet import DEADLINE_S, Family, Fleet, eventually
 
+pytestmark = pytest.mark.full
+
 FLEET_FILE = """
 version = 1
 simulation = {{ slowdown = 0.1 }}
@@ -103,7 +105,6 @@ def test_pools_are_rebalanced_scaled_and_moved(fleet):
     assert all("@" in each["actor"] for each in history)
 
 
-@pytest.mark.full
 def test_weights_are_reloaded_and_rolled_back_and_bad_ones_are_refused(fleet):
     assert "such as 10%" in refused(fleet, "reload", "v2", "--canary", "10", *CHAT, status=2)
     assert "Longest of each phase" in done(fleet, "reload", "v2", *CHAT, "--yes")
@@ -120,7 +121,6 @@ def test_weights_are_reloaded_and_rolled_back_and_bad_ones_are_refused(fleet):
     assert {each["version"] for each in status["workers"] if each["model"] == "chat"} == {chat["current"]["id"]}
 
 
-@pytest.mark.full
 def test_waiting_outlasts_the_lead_and_only_cancel_stops_an_operation(fleet):
     with waiting(fleet, "reload", "v2", "--canary", "10%", "--canary-for", 600, *CHAT, "--yes") as first:
         read_until(first, "[1/")

@@ -13,6 +13,8 @@ from support.checkpoints import write_tiny_checkpoint
 from support.fleet import DEADLINE_S, Family, Fleet, eventually, is_running
 from support.oracle import oracle_for
 
+pytestmark = pytest.mark.full
+
 API_KEY = "a-key-for-this-test-only"
 
 
@@ -88,7 +90,6 @@ def test_workers_that_do_not_match_are_refused_with_the_field_named(tmp_path, ti
             fleet.client.with_options(api_key="wrong").models.list()
 
 
-@pytest.mark.full
 def test_a_restarted_agent_keeps_what_still_matches_the_file_and_stops_the_rest(tmp_path, tiny_model):
     with own_fleet(tmp_path, [tiny_model], [[{}, {}, {}]]) as fleet:
         fleet.wait_until_routed(3)

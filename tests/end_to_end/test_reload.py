@@ -13,6 +13,8 @@ from support.checkpoints import write_tiny_checkpoint
 from support.fleet import DEADLINE_S, eventually, fleet_up
 from support.streams import PROMPTS, answer, continuous_streams, do, reference_text
 
+pytestmark = pytest.mark.full
+
 
 @pytest.fixture(scope="module")
 def retrained(tmp_path_factory):
@@ -68,7 +70,6 @@ def test_the_same_path_with_new_files_is_a_new_version_and_bad_files_change_noth
         fleet.wait_until_nothing_is_held()
 
 
-@pytest.mark.full
 def test_the_only_worker_swaps_while_requests_wait_and_a_restart_keeps_its_version(tmp_path, tiny_model, other_family):
     path = shutil.copytree(other_family, tmp_path / "model")
     with fleet_up(tmp_path / "state", tiny_model, "--mixed", 1, "--max-wait", 0) as fleet:
@@ -79,7 +80,6 @@ def test_the_only_worker_swaps_while_requests_wait_and_a_restart_keeps_its_versi
         assert_serves(fleet, other_family)
 
 
-@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_ten_reloads_are_not_noticed_and_outlast_the_operator_and_the_lead(
     tmp_path, tiny_model, retrained, other_family

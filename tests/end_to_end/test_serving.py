@@ -244,6 +244,7 @@ def test_idle_workers_take_no_steps(fleet):
     assert [worker["steps"] for worker in fleet.workers().values()] == steps
 
 
+@pytest.mark.full
 def test_overload_is_a_429_with_retry_after_and_the_fleet_recovers(tiny_model, tmp_path):
     with fleet_up(tmp_path, tiny_model, "--kv-device", "256KiB", "--max-wait", 0.2) as fleet:
         prompt, decode_pid = prompt_of(300, 0), fleet.workers()["worker-1"]["pid"]

@@ -63,6 +63,7 @@ def run_layer(shape, dtype, sequences, rows):
         pytest.param((2048, 16384, 8, 1, 256), torch.float32, id="head-256-float32", marks=pytest.mark.full),
     ],
 )
+@pytest.mark.full
 def test_a_model_compiles_once_for_every_batch(compiled, shape, dtype):
     for sequences, rows in [(1, 1), (16, 1), (7, 1), (1, 512), (3, 33)]:
         run_layer(shape, dtype, sequences, rows)

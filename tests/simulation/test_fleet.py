@@ -104,6 +104,7 @@ def streams(fleet, undisturbed):
         assert [answer.result() for answer in answers] == undisturbed
 
 
+@pytest.mark.full
 def test_sixteen_workers_hand_off_and_give_one_workers_text(fleet, undisturbed):
     status = fleet.status()
     assert [worker["role"] for worker in status["workers"]] == ["prefill"] * 4 + ["decode"] * 12

@@ -147,6 +147,7 @@ async def test_a_bad_version_is_rolled_back_with_the_cause(operator, change, cau
     assert (operator.model.previous, await operator.ask("a note")) == (before.previous, text)
 
 
+@pytest.mark.full
 async def test_a_canary_that_gets_no_request_does_not_pass(operator):
     old = operator.model.current
     assert "answered no request" in (await operator.do(Reload("model", "unseen", canary_share=0.1, canary_s=1))).cause
@@ -182,6 +183,7 @@ async def test_a_rollout_that_is_cancelled_halfway_is_undone(operator):
     await operator.settled_on(old)
 
 
+@pytest.mark.full
 async def test_scaling_keeps_the_proportions_and_the_pins_and_outlasts_an_agent(operator):
     def sizes():
         return [sum(each.role is role for each in operator.workers.values()) for role in (Role.PREFILL, Role.DECODE)]
@@ -215,6 +217,7 @@ async def test_a_rollout_outlasts_the_agents_of_the_lead_and_of_a_worker_in_mid_
     await operator.settled_on(operator.model.current)
 
 
+@pytest.mark.full
 async def test_a_swap_is_called_off_before_it_cuts_a_stream_and_an_old_lead_is_not_obeyed(tmp_path):
     with simulated_fleet(tmp_path, 1, *FLAGS, slowdown=0.1) as fleet:
         async with operating(fleet) as operator:
