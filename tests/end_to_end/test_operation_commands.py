@@ -77,7 +77,11 @@ def waiting(fleet, *arguments):
 
 
 def read_until(process, phrase):
-    assert any(phrase in line for line in iter(process.stdout.readline, "")), process.stderr.read()
+    for line in process.stdout:
+        print(line, end="")  # for the report, should the phrase never come
+        if phrase in line:
+            return
+    pytest.fail(f"it ended without {phrase!r}: {process.stderr.read()}")
 
 
 def test_pools_are_rebalanced_scaled_and_moved(fleet):

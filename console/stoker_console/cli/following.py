@@ -62,7 +62,7 @@ def require_done(operation: Operation, output: Output) -> None:
 
 async def _until_ended(client: FleetClient, operation: Operation, display: _Display, output: Output) -> Operation:
     listening = asyncio.create_task(client.link(client.config.lead).follow(lambda: None))
-    lost_at_s = None
+    lost_at_s = said = None
     try:
         display.show(operation)
         while operation.ended_at is None:
@@ -74,6 +74,9 @@ async def _until_ended(client: FleetClient, operation: Operation, display: _Disp
                     output.say(f"{problem}. Waiting up to {duration(LEAD_RETURN_S)} for it to return.")
                 elif time.monotonic() - lost_at_s > LEAD_RETURN_S:
                     raise StokerError(f"gave up waiting for the lead. Once it is back: {how_to_return(operation)}")
+                elif problem != said:  # it was stopping and is now down, or is back and cannot read its records
+                    output.say(f"{problem}.")
+                said = problem
             elif view.lead:
                 if lost_at_s is not None:
                     lost_at_s = None
