@@ -17,6 +17,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from stoker_core.auth import TOKEN_VARIABLE
+from stoker_core.cache_report import TierBudget
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability, Role
 
@@ -26,6 +27,7 @@ LISTENER_FD_VARIABLE = "STOKER_LISTENER_FD"  # the agent binds the port, so the 
 FAILURE_FILE_VARIABLE = "STOKER_FAILURE_FILE"  # where a process leaves the one line that says why it gave up
 
 TransportChoice = Literal["auto", "mooncake", "tcp"]
+WireChoice = Literal["auto", "rdma", "nvlink", "tcp"]  # what Mooncake is asked to use
 KernelChoice = Literal["auto", "reference", "cpu", "triton"]
 KvDtype = Literal["float32", "float16", "bfloat16"]
 
@@ -40,6 +42,7 @@ class WorkerSpec(Struct, frozen=True):
     host: str
     availability: Availability = Availability.OPEN
     transport: TransportChoice = "auto"
+    wire: WireChoice = "auto"
     device: str = "auto"  # "cpu", "cuda:N", or "auto" for a GPU when there is one
     peer_index: int = 0  # its place among the `peer_count` workers of this host that name the same device
     peer_count: int = 1
@@ -48,6 +51,9 @@ class WorkerSpec(Struct, frozen=True):
     waits_to_load: bool = False  # do all that needs no room on the device, then wait for `POST /v1/load`
     threads: int = 1
     kv_device_bytes: int | None = None
+    kv_budget: TierBudget = TierBudget()  # until `PUT /v1/cache/budget` gives another
+    kv_disk_dirs: tuple[str, ...] = ()  # the node's, one on each volume; its workers keep their own folders in them
+    kv_cluster_master: str | None = None  # HOST:PORT of Mooncake Store's master
     kv_dtype: KvDtype | None = None
     block_size: int = 16
     step_tokens: int | None = None  # in every role

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct, field
 
+from stoker_core.cache_report import KvReport
 from stoker_core.cost import StepTotals
 from stoker_core.protocol import Availability, Role
 
@@ -19,31 +20,6 @@ class Progress(Struct, frozen=True):
 
 
 OnProgress = Callable[[Progress], None]
-
-
-class TierReport(Struct):
-    used_bytes: int = 0  # held blocks, and those kept for reuse
-    capacity_bytes: int = 0
-    hit_tokens: int = 0
-
-
-class Tiers(Struct):
-    device: TierReport = field(default_factory=TierReport)
-    host: TierReport = field(default_factory=TierReport)
-    disk: TierReport = field(default_factory=TierReport)
-    cluster: TierReport = field(default_factory=TierReport)
-
-
-class KvReport(Struct):
-    total_blocks: int = 0
-    held_blocks: int = 0  # by a request or a lease
-    reusable_blocks: int = 0  # held by nobody, kept for the next request with that prefix
-    leases: int = 0
-    expired_leases: int = 0
-    received_bytes: int = 0
-    sent_bytes: int = 0
-    failed_transfers: int = 0
-    tiers: Tiers = field(default_factory=Tiers)
 
 
 class Capacity(Struct, frozen=True, array_like=True):
@@ -67,6 +43,7 @@ class WorkerReport(Struct):
     kernels: str | None = None
     threads: int | None = None
     transport: str | None = None  # "tcp" or "mooncake"
+    wire: str | None = None  # what the transport really uses, such as "tcp" or "rdma via mlx5_0, GPU memory"
     weight_bytes: int = 0
     start_phases_s: dict[str, float] = {}  # how long each phase of `Progress` took
     running: int = 0

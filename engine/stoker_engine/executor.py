@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.scheduling.plan import Plan, StepResult
+from stoker_core.tiers.tier import Pieces
 
 if TYPE_CHECKING:
     from stoker_engine.runner import Runner
@@ -27,13 +28,13 @@ class ThreadedExecutor:
     async def execute(self, plan: Plan) -> StepResult:
         return await asyncio.wrap_future(self._step_thread.submit(self._runner.execute, plan))
 
-    async def read_blocks(self, blocks: Blocks, into: memoryview) -> None:
+    async def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
         await self._copy(self._runner.store.read_blocks, blocks, into)
 
-    async def write_blocks(self, blocks: Blocks, data: memoryview) -> None:
+    async def write_blocks(self, blocks: Blocks, data: Pieces) -> None:
         await self._copy(self._runner.store.write_blocks, blocks, data)
 
-    async def _copy(self, copy: Callable[[Blocks, memoryview], None], blocks: Blocks, staging: memoryview) -> None:
+    async def _copy(self, copy: Callable[[Blocks, Pieces], None], blocks: Blocks, staging: Pieces) -> None:
         copying = asyncio.wrap_future(self._copy_threads.submit(copy, blocks, staging))
         try:
             await asyncio.shield(copying)

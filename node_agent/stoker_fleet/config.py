@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
 
-from stoker_core.launch import KernelChoice, KvDtype, TransportChoice
+from stoker_core.launch import KernelChoice, KvDtype, TransportChoice, WireChoice
 from stoker_core.protocol import Role
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
@@ -19,6 +19,7 @@ MIN_SLOWDOWN, DEFAULT_SLOWDOWN, MAX_SLOWDOWN = 0.05, 3.0, 100.0
 # Ids become file names and header values.
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
 Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+RoutingChoice = Literal["cache", "round_robin"]
 SimulatedGpu = Literal["h100", "a100"]
 
 
@@ -42,6 +43,7 @@ class WorkerEntry(Entry, frozen=True, omit_defaults=True):
     device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda:(0|[1-9][0-9]?))\Z")] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     kv_device: ByteCount | None = None
+    kv_host: ByteCount | None = None
     kv_dtype: KvDtype | None = None
     block_size: Annotated[int, Meta(ge=4, le=256)] = 16
     step_tokens: Annotated[int, Meta(ge=8, le=65_536)] | None = None
@@ -53,6 +55,7 @@ class GatewayEntry(Entry, frozen=True):
     api_keys_file: Text | None = None
     max_wait_s: Annotated[float, Meta(ge=0, le=3600)] = 15.0
     max_waiting: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
+    routing: RoutingChoice = "cache"
 
 
 class NodeEntry(Entry, frozen=True):
@@ -60,6 +63,18 @@ class NodeEntry(Entry, frozen=True):
     url: Text
     gateway: GatewayEntry | None = None
     workers: tuple[WorkerEntry, ...] = ()
+    kv_disk: ByteCount | None = None  # for all of its workers together
+    kv_disk_dirs: tuple[Text, ...] = ()  # one on each volume; by default, one in the node's state
+    kv_disk_write_per_s: ByteCount | None = None  # for all of its workers together
+
+
+class ClusterCacheEntry(Entry, frozen=True):
+    """Mooncake Store."""
+
+    master: Text  # HOST:PORT
+    master_node: str = ""  # the node whose agent runs the master; "" if it is somebody else's
+    memory: ByteCount | None = None  # that each node lends
+    ssd: ByteCount | None = None  # on each node, for what that memory cannot keep
 
 
 class AutopilotEntry(Entry, frozen=True, omit_defaults=True):
@@ -83,6 +98,8 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     token_file: Text = "token"
     state_dir: Text | None = None
     transport: TransportChoice = "auto"
+    wire: WireChoice = "auto"
+    cluster_cache: ClusterCacheEntry | None = None
     targets: Targets = Targets()
     lead: str = ""  # a node's id; the first, unless given
     autopilot: AutopilotEntry = AutopilotEntry()

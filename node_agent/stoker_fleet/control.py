@@ -15,6 +15,7 @@ MAX_EVENTS = 50
 MAX_OPERATIONS = 20
 GATEWAY_REPORT_PATH = "/stoker/v1/report"
 GATEWAY_SHAPES_PATH = "/stoker/v1/shapes"
+GATEWAY_ROUTES_PATH = "/stoker/v1/routes"
 
 
 class RoleChange(Struct, frozen=True, forbid_unknown_fields=True):

@@ -8,6 +8,7 @@ from stoker_core.protocol import Role
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.release import Release
+from stoker_fleet.routes import RoutingReport
 from stoker_fleet.stored import StoreStatus
 from stoker_fleet.traffic import TrafficSample, VersionTraffic
 
@@ -84,6 +85,7 @@ class GatewayReport(Struct, frozen=True):
     workers: list[str] = []  # those it is connected to
     warnings: list[str] = []
     versions: list[VersionTraffic] = []  # during a canary
+    routing: RoutingReport = RoutingReport()
 
 
 class GatewayStatus(Struct, frozen=True):
@@ -94,6 +96,15 @@ class GatewayStatus(Struct, frozen=True):
     error: str | None = None
     report: GatewayReport | None = None
     reported_at: float | None = None  # Unix time; traffic after it is not known yet
+
+
+class ClusterProcess(Struct, frozen=True):
+    """A part of Mooncake Store that a node runs."""
+
+    id: str  # "cache-master" or "cache-storage", as in journals and the names of logs
+    state: State
+    pid: int | None = None
+    error: str | None = None
 
 
 class GpuStatus(Struct, frozen=True):
@@ -148,3 +159,4 @@ class NodeStatus(Struct, frozen=True):
     sources: dict[str, str] = {}  # of each model, in this node's fleet file
     epoch: int = 0  # the highest that it has seen
     lead: LeadStatus | None = None
+    cluster_cache: list[ClusterProcess] = []

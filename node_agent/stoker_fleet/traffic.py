@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from stoker_fleet.histogram import Histogram
+from stoker_fleet.routes import Misses
 
 HISTORY_S = 300
 MAX_SHAPES = 4096  # of each model, at each gateway
@@ -48,10 +49,14 @@ class TrafficSample(Struct, omit_defaults=True):
     output_tokens: int = 0
     ttft: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)
+    misses: Misses = field(default_factory=Misses)  # they add up to `prompt_tokens` less `cached_tokens`
 
     @classmethod
     def merged(cls, samples: Sequence["TrafficSample"]) -> "TrafficSample":
         """The sum over any seconds and gateways."""
+        misses = Misses()
+        for sample in samples:
+            misses.add(sample.misses)
         return cls(
             second=max((sample.second for sample in samples), default=0),
             completed=sum(sample.completed for sample in samples),
@@ -63,4 +68,5 @@ class TrafficSample(Struct, omit_defaults=True):
             output_tokens=sum(sample.output_tokens for sample in samples),
             ttft=Histogram.merged(sample.ttft for sample in samples),
             inter_token=Histogram.merged(sample.inter_token for sample in samples),
+            misses=misses,
         )

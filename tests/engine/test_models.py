@@ -146,8 +146,8 @@ def test_blocks_copied_out_and_in_are_the_same_bytes(tiny_model):
     engine = start(tiny_model)
     store, size = engine.runner.store, 3 * engine.kv_format.block_bytes
     data, back = memoryview(bytearray(random.Random(0).randbytes(size))), memoryview(bytearray(size))
-    store.write_blocks([[7, 2, 5]], data)
-    store.read_blocks([[5, 2, 7]], back)
+    store.write_blocks([[7, 2, 5]], [data])
+    store.read_blocks([[5, 2, 7]], [back])
     assert (back[: size // 3], back[-size // 3 :]) == (data[-size // 3 :], data[: size // 3])
 
 

@@ -4,10 +4,11 @@ from itertools import product
 
 import pytest
 
+from stoker_core.cache_report import KvReport
 from stoker_core.cost import CostModel
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_core.report import KvReport, WorkerReport
+from stoker_core.report import WorkerReport
 from stoker_fleet.planning.hardware import Hardware
 from stoker_fleet.planning.roles import assign
 from stoker_fleet.state import Pin, State, WorkerStatus

@@ -7,8 +7,9 @@ import random
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from stoker_core.cache_report import KvReport, TierReport, Tiers
 from stoker_core.protocol import Role
-from stoker_core.report import KvReport, Progress, TierReport, Tiers, WorkerReport
+from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.forecast import Forecast, SplitForecast
 from stoker_fleet.histogram import Histogram
 from stoker_fleet.operation import (

@@ -5,6 +5,7 @@ from array import array
 
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.scheduling.plan import Sampled
+from stoker_core.tiers.tier import each_block
 
 VOCAB_SIZE = 50
 BLOCK_SIZE = 4
@@ -85,13 +86,14 @@ class ToyExecutor:
 
     async def read_blocks(self, blocks, into):
         def read():
-            into[:] = b"".join(block.tobytes() for block in self._in_wire_order(blocks))
+            for block, staged in zip(self._in_wire_order(blocks), each_block(into, 8 * BLOCK_SIZE), strict=True):
+                staged[:] = block.tobytes()
 
         await _uninterrupted(self.read_s, read)
 
     async def write_blocks(self, blocks, data):
         def write():
-            cells = data.cast("q")
+            cells = array("q", b"".join(data))
             for index, block in enumerate(self._in_wire_order(blocks)):
                 block[:] = array("q", cells[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
 

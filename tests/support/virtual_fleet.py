@@ -9,10 +9,11 @@ from itertools import count
 from msgspec.structs import replace
 
 from stoker_agent.lead.pilot import Pilot
+from stoker_core.cache_report import KvReport
 from stoker_core.cost import CostModel, StepRecorder, StepShape
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.protocol import PROTOCOL_VERSION, Finish, Offer, Role, Submit, Ticket
-from stoker_core.report import Capacity, KvReport, WorkerReport
+from stoker_core.report import Capacity, WorkerReport
 from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.plan import Sampled
 from stoker_core.scheduling.scheduler import Scheduler

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.scheduling.plan import Plan, StepResult
+from stoker_core.tiers.tier import Pieces
 
 
 class Executor(Protocol):
@@ -18,6 +19,6 @@ class Executor(Protocol):
 
     async def execute(self, plan: Plan) -> StepResult: ...
 
-    async def read_blocks(self, blocks: Blocks, into: memoryview) -> None: ...
+    async def read_blocks(self, blocks: Blocks, into: Pieces) -> None: ...
 
-    async def write_blocks(self, blocks: Blocks, data: memoryview) -> None: ...
+    async def write_blocks(self, blocks: Blocks, data: Pieces) -> None: ...

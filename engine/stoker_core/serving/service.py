@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from stoker_core.cache_report import KvReport, TierReport, Tiers
 from stoker_core.cost import StepRecorder, StepShape
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import (
@@ -27,7 +28,7 @@ from stoker_core.protocol import (
     TrialBegins,
     Welcome,
 )
-from stoker_core.report import Capacity, KvReport, TierReport, Tiers, WorkerReport
+from stoker_core.report import Capacity, WorkerReport
 from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.fetch import Fetch
 from stoker_core.scheduling.hashing import fingerprint

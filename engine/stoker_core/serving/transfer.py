@@ -15,6 +15,7 @@ from stoker_core.scheduling.leases import LeaseError, Leases
 from stoker_core.serving.executor import Executor
 
 CHUNK_BYTES = 8 * 2**20
+MAX_NAMES = 200  # so that a request fits a frame of the wire
 
 
 class TransferError(Exception):
@@ -22,10 +23,13 @@ class TransferError(Exception):
 
 
 class ChunkRequest(Struct, frozen=True):
+    """Leased blocks; or, with `names`, as many of those as the holder has cached in a row, which may be none."""
+
     lease_id: str
     fingerprint: bytes
     first_block: int
     block_count: int
+    names: tuple[bytes, ...] = ()  # at most `MAX_NAMES`
 
 
 class Chunk(NamedTuple):
@@ -68,7 +72,7 @@ class BlockMover:
         try:
             if size > len(staging):
                 raise TransferError(f"{size} bytes were asked for at once, and staging holds {len(staging)}")
-            await self.executor.read_blocks(pin.blocks, staging[:size])
+            await self.executor.read_blocks(pin.blocks, [staging[:size]])
         finally:
             pin.release()
             self.on_unpin()
@@ -85,6 +89,6 @@ class BlockMover:
                     raise TransferError("the checksum does not match")
                 if pin := fetch.pin_next(count):
                     with pin as blocks:
-                        await self.executor.write_blocks(blocks, data)
+                        await self.executor.write_blocks(blocks, [data])
                     fetch.commit(count)
                     self.received_bytes += len(data)

@@ -16,6 +16,7 @@ from stoker_core.kv_format import DTYPE_BYTES, CacheGroup, KvFormat
 from stoker_core.protocol import Logprobs, Sampling
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.scheduling.plan import Plan, Sampled, StepResult, Work
+from stoker_core.tiers.tier import Pieces, each_block
 
 _CELL_BYTES = 8
 _LAYER_S = 0.5  # at most, so that the watchdog sees a long step move
@@ -77,12 +78,13 @@ class SimulatedExecutor:
                 result[work.slot] = self._sample(slot, work, cell)
         return result
 
-    async def read_blocks(self, blocks: Blocks, into: memoryview) -> None:
-        into[:] = b"".join(map(self._block, blocks[0]))
+    async def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
+        for block, staged in zip(blocks[0], each_block(into, self._block_bytes), strict=True):
+            staged[:] = self._block(block)
 
-    async def write_blocks(self, blocks: Blocks, data: memoryview) -> None:
-        for index, block in enumerate(blocks[0]):
-            self._block(block)[:] = data[index * self._block_bytes : (index + 1) * self._block_bytes]
+    async def write_blocks(self, blocks: Blocks, data: Pieces) -> None:
+        for block, staged in zip(blocks[0], each_block(data, self._block_bytes), strict=True):
+            self._block(block)[:] = staged
 
     def _block(self, block: int) -> memoryview:
         return self._memory[block * self._block_bytes : (block + 1) * self._block_bytes]

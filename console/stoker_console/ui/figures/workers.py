@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stoker_core.cache_report import KvReport
 from stoker_core.protocol import Role
-from stoker_core.report import KvReport, WorkerReport
+from stoker_core.report import WorkerReport
 from stoker_fleet.state import Replacement, State, WorkerRates, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 

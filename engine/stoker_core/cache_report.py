@@ -1,0 +1,86 @@
+"""What a worker says of its KV cache, and what its agent may ask of that. Counts run from the worker's start."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+Size = Annotated[int, Meta(ge=0)]
+
+
+class TierName(StrEnum):
+    """From fastest to slowest."""
+
+    DEVICE = "device"
+    HOST = "host"
+    DISK = "disk"
+    CLUSTER = "cluster"
+
+
+class TierBudget(Struct, frozen=True, forbid_unknown_fields=True):
+    """The sizes that can change while a worker runs. 0 turns a tier off."""
+
+    host_bytes: Size | None = None  # None: the worker chooses
+    disk_bytes: Size = 0  # this worker's share of `node_disk_bytes`
+    node_disk_bytes: Size = 0  # what all of the node's workers may take together, whatever their shares say
+    disk_write_bytes_per_s: Size = 0  # this worker's share; 0 is no limit
+
+
+class Trim(Struct, frozen=True, forbid_unknown_fields=True):
+    """Drop each tier's coldest blocks until it uses at most this much. Blocks that a request holds stay."""
+
+    keep_bytes: dict[TierName, Size]
+
+
+class TierReport(Struct):
+    """Tiers are inclusive: a block on the device is in the lower ones too, once it has been copied down."""
+
+    used_bytes: int = 0  # active, leased and reusable
+    capacity_bytes: int = 0  # 0 when the tier is off
+    hit_tokens: int = 0  # of new prompts
+    active_bytes: int = 0  # in use by a running request; below the device, being read
+    leased_bytes: int = 0  # kept only for another worker to pull
+    written_bytes: int = 0  # came down into it; for the device, newly named blocks
+    read_bytes: int = 0  # went up from it, or out to a peer
+    evicted_blocks: int = 0
+    evicted_idle_s: float = 0.0  # summed over those: the time from a block's last use to its eviction
+    dropped_blocks: int = 0  # never reached it, because it lagged or was full
+    failed_reads: int = 0  # damaged, gone or too slow; each was a miss
+    declined_tokens: int = 0  # it held them, but computing them was faster
+    warning: str | None = None
+
+
+class Tiers(Struct):
+    device: TierReport = field(default_factory=TierReport)
+    host: TierReport = field(default_factory=TierReport)
+    disk: TierReport = field(default_factory=TierReport)
+    cluster: TierReport = field(default_factory=TierReport)  # its sizes are the whole store's, so they do not add up
+
+    def __getitem__(self, name: TierName) -> TierReport:
+        report: TierReport = getattr(self, name)
+        return report
+
+
+class PeerReport(Struct):
+    """Cached prefixes pulled from other workers. Hand-offs are not among them."""
+
+    hit_tokens: int = 0
+    read_bytes: int = 0
+    failed_reads: int = 0
+    declined_tokens: int = 0
+
+
+class KvReport(Struct):
+    total_blocks: int = 0
+    held_blocks: int = 0  # by a request or a lease
+    reusable_blocks: int = 0  # held by nobody, kept for the next request with that prefix
+    leases: int = 0
+    expired_leases: int = 0
+    received_bytes: int = 0  # from other workers, for any reason
+    sent_bytes: int = 0
+    failed_transfers: int = 0
+    tiers: Tiers = field(default_factory=Tiers)
+    peers: PeerReport = field(default_factory=PeerReport)
+    prompt_tokens: int = 0  # of new prompts: what the tiers' and the peers' `hit_tokens` are shares of
+    token_bytes: int = 0  # the KV of one token
+    budget: TierBudget = TierBudget()  # as last given
