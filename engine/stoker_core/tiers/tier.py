@@ -1,4 +1,4 @@
-"""What a tier below the device does. Blocks are known by name, and hold all cache groups as `Executor` lays them out."""
+"""What a tier below the device does. Blocks go by name, and hold all cache groups as `Executor` lays them out."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
