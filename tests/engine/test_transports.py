@@ -14,11 +14,11 @@ import xxhash
 
 from stoker_core.protocol import Ticket
 from stoker_core.serving import peers
-from stoker_core.serving.transfer import ChunkRequest, TransferError
+from stoker_core.serving.transfer import MAX_NAMES, ChunkRequest, TransferError
 from stoker_engine.transfer.transport import Transport
 from stoker_engine.transfer.wire import Wire
 from support.fleet import eventually
-from support.holder_process import BLOCK_BYTES, STAGING_BYTES, TOKEN, content
+from support.holder_process import BLOCK_BYTES, HELD, STAGING_BYTES, TOKEN, content
 
 pytestmark = pytest.mark.parametrize("name", ["tcp", pytest.param("mooncake", marks=pytest.mark.full)])
 
@@ -51,6 +51,14 @@ async def test_many_pulls_at_once_each_get_their_own_bytes(name):
         puller = source(name)
         results = await asyncio.gather(*(pull(puller, ticket, first, 1 + first % 4) for first in range(12)))
         assert results == [content(first, 1 + first % 4) for first in range(12)]
+
+
+async def test_a_pull_by_name_may_bring_fewer_blocks_or_none(name):
+    async with holder(name) as (_, ticket), source(name).open(ticket) as reader:
+        for held in (0, 2, 0, 4):
+            names = (HELD,) * held + (bytes(16),) * (MAX_NAMES - held)
+            data, checksum = await reader.read(ChunkRequest("", b"", 0, len(names), names))
+            assert (data, checksum) == (content(0, held), xxhash.xxh3_64_intdigest(content(0, held)))
 
 
 async def test_the_bytes_travel_by_the_transport_that_was_chosen(name, monkeypatch):

@@ -13,6 +13,7 @@ from stoker_engine.transfer.transport import Transport
 TOKEN = "the-token-of-this-test"
 BLOCK_BYTES = 2**21
 STAGING_BYTES = 4 * BLOCK_BYTES
+HELD = b"a name it holds!"
 
 
 def content(first, count):
@@ -23,8 +24,9 @@ async def main(transport):
     async def stage(request, staging):
         if request.lease_id == "unknown":
             raise TransferError("no such lease")
-        data = staging[: request.block_count * BLOCK_BYTES]
-        data[:] = content(request.first_block, request.block_count)
+        count = request.names.count(HELD) if request.names else request.block_count
+        data = staging[: count * BLOCK_BYTES]
+        data[:] = content(request.first_block, count)
         return Chunk(data, xxhash.xxh3_64_intdigest(data))
 
     listener = listen("127.0.0.1")

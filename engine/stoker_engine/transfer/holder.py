@@ -85,7 +85,7 @@ class Holder:
 
     async def _answer(self, wire: Wire, pull: Pull, staging: Staging) -> None:
         data, checksum = await self._stage(pull.chunk, staging.view)
-        if pull.by_mooncake and self._mooncake:
+        if pull.by_mooncake and self._mooncake and data:
             await wire.send(Staged(len(data), checksum, RemoteMemory(self._mooncake.segment, staging.address)))
         else:
             await wire.send(Staged(len(data), checksum, None))

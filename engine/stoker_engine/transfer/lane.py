@@ -51,9 +51,9 @@ class _Reader:
         answer = await self.wire.receive(_ANSWER)
         if isinstance(answer, Denied):
             raise TransferError(answer.reason)
-        if not 0 < answer.size_bytes <= len(self.staging.view):
+        if not 0 <= answer.size_bytes <= len(self.staging.view):
             raise TransferError(f"the holder staged {answer.size_bytes} bytes, which staging cannot take")
-        if answer.remote and mooncake:
+        if answer.remote and mooncake and answer.size_bytes:
             return Chunk(await mooncake.read(answer.remote, answer.size_bytes), answer.checksum)
         data = self.staging.view[: answer.size_bytes]
         await self.wire.receive_into(data)
