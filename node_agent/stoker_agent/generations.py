@@ -11,6 +11,7 @@ from stoker_agent import succession
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_agent.worker_process import WorkerProcess
 from stoker_agent.worker_record import Posting, WorkerRecord
+from stoker_core.cache_report import TierBudget
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability, Duty, Role
 from stoker_core.report import WAITING_PHASE
@@ -138,6 +139,7 @@ class Generations:
     def _new_process(self, posting: Posting) -> WorkerProcess:
         # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
         settings = replace(self._spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
+        settings = replace(settings, kv_budget=TierBudget())
         program = Program(
             name=self._spec.id,
             module="stoker_engine",

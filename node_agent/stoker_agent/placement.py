@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from stoker_core.cache_report import TierBudget
 from stoker_core.host import even_share
 from stoker_core.launch import WorkerSpec
-from stoker_core.network import is_loopback
-from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
+from stoker_fleet.config import DEFAULT_DISK_WRITE_BYTES_PER_S, FleetConfig, NodeEntry, host_and_port, host_of
 from stoker_fleet.control import GatewaySpec
 from stoker_fleet.fleet_file import default_state_dir
 
@@ -22,9 +22,22 @@ def node_directories(root: Path) -> list[Path]:
     return sorted((root / "nodes").glob("*/"))
 
 
+def disk_directories(fleet: FleetConfig, node: NodeEntry) -> list[Path]:
+    """Of its disk tier. Nodes may name the same folder, so each keeps to its own inside it."""
+    named = [Path(folder) / node.id for folder in node.kv_disk_dirs]
+    return named or [node_directory(state_root(fleet), node.id) / "kv"]
+
+
+def tier_budget(node: NodeEntry, host_bytes: int | None, workers: int) -> TierBudget:
+    """For one of that many workers on the node."""
+    cap, rate = int(node.kv_disk or 0), node.kv_disk_write_per_s
+    rate_share = 0 if rate == 0 else max(1, (rate or DEFAULT_DISK_WRITE_BYTES_PER_S) // workers)
+    return TierBudget(None if host_bytes is None else int(host_bytes), cap // workers, cap, rate_share)
+
+
 def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[WorkerSpec]:
     """All workers of a host divide its cores and devices, whichever agent runs them."""
-    neighbours = [worker for other in fleet.nodes if _machine(other) == _machine(node) for worker in other.workers]
+    neighbours = [worker for other in fleet.nodes if host_of(other) == host_of(node) for worker in other.workers]
     unpinned = [worker for worker in neighbours if worker.threads is None]
     spare_cores = cores - sum(worker.threads or 0 for worker in neighbours)
     specs = []
@@ -38,6 +51,7 @@ def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[Worker
                 role=worker.role,
                 host=host_and_port(node.url)[0],
                 transport=fleet.transport,
+                wire=fleet.wire,
                 device=worker.device,
                 peer_index=peers.index(worker),
                 peer_count=len(peers),
@@ -45,6 +59,9 @@ def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[Worker
                 sole_reader=sum(other.model == worker.model for other in neighbours) == 1,
                 threads=worker.threads or max(1, even_share(spare_cores, len(unpinned), unpinned.index(worker))),
                 kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
+                kv_budget=tier_budget(node, worker.kv_host, len(node.workers)),
+                kv_disk_dirs=tuple(map(str, disk_directories(fleet, node))),
+                kv_cluster_master=fleet.cluster_cache.master if fleet.cluster_cache else None,
                 kv_dtype=worker.kv_dtype,
                 block_size=worker.block_size,
                 step_tokens=worker.step_tokens,
@@ -60,8 +77,3 @@ def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
     return GatewaySpec(
         node.gateway, [model.name for model in fleet.models], node.id, {n.id: n.url for n in fleet.nodes}
     )
-
-
-def _machine(node: NodeEntry) -> str:
-    host = host_and_port(node.url)[0]
-    return "localhost" if is_loopback(host) else host

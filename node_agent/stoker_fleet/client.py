@@ -3,29 +3,38 @@
 import asyncio
 import getpass
 import os
+import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import aiohttp
 from msgspec.structs import replace
 
 from stoker_core.auth import bearer
+from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
-from stoker_fleet.agent_link import AgentLink
+from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink, UnreachableError
+from stoker_fleet.cache_change import TRIM_TIMEOUT_S, CacheChange, CacheOrder, DeviceResize
+from stoker_fleet.cache_previews import nodes_touched, preview_cache_change, sizes_after
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.control import HistoryQuery, RoleChange
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.operation import AutopilotMode, AutopilotSwitch, Cancellation, Change, Operation, Submission
 from stoker_fleet.preview import Preview
+from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
 _STOP_TIMEOUT_S = 30.0
 _PLANNING_TIMEOUT_S = 60.0  # the lead may have to ask a model hub
+_MOST_NAMED_FAILURES = 8
+
+Answer = TypeVar("Answer")
 
 
 def fleet_session(token: str) -> aiohttp.ClientSession:
@@ -68,6 +77,47 @@ class FleetClient:
     async def act(self, action: Action) -> None:
         await self._links[action.node].post("/v1/actions", replace(action, actor=operator_name()))
 
+    async def check_cache(self, change: CacheChange) -> Preview:
+        """Raises `StokerError` for what a node would refuse too: only it knows its volumes."""
+        preview = preview_cache_change(await self.refresh(), change)
+        order = CacheOrder(change, sizes=sizes_after(self.view(), change), check_only=True)
+        _, failures = await _each(self._order_cache(node.id, order) for node in self._answering(change))
+        if refusals := [failure for failure in failures if not isinstance(failure, UnreachableError)]:
+            raise refusals[0]
+        return preview
+
+    async def change_cache(self, change: CacheChange) -> None:
+        await self.check_cache(change)
+        view = self.view()
+        order = CacheOrder(change, secrets.token_hex(8), operator_name(), sizes_after(view, change))
+        nodes = self._answering(change)
+        failures: list[StokerError] = [
+            UnreachableError(f"cannot reach {node.id} at {node.url}: {node.error}")
+            for node in nodes_touched(view, change)
+            if node.error
+        ]
+        # Nodes take turns to restart workers, in this order, so each must find that those before it have theirs.
+        for batch in [[node] for node in nodes] if change.restarts else [nodes]:
+            failures += (await _each(self._order_cache(node.id, order) for node in batch))[1]
+        if failures:
+            raise StokerError(f"the {change.verb} has not reached every worker: {_listed(failures)}")
+
+    async def device_resizes(self, node_id: str) -> dict[str, DeviceResize]:
+        """By worker."""
+        return await self._links[node_id].ask("/v1/cache/resizes", None, dict[str, DeviceResize])
+
+    async def routes(self, query: RoutesQuery) -> list[RouteRecord]:
+        return (await self.routes_and_gaps(query))[0]
+
+    async def routes_and_gaps(self, query: RoutesQuery) -> tuple[list[RouteRecord], list[StokerError]]:
+        """Also why each gateway that is missing from them is."""
+        links = [self._links[node.id] for node in self.config.nodes if node.gateway]
+        answers, failures = await _each(link.ask("/v1/routes", query, list[RouteRecord]) for link in links)
+        if not answers:
+            raise StokerError(f"no gateway answers: {_listed(failures)}" if links else "the fleet has no gateway")
+        records = sorted((record for answer in answers for record in answer), key=lambda record: record.at)
+        return records[-query.count :], failures
+
     async def forecast(self, model: str) -> Forecast:
         return await self._lead.ask("/v1/lead/forecast", model, Forecast, _PLANNING_TIMEOUT_S)
 
@@ -99,6 +149,12 @@ class FleetClient:
         """Stop a node's gateway and workers, and then its agent."""
         await self._links[node_id].post("/v1/stop" if wait else "/v1/stop?wait=false", timeout_s=_STOP_TIMEOUT_S)
 
+    def _answering(self, change: CacheChange) -> list[NodeView]:
+        return [node for node in nodes_touched(self.view(), change) if not node.error]
+
+    async def _order_cache(self, node_id: str, order: CacheOrder) -> None:
+        await self._links[node_id].post("/v1/cache", order, TRIM_TIMEOUT_S + CALL_TIMEOUT_S)
+
     def _node_view(self, node: NodeEntry, routed: set[str]) -> NodeView:
         def as_configured(worker: WorkerEntry) -> WorkerStatus:
             state = State.READY if worker.id in routed else State.DOWN
@@ -108,6 +164,24 @@ class FleetClient:
         link = self._links[node.id]
         workers = tuple(link.status.workers if link.status else map(as_configured, node.workers))
         return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers)
+
+
+async def _each(calls: Iterable[Awaitable[Answer]]) -> tuple[list[Answer], list[StokerError]]:
+    """All at once: the answers, and the failures."""
+    answers, failures = [], []
+    for outcome in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(outcome, StokerError):
+            failures.append(outcome)
+        elif isinstance(outcome, BaseException):
+            raise outcome
+        else:
+            answers.append(outcome)
+    return answers, failures
+
+
+def _listed(failures: list[StokerError]) -> str:
+    more = len(failures) - _MOST_NAMED_FAILURES
+    return "; ".join(map(str, failures[:_MOST_NAMED_FAILURES])) + (f"; and {more} more" if more > 0 else "")
 
 
 def operator_name() -> str:

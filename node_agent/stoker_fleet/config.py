@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 
 from stoker_core.launch import KernelChoice, KvDtype, TransportChoice, WireChoice
+from stoker_core.network import http_url, is_loopback
 from stoker_core.protocol import Role
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
@@ -13,7 +14,11 @@ from stoker_fleet.view import Targets
 FLEET_FILE_VERSION = 1
 GATEWAY_ID = "gateway"  # in journals and the names of logs, beside worker ids
 AGENT_ID = "agent"
+CACHE_MASTER_ID = "cache-master"
+CACHE_STORAGE_ID = "cache-storage"
+DEFAULT_DISK_WRITE_BYTES_PER_S = 500 * 10**6  # for a node: well below an NVMe drive's speed, to spare its endurance
 SIMULATED_GPUS_PER_NODE = 8
+WILDCARD_HOSTS = ("0.0.0.0", "::")
 MIN_SLOWDOWN, DEFAULT_SLOWDOWN, MAX_SLOWDOWN = 0.05, 3.0, 100.0
 
 # Ids become file names and header values.
@@ -64,8 +69,8 @@ class NodeEntry(Entry, frozen=True):
     gateway: GatewayEntry | None = None
     workers: tuple[WorkerEntry, ...] = ()
     kv_disk: ByteCount | None = None  # for all of its workers together
-    kv_disk_dirs: tuple[Text, ...] = ()  # one on each volume; by default, one in the node's state
-    kv_disk_write_per_s: ByteCount | None = None  # for all of its workers together
+    kv_disk_dirs: Annotated[tuple[Text, ...], Meta(max_length=64)] = ()  # one on each volume; else the node's state
+    kv_disk_write_per_s: ByteCount | None = None  # for all of its workers together; 0 is no limit
 
 
 class ClusterCacheEntry(Entry, frozen=True):
@@ -109,6 +114,23 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
 
     def source_of(self, model_name: str) -> str:
         return next(model.source for model in self.models if model.name == model_name)
+
+
+def host_of(node: NodeEntry) -> str:
+    """The same for nodes that share a machine, as far as their URLs tell."""
+    host = host_and_port(node.url)[0]
+    return "localhost" if is_loopback(host) else host
+
+
+def canonical_address(address: str) -> str:
+    """Raises `ValueError` unless it is `HOST:PORT`, with a host that can be connected to."""
+    try:
+        host, port = host_and_port(f"http://{address}")
+    except ValueError:
+        raise ValueError(f"{address!r} is not of the form HOST:PORT") from None
+    if host in WILDCARD_HOSTS:
+        raise ValueError(f"{address!r} must be an address that others can reach, not a wildcard")
+    return http_url(host, port).removeprefix("http://")
 
 
 def host_and_port(url: str) -> tuple[str, int]:

@@ -27,12 +27,14 @@ FLEET_VARIABLE = "STOKER_FLEET"
 FILE_NAME = "fleet.toml"
 _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
-_KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus"}
+_KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus", "wire", "routing"}
+_RESERVED_IDS = (config.GATEWAY_ID, config.AGENT_ID, config.CACHE_MASTER_ID, config.CACHE_STORAGE_ID)
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "$": FleetConfig,
     "targets": Targets,
     "autopilot": config.AutopilotEntry,
     "simulation": config.SimulationEntry,
+    "cluster_cache": config.ClusterCacheEntry,
     "models": ModelEntry,
     "nodes": NodeEntry,
     "gateway": GatewayEntry,
@@ -43,10 +45,19 @@ _HINTS = {
     "mode": "off, advise or act",
     "gpus": "a list of h100 and a100",
     "transport": "auto, mooncake or tcp",
+    "wire": "auto, rdma, nvlink or tcp",
+    "routing": "cache or round_robin",
+    "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
     "device": "auto, cpu or cuda:N",
     "kernels": "auto, reference, cpu or triton",
     "kv_dtype": "float32, float16 or bfloat16",
     "id": "up to 63 letters, digits, '.', '_' and '-', starting with a letter or digit",
+}
+_HOMES = {  # of keys that are easy to put in the wrong table
+    **dict.fromkeys(("kv_device", "kv_host"), "under [[nodes.workers]]"),
+    **dict.fromkeys(("kv_disk", "kv_disk_dirs", "kv_disk_write_per_s"), "under [[nodes]], above that node's workers"),
+    "routing": "under [nodes.gateway]",
+    "wire": "at the top, above every table",
 }
 
 
@@ -76,6 +87,7 @@ def load_fleet(path: Path) -> FleetConfig:
             msgspec.convert(raw, FleetConfig, strict=False, dec_hook=_decode_size), path.absolute().parent
         )
         _check_references(fleet)
+        _check_cluster_cache(fleet)
     except msgspec.ValidationError as error:
         raise FleetFileError(f"{path}: {_explain(error)}") from error
     except tomllib.TOMLDecodeError as error:
@@ -138,7 +150,7 @@ def _tidy(value: Any, key: str) -> Any:
     if isinstance(value, str):
         if any(unicodedata.category(character) == "Cc" for character in value.strip()):
             raise ValueError(f"{key} holds a control character: {value!r}")
-        return value.strip().lower() if key in _KEYWORD_KEYS else value.strip()
+        return value.strip().lower().replace("-", "_") if key in _KEYWORD_KEYS else value.strip()
     return value
 
 
@@ -166,9 +178,10 @@ def _explain(error: msgspec.ValidationError) -> str:
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
         known = _TABLES[leaf].__struct_fields__
         close = difflib.get_close_matches(unknown[1], known, n=1)
-        problem = f"unknown key {unknown[1]!r}; " + (
-            f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
-        )
+        hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
+        if unknown[1] in _HOMES:
+            hint = f"it belongs {_HOMES[unknown[1]]}"
+        problem = f"unknown key {unknown[1]!r}; {hint}"
     elif leaf in _HINTS:
         problem = f"{problem.partition(' matching regex')[0]}; use {_HINTS[leaf]}"
     problem = problem.replace("Object missing required field", "missing key")
@@ -192,7 +205,14 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
             keys_file = gateway.api_keys_file and absolute(gateway.api_keys_file)
             gateway = replace(gateway, url=canonical(gateway.url), api_keys_file=keys_file)
         workers = tuple(replace(worker, model=worker.model or only_model) for worker in node.workers)
-        return replace(node, url=canonical(node.url), gateway=gateway, workers=workers)
+        disk_dirs = tuple(map(absolute, node.kv_disk_dirs))
+        return replace(node, url=canonical(node.url), gateway=gateway, workers=workers, kv_disk_dirs=disk_dirs)
+
+    if cluster := fleet.cluster_cache:
+        try:
+            cluster = replace(cluster, master=config.canonical_address(cluster.master))
+        except ValueError as error:
+            raise ValueError(f"cluster_cache.master: {error}") from None
 
     models = tuple(map(complete_model, fleet.models))
     only_model = models[0].name if len(models) == 1 else ""
@@ -201,6 +221,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         token_file=absolute(fleet.token_file),
         state_dir=absolute(fleet.state_dir) if fleet.state_dir else None,
         lead=fleet.lead or fleet.nodes[0].id,
+        cluster_cache=cluster,
         models=models,
         nodes=tuple(map(complete_node, fleet.nodes)),
     )
@@ -218,20 +239,39 @@ def _check_references(fleet: FleetConfig) -> None:
         if target_ms is not None and not 0 < target_ms < math.inf:
             raise ValueError(f"targets.{key} must be above 0")
     for worker in workers:
-        if worker.id in (config.GATEWAY_ID, config.AGENT_ID):
+        if worker.id in _RESERVED_IDS:
             raise ValueError(f"the worker id {worker.id!r} is reserved")
         if worker.model not in names:
             raise ValueError(f"worker {worker.id}: its model {worker.model!r} is not among {names}")
+        if worker.kv_device == 0:
+            raise ValueError(f"worker {worker.id}: kv_device cannot be 0; only the lower tiers can be turned off")
         if worker.block_size & (worker.block_size - 1):
             raise ValueError(f"worker {worker.id}: block_size must be a power of two")
     for node in fleet.nodes:
-        if config.host_and_port(node.url)[0] in ("0.0.0.0", "::"):
+        if node.id in (config.CACHE_MASTER_ID, config.CACHE_STORAGE_ID):
+            raise ValueError(f"the node id {node.id!r} is reserved")
+        _check_unique(f"folder in {node.id}'s kv_disk_dirs", list(node.kv_disk_dirs))
+        if config.host_and_port(node.url)[0] in config.WILDCARD_HOSTS:
             raise ValueError(f"node {node.id}: its url must be an address that others can reach, not a wildcard")
         if fleet.simulation and not is_loopback(config.host_and_port(node.url)[0]):
             raise ValueError(f"node {node.id}: a simulated fleet runs in one process, so its url must be on loopback")
         gateway = node.gateway
         if gateway and not gateway.api_keys_file and not is_loopback(config.host_and_port(gateway.url)[0]):
             raise ValueError(f"node {node.id}: a gateway that listens beyond loopback needs api_keys_file")
+
+
+def _check_cluster_cache(fleet: FleetConfig) -> None:
+    if (cluster := fleet.cluster_cache) is None:
+        return
+    if fleet.simulation:
+        raise ValueError("a simulated fleet cannot have [cluster_cache]: Mooncake Store is not simulated")
+    if cluster.master_node not in ("", *(node.id for node in fleet.nodes)):
+        raise ValueError(f"cluster_cache.master_node {cluster.master_node!r} is not among the nodes")
+    if cluster.ssd and not cluster.memory:
+        raise ValueError("cluster_cache.ssd needs cluster_cache.memory: blocks reach the SSD through it")
+    hosts = set(map(config.host_of, fleet.nodes))
+    if len(hosts) > 1 and is_loopback(config.host_and_port(f"http://{cluster.master}")[0]):
+        raise ValueError(f"cluster_cache.master is {cluster.master}, on loopback, where other hosts cannot reach it")
 
 
 def _check_unique(what: str, values: list[str]) -> None:

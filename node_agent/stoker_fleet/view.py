@@ -7,9 +7,11 @@ from msgspec import Struct
 
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
+from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.operation import AutopilotMode, Change, LeadStatus, Operation
 from stoker_fleet.preview import Preview
+from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import Event, GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
@@ -87,6 +89,16 @@ class FleetSource(Protocol):
 
     async def act(self, action: Action) -> None:
         """Returns once the node has recorded it, and will see it through. Raises `StokerError` if refused."""
+
+    async def change_cache(self, change: CacheChange) -> None:
+        """Returns once the nodes have recorded a resize, or the workers have trimmed.
+
+        Raises `StokerError` if any node refuses, and then changes none; or, once the rest have it, to name those
+        that cannot be reached.
+        """
+
+    async def routes(self, query: RoutesQuery) -> list[RouteRecord]:
+        """Of every gateway that answers, oldest first. Raises `StokerError` if none does."""
 
     # The rest go to the lead. Each raises `StokerError` if it refuses, or cannot be reached.
 

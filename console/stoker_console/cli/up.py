@@ -21,14 +21,22 @@ from stoker_console.cli.console import print_first_screen, show_console, stop_on
 from stoker_console.load.closed_loop import run_traffic
 from stoker_console.load.profiles import Profile
 from stoker_console.local.agents import LocalAgents
-from stoker_console.local.layout import DEFAULT_PORT, LocalFleet, LocalOptions, claim_local_fleet
+from stoker_console.local.layout import DEFAULT_PORT, CacheOptions, LocalFleet, LocalOptions, claim_local_fleet
 from stoker_console.local.startup import StartupProgress, wait_until_serving
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import expand_home
 from stoker_core.mooncake import load_transfer_engine
 from stoker_core.protocol import Role
 from stoker_fleet.client import FleetClient, connect
-from stoker_fleet.config import DEFAULT_SLOWDOWN, MAX_SLOWDOWN, MIN_SLOWDOWN, SimulatedGpu, SimulationEntry
+from stoker_fleet.config import (
+    DEFAULT_SLOWDOWN,
+    MAX_SLOWDOWN,
+    MIN_SLOWDOWN,
+    ByteCount,
+    SimulatedGpu,
+    SimulationEntry,
+    canonical_address,
+)
 from stoker_fleet.fleet_file import default_state_dir
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.sizes import parse_size
@@ -44,6 +52,36 @@ class Transport(StrEnum):
     AUTO = "auto"
     MOONCAKE = "mooncake"
     TCP = "tcp"
+
+
+class Wire(StrEnum):
+    AUTO = "auto"
+    RDMA = "rdma"
+    NVLINK = "nvlink"
+    TCP = "tcp"
+
+
+class Routing(StrEnum):
+    CACHE = "cache"
+    ROUND_ROBIN = "round_robin"
+
+
+def _size_option(meaning: str) -> object:
+    return typer.Option(metavar="SIZE", parser=_checked_size, help=meaning)
+
+
+def _checked_size(text: str) -> ByteCount:
+    try:
+        return ByteCount(parse_size(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+def _checked_address(text: str) -> str:
+    try:
+        return canonical_address(_checked_text(text, "--kv-cluster-master").strip())
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
 
 
 def _count_option(role: str) -> object:
@@ -69,8 +107,23 @@ def up(
     decode: Annotated[int | None, _count_option("decode")] = None,
     mixed: Annotated[int | None, _count_option("mixed")] = None,
     transport: Annotated[Transport, typer.Option(case_sensitive=False, help="How KV moves.")] = Transport.AUTO,
+    wire: Annotated[Wire, typer.Option(case_sensitive=False, help="What Mooncake is asked to use.")] = Wire.AUTO,
+    routing: Annotated[Routing, typer.Option(case_sensitive=False, help="How a worker is chosen.")] = Routing.CACHE,
     kv_device: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Each worker's KV pool, such as 64MiB. Default: by free memory.")
+        ByteCount | None, _size_option("Each worker's KV pool, such as 64MiB. Default: by free memory.")
+    ] = None,
+    kv_host: Annotated[
+        ByteCount | None, _size_option("Each worker's cache in host RAM; 0 is off. Default: the worker chooses.")
+    ] = None,
+    kv_disk: Annotated[ByteCount | None, _size_option("Each node's cache on disk. Default: 0, which is off.")] = None,
+    kv_disk_write: Annotated[
+        ByteCount | None, _size_option("What each node may write to it a second; 0 is no limit. Default: 500MB.")
+    ] = None,
+    kv_cluster: Annotated[ByteCount | None, _size_option("The RAM that each node lends to Mooncake Store.")] = None,
+    kv_cluster_ssd: Annotated[ByteCount | None, _size_option("The disk that each node lends to it.")] = None,
+    kv_cluster_master: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", parser=_checked_address, help="Its master. Default: node-0 runs one."),
     ] = None,
     step_tokens: Annotated[
         int | None, typer.Option(min=8, max=65_536, metavar="N", help="Tokens a step. Default: by role and device.")
@@ -109,12 +162,16 @@ def up(
     targets = default_targets(simulation.slowdown) if simulation else Targets()
     if model is None:
         model = DEFAULT_SOURCE if simulation else DEFAULT_MODEL
+    cache = CacheOptions(kv_device, kv_host, kv_disk, kv_disk_write, kv_cluster, kv_cluster_ssd, kv_cluster_master)
+    _check_cache(cache, simulated=simulation is not None)
     options = LocalOptions(
         source=_checked_text(model, "--model"),
         name=_checked_text(name or model, "--name"),
         roles=_roles({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}, simulate),
         transport=transport.value,
-        kv_device_bytes=_checked_size(kv_device),
+        wire=wire.value,
+        routing=routing.value,
+        cache=cache,
         step_tokens=step_tokens,
         port=port,
         max_wait_s=max_wait,
@@ -132,7 +189,7 @@ def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     try:
         accept_signals()
-        if options.transport == "mooncake" and options.simulation is None:
+        if (options.transport == "mooncake" or options.cache.uses_cluster) and options.simulation is None:
             load_transfer_engine()
         fleet = stack.enter_context(claim_local_fleet(options))
         if options.simulation:
@@ -186,11 +243,15 @@ def _checked_text(text: str, option: str) -> str:
     return text
 
 
-def _checked_size(text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--kv-device") from error
+def _check_cache(cache: CacheOptions, simulated: bool) -> None:
+    if cache.device == 0:
+        raise typer.BadParameter("only the lower tiers can be turned off", param_hint="--kv-device")
+    if simulated and (cache.uses_cluster or cache.cluster_ssd):
+        raise typer.BadParameter("Mooncake Store is not simulated: leave out --kv-cluster*", param_hint="--simulate")
+    if cache.cluster_ssd and not cache.cluster_memory:
+        raise typer.BadParameter(
+            "it needs --kv-cluster: blocks reach the SSD through that memory", param_hint="--kv-cluster-ssd"
+        )
 
 
 async def _run(fleet: LocalFleet, traffic: Profile | None, headless: bool, duration_s: float | None) -> None:

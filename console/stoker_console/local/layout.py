@@ -20,7 +20,7 @@ from stoker_agent.placement import node_directories
 from stoker_agent.store import open_store
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
-from stoker_core.launch import TransportChoice
+from stoker_core.launch import TransportChoice, WireChoice
 from stoker_core.network import http_url, listen
 from stoker_core.protocol import Role
 from stoker_fleet.config import (
@@ -28,10 +28,12 @@ from stoker_fleet.config import (
     SIMULATED_GPUS_PER_NODE,
     AutopilotEntry,
     ByteCount,
+    ClusterCacheEntry,
     FleetConfig,
     GatewayEntry,
     ModelEntry,
     NodeEntry,
+    RoutingChoice,
     SimulationEntry,
     WorkerEntry,
 )
@@ -47,12 +49,29 @@ _COMMENT = "Written by `stoker up`, which replaces it at each start."
 
 
 @dataclass(frozen=True)
+class CacheOptions:
+    device: ByteCount | None = None  # of each worker
+    host: ByteCount | None = None
+    disk: ByteCount | None = None  # of each node
+    disk_write_per_s: ByteCount | None = None
+    cluster_memory: ByteCount | None = None
+    cluster_ssd: ByteCount | None = None
+    cluster_master: str | None = None  # somebody else's
+
+    @property
+    def uses_cluster(self) -> bool:
+        return bool(self.cluster_memory or self.cluster_master)
+
+
+@dataclass(frozen=True)
 class LocalOptions:
     source: str
     name: str
     roles: list[Role]
     transport: TransportChoice
-    kv_device_bytes: int | None
+    wire: WireChoice
+    routing: RoutingChoice
+    cache: CacheOptions
     step_tokens: int | None
     port: int | None
     max_wait_s: float | None
@@ -84,8 +103,9 @@ def claim_local_fleet(options: LocalOptions) -> Iterator[LocalFleet]:
             _stop_earlier_fleet(directory)
             gateway_url = http_url(_HOST, _reserve_gateway_port(stack, options.port))
             agent_urls = [http_url(_HOST, _reserve_port(stack, 0)) for _ in _workers_by_node(options)]
+            cluster = _cluster_cache(stack, options.cache)
             _write_token(directory / _TOKEN_FILE)
-            save_fleet(_describe(options, gateway_url, agent_urls), file, _COMMENT)
+            save_fleet(_describe(options, gateway_url, agent_urls, cluster), file, _COMMENT)
         except BlockingIOError:
             message = f"a fleet is already running from {directory}; use `stoker down`, or another --state-dir"
             raise StokerError(message) from None
@@ -141,6 +161,13 @@ def _reserve_port(stack: ExitStack, port: int) -> int:
     return port
 
 
+def _cluster_cache(stack: ExitStack, cache: CacheOptions) -> ClusterCacheEntry | None:
+    if not cache.uses_cluster:
+        return None
+    master = cache.cluster_master or f"{_HOST}:{_reserve_port(stack, 0)}"
+    return ClusterCacheEntry(master, "" if cache.cluster_master else "node-0", cache.cluster_memory, cache.cluster_ssd)
+
+
 def _write_token(path: Path) -> None:
     path.unlink(missing_ok=True)
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
@@ -148,9 +175,11 @@ def _write_token(path: Path) -> None:
 
 
 def _workers_by_node(options: LocalOptions) -> list[tuple[WorkerEntry, ...]]:
-    kv_device = None if options.kv_device_bytes is None else ByteCount(options.kv_device_bytes)
+    cache = options.cache
     workers = [
-        WorkerEntry(f"worker-{index}", role, kv_device=kv_device, step_tokens=options.step_tokens)
+        WorkerEntry(
+            f"worker-{index}", role, kv_device=cache.device, kv_host=cache.host, step_tokens=options.step_tokens
+        )
         for index, role in enumerate(options.roles)
     ]
     if options.simulation is None:
@@ -160,14 +189,17 @@ def _workers_by_node(options: LocalOptions) -> list[tuple[WorkerEntry, ...]]:
     return [tuple(placed[first : first + size]) for first in range(0, len(placed), size)]
 
 
-def _describe(options: LocalOptions, gateway_url: str, agent_urls: list[str]) -> FleetConfig:
+def _describe(
+    options: LocalOptions, gateway_url: str, agent_urls: list[str], cluster: ClusterCacheEntry | None
+) -> FleetConfig:
     source = expand_home(options.source)
     is_path = options.simulation is None and (source.exists() or options.source.startswith("."))
-    gateway = GatewayEntry(gateway_url)
+    gateway = GatewayEntry(gateway_url, routing=options.routing)
     if options.max_wait_s is not None:
         gateway = replace(gateway, max_wait_s=options.max_wait_s)
+    disk, write_per_s = options.cache.disk, options.cache.disk_write_per_s
     nodes = tuple(
-        NodeEntry(f"node-{index}", url, gateway if index == 0 else None, workers)
+        NodeEntry(f"node-{index}", url, gateway if index == 0 else None, workers, disk, (), write_per_s)
         for index, (workers, url) in enumerate(zip(_workers_by_node(options), agent_urls, strict=True))
     )
     return FleetConfig(
@@ -176,6 +208,8 @@ def _describe(options: LocalOptions, gateway_url: str, agent_urls: list[str]) ->
         token_file=_TOKEN_FILE,
         state_dir=".",
         transport=options.transport,
+        wire=options.wire,
+        cluster_cache=cluster,
         targets=options.targets,
         autopilot=AutopilotEntry(options.autopilot),
         simulation=options.simulation,
