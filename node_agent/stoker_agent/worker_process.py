@@ -13,6 +13,7 @@ from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_core.protocol import Availability, Duty
 from stoker_core.report import WAITING_PHASE, Progress, WorkerReport
 from stoker_fleet.agent_link import LINK_ERRORS
+from stoker_fleet.cache_history import CacheRecorder, sample_between
 from stoker_fleet.state import SERVING_STATES, State, WorkerRates
 
 POLL_TIMEOUT_S = 2.0
@@ -37,6 +38,7 @@ class WorkerProcess:
         self._heard_s = 0.0
         self._last_report: WorkerReport | None = None
         self._history: deque[tuple[float, WorkerReport]] = deque()
+        self._cache = CacheRecorder()
         self._ready_s = 0.0
         self._progressed_s = 0.0
 
@@ -110,6 +112,8 @@ class WorkerProcess:
             output_tokens_per_s=(now.generated_tokens - then.generated_tokens) / span_s,
             sent_bytes_per_s=(now.kv.sent_bytes - then.kv.sent_bytes) / span_s,
             received_bytes_per_s=(now.kv.received_bytes - then.kv.received_bytes) / span_s,
+            cache=sample_between(then.kv, now.kv, span_s, second=0),
+            cache_history=self._cache.samples,
         )
 
     async def poll(self) -> None:
@@ -152,6 +156,7 @@ class WorkerProcess:
         self._heard_pid, self._heard_s, self._last_report = pid, now_s, report
         if before is None or before.loading:
             self._history.clear()
+            self._cache.lose_track()
             if not report.loading:
                 self._ready_s = now_s
                 self._node.store.journal(self._worker_id, f"ready as {report.role}")
@@ -159,6 +164,8 @@ class WorkerProcess:
             self._node.on_change()
         if before is None or before.loading != report.loading:
             self._progressed_s = now_s
+        if not report.loading:
+            self._cache.hear(time.time(), report.kv)
         if not self._history or now_s - self._history[-1][0] >= _RATE_SPACING_S:
             self._history.append((now_s, report))
         while now_s - self._history[0][0] > _RATE_WINDOW_S:

@@ -6,9 +6,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from stoker_core.protocol import Role
+from stoker_fleet.cache_history import CacheSample, extended
 from stoker_fleet.config import GatewayEntry
 from stoker_fleet.operation import Actor, Operation
-from stoker_fleet.state import GatewayReport, NodeStatus
+from stoker_fleet.state import GatewayReport, NodeStatus, WorkerStatus
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 
 MAX_EVENTS = 50
@@ -62,14 +63,15 @@ def changes(before: NodeStatus, after: NodeStatus) -> NodeStatus:
         after,
         lead=lead,
         removed_workers=sorted(workers.keys() - {worker.id for worker in after.workers}),
-        workers=[worker for worker in after.workers if workers.get(worker.id) != worker],
+        workers=[_less_history(workers.get(each.id), each) for each in after.workers if workers.get(each.id) != each],
         traffic=[sample for sample in after.traffic if samples.get(sample.second) != sample],
         events=[event for event in after.events if event.id > last_event],
     )
 
 
 def with_changes(before: NodeStatus, delta: NodeStatus) -> NodeStatus:
-    workers = {worker.id: worker for worker in (*before.workers, *delta.workers)}
+    workers = {worker.id: worker for worker in before.workers}
+    workers |= {worker.id: _with_history(workers.get(worker.id), worker) for worker in delta.workers}
     lead = delta.lead
     if lead and before.lead:
         lead = replace(lead, operations=recent_operations([*before.lead.operations, *lead.operations]))
@@ -92,3 +94,22 @@ def recent_operations(operations: list[Operation]) -> list[Operation]:
 def recent_traffic(samples: list[TrafficSample], now: float) -> list[TrafficSample]:
     """Of two samples for one second, the later is the more complete."""
     return list({sample.second: sample for sample in samples if sample.second > now - HISTORY_S}.values())
+
+
+def _less_history(before: WorkerStatus | None, after: WorkerStatus) -> WorkerStatus:
+    if after.rates is None or not (known := _known_history(before, after)):
+        return after
+    newer = [sample for sample in after.rates.cache_history if sample.second > known[-1].second]
+    return replace(after, rates=replace(after.rates, cache_history=newer))
+
+
+def _with_history(before: WorkerStatus | None, delta: WorkerStatus) -> WorkerStatus:
+    if delta.rates is None or not (known := _known_history(before, delta)):
+        return delta
+    return replace(delta, rates=replace(delta.rates, cache_history=extended(known, delta.rates.cache_history)))
+
+
+def _known_history(before: WorkerStatus | None, after: WorkerStatus) -> list[CacheSample]:
+    """A process that takes a worker over has a history of its own."""
+    same_process = before and (before.incarnation, before.pid) == (after.incarnation, after.pid)
+    return before.rates.cache_history if before and before.rates and same_process else []

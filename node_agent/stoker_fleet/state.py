@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from stoker_core.protocol import Role
 from stoker_core.report import Progress, WorkerReport
+from stoker_fleet.cache_history import CacheSample
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.release import Release
 from stoker_fleet.routes import RoutingReport
@@ -33,6 +34,8 @@ class WorkerRates(Struct, frozen=True):
     output_tokens_per_s: float
     sent_bytes_per_s: float
     received_bytes_per_s: float
+    cache: CacheSample | None = None  # its `second` is not used
+    cache_history: list[CacheSample] = []  # further back, oldest first
 
 
 class Pin(StrEnum):
