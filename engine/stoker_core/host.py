@@ -22,10 +22,14 @@ def usable_cores() -> int:
 
 
 def available_memory_bytes() -> int:
-    available = psutil.virtual_memory().available
+    return min(psutil.virtual_memory().available, total_memory_bytes())
+
+
+def total_memory_bytes() -> int:
+    total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):
-        available = min(available, int((_CGROUP / "memory.max").read_text()))
-    return available
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    return total
 
 
 def even_share(total: int, parts: int, index: int) -> int:

@@ -4,13 +4,15 @@ import asyncio
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
 from stoker_agent.api import control_app
+from stoker_agent.cache.control import CacheControl
 from stoker_agent.lead.lead import Lead
 from stoker_agent.lead.ledger import open_ledger
 from stoker_agent.lead.routes import lead_routes, refusing_routes
@@ -64,12 +66,21 @@ async def serve_node(
     with open_store(directory) as store, listen(*host_and_port(entry.url)) as listener:
         async with fleet_session(token) as session:
             node = Node(fleet, entry, directory, store, token, session, machine_for, stop)
+            cache = CacheControl(fleet, entry, node, session)
+            cache.check_room_to_start()
             store.journal(entry.id, f"agent started as process {os.getpid()}")
             with _leading(node, FleetClient(fleet, session), directory) as (lead, routes):
-                app = control_app(node, token)
+                app = control_app(node, cache, token)
                 app.add_routes(routes)
                 async with serving(app, listener, grace_s=0.1):
-                    await node.run(lead.run if lead else None)
+                    duties = [cache.keep_budgets, cache.keep_resizing, *([lead.run] if lead else [])]
+                    await node.run(partial(_run_together, duties))
+
+
+async def _run_together(duties: list[Callable[[], Coroutine[None, None, None]]]) -> None:
+    async with asyncio.TaskGroup() as tasks:
+        for duty in duties:
+            tasks.create_task(duty())
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
+from stoker_agent.cache.control import CacheControl
 from stoker_agent.endpoint import endpoint
 from stoker_agent.node import Node
 from stoker_agent.requests import record_action, record_order
@@ -14,17 +15,19 @@ from stoker_core.auth import require_token
 from stoker_core.channel import HEARTBEAT_S
 from stoker_core.launch import json_response
 from stoker_fleet.action import Action
+from stoker_fleet.cache_change import CacheOrder, DeviceResize
 from stoker_fleet.control import RoleChange, ShapesQuery, changes
 from stoker_fleet.orders import Order, SetRole
+from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.traffic import RequestShape
 
-_MAX_BODY_BYTES = 64 * 1024
+_MAX_BODY_BYTES = 2**20  # a resize lists every worker of the fleet
 _FRESH_WAIT_S = 1.5  # for a poll; after that, the last figures serve
 _STREAM_INTERVAL_S = 1.0
 _STREAM_SPACING_S = 0.05
 
 
-def control_app(node: Node, token: str) -> web.Application:
+def control_app(node: Node, cache: CacheControl, token: str) -> web.Application:
     async def status(_: web.Request) -> web.Response:
         await _freshen(node)
         return json_response(node.status())
@@ -50,6 +53,7 @@ def control_app(node: Node, token: str) -> web.Application:
     app.router.add_get("/v1/status", status)
     app.router.add_get("/v1/stream", stream)
     app.add_routes([*_asking_routes(node), *node.machine.models.routes(), *node.machine.routes()])
+    app.add_routes(_cache_routes(node, cache))
     app.router.add_post("/v1/stop", stop)
     return app
 
@@ -84,6 +88,26 @@ def _asking_routes(node: Node) -> list[web.RouteDef]:
         endpoint("/v1/orders", Order, obey),
         endpoint("/v1/shapes", ShapesQuery, shapes),
         endpoint("/v1/describe", str, node.machine.models.describe),
+    ]
+
+
+def _cache_routes(node: Node, cache: CacheControl) -> list[web.RouteDef]:
+    async def change(order: CacheOrder) -> object:
+        await asyncio.shield(cache.follow(order))  # a client that leaves must not leave some workers untrimmed
+        if not order.check_only:
+            await _freshen(node)
+        return {}
+
+    async def resizes(_: None) -> dict[str, DeviceResize]:
+        return cache.resizer.resizes
+
+    async def routes(query: RoutesQuery) -> list[RouteRecord]:
+        return await node.gateway.routes(query) if node.gateway else []
+
+    return [
+        endpoint("/v1/cache", CacheOrder, change),
+        endpoint("/v1/cache/resizes", None, resizes),
+        endpoint("/v1/routes", RoutesQuery, routes),
     ]
 
 

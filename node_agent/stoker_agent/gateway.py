@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from typing import TypeVar
 
 import aiohttp
 import msgspec
@@ -16,16 +17,20 @@ from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
 from stoker_fleet.config import GATEWAY_ID, host_and_port
 from stoker_fleet.control import (
     GATEWAY_REPORT_PATH,
+    GATEWAY_ROUTES_PATH,
     GATEWAY_SHAPES_PATH,
     GatewayPoll,
     GatewaySpec,
     ShapesQuery,
     recent_traffic,
 )
+from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import GatewayStatus, State
 from stoker_fleet.traffic import RequestShape, TrafficSample
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+Record = TypeVar("Record")
 
 
 class ManagedGateway:
@@ -67,11 +72,16 @@ class ManagedGateway:
             self.traffic = recent_traffic(self.traffic + poll.traffic, time.time())
 
     async def shapes(self, query: ShapesQuery) -> list[RequestShape]:
+        return await self._ask(GATEWAY_SHAPES_PATH, query, list[RequestShape])
+
+    async def routes(self, query: RoutesQuery) -> list[RouteRecord]:
+        return await self._ask(GATEWAY_ROUTES_PATH, query, list[RouteRecord])
+
+    async def _ask(self, path: str, query: msgspec.Struct, answer_type: type[list[Record]]) -> list[Record]:
         try:
-            body = await self._read(GATEWAY_SHAPES_PATH, msgspec.structs.asdict(query))
-            return msgspec.json.decode(body, type=list[RequestShape])
+            return msgspec.json.decode(await self._read(path, msgspec.structs.asdict(query)), type=answer_type)
         except LINK_ERRORS as error:
-            raise StokerError(f"cannot reach the gateway: {describe_failure(error)}") from error
+            raise StokerError(f"cannot reach the gateway at {self._url}: {describe_failure(error)}") from error
 
     async def _read(self, path: str, query: Mapping[str, str | float]) -> bytes:
         async with asyncio.timeout(POLL_TIMEOUT_S), self._session.get(self._local_url + path, params=query) as reply:

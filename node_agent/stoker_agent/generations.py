@@ -11,10 +11,11 @@ from stoker_agent import succession
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_agent.worker_process import WorkerProcess
 from stoker_agent.worker_record import Posting, WorkerRecord
-from stoker_core.cache_report import TierBudget
+from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability, Duty, Role
 from stoker_core.report import WAITING_PHASE
+from stoker_fleet.cache_change import ResizeStage
 from stoker_fleet.state import Replacement
 from stoker_fleet.stored import Version
 
@@ -27,6 +28,7 @@ class Generations:
     ) -> None:
         """`duty` is that of whichever process is not leaving."""
         self._spec = spec
+        self.budget = spec.kv_budget  # for the next process to start
         self._duty = duty
         self._node = node
         self._session = session
@@ -36,6 +38,10 @@ class Generations:
     @property
     def record(self) -> WorkerRecord:
         return self._node.store.workers[self._spec.id]
+
+    @property
+    def processes(self) -> list[WorkerProcess]:
+        return list(self._processes.values())
 
     @property
     def supervisors(self) -> list[Supervisor]:
@@ -169,4 +175,15 @@ class Generations:
             role=duty.role,
             availability=duty.availability,
             waits_to_load=pending is not None and pending.posting == posting and not pending.beside,
+            kv_device_bytes=self._device_bytes(posting),
+            kv_budget=self.budget,
         )
+
+    def _device_bytes(self, posting: Posting) -> int | None:
+        """For the process that is starting. A new size gets one try, and is the worker's own only once that serves."""
+        record, resize = self.record, self.record.resize
+        if resize and resize.stage is ResizeStage.RESTARTING and posting.generation == record.current.generation:
+            incarnation = record.earlier_incarnations + self._processes[posting.generation].incarnation
+            if incarnation == resize.incarnation + 1:
+                return resize.size_bytes
+        return self._node.store.size(self._spec.id, TierName.DEVICE) or self._spec.kv_device_bytes

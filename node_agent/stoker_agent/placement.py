@@ -1,11 +1,21 @@
 """Turns the fleet file's entries for one node into what its processes are started with."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from stoker_core.cache_report import TierBudget
+from msgspec.structs import replace
+
+from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.host import even_share
 from stoker_core.launch import WorkerSpec
-from stoker_fleet.config import DEFAULT_DISK_WRITE_BYTES_PER_S, FleetConfig, NodeEntry, host_and_port, host_of
+from stoker_fleet.config import (
+    DEFAULT_DISK_WRITE_BYTES_PER_S,
+    ByteCount,
+    FleetConfig,
+    NodeEntry,
+    host_and_port,
+    host_of,
+)
 from stoker_fleet.control import GatewaySpec
 from stoker_fleet.fleet_file import default_state_dir
 
@@ -33,6 +43,17 @@ def tier_budget(node: NodeEntry, host_bytes: int | None, workers: int) -> TierBu
     cap, rate = int(node.kv_disk or 0), node.kv_disk_write_per_s
     rate_share = 0 if rate == 0 else max(1, (rate or DEFAULT_DISK_WRITE_BYTES_PER_S) // workers)
     return TierBudget(None if host_bytes is None else int(host_bytes), cap // workers, cap, rate_share)
+
+
+def with_sizes(node: NodeEntry, size_of: Callable[[str, TierName], int | None]) -> NodeEntry:
+    """With other host and disk tiers, wherever `size_of` has one for that worker or node."""
+
+    def sized(subject: str, tier: TierName, configured: ByteCount | None) -> ByteCount | None:
+        size = size_of(subject, tier)
+        return configured if size is None else ByteCount(size)
+
+    workers = tuple(replace(each, kv_host=sized(each.id, TierName.HOST, each.kv_host)) for each in node.workers)
+    return replace(node, workers=workers, kv_disk=sized(node.id, TierName.DISK, node.kv_disk))
 
 
 def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[WorkerSpec]:

@@ -1,10 +1,11 @@
-"""Which workers a node has: those of the fleet file, less the retired, plus the added."""
+"""Which workers a node has: those of the fleet file, less the retired, plus the added; and their tiers' sizes."""
 
 from msgspec.structs import replace
 
-from stoker_agent.placement import worker_specs
-from stoker_agent.store import NodeStore
+from stoker_agent.placement import tier_budget, with_sizes, worker_specs
+from stoker_agent.store import NodeStore, Resized
 from stoker_agent.worker_record import Addition, Posting, WorkerRecord
+from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.errors import StokerError
 from stoker_core.host import usable_cores
 from stoker_core.launch import WorkerSpec
@@ -25,6 +26,9 @@ class Roster:
                 store.forget_release(release.model)
         for worker_id in {**self._configured, **store.workers}:
             self._check_record(worker_id)
+        for (subject, tier), resized in list(store.sizes.items()):
+            if resized.configured_bytes != self._configured_size(subject, tier):
+                store.forget_size(subject, tier)
 
     def origin(self, model: str) -> str:
         if model not in self.origins:
@@ -32,21 +36,32 @@ class Roster:
         return self.origins[model]
 
     def specs(self) -> dict[str, WorkerSpec]:
-        records = self._store.workers
-        added = {
-            worker_id: self._entry_for(worker_id, record.addition)
-            for worker_id, record in records.items()
-            if record.addition
-        }
         # Retired workers still count, or the others' turns for the `auto` device would shift.
-        entries = {worker.id: worker for worker in self._entry.workers} | added
-        node = replace(self._entry, workers=tuple(entries.values()))
+        node = replace(self._entry, workers=tuple(self._entries().values()))
         fleet = replace(self._fleet, nodes=tuple(node if each.id == node.id else each for each in self._fleet.nodes))
         specs = {spec.id: spec for spec in worker_specs(self._fleet, self._entry, usable_cores())}
         for spec in worker_specs(fleet, node, usable_cores()):
-            if spec.id in added:  # its record says what it runs; a move to another model must not change its settings
+            # An added worker's record says what it runs; a move to another model must not change its settings.
+            if self._store.workers[spec.id].addition:
                 specs[spec.id] = replace(spec, model="", source="")
-        return {worker_id: spec for worker_id, spec in specs.items() if not records[worker_id].retired}
+        return {worker_id: replace(specs[worker_id], kv_budget=budget) for worker_id, budget in self.budgets().items()}
+
+    def entry(self) -> NodeEntry:
+        """With the workers, and the host and disk tiers, that the node now has."""
+        workers = tuple(worker for worker in self._entries().values() if not self._store.workers[worker.id].retired)
+        return with_sizes(replace(self._entry, workers=workers), self._store.size)
+
+    def budgets(self) -> dict[str, TierBudget]:
+        node = self.entry()
+        return {worker.id: tier_budget(node, worker.kv_host, len(node.workers)) for worker in node.workers}
+
+    def size(self, subject: str, tier: TierName) -> int | None:
+        """Of a worker's tier, or of the node's disk tier. None if nobody has chosen one."""
+        size = self._store.size(subject, tier)
+        return self._configured_size(subject, tier) if size is None else size
+
+    def resize(self, subject: str, tier: TierName, size_bytes: int) -> None:
+        self._store.set_size(subject, tier, Resized(self._configured_size(subject, tier), size_bytes))
 
     def add(self, order: AddWorker, actor: str) -> None:
         posting = Posting(order.model, self.origin(order.model), order.version)
@@ -59,6 +74,17 @@ class Roster:
         """Of one that has retired. If the fleet file has it, its record is what keeps it from coming back."""
         if worker_id not in self._configured:
             self._store.forget_worker(worker_id)
+
+    def _entries(self) -> dict[str, WorkerEntry]:
+        additions = {worker_id: record.addition for worker_id, record in self._store.workers.items()}
+        added = {worker_id: self._entry_for(worker_id, each) for worker_id, each in additions.items() if each}
+        return {worker.id: worker for worker in self._entry.workers} | added
+
+    def _configured_size(self, subject: str, tier: TierName) -> int | None:
+        worker = self._entries().get(subject, WorkerEntry(subject))
+        sizes = {TierName.DEVICE: worker.kv_device, TierName.HOST: worker.kv_host, TierName.DISK: self._entry.kv_disk}
+        size = sizes[tier]
+        return None if size is None else int(size)
 
     def _check_record(self, worker_id: str) -> None:
         record, configured = self._store.workers.get(worker_id), self._configured.get(worker_id, "")

@@ -16,6 +16,7 @@ import msgspec
 from sqlite_utils import Database
 
 from stoker_agent.worker_record import WorkerRecord
+from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability, Role
 from stoker_fleet.control import MAX_EVENTS
@@ -28,6 +29,10 @@ STORE_VERSION = 1
 _KEPT_EVENTS = 10_000
 _SCHEMA = """
     CREATE TABLE roles (worker TEXT PRIMARY KEY, configured TEXT NOT NULL, role TEXT NOT NULL);
+    CREATE TABLE sizes (
+        subject TEXT NOT NULL, tier TEXT NOT NULL, configured INTEGER, size INTEGER NOT NULL,
+        PRIMARY KEY (subject, tier)
+    );
     CREATE TABLE holds (subject TEXT PRIMARY KEY, availability TEXT NOT NULL);
     CREATE TABLE restarts (worker TEXT PRIMARY KEY, incarnation INTEGER NOT NULL, deadline REAL NOT NULL);
     CREATE TABLE processes (
@@ -63,6 +68,12 @@ class PendingRestart:
     deadline: float  # Unix time, after which streams are no longer waited for
 
 
+@dataclass(frozen=True)
+class Resized:
+    configured_bytes: int | None  # what the fleet file said at the time
+    size_bytes: int
+
+
 class NodeStore:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -70,6 +81,8 @@ class NodeStore:
         self.events = deque(reversed([Event(**row) for row in newest]), maxlen=MAX_EVENTS)
         self._holds = {subject: Availability(value) for subject, value in database.execute("SELECT * FROM holds")}
         self._restarts = {worker: PendingRestart(*rest) for worker, *rest in database.execute("SELECT * FROM restarts")}
+        sizes = database.execute("SELECT * FROM sizes")
+        self.sizes = {(subject, TierName(tier)): Resized(*rest) for subject, tier, *rest in sizes}
         self.workers = _read_records(database, "workers", WorkerRecord)
         self.releases = _read_records(database, "releases", Release)
         self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
@@ -83,6 +96,20 @@ class NodeStore:
     def set_role(self, worker_id: str, configured: Role, role: Role) -> None:
         self._write("INSERT OR REPLACE INTO roles VALUES (?, ?, ?)", worker_id, configured.value, role.value)
 
+    def size(self, subject: str, tier: TierName) -> int | None:
+        """What an operator gave a worker's tier, or a node's disk tier."""
+        resized = self.sizes.get((subject, tier))
+        return resized.size_bytes if resized else None
+
+    def set_size(self, subject: str, tier: TierName, resized: Resized) -> None:
+        self._write("INSERT OR REPLACE INTO sizes VALUES (?, ?, ?, ?)", subject, tier.value, *asdict(resized).values())
+        self.sizes[subject, tier] = resized
+
+    def forget_size(self, subject: str, tier: TierName) -> None:
+        if (subject, tier) in self.sizes:
+            self._write("DELETE FROM sizes WHERE subject = ? AND tier = ?", subject, tier.value)
+            del self.sizes[subject, tier]
+
     def save_worker(self, worker_id: str, record: WorkerRecord) -> None:
         self._write("INSERT OR REPLACE INTO workers VALUES (?, ?)", worker_id, msgspec.json.encode(record).decode())
         self.workers[worker_id] = record
@@ -91,6 +118,8 @@ class NodeStore:
         """So that the next to take its id starts afresh."""
         for table, key in (("roles", "worker"), ("holds", "subject"), ("workers", "id")):
             self._write(f"DELETE FROM {table} WHERE {key} = ?", worker_id)
+        for tier in TierName:
+            self.forget_size(worker_id, tier)
         self._holds.pop(worker_id, None)
         self.workers.pop(worker_id, None)
 
@@ -109,8 +138,9 @@ class NodeStore:
 
     def forget_changes(self) -> None:
         """Go back to what the fleet file says. Cordons stay."""
-        for table in ("roles", "workers", "releases"):
+        for table in ("roles", "sizes", "workers", "releases"):
             self._write(f"DELETE FROM {table}")
+        self.sizes.clear()
         self.workers.clear()
         self.releases.clear()
 

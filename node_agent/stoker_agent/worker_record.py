@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from stoker_core.protocol import Role
+from stoker_fleet.cache_change import DeviceResize
 from stoker_fleet.state import Pin, Replacement
 from stoker_fleet.stored import Version
 
@@ -45,3 +46,4 @@ class WorkerRecord(Struct, frozen=True):
     addition: Addition | None = None
     retiring: bool = False
     retired: bool = False
+    resize: DeviceResize | None = None

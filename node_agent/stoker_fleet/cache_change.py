@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from stoker_core.cache_report import Size, TierName
+from stoker_core.cache_report import KvReport, Size, TierName
 from stoker_core.errors import StokerError
 from stoker_fleet.operation import Actor
 from stoker_fleet.sizes import MAX_SIZE_BYTES
@@ -73,6 +73,7 @@ class ResizeStage(StrEnum):
     RESTARTING = "restarting"
     DONE = "done"
     FAILED = "failed"  # the worker keeps the size that it had
+    SKIPPED = "skipped"  # because another failed
 
 
 class DeviceResize(Struct, frozen=True):
@@ -87,3 +88,9 @@ class DeviceResize(Struct, frozen=True):
     @property
     def unfinished(self) -> bool:
         return self.stage in (ResizeStage.QUEUED, ResizeStage.RESTARTING)
+
+
+def pool_has_size(kv: KvReport, size_bytes: int) -> bool:
+    """A device tier is a whole number of blocks."""
+    capacity_bytes = kv.tiers.device.capacity_bytes
+    return 0 <= size_bytes - capacity_bytes < capacity_bytes / max(1, kv.total_blocks)

@@ -8,7 +8,7 @@ from stoker_core.cache_report import KvReport, TierName
 from stoker_core.errors import StokerError
 from stoker_core.memory_plan import GPU_USABLE_SHARE
 from stoker_core.report import WorkerReport
-from stoker_fleet.cache_change import CacheChange, CacheVerb
+from stoker_fleet.cache_change import CacheChange, CacheVerb, pool_has_size
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews import RESTART_DRAIN_S
 from stoker_fleet.sizes import about_size, spell_size
@@ -47,9 +47,9 @@ def preview_cache_change(view: FleetView, change: CacheChange) -> Preview:
     warnings = [f"Left out, because the agent cannot be reached: {_names(unreachable)}"] if unreachable else []
 
     if change.verb is CacheVerb.RESIZE:
-        summary, effects = _resize(view, change, workers)
         if change.restarts and silent:
-            raise StokerError(f"the device tier can be resized only while a worker serves, unlike {_names(silent)}")
+            raise StokerError(f"a device tier is resized only while its worker serves; not serving: {_names(silent)}")
+        summary, effects = _resize(view, change, workers)
         warnings += _restart_warnings(view, workers) if change.restarts else []
         effects += [f"Given the new size once serving: {_names(silent)}"] if silent else []
     else:
@@ -127,7 +127,7 @@ def _resize(view: FleetView, change: CacheChange, workers: list[_Serving]) -> tu
         _check_host_fit(view, change)
     if change.restarts:
         _check_device_fit(size, workers)
-        effects += _restart_effects(size, workers)
+        effects += _restart_effects(size, [each for each in workers if not pool_has_size(each.kv, size)])
     else:
         effects.append(_loss(tier, workers, keep))
         if any(kept < each.kv.tiers[tier].used_bytes for each, kept in zip(workers, keep, strict=True)):
@@ -166,6 +166,8 @@ def _what_stays(emptied: list[TierName], workers: list[_Serving]) -> str:
 
 
 def _restart_effects(size: int, workers: list[_Serving]) -> list[str]:
+    if not workers:
+        return ["No worker restarts: that is its size already"]
     tokens = min(size // max(1, each.kv.token_bytes) for each in workers)
     lost = [tier for tier in (TierName.DEVICE, TierName.HOST) if any(_is_on(each.kv, tier) for each in workers)]
     who = f"{len(workers)} workers restart, one at a time" if len(workers) > 1 else f"{workers[0].status.id} restarts"

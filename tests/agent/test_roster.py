@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from stoker_agent.roster import Roster
 from stoker_agent.store import open_store
+from stoker_core.cache_report import TierName
 from stoker_core.protocol import Role
 from stoker_fleet.config import ByteCount, FleetConfig, ModelEntry, NodeEntry, WorkerEntry
 from stoker_fleet.orders import AddWorker
@@ -21,8 +22,8 @@ def store(tmp_path):
         yield store
 
 
-def start(store, source="first", workers=WORKERS):
-    node = NodeEntry("node", "http://127.0.0.1:1", workers=workers)
+def start(store, source="first", workers=WORKERS, kv_disk=None):
+    node = NodeEntry("node", "http://127.0.0.1:1", workers=workers, kv_disk=kv_disk)
     models = (ModelEntry(source, "chat"), ModelEntry("other", "code"))
     return Roster(FleetConfig(version=1, state_dir="/state", models=models, nodes=(node,)), node, store)
 
@@ -50,3 +51,33 @@ def test_an_added_worker_keeps_its_settings_when_it_is_moved(store):
     before, record = roster.specs()["c"], store.workers["c"]
     store.save_worker("c", replace(record, current=replace(record.current, model="chat", origin="first")))
     assert (start(store).specs()["c"], before.kv_device_bytes) == (before, 2**20)
+
+
+def test_shares_of_the_disk_follow_the_workers_that_come_and_go(store):
+    def shares():
+        return {worker_id: spec.kv_budget.disk_bytes for worker_id, spec in roster.specs().items()}
+
+    roster = start(store, kv_disk=ByteCount(600))
+    assert shares() == {"a": 300, "b": 300}
+    roster.add(AddWorker("c", "chat", RELOADED, Role.MIXED, "cpu"), "operator")
+    assert shares() == {"a": 200, "b": 200, "c": 200}
+    store.save_worker("a", replace(store.workers["a"], retiring=True, retired=True))
+    assert shares() == {"b": 300, "c": 300}
+
+
+def test_a_resize_holds_until_its_own_key_changes_or_stoker_up_starts_afresh(tmp_path):
+    def budget(**settings):
+        with open_store(tmp_path) as store:
+            found = start(store, **settings).budgets()["a"]
+            return found.host_bytes, found.node_disk_bytes
+
+    with open_store(tmp_path) as store:
+        roster = start(store)
+        roster.resize("a", TierName.HOST, 0)
+        roster.resize("node", TierName.DISK, 800)
+    assert budget() == (0, 800)
+    assert budget(kv_disk=ByteCount(500)) == (0, 500)
+    assert budget() == (0, 0)
+    with open_store(tmp_path) as store:
+        store.forget_changes()
+    assert budget() == (None, 0)

@@ -5,8 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from stoker_agent.placement import worker_specs
+from stoker_core.cache_report import TierBudget
 from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_secrets, save_fleet
-from stoker_fleet.sizes import parse_size
+from stoker_fleet.sizes import MAX_SIZE_BYTES, parse_size, spell_size
 
 EXAMPLE = (Path(__file__).parents[2] / "assets" / "fleet.example.toml").read_text()
 
@@ -67,13 +68,28 @@ def test_a_file_as_people_type_it_reads_the_same(load, content):
         ('"rack-1"', r'"rack\u001b[2J"', "control character"),
         ("version = 1", "version =\u00a01", r"line 2.*version =\\xa01"),
         ("ttft_ms = 500", "ttft_ms = nan", "ttft_ms must be above 0"),
-        ("[targets]", "[targets", "line 9"),
+        ("[targets]", "[targets", "line 10"),
         ('lead = "gpu-1"', 'lead = "gpu-9"', "the lead 'gpu-9' is not among the nodes"),
         ('"advise" ', '"auto" ', "autopilot.mode: .*use off, advise or act"),
         ("[targets]", "[simulation]\n[targets]", "node gpu-1: a simulated fleet .* must be on loopback"),
         ("[targets]", '[simulation]\ngpus = ["v100"]\n[targets]', r"simulation.gpus\[0\]: .*h100 and a100"),
         ("[targets]", "[simulation]\nslowdown = nan\n[targets]", "simulation.slowdown: "),
         ("[targets]", "[simulation]\ngpu = []\n[targets]", "did you mean 'gpus'"),
+        ('wire = "auto"', 'wire = "roce"', "wire: .*use auto, rdma, nvlink or tcp"),
+        ('routing = "cache"', 'routing = "random"', "routing: .*use cache or round_robin"),
+        ('kv_host = "96GiB"', 'kv_disk = "1TB"', r"unknown key 'kv_disk'; it belongs under \[\[nodes\]\]"),
+        ('"48GiB"', "0", "kv_device cannot be 0"),
+        ('"2TB"', '"9999999PB"', "kv_disk: .*too large"),
+        ('["/mnt/nvme0/stoker", "/mnt/nvme1/stoker"]', '"/mnt/nvme0"', "kv_disk_dirs: .*use a list"),
+        ("nvme1/stoker", "nvme0/stoker/", "kv_disk_dirs '/mnt/nvme0/stoker' is used 2 times"),
+        ('"gpu-1-b"', '"cache-master"', "reserved"),
+        ('"gpu-2"', '"cache-storage"', "reserved"),
+        ("gpu-1.example:50051", "gpu-1.example", "cluster_cache.master: .*not of the form HOST:PORT"),
+        ("gpu-1.example:50051", "http://gpu-1.example:50051", "not of the form HOST:PORT"),
+        ("gpu-1.example:50051", "127.0.0.1:50051", "other hosts cannot reach it"),
+        ('master_node = "gpu-1"', 'master_node = "gpu-9"', "master_node 'gpu-9' is not among the nodes"),
+        ('memory = "32GiB"', "", "ssd needs cluster_cache.memory"),
+        ('memory = "32GiB"', 'memroy = "32GiB"', "did you mean 'memory'"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(load, old, new, message):
@@ -108,6 +124,13 @@ def test_what_is_not_clearly_a_size_is_refused(text):
         parse_size(text)
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.integers(0, 1024), st.sampled_from([1, 7, 1000, 1024]), st.integers(0, 5))
+def test_a_spelled_size_reads_back_exactly(count, base, power):
+    size = min(count * base**power, MAX_SIZE_BYTES)
+    assert parse_size(spell_size(size)) == size
+
+
 def test_secrets_are_read_as_typed_and_weak_ones_refused(tmp_path):
     file = tmp_path / "keys"
     file.write_bytes(b"\xef\xbb\xbf# team\r\n  0123456789abcdef  \r\n\r\n")
@@ -121,3 +144,13 @@ def test_a_hosts_workers_share_out_its_cores(load):
     fleet = load(EXAMPLE.replace('device = "cuda:1"', 'device = "cuda:0"'))
     shares = [[(s.threads, s.peer_index, s.peer_count) for s in worker_specs(fleet, node, 7)] for node in fleet.nodes]
     assert shares == [[(4, 0, 2), (3, 1, 2)], [(7, 0, 1)]]
+
+
+def test_a_nodes_workers_share_out_its_disk_tier(load, tmp_path):
+    fleet = load(EXAMPLE.replace("/mnt/nvme1/stoker", "spare").replace('"cache"', '"Round-Robin"'))
+    (first, second), (lone,) = (worker_specs(fleet, node, 8) for node in fleet.nodes)
+    assert first.kv_budget == second.kv_budget == TierBudget(None, 10**12, 2 * 10**12, 400 * 10**6)
+    assert first.kv_disk_dirs == ("/mnt/nvme0/stoker/gpu-1", str(tmp_path / "spare" / "gpu-1"))
+    assert lone.kv_budget == TierBudget(96 * 2**30, 0, 0, 500 * 10**6)
+    assert (lone.kv_disk_dirs, lone.kv_cluster_master) == (("/var/lib/stoker/nodes/gpu-2/kv",), "gpu-1.example:50051")
+    assert fleet.nodes[0].gateway.routing == "round_robin"

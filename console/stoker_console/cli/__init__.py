@@ -22,10 +22,12 @@ _MODULES = {  # of each command, in the order of the help
     **dict.fromkeys(("rebalance", "scale", "reload", "rollback", "move"), "changes"),
     **dict.fromkeys(("operations", "cancel"), "operations"),
     "autopilot": "autopilot",
+    "cache": "cache",
+    "routes": "routes",
     "fault": "fault",
     "down": "down",
     "agent": "agent",
-    "check": "read",
+    "check": "check",
     "bench": "bench",
     "models": "models",
 }
@@ -37,7 +39,7 @@ def build_app(wanted: str = "") -> typer.Typer:
     app.callback(invoke_without_command=True)(_top)
     for name in [wanted] if wanted in _MODULES else _MODULES:
         module = import_module(f"{__name__}.{_MODULES[name]}")
-        if name == "models":
+        if name in ("cache", "models"):
             app.add_typer(module.app, name=name)
         else:
             app.command()(module.action_command(Verb(name)) if name in list(Verb) else getattr(module, name))

@@ -15,9 +15,10 @@ import typer
 
 from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
-from stoker_fleet.config import FleetConfig
+from stoker_fleet.config import ByteCount, FleetConfig
 from stoker_fleet.fleet_file import find_fleet_file, load_fleet
 from stoker_fleet.preview import Preview
+from stoker_fleet.sizes import parse_size
 from stoker_fleet.view import FleetView
 
 FleetOption = Annotated[
@@ -38,6 +39,17 @@ class Globals:
     """Options given before the command's name."""
 
     fleet: Path | None
+
+
+def size_option(meaning: str) -> object:
+    return typer.Option(metavar="SIZE", parser=_checked_size, help=meaning)
+
+
+def _checked_size(text: str) -> ByteCount:
+    try:
+        return ByteCount(parse_size(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
 
 
 def fleet_of(context: typer.Context, given: Path | None) -> FleetConfig:

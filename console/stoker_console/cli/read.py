@@ -1,22 +1,21 @@
-"""Commands that change nothing."""
+"""`stoker status`."""
 
 import asyncio
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import typer
 
 from stoker_console.cli.autopilot import autopilot_lines
+from stoker_console.cli.cache_summary import cluster_cache_problems
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
-from stoker_console.formatting import UNKNOWN, plain, size
+from stoker_console.formatting import UNKNOWN, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
 from stoker_core.report import WorkerReport
 from stoker_fleet.client import read_fleet
-from stoker_fleet.fleet_file import as_plain_data, load_fleet
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
@@ -42,22 +41,6 @@ def status(context: typer.Context, fleet: FleetOption = None, as_json: JsonOptio
         _print_status(view)
 
 
-def check(file: Annotated[Path, typer.Argument(help="A fleet file.")], as_json: JsonOption = False) -> None:
-    """Validate a fleet file. With --json, print it as understood."""
-    config = load_fleet(file)
-    if as_json:
-        print_json(as_plain_data(config))
-        return
-    counts = {
-        "model": len(config.models),
-        "node": len(config.nodes),
-        "worker": sum(len(node.workers) for node in config.nodes),
-        "gateway": sum(node.gateway is not None for node in config.nodes),
-    }
-    summary = ", ".join(f"{count} {noun}{'' if count == 1 else 's'}" for noun, count in counts.items())
-    print(plain(f"{file} is valid: {summary}"))
-
-
 def _node_json(node: NodeView) -> dict[str, Any]:
     status = node.status
     return {
@@ -67,6 +50,7 @@ def _node_json(node: NodeView) -> dict[str, Any]:
         "pid": status.pid if status else None,
         "error": node.error,
         "host": status.host if status else None,
+        "cluster_cache": status.cluster_cache if status else [],
     }
 
 
@@ -109,7 +93,7 @@ def _warnings(view: FleetView) -> list[str]:
     for worker in view.workers:
         problems = [worker.error, *(worker.report.warnings if worker.report else [])]
         lines += [f"{worker.id}: {problem}" for problem in problems if problem]
-    return lines
+    return lines + cluster_cache_problems(view)
 
 
 def _print_status(view: FleetView) -> None:
@@ -120,6 +104,7 @@ def _print_status(view: FleetView) -> None:
     output.say(f"{view.name}: {reachable} of {len(view.nodes)} nodes answer; serving {models or 'nothing'}")
     for gateway in view.gateways:
         output.say(f"gateway {gateway.url} is {gateway.state}")
+    output.say(*_wires(view), *_cluster_cache(view))
     for model in view.lead.models if view.lead else ():
         versions = {"current": model.current, "candidate": model.candidate, "previous": model.previous}
         listed = [f"{label} {each.id} ({each.source})" for label, each in versions.items() if each]
@@ -134,6 +119,24 @@ def _print_status(view: FleetView) -> None:
     rows = [[text(cell) for cell in _worker_cells(worker)] for worker in view.workers]
     output.draw([[], *table(headings, rows, UNFOLDED_COLUMNS, right=range(5, 10))])
     output.say(*(f"! {line}" for line in _warnings(view)))
+
+
+def _wires(view: FleetView) -> list[str]:
+    """What each worker's transport really uses."""
+    users: dict[str, list[str]] = {}
+    for worker in view.workers:
+        if (report := worker.report) and report.transport:
+            wire = f" ({report.wire})" if report.wire not in (None, report.transport) else ""
+            users.setdefault(report.transport + wire, []).append(worker.id)
+    return [f"KV moves over {wire}{' for ' + ', '.join(ids) if len(users) > 1 else ''}" for wire, ids in users.items()]
+
+
+def _cluster_cache(view: FleetView) -> list[str]:
+    nodes: dict[tuple[str, State], list[str]] = {}
+    for node in view.nodes:
+        for process in node.status.cluster_cache if node.status else ():
+            nodes.setdefault((process.id, process.state), []).append(node.id)
+    return [f"{name} is {state} on {', '.join(ids)}" for (name, state), ids in nodes.items()]
 
 
 def _worker_cells(worker: WorkerStatus) -> list[str]:

@@ -14,10 +14,12 @@ from typing import Annotated, get_args
 import msgspec
 import typer
 
+from stoker_agent.cache.capacity import require_room
 from stoker_agent.simulation.costs import default_targets
 from stoker_agent.simulation.sources import DEFAULT_SOURCE
-from stoker_console.cli.common import accept_signals, has_terminal
+from stoker_console.cli.common import accept_signals, has_terminal, size_option
 from stoker_console.cli.console import print_first_screen, show_console, stop_on_signals
+from stoker_console.formatting import size
 from stoker_console.load.closed_loop import run_traffic
 from stoker_console.load.profiles import Profile
 from stoker_console.local.agents import LocalAgents
@@ -39,7 +41,6 @@ from stoker_fleet.config import (
 )
 from stoker_fleet.fleet_file import default_state_dir
 from stoker_fleet.operation import AutopilotMode
-from stoker_fleet.sizes import parse_size
 from stoker_fleet.view import Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,17 +65,6 @@ class Wire(StrEnum):
 class Routing(StrEnum):
     CACHE = "cache"
     ROUND_ROBIN = "round_robin"
-
-
-def _size_option(meaning: str) -> object:
-    return typer.Option(metavar="SIZE", parser=_checked_size, help=meaning)
-
-
-def _checked_size(text: str) -> ByteCount:
-    try:
-        return ByteCount(parse_size(text))
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
 
 
 def _checked_address(text: str) -> str:
@@ -110,17 +100,17 @@ def up(
     wire: Annotated[Wire, typer.Option(case_sensitive=False, help="What Mooncake is asked to use.")] = Wire.AUTO,
     routing: Annotated[Routing, typer.Option(case_sensitive=False, help="How a worker is chosen.")] = Routing.CACHE,
     kv_device: Annotated[
-        ByteCount | None, _size_option("Each worker's KV pool, such as 64MiB. Default: by free memory.")
+        ByteCount | None, size_option("Each worker's KV pool, such as 64MiB. Default: by free memory.")
     ] = None,
     kv_host: Annotated[
-        ByteCount | None, _size_option("Each worker's cache in host RAM; 0 is off. Default: the worker chooses.")
+        ByteCount | None, size_option("Each worker's cache in host RAM; 0 is off. Default: the worker chooses.")
     ] = None,
-    kv_disk: Annotated[ByteCount | None, _size_option("Each node's cache on disk. Default: 0, which is off.")] = None,
+    kv_disk: Annotated[ByteCount | None, size_option("Each node's cache on disk. Default: 0, which is off.")] = None,
     kv_disk_write: Annotated[
-        ByteCount | None, _size_option("What each node may write to it a second; 0 is no limit. Default: 500MB.")
+        ByteCount | None, size_option("What each node may write to it a second; 0 is no limit. Default: 500MB.")
     ] = None,
-    kv_cluster: Annotated[ByteCount | None, _size_option("The RAM that each node lends to Mooncake Store.")] = None,
-    kv_cluster_ssd: Annotated[ByteCount | None, _size_option("The disk that each node lends to it.")] = None,
+    kv_cluster: Annotated[ByteCount | None, size_option("The RAM that each node lends to Mooncake Store.")] = None,
+    kv_cluster_ssd: Annotated[ByteCount | None, size_option("The disk that each node lends to it.")] = None,
     kv_cluster_master: Annotated[
         str | None,
         typer.Option(metavar="HOST:PORT", parser=_checked_address, help="Its master. Default: node-0 runs one."),
@@ -195,12 +185,22 @@ def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
         if options.simulation:
             print(f"SIMULATED: no model runs and no GPU is used ({len(options.roles)} workers)", file=sys.stderr)
             return fleet
+        require_room(fleet.config, fleet.config.nodes[0])
+        _say_disk_total(options.cache, len(fleet.config.nodes))
         with StartupProgress() as progress:
             open_checkpoint(fleet.config.models[0].source, lambda step: progress.show(options.source, step))
     except KeyboardInterrupt:
         sys.stdout.flush()
         os._exit(0)  # nothing has been started, and a download's threads would hold up a normal exit
     return fleet
+
+
+def _say_disk_total(cache: CacheOptions, nodes: int) -> None:
+    """A local fleet has a node for each worker, so it takes more than the flag says."""
+    for what, each in (("Disk tier", cache.disk), ("Cluster SSD", cache.cluster_ssd)):
+        if each:
+            shares = f", {size(each)} for each of {nodes} nodes" if nodes > 1 else ""
+            print(f"{what}: up to {size(each * nodes)} on this host{shares}", file=sys.stderr)
 
 
 def _simulation(workers: int | None, gpus: str | None, slowdown: float | None) -> SimulationEntry | None:

@@ -1,0 +1,79 @@
+"""`stoker routes`."""
+
+import asyncio
+import time
+from typing import Annotated
+
+import typer
+
+from stoker_console.cli.cache_summary import describe_misses
+from stoker_console.cli.common import FleetOption, JsonOption, complain, fleet_of, print_json
+from stoker_console.cli.output import Output
+from stoker_core.errors import StokerError
+from stoker_fleet.client import connect
+from stoker_fleet.config import FleetConfig
+from stoker_fleet.routes import MAX_ROUTE_RECORDS, Bid, Reason, RouteRecord, RoutesQuery
+
+_LONGEST_ID_CHARS = 128
+_BECAUSE = {
+    Reason.ONLY: "no other worker could take it",
+    Reason.CACHE: "it held more of the prompt, or in a faster tier",
+    Reason.SESSION: "the request's session prefers it",
+    Reason.LOAD: "it had less work in flight",
+    Reason.SPREAD: "the workers were equal, and a hash of the prompt chose it",
+    Reason.TURN: "it was its turn",
+}
+
+
+def routes(
+    context: typer.Context,
+    request_id: Annotated[str | None, typer.Argument(help="As in an answer's x-request-id. Default: any.")] = None,
+    count: Annotated[int, typer.Option(min=1, max=MAX_ROUTE_RECORDS, metavar="N", help="The last N requests.")] = 20,
+    fleet: FleetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Say why recent requests went to the workers that they did."""
+    wanted = (request_id or "").strip()
+    if request_id is not None and not (0 < len(wanted) <= _LONGEST_ID_CHARS and wanted.isprintable()):
+        raise typer.BadParameter(f"it is 1 to {_LONGEST_ID_CHARS} printable characters", param_hint="REQUEST_ID")
+    records, gaps = asyncio.run(_read(fleet_of(context, fleet), RoutesQuery(count, wanted)))
+    for gap in gaps:
+        complain(f"one gateway's requests are missing: {gap}")
+    if wanted and not records:
+        raise StokerError(
+            f"no gateway has a record of {wanted!r}; each keeps the last {MAX_ROUTE_RECORDS:,} that got a first token"
+        )
+    if as_json:
+        print_json({"routes": records, "warnings": list(map(str, gaps))})
+    else:
+        Output().say(*([line for record in records for line in _describe(record)] or ["No request has come yet."]))
+
+
+async def _read(config: FleetConfig, query: RoutesQuery) -> tuple[list[RouteRecord], list[StokerError]]:
+    async with connect(config) as client:
+        return await client.routes_and_gaps(query)
+
+
+def _describe(record: RouteRecord) -> list[str]:
+    chosen, when = record.chosen, time.strftime("%H:%M:%S UTC", time.gmtime(record.at))
+    handed = f", and handed to {record.decode}" if record.decode != chosen.worker else ""
+    computed = describe_misses(record.misses)
+    return [
+        f"{when}  {record.request_id}  {record.model}",
+        f"  Sent to {chosen.worker} because {_BECAUSE[record.reason]}{handed}",
+        f"  {record.cached_tokens:,} of {record.prompt_tokens:,} prompt tokens were cached"
+        + (f"; computed: {computed}" if computed else ""),
+        f"  Chosen:    {_bid(chosen)}",
+        *([f"  Next best: {_bid(record.runner_up)}"] if record.runner_up else []),
+    ]
+
+
+def _bid(bid: Bid) -> str:
+    places = {
+        "on its device": bid.device_tokens,
+        "in its host RAM": bid.host_tokens,
+        "on its disk": bid.disk_tokens,
+        f"from {bid.peer}": bid.peer_tokens,
+    }
+    held = ", ".join(f"{tokens:,} {place}" for place, tokens in places.items() if tokens) or "none"
+    return f"{bid.worker} would cost {bid.cost:,} tokens, {bid.load:,} of them in flight; cached: {held}"

@@ -1,0 +1,1 @@
+"""A node's part in sizing, trimming and flushing its workers' KV caches."""
