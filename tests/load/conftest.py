@@ -36,6 +36,7 @@ class ScriptedServer:
     def __init__(self):
         self.script = lambda body: "whole"  # a key of STREAMS, a status, or a response
         self.models = web.json_response({"data": [{"id": "first"}, {"id": "second"}]})
+        self.headers = dict  # makes those of a stream
         self.bodies = []
         self.requests = []
         self.hanging = asyncio.Event()
@@ -47,7 +48,7 @@ class ScriptedServer:
     async def handle(self, request):
         self.requests.append(request)
         if request.path == "/v1/models":
-            return self.models
+            return web.Response(status=self.models.status, headers=self.models.headers, body=self.models.body)
         self.bodies.append(await request.json())
         step = self.script(self.bodies[-1])
         if isinstance(step, int):
@@ -55,7 +56,7 @@ class ScriptedServer:
         return await self._stream(request, step) if isinstance(step, str) else step
 
     async def _stream(self, request, name):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", **self.headers()})
         await response.prepare(request)
         texts = [json.dumps(part, ensure_ascii=False) if isinstance(part, dict) else part for part in STREAMS[name]]
         await response.write(

@@ -15,6 +15,7 @@ DEFAULT_TIMEOUT_S = 120.0
 _SPARE_FILES = 64
 _PROGRESS_EVERY_S = 0.5
 _PROBE = Request((Message("user", "Hello"),), max_tokens=4)
+_TOKEN_PROBE = Request((), max_tokens=4, token_ids=b"Hello")  # no prompt of a trace has these ids
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Server:
     ignore_eos: bool = True
     max_in_flight: int = DEFAULT_MAX_IN_FLIGHT
     timeout_s: float = DEFAULT_TIMEOUT_S
+    affinity: bool = True
+    token_ids: bool = False  # whether prompts are those; `chat` is then False
 
 
 async def run_bench(
@@ -63,15 +66,21 @@ async def _see_through(task: asyncio.Task[object], stop: asyncio.Event | None, t
     return not task.cancelled()
 
 
-async def _prepare(endpoint: Endpoint, server: Server) -> Dialect:
-    """One small request finds a wrong key, model or dialect now, and not after a whole run of errors."""
-    models = [server.model] if server.model else await endpoint.models()
+async def choose_model(endpoint: Endpoint, server: Server) -> str:
+    models = [server.model] if server.model else [card.id for card in await endpoint.model_cards()]
     if not models:
         raise StokerError(f"{endpoint.url}/models lists no model: name one with --model")
-    dialect = Dialect(models[0], server.chat, server.ignore_eos)
-    reply, _ = await endpoint.ask(_PROBE, dialect)
+    return models[0]
+
+
+async def _prepare(endpoint: Endpoint, server: Server) -> Dialect:
+    """One small request finds a wrong key, model or dialect now, and not after a whole run of errors."""
+    dialect = Dialect(await choose_model(endpoint, server), server.chat, server.ignore_eos, affinity=server.affinity)
+    reply, _ = await endpoint.ask(_TOKEN_PROBE if server.token_ids else _PROBE, dialect)
     if (failure := reply.failure) and failure.kind != "http_429":  # being busy is a result, not a mistake
         cause = f"{failure.kind}: {failure.message}{_hint(failure, dialect)}"
+        if server.token_ids and failure.kind in ("http_400", "http_422"):
+            cause += " (a trace needs /completions to take token ids)"
         raise StokerError(f"a first request for {dialect.model} at {endpoint.url} failed; {cause}")
     return dialect
 

@@ -22,6 +22,7 @@ from stoker_core.errors import StokerError
 _KEEP_ALIVE_S = 2.0  # less than servers allow, or a request could be lost on a connection that they are closing
 _MAX_BODY_BYTES = 8 * 2**20
 _MAX_MESSAGE_CHARACTERS = 300
+_MAX_WORKER_CHARACTERS = 100
 _NETWORK_ERRORS = (aiohttp.ClientError, HttpProcessingError, OSError)
 
 
@@ -33,14 +34,17 @@ class Dialect:
     chat: bool = True  # else a transcript goes to /completions
     ignore_eos: bool = True
     temperature: float | None = None
+    affinity: bool = True  # whether a request's session is sent
 
 
-class _Model(msgspec.Struct):
+class ModelCard(msgspec.Struct):
     id: str
+    owned_by: object = None
+    max_model_len: object = None  # vLLM's and SGLang's name for the context
 
 
 class _Models(msgspec.Struct):
-    data: list[_Model]
+    data: list[ModelCard]
 
 
 def base_url(url: str) -> str:
@@ -65,12 +69,12 @@ class Endpoint:
         self._api_key = api_key
         self._timeout_s = timeout_s
 
-    async def models(self) -> list[str]:
+    async def model_cards(self) -> list[ModelCard]:
         url = f"{self.url}/models"
         try:
             async with asyncio.timeout(self._timeout_s), self._session.get(url, allow_redirects=False) as response:
                 if response.status == 200:
-                    return [model.id for model in msgspec.json.decode(await _body(response), type=_Models).data]
+                    return msgspec.json.decode(await _body(response), type=_Models).data
                 reason = f"HTTP {response.status}: {self._fit_to_show(await _refusal(response)).message}"
         except TimeoutError:
             reason = f"no answer in {self._timeout_s:g} s"
@@ -91,6 +95,8 @@ class Endpoint:
                 elif response.content_type != "text/event-stream":
                     reader.fail(Failure("bad_response", f"the answer is {response.content_type}, not an event stream"))
                 else:
+                    reader.reply.prefill_worker = _worker(response, "x-stoker-prefill")
+                    reader.reply.decode_worker = _worker(response, "x-stoker-decode")
                     await _read_events(response, reader, arrived_s)
         except TimeoutError:
             reader.fail(Failure("timeout", f"no whole answer in {self._timeout_s:g} s"))
@@ -107,7 +113,7 @@ class Endpoint:
     async def _post(self, request: Request, dialect: Dialect) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"{self.url}/chat/completions" if dialect.chat else f"{self.url}/completions"
         headers = {"Content-Type": "application/json"}
-        if request.session:
+        if request.session and dialect.affinity:
             headers["x-session-affinity"] = request.session
         body = _request_body(request, dialect)
         async with self._session.post(url, data=body, headers=headers, allow_redirects=False) as response:
@@ -139,7 +145,9 @@ def _request_body(request: Request, dialect: Dialect) -> bytes:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    if dialect.chat:
+    if request.token_ids is not None:
+        body["prompt"] = list(request.token_ids)
+    elif dialect.chat:
         body["messages"] = request.messages
     else:
         body["prompt"] = "".join(f"{message.role}: {message.content}\n" for message in request.messages) + "assistant:"
@@ -148,6 +156,10 @@ def _request_body(request: Request, dialect: Dialect) -> bytes:
     if dialect.temperature is not None:
         body["temperature"] = dialect.temperature
     return msgspec.json.encode(body)
+
+
+def _worker(response: aiohttp.ClientResponse, header: str) -> str | None:
+    return response.headers.get(header, "")[:_MAX_WORKER_CHARACTERS] or None
 
 
 async def _read_events(response: aiohttp.ClientResponse, reader: ReplyReader, arrived_s: float) -> None:

@@ -62,6 +62,8 @@ class Reply:
     prompt_tokens: int | None = None  # these three are None unless the server reported them
     completion_tokens: int | None = None
     cached_tokens: int | None = None
+    prefill_worker: str | None = None  # as a Stoker gateway names them
+    decode_worker: str | None = None
 
     @property
     def output_tokens(self) -> int:

@@ -15,6 +15,7 @@ class Request:
     messages: tuple[Message, ...]
     max_tokens: int
     session: str | None = None  # sent as x-session-affinity
+    token_ids: bytes | None = None  # the prompt of a completion, in place of `messages`; a byte is an id
 
 
 @dataclass(frozen=True)

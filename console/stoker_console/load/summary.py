@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stoker_console.load.open_loop import OpenLoop, Outcome
+from stoker_console.load.replay import Ceiling
 from stoker_console.load.reply import Reply
 from stoker_console.load.schedule import Phase
 
@@ -39,6 +40,8 @@ class Summary:
     prompt_tokens: int | None
     output_tokens: int
     cached_share: float | None
+    ceiling_share: float | None  # these two are known only of a trace
+    overlapping_share: float | None
     requests_per_s: float
     output_tokens_per_s: float
     goodput_per_s: float
@@ -48,18 +51,18 @@ class Summary:
     send_lag_ms: Percentiles
 
 
-def summarize_run(run: OpenLoop, goals: Goals) -> tuple[Summary, list[Summary]]:
-    """The whole of it, and each phase that it reached."""
+def summarize_run(run: OpenLoop, goals: Goals, ceiling: Ceiling | None = None) -> tuple[Summary, list[Summary]]:
+    """The whole of it, and each phase that it reached. A run that has a `ceiling` has one phase."""
     end_s = run.schedule.duration_s if run.stopped_s is None else min(run.schedule.duration_s, run.stopped_s)
     phases = [
-        summarize(run.outcomes, Phase(phase.name, phase.start_s, min(phase.end_s, end_s)), goals)
+        summarize(run.outcomes, Phase(phase.name, phase.start_s, min(phase.end_s, end_s)), goals, ceiling)
         for phase in run.schedule.phases
         if phase.start_s < end_s
     ]
-    return summarize(run.outcomes, Phase("total", 0.0, end_s), goals), phases
+    return summarize(run.outcomes, Phase("total", 0.0, end_s), goals, ceiling), phases
 
 
-def summarize(outcomes: Sequence[Outcome], phase: Phase, goals: Goals) -> Summary:
+def summarize(outcomes: Sequence[Outcome], phase: Phase, goals: Goals, ceiling: Ceiling | None = None) -> Summary:
     """Of the requests that arrived in `phase`, whenever they ended."""
     arrived = [outcome for outcome in outcomes if phase.start_s <= outcome.at_s < phase.end_s]
     completed = [outcome for outcome in arrived if outcome.reply.failure is None]
@@ -81,6 +84,8 @@ def summarize(outcomes: Sequence[Outcome], phase: Phase, goals: Goals) -> Summar
         prompt_tokens=sum(prompts) if prompts else None,
         output_tokens=output_tokens,
         cached_share=_cached_share(replies),
+        ceiling_share=ceiling.share if ceiling else None,
+        overlapping_share=ceiling.overlapping_share if ceiling else None,
         requests_per_s=_rate(len(replies), elapsed_s),
         output_tokens_per_s=_rate(output_tokens, elapsed_s),
         goodput_per_s=_rate(good, elapsed_s),

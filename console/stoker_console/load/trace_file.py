@@ -29,6 +29,7 @@ _LINES_TO_FIRST_RECORD = 20  # a title or comments may come first
 _SHOWN_CHARACTERS = 40
 # "1.000" is left out: it is one in some countries, and a thousand in others.
 _WHOLE_NUMBER = re.compile(r"(\d{1,12}|\d{1,3}(?:[,'\s]\d{3}){1,3})(?:\.00?)?")
+_WITH_EXPONENT = re.compile(r"\d(\.\d{1,20})?[eE]\+?0?\d")  # as NumPy saves numbers
 _DATE_AND_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d")
 
 _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
@@ -191,9 +192,11 @@ def _unix_s(cell: str) -> float:
 
 
 def _tokens(cell: str, column: str) -> int:
-    match = _WHOLE_NUMBER.fullmatch(cell.strip())
-    if match and (tokens := int("".join(filter(str.isdecimal, match[1])))) <= MAX_TOKENS:
-        return tokens
+    text = cell.strip()
+    if match := _WHOLE_NUMBER.fullmatch(text):
+        text = "".join(filter(str.isdecimal, match[1]))
+    if (match or _WITH_EXPONENT.fullmatch(text)) and (tokens := float(text)).is_integer() and tokens <= MAX_TOKENS:
+        return int(tokens)
     raise ValueError(f"{column} must be a whole number from 0 to {MAX_TOKENS}, not {_shown(cell)}")
 
 
