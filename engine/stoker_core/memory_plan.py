@@ -7,6 +7,7 @@ from stoker_core.scheduling.limits import Limits
 
 GPU_USABLE_SHARE = 0.92  # the rest covers fragmentation and the libraries' own workspaces
 HOST_KV_SHARE = 0.25  # of available RAM, for all of a host's workers: it has other things to run
+HOST_TIER_POOLS = 4  # the host tier is at most so many times the device pool, unless its size is given
 _SAMPLER_BYTES_PER_LOGIT = 48  # float32 copies, a sort with its int64 indices, and the noise
 
 
@@ -30,6 +31,12 @@ def kv_blocks(kv_format: KvFormat, room_bytes: int, requested_bytes: int | None,
     if room_bytes < block_bytes:
         raise StokerError(f"the model does not fit: this worker's share of memory is {_mib(-room_bytes)} short")
     return min(room_bytes // block_bytes, kv_format.blocks_for(wanted_tokens))
+
+
+def default_host_tier_bytes(pool_bytes: int, available_bytes: int, host_workers: int) -> int:
+    """0 unless it would be well over the pool's size, since it holds a copy of all that the pool does."""
+    size_bytes = min(HOST_TIER_POOLS * pool_bytes, int(available_bytes * HOST_KV_SHARE) // host_workers)
+    return size_bytes if size_bytes >= 1.5 * pool_bytes else 0
 
 
 def _mib(size_bytes: int) -> str:

@@ -4,16 +4,20 @@ One WebSocket carries all of a gateway's requests as MessagePack. Structs travel
 be added freely. One that an older worker must not ignore (a grammar, an image) also raises `PROTOCOL_VERSION`.
 """
 
+from collections.abc import Callable
 from enum import StrEnum
 
 from msgspec import Struct
 
+from stoker_core.cache_report import TierName
 from stoker_core.kv_format import KvFormat
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_TOP_LOGPROBS = 20
 TRIAL_TOKENS = 2  # one from a prompt step, and one from a decode step
+KEY_BYTES = 8  # of a block's name, in a gateway's index; a collision there can cost a miss, and nothing worse
+PLACES = {TierName.DEVICE: 1, TierName.HOST: 2, TierName.DISK: 4}  # bits
 
 
 class Role(StrEnum):
@@ -73,6 +77,15 @@ class Ticket(Struct, frozen=True):
     token_count: int
 
 
+class Peer(Struct, frozen=True):
+    """Another worker that, as far as the gateway knows, has a request's first `token_count` tokens cached."""
+
+    worker_id: str
+    host: str
+    port: int
+    token_count: int
+
+
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     """Start or continue a request.
 
@@ -90,6 +103,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     hand_off: bool = False  # stop after one token and lease the KV to another worker
     ticket: Ticket | None = None
     alone: bool = False  # share no step for the first `TRIAL_TOKENS`, so that a crash has one suspect
+    peer: Peer | None = None
 
 
 class Move(Struct, frozen=True, tag=True):
@@ -108,6 +122,10 @@ class Welcome(Struct, frozen=True, tag=True):
     """The gateway has accepted the worker's offer, and may send requests until it hangs up."""
 
 
+class Resync(Struct, frozen=True, tag=True):
+    """The gateway has missed some `CacheChanges`, and wants them from the start."""
+
+
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
@@ -120,13 +138,21 @@ class Output(Struct, omit_defaults=True):
     request_id: str
     token_ids: list[int]
     logprobs: list[Logprobs] | None = None
-    cached_tokens: int = 0  # in the first output: prompt tokens found in this worker's own cache
+    cached_tokens: int = 0  # in the first output: prompt tokens found in any tier or on a peer
     finish: Finish | None = None
     ticket: Ticket | None = None  # with HANDED_OFF
 
 
 class Outputs(Struct, frozen=True, tag=True):
     outputs: list[Output]
+
+
+class CacheChanges(Struct, frozen=True, tag=True):
+    """Where some blocks are now. They follow a `Welcome` or a `Resync`, and begin with all that the worker holds."""
+
+    serial: int  # rises by one; at 0, whatever was known of the worker's cache is void
+    keys: bytes  # `KEY_BYTES` for each block
+    places: bytes  # one for each block: its `PLACES`, or 0 if it is gone
 
 
 class TrialBegins(Struct, frozen=True, tag=True):
@@ -163,6 +189,7 @@ class Offer(Struct, frozen=True, tag=True):
     step_tokens: int
     availability: Availability = Availability.OPEN
     stalled: bool = False
+    kv_address: tuple[str, int] | None = None  # where peers pull from
 
 
 class TextFiles(Struct, frozen=True):
@@ -171,5 +198,6 @@ class TextFiles(Struct, frozen=True):
     files: dict[str, str]
 
 
-ToWorker = Submit | Move | Release | Welcome
-FromWorker = Offer | Outputs | Refused | TrialBegins
+ToWorker = Submit | Move | Release | Welcome | Resync
+FromWorker = Offer | Outputs | Refused | TrialBegins | CacheChanges
+Client = Callable[[FromWorker], None]  # sends to one gateway, without waiting

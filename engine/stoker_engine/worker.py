@@ -28,7 +28,7 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
     duty = Duty(spec.role, spec.availability)
     api = WorkerApi(duty, token)
     async with serving(api.app, listener):
-        transport = Transport(spec.transport, spec.host, token)
+        transport = Transport(spec.transport, spec.host, token, spec.wire)
         step_thread = ThreadPoolExecutor(1, "step")
         checkpoint, start = await asyncio.wrap_future(step_thread.submit(_warm_process, spec, api.show_progress))
         if spec.waits_to_load:
@@ -42,7 +42,11 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
         )
         chunk_bytes = staging_bytes(engine.kv_format)
         executor = ThreadedExecutor(engine.runner, step_thread)
-        service = WorkerService(config, duty, executor, transport.source(chunk_bytes))
+        from stoker_engine.lower_tiers import lower_tiers  # it needs torch
+
+        lower = lower_tiers(spec, engine, executor)
+        service = WorkerService(config, duty, executor, transport.source(chunk_bytes), lower)
+        service.tiers.set_budget(spec.kv_budget)
         facts = {
             "device": str(engine.hardware.device),
             "device_name": engine.hardware.name,
@@ -50,13 +54,17 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
             "threads": engine.hardware.threads,
             "transport": transport.name,
             "weight_bytes": engine.weight_bytes,
-            "warnings": [warning for warning in (engine.selection.warning, transport.warning) if warning],
+            "wire": transport.wire,
         }
+
+        def warnings() -> list[str]:
+            return [warning for warning in (engine.selection.warning, transport.warning) if warning]
+
         gc.freeze()  # or each full collection would walk all of torch in the middle of a step
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(service.run())
-            tasks.create_task(transport.holder(service.mover.stage, chunk_bytes).serve(kv_listener))
-            api.start_serving(Loaded(service, checkpoint.text_files, facts, engine.hardware.free_bytes))
+            tasks.create_task(transport.holder(service.stage, chunk_bytes).serve(kv_listener))
+            api.start_serving(Loaded(service, checkpoint.text_files, facts, engine.hardware.free_bytes, warnings))
 
 
 def _warm_process(spec: WorkerSpec, on_progress: OnProgress) -> tuple[Checkpoint, Callable[[], "Engine"]]:

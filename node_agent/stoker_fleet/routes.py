@@ -18,7 +18,7 @@ class Reason(StrEnum):
     CACHE = "cache"  # it held more of the prompt, or in a faster tier
     SESSION = "session"  # `x-session-affinity` prefers it
     LOAD = "load"  # it had less in flight
-    SPREAD = "spread"  # they were equal, and a hash of the prompt chose
+    SPREAD = "spread"  # they were equal, and it was its turn
     TURN = "turn"  # round-robin
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from stoker_core.protocol import Sampling
+from stoker_fleet.routes import RouteRecord
 
 
 class RequestError(Exception):
@@ -50,6 +51,7 @@ class GenerationRequest:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     session: str | None = None  # requests that share one prefer the same workers
+    public_id: str = ""  # as the client knows it, if that is not `id`
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Placement:
 
     prefill: str
     decode: str
+    record: RouteRecord | None = field(default=None, compare=False)  # why; only with the first token
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 
+import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from stoker_fleet.routes import Misses
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 from stoker_gateway.backend import Backend, Delta, GenerationRequest, RequestError
 from stoker_gateway.native.dispatcher import Dispatcher
@@ -46,13 +48,16 @@ class MeasuredBackend:
         self.traffic = TrafficLog()
         self._requests = counter("requests", "Requests that have ended", "outcome")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that gave a first token")
-        self._cached_tokens = counter("cached_tokens", "Prompt tokens that the prefill side found in its cache")
+        self._cached_tokens = counter("cached_tokens", "Prompt tokens found in any tier or on a peer")
+        self._missed_tokens = counter("missed_tokens", "Prompt tokens that were computed", "cause")
         self._output_tokens = counter("output_tokens", "Tokens generated")
         self._ttft = histogram("time_to_first_token_seconds", "From a request's arrival to its first token")
         self._inter_token = histogram("inter_token_latency_seconds", "Between a request's tokens")
         for model in inner.models():  # so that every series exists from the start
             for outcome in _OUTCOMES:
                 self._requests.labels(model, outcome)
+            for cause in Misses.__struct_fields__:
+                self._missed_tokens.labels(model, cause)
             for metric in (
                 self._prompt_tokens,
                 self._cached_tokens,
@@ -101,6 +106,10 @@ class MeasuredBackend:
         self._ttft.labels(model).observe(ttft_s)
         self._prompt_tokens.labels(model).inc(delta.usage.prompt_tokens)
         self._cached_tokens.labels(model).inc(delta.usage.cached_tokens)
+        if record := delta.placement.record:
+            sample.misses.add(record.misses)
+            for cause, tokens in msgspec.structs.asdict(record.misses).items():
+                self._missed_tokens.labels(model, cause).inc(tokens)
 
     def _count_ending(self, model: str, outcome: str) -> None:
         self._requests.labels(model, outcome).inc()

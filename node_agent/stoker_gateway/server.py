@@ -3,6 +3,7 @@
 import socket
 import time
 from collections.abc import Sequence
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -12,8 +13,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from stoker_core.auth import carries
 from stoker_core.launch import json_response, serving
 from stoker_fleet.client import fleet_session
-from stoker_fleet.control import GATEWAY_REPORT_PATH, GATEWAY_SHAPES_PATH, GatewayPoll, GatewaySpec, ShapesQuery
+from stoker_fleet.control import (
+    GATEWAY_REPORT_PATH,
+    GATEWAY_ROUTES_PATH,
+    GATEWAY_SHAPES_PATH,
+    GatewayPoll,
+    GatewaySpec,
+    ShapesQuery,
+)
 from stoker_fleet.fleet_file import read_secrets
+from stoker_fleet.routes import RoutesQuery
 from stoker_fleet.state import GatewayReport
 from stoker_gateway.backend import RequestError
 from stoker_gateway.metrics import LoadCollector, MeasuredBackend
@@ -23,12 +32,17 @@ from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.native.tally import Tally
 from stoker_gateway.openai_api.errors import openai_errors
 from stoker_gateway.openai_api.routes import MAX_BODY_BYTES, add_openai_routes
+from stoker_gateway.routing.policies import POLICIES
+
+_AGENT_PATHS = (GATEWAY_REPORT_PATH, GATEWAY_SHAPES_PATH, GATEWAY_ROUTES_PATH)
+
+Query = TypeVar("Query")
 
 
 async def serve(spec: GatewaySpec, listener: socket.socket, token: str) -> None:
     settings = spec.settings
     api_keys = read_secrets(settings.api_keys_file) if settings.api_keys_file else []
-    dispatcher = Dispatcher(settings.max_wait_s, settings.max_waiting)
+    dispatcher = Dispatcher(settings.max_wait_s, settings.max_waiting, POLICIES[settings.routing])
     async with fleet_session(token) as session:
         directory = Directory(spec, session, dispatcher)
         app = _build_app(spec.models, directory, dispatcher)
@@ -56,18 +70,23 @@ def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatch
         since = request.query.get("since", "")
         workers = sorted({worker.id for worker in dispatcher.router.workers})
         state = GatewayReport(
-            dispatcher.active, dispatcher.admission.waiting, workers, directory.warnings, tally.canary_sides()
+            dispatcher.active,
+            dispatcher.admission.waiting,
+            workers,
+            directory.warnings,
+            tally.canary_sides(),
+            dispatcher.ledger.report(time.time()),
         )
         return json_response(
             GatewayPoll(started_at, time.time(), state, backend.traffic.since(int(since) if since.isdecimal() else 0))
         )
 
     async def shapes(request: web.Request) -> web.Response:
-        try:
-            query = msgspec.convert(dict(request.query), ShapesQuery, strict=False)
-        except msgspec.ValidationError as error:
-            raise RequestError(400, str(error)) from error
+        query = _query_of(request, ShapesQuery)
         return json_response(tally.shapes(query.model, query.since))
+
+    async def routes(request: web.Request) -> web.Response:
+        return json_response(dispatcher.ledger.find(_query_of(request, RoutesQuery)))
 
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
     add_openai_routes(app, backend)
@@ -75,7 +94,15 @@ def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatch
     app.router.add_get("/metrics", metrics)
     app.router.add_get(GATEWAY_REPORT_PATH, report)
     app.router.add_get(GATEWAY_SHAPES_PATH, shapes)
+    app.router.add_get(GATEWAY_ROUTES_PATH, routes)
     return app
+
+
+def _query_of(request: web.Request, query_type: type[Query]) -> Query:
+    try:
+        return msgspec.convert(dict(request.query), query_type, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(400, str(error)) from error
 
 
 def _guard(token: str, api_keys: Sequence[str]) -> Middleware:
@@ -83,9 +110,7 @@ def _guard(token: str, api_keys: Sequence[str]) -> Middleware:
 
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
-        accepted = {"/health": [], GATEWAY_REPORT_PATH: [token], GATEWAY_SHAPES_PATH: [token]}.get(
-            request.path, api_keys
-        )
+        accepted = [token] if request.path in _AGENT_PATHS else [] if request.path == "/health" else api_keys
         if accepted and not any(carries(request, secret) for secret in accepted):
             raise RequestError(401, "The API key is missing or wrong.", code="invalid_api_key")
         return await handler(request)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from stoker_core.protocol import Offer
 from stoker_fleet.release import Release
-from stoker_gateway.routing import WorkerLoad
+from stoker_gateway.routing.load import WorkerLoad
 
 
 class Versions:

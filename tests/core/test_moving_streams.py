@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from stoker_core.protocol import Availability, Duty, Role
-from stoker_gateway.routing import RAMP_S
+from stoker_gateway.routing.load import RAMP_S
 from support.simulator import now_s, simulate
 from support.toy_model import KV_FORMAT
 

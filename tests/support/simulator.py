@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from stoker_core.cache_report import TierBudget
 from stoker_core.channel import HEARTBEAT_S
 from stoker_core.protocol import Duty, FromWorker, Offer, Role, Sampling, ToWorker
 from stoker_core.scheduling.limits import Limits
 from stoker_core.serving.peers import PeerSource
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import Chunk, TransferError
+from stoker_core.tiers.hierarchy import LoopMemory, LowerTiers
+from stoker_core.tiers.host import HostTier
 from stoker_gateway.backend import RequestError
 from stoker_gateway.native.admission import SupersededError
 from stoker_gateway.native.dispatcher import Dispatcher
@@ -114,7 +117,7 @@ class _Lane:
 
     async def read(self, request):
         await self._reach_holder()
-        data, checksum = await self._holder.service.mover.stage(request, memoryview(bytearray(CHUNK_BYTES)))
+        data, checksum = await self._holder.service.stage(request, memoryview(bytearray(CHUNK_BYTES)))
         await self._reach_holder()
         chance = self._world.chance
         if chance.random() < self._world.flip_chance:
@@ -130,7 +133,18 @@ class _Lane:
 
 
 class Worker:
-    def __init__(self, world, role, kv_blocks=64, kv_format=KV_FORMAT, max_running=8, max_queued=64, name=None):
+    def __init__(
+        self,
+        world,
+        role,
+        kv_blocks=64,
+        kv_format=KV_FORMAT,
+        max_running=8,
+        max_queued=64,
+        name=None,
+        host_blocks=0,
+        tiers=(),
+    ):
         self.world = world
         self.id = name or f"{role}-{len(world.workers)}"
         self.alive = True
@@ -142,7 +156,10 @@ class Worker:
         config = ServiceConfig(
             self.id, "toy", kv_format.weights, kv_format, kv_blocks, limits, ("sim", len(world.workers)), CHUNK_BYTES
         )
-        self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)))
+        lower = LowerTiers([HostTier(LoopMemory(), kv_format.block_bytes, host_blocks * kv_format.block_bytes), *tiers])
+        self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)), lower)
+        self.service.tiers.set_budget(TierBudget())
+        self.loses = lambda message: False  # of what it sends
         self.rewrite = lambda message: message  # of what the gateway sends
         self._running = world.spawn(self.service.run())
         self._heartbeat = self.load = self._pipes = None
@@ -180,6 +197,8 @@ class Worker:
                 asyncio.get_running_loop().call_later(1, lambda: self.awake.is_set() and self.thaw())
 
         def at_gateway(message):
+            if self.loses(message):
+                return
             if not isinstance(message, Offer):
                 self._link.receive(message)
             elif self.load:
@@ -204,9 +223,9 @@ class Worker:
 
 
 class World:
-    def __init__(self, seed, max_wait_s=15.0, max_waiting=1024):
+    def __init__(self, seed, max_wait_s=15.0, max_waiting=1024, policy=None):
         self.chance = random.Random(seed)
-        self.dispatcher = Dispatcher(max_wait_s, max_waiting)
+        self.dispatcher = Dispatcher(max_wait_s, max_waiting, policy)
         self.flip_chance = 0.0
         self.before_step = lambda worker, plan: None
         self.open_pulls = 0
@@ -229,10 +248,11 @@ class World:
         return [self.chance.randrange(VOCAB_SIZE) for _ in range(length)]
 
     def send(self, prompt, max_tokens=8, stop_token_ids=(), session=None, open_ended=False, version="toy"):
-        affinity = (session or str(prompt)).encode()
         job_id, stops = f"call-{len(self.calls)}", frozenset(stop_token_ids)
         call = Call(
-            Job(job_id, "toy", version, prompt, max_tokens, Sampling(), stops, affinity, bool(session), open_ended),
+            Job(
+                job_id, "toy", version, prompt, max_tokens, Sampling(), stops, session and session.encode(), open_ended
+            ),
             now_s(),
         )
         call.task = self.spawn(self._consume(call))

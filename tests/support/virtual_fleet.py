@@ -22,7 +22,8 @@ from stoker_fleet.operation import AUTOPILOT, AutopilotMode, Operation, Operatio
 from stoker_fleet.state import HostStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import RequestShape, TrafficSample
 from stoker_fleet.view import FleetView, NodeView, Targets
-from stoker_gateway.routing import Demand, Router, WorkerLoad, wants_to_leave
+from stoker_gateway.routing.load import Demand, WorkerLoad, wants_to_leave
+from stoker_gateway.routing.router import Router
 
 MODEL = "model"
 _KV = KvFormat("weights", "float32", 128, (CacheGroup("full", 1, 1, 1),))
@@ -67,7 +68,7 @@ class Request:
 
     def demand(self):
         left = self.shape.max_tokens - len(self.token_times)
-        return Demand(MODEL, _KV.weights, len(self.tokens), left, self.id.encode())
+        return Demand(MODEL, _KV.weights, len(self.tokens), left)
 
     def is_good(self, targets):
         times = self.token_times

@@ -11,9 +11,10 @@ from stoker_core.kv_format import KvFormat
 _NAME_BYTES = 16
 
 
-def root_name(kv_format: KvFormat, salt: str, tenant: str) -> bytes:
-    """What every chain of one tenant and cache group starts from."""
-    identity = msgspec.json.encode([kv_format.weights, kv_format.dtype, kv_format.block_size, salt, tenant])
+def root_name(kv_format: KvFormat, tenant: str) -> bytes:
+    """What every chain of one tenant starts from. Stored blocks are found by it, so it must never change."""
+    layout = [[group.name, group.layers, group.kv_heads, group.head_dim] for group in kv_format.layout]
+    identity = msgspec.json.encode([kv_format.weights, kv_format.dtype, kv_format.block_size, layout, tenant])
     return hashlib.sha256(identity).digest()[:_NAME_BYTES]
 
 
@@ -21,6 +22,13 @@ def chain_name(parent: bytes, token_ids: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("I", token_ids).tobytes()).digest()[:_NAME_BYTES]
 
 
+def extend_chain(chain: list[bytes], root: bytes, token_ids: Sequence[int], count: int, block_size: int) -> None:
+    """Make `chain` name at least the first `count` blocks."""
+    name = chain[-1] if chain else root
+    for start in range(len(chain) * block_size, count * block_size, block_size):
+        chain.append(name := chain_name(name, token_ids[start : start + block_size]))
+
+
 def fingerprint(kv_format: KvFormat, tenant: str, token_ids: Sequence[int]) -> bytes:
     """Both ends of a transfer compute this on their own, so KV that means something else is never taken."""
-    return chain_name(root_name(kv_format, repr(kv_format.layout), tenant), token_ids)
+    return chain_name(root_name(kv_format, tenant), token_ids)

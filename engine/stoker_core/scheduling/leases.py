@@ -1,5 +1,6 @@
 """Blocks kept for another worker to pull."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from stoker_core.scheduling.cache import Pin
@@ -34,6 +35,10 @@ class Leases:
     @property
     def next_expiry_s(self) -> float | None:
         return next((lease.expires_at_s for lease in self._leases.values()), None)
+
+    def blocks(self) -> Counter[int]:
+        """How many leases hold each block of the first cache group."""
+        return Counter(block for lease in self._leases.values() for block in lease.pin.blocks[0])
 
     def grant(self, lease_id: str, pin: Pin, fingerprint: bytes, now_s: float) -> None:
         self._leases[lease_id] = _Lease(pin, fingerprint, now_s + LEASE_S)

@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from stoker_core.protocol import Output, Submit
 from stoker_core.scheduling.cache import KvCache
-from stoker_core.scheduling.fetch import Fetch
+from stoker_core.scheduling.fetch import Fetch, Restore, Stores
 from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
 from stoker_core.scheduling.prompt_share import is_due, share_out
 from stoker_core.scheduling.sequence import Sequence
@@ -20,7 +20,8 @@ class Counters:
     steps: int = 0
     prefilled_tokens: int = 0
     generated_tokens: int = 0
-    hit_tokens: int = 0
+    prompt_tokens: int = 0  # of new prompts
+    hit_tokens: int = 0  # of those, on the device
     preemptions: int = 0
 
 
@@ -31,15 +32,22 @@ class Scheduler:
     when no plan uses them.
     """
 
-    def __init__(self, cache: KvCache, max_running: int, on_finish: Callable[[Sequence, Output], None]) -> None:
+    def __init__(
+        self,
+        cache: KvCache,
+        max_running: int,
+        on_finish: Callable[[Sequence, Output], None],
+        stores: Stores | None = None,
+    ) -> None:
         """`on_finish` sees a sequence's last output while its blocks are still held."""
         self._cache = cache
         self._on_finish = on_finish
+        self._stores = stores
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # oldest first
         self._in_slot: dict[int, Sequence] = {}
         self._free_slots = list(reversed(range(max_running)))
-        self._new_fetches: list[Fetch] = []
+        self._new_fetches: list[Fetch | Restore] = []
         self._arrivals = count()
         self.counters = Counters()
 
@@ -55,7 +63,10 @@ class Scheduler:
         return request_id in self._running or request_id in self._waiting
 
     def add(self, request: Submit) -> None:
-        self._waiting[request.request_id] = Sequence(request, self._cache, next(self._arrivals))
+        sequence = self._waiting[request.request_id] = Sequence(request, self._cache, next(self._arrivals))
+        if self._stores and not request.ticket:
+            blocks = self._stores.expected_blocks(sequence.table.reusable_names(sequence.token_ids), request.peer)
+            sequence.expected_tokens = blocks * self._cache.format.block_size
 
     def hand_off(self, request_id: str) -> None:
         if sequence := self._running.get(request_id) or self._waiting.get(request_id):
@@ -66,7 +77,7 @@ class Scheduler:
         if sequence := self._running.get(request_id):
             self._end(sequence)
 
-    def take_fetches(self) -> list[Fetch]:
+    def take_fetches(self) -> list[Fetch | Restore]:
         """The fetches that `schedule` has opened. Their sequences wait until the caller ends them."""
         fetches, self._new_fetches = self._new_fetches, []
         return fetches
@@ -120,16 +131,24 @@ class Scheduler:
 
     def _admit_due(self, prompts: list[Sequence], token_budget: int) -> None:
         """Adds to `prompts`. It stops at one that lacks blocks, or smaller ones would take them for ever."""
+        if not self._waiting:
+            return
+        on_their_way = {each.table.name_at(each.computed) for each in self._running.values() if each.fetching}
         for sequence in list(islice(self._waiting.values(), _QUEUE_LOOKAHEAD + len(self._free_slots))):
             if not self._free_slots:
                 return
             if not sequence.ticket:
-                uncached_tokens = len(sequence.token_ids) - sequence.table.likely_cached_tokens(sequence.token_ids)
+                cached = sequence.table.likely_cached_tokens(sequence.token_ids)
+                if (needed := sequence.table.name_at(cached)) and needed in on_their_way:
+                    continue  # one fetch serves a whole burst
+                uncached_tokens = len(sequence.token_ids) - max(cached, sequence.expected_tokens)
                 if not is_due(sequence, uncached_tokens, prompts, token_budget):
                     continue
             if not self._admit(sequence):
                 return
-            if not sequence.fetching:
+            if sequence.fetching:
+                on_their_way.add(sequence.table.name_at(sequence.computed))
+            else:
                 prompts.append(sequence)
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -142,13 +161,22 @@ class Scheduler:
         self._in_slot[sequence.slot] = sequence
         sequence.computed = cached
         sequence.blocks_sent = 0
+        if is_new := sequence.is_new:
+            self.counters.prompt_tokens += len(sequence.token_ids)
+            self.counters.hit_tokens += cached
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(cached, sequence.request.prompt_length)
-            self.counters.hit_tokens += sequence.cached_tokens
-        ticket, sequence.ticket = sequence.ticket, None
-        if ticket and ticket.token_count > cached:
-            self._new_fetches.append(Fetch(sequence, ticket, self._cache.format))
+            sequence.cached_tokens = cached if is_new else 0
+        self._open_fetch(sequence, is_new=is_new)
         return True
+
+    def _open_fetch(self, sequence: Sequence, *, is_new: bool) -> None:
+        kv_format, (ticket, sequence.ticket) = self._cache.format, (sequence.ticket, None)
+        if ticket and ticket.token_count > sequence.computed:
+            self._new_fetches.append(Fetch(sequence, ticket, kv_format))
+        elif self._stores:
+            names, index = sequence.table.reusable_names(sequence.token_ids), sequence.computed // kv_format.block_size
+            if self._stores.may_have(names, index, sequence.request.peer):
+                self._new_fetches.append(Restore(sequence, kv_format, is_hit=is_new))
 
     def _plan_tokens(self, plan: Plan, sequence: Sequence, token_budget: int) -> int:
         request, table = sequence.request, sequence.table
@@ -166,10 +194,10 @@ class Scheduler:
         return length
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """With no younger sequence to preempt, it sits this step out and keeps what it has."""
+        """With no younger sequence to preempt, or no need to, it sits this step out and keeps what it has."""
         while not sequence.table.grow(len(sequence.token_ids)):
             victim = self._youngest_idle_after(sequence)
-            if victim is None:
+            if victim is None or self._cache.frees_blocks_soon:
                 return False
             del self._running[victim.id]
             self._vacate_if_unused(victim)

@@ -20,6 +20,7 @@ class Sequence:
         self.ticket: Ticket | None = request.ticket  # until it has been tried
         self.computed = 0
         self.cached_tokens: int | None = None  # as found when first admitted
+        self.expected_tokens = 0  # in caches off the device, when it arrived
         self.slot = -1
         self.blocks_sent = 0  # to the runner; 0 until it has joined
         self.plans_in_flight = 0
@@ -33,6 +34,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def is_new(self) -> bool:
+        """A prompt that no worker has begun, so whatever it finds cached is a hit."""
+        return self.cached_tokens is None and len(self.token_ids) == self.request.prompt_length and not self.ticket
 
     @property
     def on_trial(self) -> bool:

@@ -5,11 +5,13 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from stoker_core.auth import require_token
+from stoker_core.cache_report import TierBudget, Trim
 from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.launch import json_response
 from stoker_core.protocol import MAX_MESSAGE_BYTES, Duty, TextFiles, ToWorker
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _DECODER: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 
+Body = TypeVar("Body")
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -27,6 +31,7 @@ class Loaded:
     text_files: TextFiles
     facts: Mapping[str, object]  # the fields of `WorkerReport` that never change
     device_free_bytes: Callable[[], int]
+    warnings: Callable[[], list[str]] = list  # beside the service's own
 
 
 class WorkerApi:
@@ -40,6 +45,8 @@ class WorkerApi:
         self.app = web.Application(middlewares=[require_token(token)])
         self.app.router.add_get("/v1/report", self._report)
         self.app.router.add_put("/v1/duty", self._set_duty)
+        self.app.router.add_put("/v1/cache/budget", self._set_budget)
+        self.app.router.add_post("/v1/cache/trim", self._trim)
         self.app.router.add_post("/v1/load", self._allow_loading)
         self.app.router.add_get("/v1/text-files", self._text_files)
         self.app.router.add_get("/v1/requests", self._requests)
@@ -75,15 +82,22 @@ class WorkerApi:
             return json_response(WorkerReport(self._duty.role, self._progress, self._duty.availability))
         report = self._loaded.service.report()
         report.device_free_bytes = self._loaded.device_free_bytes()
+        report.warnings += self._loaded.warnings()
         return json_response(msgspec.structs.replace(report, start_phases_s=self._phases_s, **self._loaded.facts))
 
     async def _set_duty(self, request: web.Request) -> web.Response:
-        try:
-            self._duty = msgspec.json.decode(await request.read(), type=Duty)
-        except msgspec.DecodeError as error:
-            return json_response({"error": str(error)}, 400)
+        self._duty = await _body(request, Duty)
         if self._loaded:
             self._loaded.service.set_duty(self._duty)
+        return await self._report(request)
+
+    async def _set_budget(self, request: web.Request) -> web.Response:
+        self._require_loaded().service.tiers.set_budget(await _body(request, TierBudget))
+        return await self._report(request)
+
+    async def _trim(self, request: web.Request) -> web.Response:
+        """It goes on if the agent stops waiting."""
+        await asyncio.shield(self._require_loaded().service.trim(await _body(request, Trim)))
         return await self._report(request)
 
     async def _allow_loading(self, request: web.Request) -> web.Response:
@@ -105,3 +119,11 @@ class WorkerApi:
         finally:
             service.disconnect(client)
         return socket
+
+
+async def _body(request: web.Request, body_type: type[Body]) -> Body:
+    try:
+        return msgspec.json.decode(await request.read(), type=body_type)
+    except msgspec.DecodeError as error:
+        text = msgspec.json.encode({"error": str(error)}).decode()
+        raise web.HTTPBadRequest(text=text, content_type="application/json") from error

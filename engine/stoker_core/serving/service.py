@@ -3,25 +3,25 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from stoker_core.cache_report import KvReport, TierReport, Tiers
+from stoker_core.cache_report import KvReport, TierName, Tiers, Trim
 from stoker_core.cost import StepRecorder, StepShape
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import (
     PROTOCOL_VERSION,
+    Client,
     Duty,
     Finish,
-    FromWorker,
     Move,
     Offer,
     Output,
     Outputs,
     Refusal,
     Refused,
+    Resync,
     Submit,
     Ticket,
     ToWorker,
@@ -30,21 +30,29 @@ from stoker_core.protocol import (
 )
 from stoker_core.report import Capacity, WorkerReport
 from stoker_core.scheduling.cache import KvCache
-from stoker_core.scheduling.fetch import Fetch
+from stoker_core.scheduling.fetch import Fetch, Restore
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import Leases
 from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.scheduler import Scheduler
 from stoker_core.scheduling.sequence import Sequence
 from stoker_core.serving.executor import Executor
-from stoker_core.serving.transfer import CHUNK_BYTES, BlockMover, KvSource, TransferError, staging_bytes
+from stoker_core.serving.transfer import (
+    CHUNK_BYTES,
+    BlockMover,
+    Chunk,
+    ChunkRequest,
+    KvSource,
+    TransferError,
+    staging_bytes,
+)
 from stoker_core.serving.watchdog import Watchdog
+from stoker_core.tiers.device import device_report
+from stoker_core.tiers.hierarchy import Hierarchy, LowerTiers
 
 log = logging.getLogger(__name__)
 
 _NOTICE_S = 0.02  # for a message to get out before a step that may kill the process
-
-Client = Callable[[FromWorker], None]  # sends to one gateway, without waiting
 
 
 @dataclass(frozen=True)
@@ -62,19 +70,22 @@ class ServiceConfig:
 class WorkerService:
     """All state is touched on the event loop only; the executor does its work elsewhere."""
 
-    def __init__(self, config: ServiceConfig, duty: Duty, executor: Executor, source: KvSource) -> None:
+    def __init__(
+        self, config: ServiceConfig, duty: Duty, executor: Executor, source: KvSource, lower: LowerTiers | None = None
+    ) -> None:
         self._config = config
         self._duty = duty
         self._executor = executor
         self._watchdog = Watchdog(lambda: executor.progress, self._on_stall_change)
         self._source = source
         self._cache = KvCache(config.kv_format, config.kv_blocks)
-        self._scheduler = Scheduler(self._cache, config.limits.max_running, self._on_finish)
         self._leases = Leases()
         self._wake = asyncio.Event()
         block_bytes = config.kv_format.block_bytes
         chunk_blocks = staging_bytes(config.kv_format, config.chunk_bytes) // block_bytes
         self.mover = BlockMover(executor, self._leases, block_bytes, chunk_blocks, self._wake.set)
+        self.tiers = Hierarchy(self._cache, lower or LowerTiers(), executor, source, chunk_blocks, self._on_unguard)
+        self._scheduler = Scheduler(self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer)
         self._clients: set[Client] = set()
         self._welcoming: set[Client] = set()
         self._owners: dict[str, Client] = {}  # of each request and lease
@@ -93,12 +104,14 @@ class WorkerService:
         """Nobody is left to read a lost gateway's answers, or to release its leases."""
         self._clients.discard(client)
         self._welcoming.discard(client)
+        self.tiers.feed.unfollow(client)
         for request_id in [request_id for request_id, owner in self._owners.items() if owner == client]:
             self._release(request_id, "its gateway disconnected")
 
     def receive(self, client: Client, message: ToWorker) -> None:
-        if isinstance(message, Welcome):
+        if isinstance(message, Welcome | Resync):
             self._welcoming.add(client)
+            self.tiers.feed.follow(client)
         elif not isinstance(message, Submit):
             if self._owners.get(message.request_id) != client:
                 return
@@ -114,6 +127,15 @@ class WorkerService:
             self._scheduler.add(message)
             self._wake.set()
 
+    async def stage(self, request: ChunkRequest, staging: memoryview) -> Chunk:
+        """Answer another worker's pull."""
+        if request.names:
+            return await self.tiers.stage(request.names, staging)
+        return await self.mover.stage(request, staging)
+
+    async def trim(self, trim: Trim) -> None:
+        await self.tiers.trim(trim)
+
     def set_duty(self, duty: Duty) -> None:
         if duty != self._duty:
             log.info("now %s and %s", duty.role, duty.availability)
@@ -124,9 +146,11 @@ class WorkerService:
         """Step until cancelled. A failed step ends the worker, since its device may be in any state."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watchdog.run())
+            tasks.create_task(self.tiers.run())
             while True:
                 self._wake.clear()
                 began_s = self._now_s()
+                self._cache.set_time(began_s)
                 for lease_id in self._leases.expire(self._now_s()):
                     log.warning("the lease of %s expired", lease_id)
                     del self._owners[lease_id]
@@ -145,14 +169,17 @@ class WorkerService:
                     result = await self._executor.execute(plan)
                 self._busy_s += self._now_s() - self._step_started_s
                 self._step_started_s = None
+                self._cache.set_time(self._now_s())
                 self._deliver(self._scheduler.update(plan, result))
                 if not plan.trial_of:  # from scheduling to delivery, since a stream waits for all of it
-                    self._recorder.add_step(StepShape.of(plan), self._now_s() - began_s)
+                    shape, step_s = StepShape.of(plan), self._now_s() - began_s
+                    self._recorder.add_step(shape, step_s)
+                    self.tiers.restorer.compute.add_step(shape.prompt_tokens, step_s)
 
     def report(self) -> WorkerReport:
         cache, counters, limits = self._cache, self._scheduler.counters, self._config.limits
-        block_bytes = cache.format.block_bytes
-        used_bytes = (cache.held_blocks + cache.reusable_blocks) * block_bytes
+        kv = self._kv_report()
+        warnings = [*(kv.tiers[name].warning for name in TierName), self.tiers.restorer.peers.warning]
         current_step_s = 0.0 if self._step_started_s is None else self._now_s() - self._step_started_s
         return WorkerReport(
             role=self._duty.role,
@@ -167,20 +194,35 @@ class WorkerService:
             prefilled_tokens=counters.prefilled_tokens,
             generated_tokens=counters.generated_tokens,
             preemptions=counters.preemptions,
-            kv=KvReport(
-                total_blocks=cache.block_count,
-                held_blocks=cache.held_blocks,
-                reusable_blocks=cache.reusable_blocks,
-                leases=len(self._leases),
-                expired_leases=self._leases.expired,
-                received_bytes=self.mover.received_bytes,
-                sent_bytes=self.mover.sent_bytes,
-                failed_transfers=self._failed_transfers,
-                tiers=Tiers(device=TierReport(used_bytes, cache.block_count * block_bytes, counters.hit_tokens)),
-            ),
+            kv=kv,
             capacity=Capacity(limits.max_running, cache.capacity_tokens, dict(limits.step_tokens)),
             step_totals=self._recorder.totals(),
+            warnings=[warning for warning in warnings if warning],
         )
+
+    def _kv_report(self) -> KvReport:
+        cache, counters, peers = self._cache, self._scheduler.counters, self.tiers.peer_report()
+        device = device_report(cache, self._leases, counters.hit_tokens)
+        lower = self.tiers.tier_reports(takes_prompts=counters.prompt_tokens > 0)
+        return KvReport(
+            total_blocks=cache.block_count,
+            held_blocks=cache.held_blocks,
+            reusable_blocks=cache.reusable_blocks,
+            leases=len(self._leases),
+            expired_leases=self._leases.expired,
+            received_bytes=self.mover.received_bytes + peers.read_bytes,
+            sent_bytes=self.mover.sent_bytes + self.tiers.sent_bytes,
+            failed_transfers=self._failed_transfers,
+            tiers=Tiers(device, **{name.value: report for name, report in lower.items()}),
+            peers=peers,
+            prompt_tokens=counters.prompt_tokens,
+            token_bytes=cache.format.block_bytes // cache.format.block_size,
+            budget=self.tiers.budget,
+        )
+
+    def _on_unguard(self) -> None:
+        if self._scheduler.queued or self._scheduler.running:
+            self._wake.set()
 
     def _on_stall_change(self) -> None:
         log.warning("the step has stalled" if self._watchdog.stalled_s else "the step is moving again")
@@ -206,6 +248,7 @@ class WorkerService:
             step_tokens=limits.step_tokens[self._duty.role],
             availability=self._duty.availability,
             stalled=self._watchdog.stalled_s is not None,
+            kv_address=config.kv_address,
         )
 
     def _check(self, request: Submit) -> Refused | None:
@@ -217,6 +260,7 @@ class WorkerService:
         if request_id in self._scheduler:
             log.info("stopped %s: %s", request_id, reason)
         del self._owners[request_id]
+        self._cache.set_time(self._now_s())
         self._scheduler.abort(request_id)
         self._leases.release(request_id)
         if fetch := self._fetches.get(request_id):
@@ -232,6 +276,8 @@ class WorkerService:
             output.ticket = Ticket(*self._config.kv_address, sequence.id, token_count)
 
     def _deliver(self, outputs: list[Output]) -> None:
+        if any(output.finish for output in outputs):  # first, so that the next turn is routed by this one's blocks
+            self.tiers.feed.flush()
         batches: dict[Client, list[Output]] = defaultdict(list)
         for output in outputs:
             batches[self._owners[output.request_id]].append(output)
@@ -240,16 +286,23 @@ class WorkerService:
         for client, batch in batches.items():
             client(Outputs(batch))
 
-    async def _fetch(self, fetch: Fetch) -> None:
+    async def _fetch(self, fetch: Fetch | Restore) -> None:
+        restorer = self.tiers.restorer
+        if isinstance(fetch, Restore):
+            await restorer.restore(fetch)
+            return
+        await restorer.restore_from_host(fetch.by_name())
         began_s, tokens = self._now_s(), fetch.missing_blocks * self._cache.format.block_size
         try:
-            await self.mover.bring_in(fetch, self._source)
-            self._recorder.add_fetch(tokens, self._now_s() - began_s)
+            if tokens:
+                await self.mover.bring_in(fetch, self._source)
+                self._recorder.add_fetch(tokens, self._now_s() - began_s)
         except TransferError as error:
             self._failed_transfers += 1
             log.warning("computing %d blocks of %s here: %s", fetch.missing_blocks, fetch.request_id, error)
+            await restorer.restore(fetch.by_name())
 
-    def _end_fetch(self, fetch: Fetch, _: object) -> None:
+    def _end_fetch(self, fetch: Fetch | Restore, _: object) -> None:
         # A callback, because a task that is cancelled before it starts runs none of its own code.
         fetch.end()
         del self._fetches[fetch.request_id]

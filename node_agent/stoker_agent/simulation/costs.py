@@ -17,6 +17,7 @@ multiplies every time, and batches are an eighth of a real GPU worker's.
 from dataclasses import dataclass
 from math import prod
 
+from stoker_core.cache_report import TierName
 from stoker_core.cost import CostModel
 from stoker_core.protocol import Role
 from stoker_core.scheduling.limits import Limits
@@ -39,9 +40,11 @@ _SAMPLING_S = 5e-5
 _MAX_RUNNING = 32
 _STEP_TOKENS = {Role.PREFILL: 1024, Role.MIXED: 256, Role.DECODE: 128}
 
-# Also multiplied by `slowdown`. The first two are those of a 400 Gb/s link; the rest are far shorter than real ones.
+# Also multiplied by `slowdown`. The first three are those of a 400 Gb/s link, PCIe 5 and one NVMe drive; the rest are
+# far shorter than real ones.
 LINK_BYTES_PER_S = 40e9
 LINK_LATENCY_S = 1e-3
+TIER_BYTES_PER_S = {TierName.HOST: 50e9, TierName.DISK: 6e9}
 FETCH_S = 1.0
 START_S = 0.2
 LOAD_S = 0.6

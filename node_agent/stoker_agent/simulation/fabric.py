@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from stoker_agent.simulation.costs import LINK_BYTES_PER_S, LINK_LATENCY_S
 from stoker_agent.simulation.faults import SLOW_TRANSFER_FACTOR, FaultKind
 from stoker_core.protocol import Ticket
-from stoker_core.serving.transfer import BlockMover, Chunk, ChunkReader, ChunkRequest, TransferError
+from stoker_core.serving.service import WorkerService
+from stoker_core.serving.transfer import Chunk, ChunkReader, ChunkRequest, TransferError
 
 Address = tuple[str, int]
 
@@ -25,11 +26,11 @@ class Port:
 class Fabric:
     def __init__(self, slowdown: float) -> None:
         self.slowdown = slowdown
-        self._holders: dict[Address, tuple[Port, BlockMover]] = {}
+        self._holders: dict[Address, tuple[Port, WorkerService]] = {}
 
     @contextmanager
-    def holding(self, address: Address, port: Port, mover: BlockMover) -> Iterator[None]:
-        self._holders[address] = (port, mover)
+    def holding(self, address: Address, port: Port, service: WorkerService) -> Iterator[None]:
+        self._holders[address] = (port, service)
         try:
             yield
         finally:
@@ -41,12 +42,12 @@ class Fabric:
         if any(end.suffers(FaultKind.SLOW_TRANSFERS) for end in (puller, holder)):
             wire_s *= SLOW_TRANSFER_FACTOR
         await asyncio.sleep(wire_s * self.slowdown)
-        holder, mover = self._holder(address)  # it may have died meanwhile
+        holder, service = self._holder(address)  # it may have died meanwhile
         if any(end.suffers(FaultKind.FAILING_TRANSFERS) for end in (puller, holder)):
             raise TransferError("the connection was reset (simulated)")
-        return await mover.stage(request, staging)
+        return await service.stage(request, staging)
 
-    def _holder(self, address: Address) -> tuple[Port, BlockMover]:
+    def _holder(self, address: Address) -> tuple[Port, WorkerService]:
         if address not in self._holders:
             raise TransferError("the holder is gone")
         return self._holders[address]

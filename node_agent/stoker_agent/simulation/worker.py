@@ -18,7 +18,9 @@ from stoker_agent.simulation.gpu import Gpu
 from stoker_agent.simulation.logs import log_file
 from stoker_agent.simulation.sources import Defect, defect_of, version_of
 from stoker_agent.simulation.store import take_time
+from stoker_agent.simulation.tiers import scale_bytes, simulated_tiers
 from stoker_core import memory_plan
+from stoker_core.cache_report import Trim
 from stoker_core.cost import StepShape
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import CacheGroup, KvFormat
@@ -131,19 +133,23 @@ class SimulatedWorker:
         address = (spec.host, port_number)
         chunk_bytes = staging_bytes(kv, kv.blocks_for(_CHUNK_TOKENS) * kv.block_bytes)
         port = Port(chunk_bytes, model_kv.block_bytes, around.suffers)
+        byte_scale = model_kv.block_bytes // kv.block_bytes
         service = _ScaledService(
             ServiceConfig(spec.id, spec.model, self._version.id, kv, kv_blocks, limits, address, chunk_bytes),
             Duty(spec.role, spec.availability),
             SimulatedExecutor(kv, kv_blocks, self.gpu, self._step_s, lambda: self.stalled),
             PeerSource(lambda: SimulatedLane(around.fabric, port)),
+            simulated_tiers(kv.block_bytes, byte_scale, kv_blocks, around.fabric.slowdown),
         )
-        service.byte_scale = model_kv.block_bytes // kv.block_bytes
-        held.enter_context(around.fabric.holding(address, port, service.mover))
+        service.byte_scale = byte_scale
+        service.tiers.set_budget(spec.kv_budget)
+        held.enter_context(around.fabric.holding(address, port, service))
         facts = {
             "device": self.gpu.device,
             "device_name": self.gpu.kind.name,
             "kernels": "simulated",
             "transport": "simulated",
+            "wire": "simulated",
             "weight_bytes": self._version.weight_bytes,
         }
         log.info("serving on %s, which is simulated, with %d KV blocks", self.gpu.device, kv_blocks)
@@ -190,9 +196,8 @@ class _ScaledService(WorkerService):
 
     def report(self) -> WorkerReport:
         report = super().report()
-        kv, pool = report.kv, report.kv.tiers.device
-        kv.received_bytes *= self.byte_scale
-        kv.sent_bytes *= self.byte_scale
-        pool.used_bytes *= self.byte_scale
-        pool.capacity_bytes *= self.byte_scale
+        scale_bytes(report.kv, self.byte_scale)
         return report
+
+    async def trim(self, trim: Trim) -> None:
+        await super().trim(Trim({tier: size // self.byte_scale for tier, size in trim.keep_bytes.items()}))

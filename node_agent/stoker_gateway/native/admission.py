@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker_gateway.backend import RequestError
-from stoker_gateway.routing import Demand, Route, Router
+from stoker_gateway.routing.load import Demand
+from stoker_gateway.routing.route import Route
+from stoker_gateway.routing.router import Router
 from stoker_gateway.versions import Versions
 
 RESUME_WAIT_S = 60.0  # long enough for a fleet's only worker to be restarted

@@ -1,7 +1,6 @@
 """Text in, text out, over workers that know only token ids."""
 
 import asyncio
-from array import array
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
@@ -17,7 +16,6 @@ from stoker_gateway.native.tally import Tally
 from stoker_gateway.text.stream import TextStream
 
 MAX_TOKENIZING = 1024
-_AFFINITY_TOKENS = 256
 _MAX_VERSIONS_TRIED = 8
 
 
@@ -94,8 +92,8 @@ def _job(request: GenerationRequest, model: ServedModel, prompt: list[int]) -> J
         max_tokens=_output_budget(model, len(prompt), request.max_tokens),
         sampling=request.sampling,
         stop_token_ids=frozenset() if request.ignore_eos else model.codec.eos_token_ids,
-        affinity=(request.session or "").encode(errors="replace") or array("I", prompt[:_AFFINITY_TOKENS]).tobytes(),
-        sticky=bool(request.session),
+        session=request.session.encode(errors="replace") if request.session else None,
+        public_id=request.public_id,
         open_ended=request.max_tokens is None,
     )
 

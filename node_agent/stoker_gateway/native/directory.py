@@ -57,7 +57,8 @@ class Directory:
         router, versions = self._dispatcher.router, self._dispatcher.versions
         unreleased = [(w.id, versions.conflict(w.offer)) for w in router.workers if w.open]
         idle = [f"{worker_id} takes no traffic: {conflict}" for worker_id, conflict in unreleased if conflict]
-        return [*self._refusals.values(), *idle, *router.refused_pairs()]
+        full = [f"{w.id} caches more blocks than this gateway indexes" for w in router.workers if w.index.full]
+        return [*self._refusals.values(), *idle, *full, *router.refused_pairs()]
 
     def choose(self, name: str, key: bytes) -> ServedModel | None:
         """With no worker open, any version will do to wait on."""

@@ -2,16 +2,23 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
 
-from stoker_core.protocol import Availability, Finish, Offer, Refusal, Submit, ToWorker, Welcome
+from stoker_core.protocol import Availability, Finish, Offer, Output, Refusal, Submit, ToWorker, Welcome
+from stoker_fleet.routes import RouteRecord
 from stoker_gateway.backend import Placement, RequestError
 from stoker_gateway.native.admission import Admission, overloaded, unavailable
 from stoker_gateway.native.flight import Flight, Job, Tokens
 from stoker_gateway.native.link import Leg, LegError, WorkerLink
-from stoker_gateway.routing import Route, Router, WorkerLoad, wants_to_leave
+from stoker_gateway.routing.index import WorkerIndex
+from stoker_gateway.routing.ledger import RouteLedger
+from stoker_gateway.routing.load import WorkerLoad, wants_to_leave
+from stoker_gateway.routing.policies import Policy
+from stoker_gateway.routing.route import Route
+from stoker_gateway.routing.router import Router
 from stoker_gateway.versions import Versions
 
 log = logging.getLogger(__name__)
@@ -20,9 +27,10 @@ MAX_LOSSES = 16  # in quick succession
 
 
 class Dispatcher:
-    def __init__(self, max_wait_s: float, max_waiting: int) -> None:
+    def __init__(self, max_wait_s: float, max_waiting: int, policy: Policy | None = None) -> None:
         self._now_s = asyncio.get_running_loop().time
-        self.router = Router(self._now_s)
+        self.router = Router(self._now_s, policy)
+        self.ledger = RouteLedger(self.router)
         self.versions = Versions(self.router.workers)
         self.admission = Admission(self.router, self.versions, max_wait_s, max_waiting)
         self._links: dict[WorkerLoad, WorkerLink] = {}
@@ -39,9 +47,10 @@ class Dispatcher:
     def join(
         self, offer: Offer, send: Callable[[ToWorker], None], hang_up: Callable[[], None] = lambda: None
     ) -> tuple[WorkerLoad, WorkerLink]:
-        worker = WorkerLoad(offer, returned_s=self._now_s() if offer.worker_id in self._known_ids else None)
+        returned_s = self._now_s() if offer.worker_id in self._known_ids else None
+        worker = WorkerLoad(offer, returned_s=returned_s, index=WorkerIndex(self.router.ghosts))
         self._known_ids.add(offer.worker_id)
-        link = self._links[worker] = WorkerLink(offer.worker_id, send)
+        link = self._links[worker] = WorkerLink(offer.worker_id, send, worker.index)
         self._hang_ups[worker] = hang_up
         self.router.workers.append(worker)
         self.reconsider()
@@ -78,6 +87,7 @@ class Dispatcher:
 
     def _drop(self, worker: WorkerLoad) -> None:
         self.router.workers.remove(worker)
+        worker.index.clear()
         self._links.pop(worker).abandon()
         self._hang_ups.pop(worker)()
 
@@ -136,7 +146,8 @@ class Dispatcher:
 
     async def _follow(self, flight: Flight, route: Route) -> AsyncGenerator[Tokens, None]:
         with ExitStack() as legs:
-            leg = legs.enter_context(self._open(route.prefill, flight.submit(route, hand_off=route.split)))
+            request = flight.submit(route, hand_off=route.split, peer=route.choice.quote.peer)
+            leg = legs.enter_context(self._open(route.prefill, request))
             leaving, lessor, first = route.split, None, True
             while True:
                 output = await leg.next()
@@ -150,7 +161,8 @@ class Dispatcher:
                 if output.ticket:
                     self._reconsider_decode(flight, route)
                 ends_early = leaving and output.finish in (Finish.STOP, Finish.LENGTH)
-                placement = Placement(route.prefill.id, (route.prefill if ends_early else route.decode).id)
+                record = None if flight.output else self._record(flight, route, output)
+                placement = Placement(route.prefill.id, (route.prefill if ends_early else route.decode).id, record)
                 tokens = flight.accept(output, placement)
                 if output.ticket:  # before the token is passed on, so that the pull does not wait for the client
                     same_kv = route.prefill.offer.kv_format == route.decode.offer.kv_format
@@ -161,6 +173,10 @@ class Dispatcher:
                 yield tokens
                 if tokens.finish:
                     return
+
+    def _record(self, flight: Flight, route: Route, output: Output) -> RouteRecord:
+        job = flight.job
+        return self.ledger.record(job.public_id or job.id, flight.demand(), route, output.cached_tokens, time.time())
 
     def _reconsider_decode(self, flight: Flight, route: Route) -> None:
         """It was chosen before the prompt was computed, and may have been cordoned or lost since."""
@@ -180,7 +196,7 @@ class Dispatcher:
         """If the worker has gone since it was chosen, the leg fails when it is read, like any other."""
         if worker in self._links and not worker.offer.stalled:
             return self._links[worker].open(request)
-        nowhere = WorkerLink(worker.id, lambda _: None)
+        nowhere = WorkerLink(worker.id, lambda _: None, worker.index)
         leg = nowhere.open(request)
         nowhere.abandon()
         return leg

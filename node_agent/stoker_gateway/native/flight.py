@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stoker_core.protocol import TRIAL_TOKENS, Finish, Logprobs, Output, Sampling, Submit, Ticket
+from stoker_core.protocol import TRIAL_TOKENS, Finish, Logprobs, Output, Peer, Sampling, Submit, Ticket
 from stoker_gateway.backend import Placement
-from stoker_gateway.routing import RESERVED_OUTPUT_TOKENS, Demand, Route, WorkerLoad
+from stoker_gateway.routing.index import PromptKeys
+from stoker_gateway.routing.load import RESERVED_OUTPUT_TOKENS, Demand, WorkerLoad
+from stoker_gateway.routing.route import Route
 
 # One lost worker says nothing about any of its requests, and trying them all alone would hold up a healthy one.
 _LOSSES_TO_BE_SUSPECT = 2
@@ -21,9 +23,9 @@ class Job:
     max_tokens: int
     sampling: Sampling
     stop_token_ids: frozenset[int] = frozenset()
-    affinity: bytes = b""
-    sticky: bool = False
+    session: bytes | None = None
     open_ended: bool = False  # the client set no limit, so the answer may end where its worker's pool does
+    public_id: str = ""  # as the client knows it, if that is not `id`
 
 
 class Tokens(NamedTuple):
@@ -46,6 +48,10 @@ class Flight:
     losses: int = 0  # of workers, with few tokens between them
     _crashes: int = 0  # those losses that no operator asked for
     _sent_at_loss: int = 0
+    _prompt: PromptKeys = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._prompt = PromptKeys(self.job.prompt)
 
     @property
     def on_trial(self) -> bool:
@@ -59,7 +65,9 @@ class Flight:
         self._crashes += not planned
         self._sent_at_loss = len(self.output)
 
-    def submit(self, route: Route, *, hand_off: bool = False, ticket: Ticket | None = None) -> Submit:
+    def submit(
+        self, route: Route, *, hand_off: bool = False, ticket: Ticket | None = None, peer: Peer | None = None
+    ) -> Submit:
         job = self.job
         self.legs += 1
         return Submit(
@@ -72,6 +80,7 @@ class Flight:
             hand_off=hand_off,
             ticket=ticket,
             alone=self.on_trial,
+            peer=peer,
         )
 
     def accept(self, output: Output, placement: Placement) -> Tokens:
@@ -91,8 +100,8 @@ class Flight:
             version=job.version,
             known_tokens=known_tokens,
             output_tokens=output_tokens,
-            affinity=job.affinity,
-            sticky=job.sticky,
+            prompt=self._prompt,
+            session=job.session,
             avoid=self.avoid,
             resumed=self.legs > 0,
             one_worker=self.on_trial,

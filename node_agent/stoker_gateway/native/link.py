@@ -4,7 +4,19 @@ import asyncio
 from collections.abc import Callable
 from typing import Self
 
-from stoker_core.protocol import Move, Output, Outputs, Refused, Release, Submit, ToWorker, TrialBegins
+from stoker_core.protocol import (
+    CacheChanges,
+    Move,
+    Output,
+    Outputs,
+    Refused,
+    Release,
+    Resync,
+    Submit,
+    ToWorker,
+    TrialBegins,
+)
+from stoker_gateway.routing.index import WorkerIndex
 
 
 class LegError(Exception):
@@ -46,8 +58,9 @@ class Leg:
 
 
 class WorkerLink:
-    def __init__(self, worker_id: str, send: Callable[[ToWorker], None]) -> None:
+    def __init__(self, worker_id: str, send: Callable[[ToWorker], None], index: WorkerIndex) -> None:
         self._worker_id = worker_id
+        self._index = index
         self._send = send
         self._legs: dict[str, Leg] = {}  # those for which the worker still holds something
 
@@ -63,7 +76,11 @@ class WorkerLink:
         if self._legs.pop(request_id, None):
             self._send(Release(request_id))
 
-    def receive(self, message: Outputs | Refused | TrialBegins) -> None:
+    def receive(self, message: Outputs | Refused | TrialBegins | CacheChanges) -> None:
+        if isinstance(message, CacheChanges):
+            if not self._index.apply(message):
+                self._send(Resync())
+            return
         if isinstance(message, TrialBegins):
             if leg := self._legs.get(message.request_id):
                 leg.alone = True

@@ -33,4 +33,7 @@ def session_key(request: web.Request) -> str | None:
 
 
 def answer_headers(public_id: str, placement: Placement) -> dict[str, str]:
-    return {REQUEST_ID_HEADER: public_id, "x-stoker-prefill": placement.prefill, "x-stoker-decode": placement.decode}
+    headers = {REQUEST_ID_HEADER: public_id, "x-stoker-prefill": placement.prefill, "x-stoker-decode": placement.decode}
+    if placement.record:
+        headers["x-stoker-route"] = placement.record.reason.value
+    return headers

@@ -81,6 +81,7 @@ class _Exchange:
     def __init__(self, backend: Backend, call: Call, answer: Answer, public_id: str) -> None:
         self._backend = backend
         self._call = call
+        self._generation = replace(call.generation, public_id=public_id)
         self._answer = answer
         self._public_id = public_id
 
@@ -88,7 +89,7 @@ class _Exchange:
         texts: list[str] = []
         logprobs: list[TokenLogprob] = []
         try:
-            async with aclosing(self._backend.generate(self._call.generation)) as deltas:
+            async with aclosing(self._backend.generate(self._generation)) as deltas:
                 first = last = await anext(deltas)
                 texts.append(first.text)
                 logprobs += first.logprobs
@@ -123,7 +124,7 @@ class _Exchange:
         _log.info("request %s (x-request-id %s) abandoned: %s", self._call.generation.id, self._public_id, reason)
 
     async def _relay(self, events: EventStream) -> None:
-        async with aclosing(self._backend.generate(self._call.generation)) as deltas:
+        async with aclosing(self._backend.generate(self._generation)) as deltas:
             # The headers wait for the first delta, so that a refusal is a real HTTP status.
             delta = await anext(deltas)
             await events.start(answer_headers(self._public_id, delta.placement))

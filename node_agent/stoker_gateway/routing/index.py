@@ -1,0 +1,111 @@
+"""Which blocks each worker holds, as its events say."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from stoker_core.cache_report import TierName
+from stoker_core.kv_format import KvFormat
+from stoker_core.protocol import KEY_BYTES, PLACES, CacheChanges
+from stoker_core.scheduling.hashing import extend_chain, root_name
+
+MAX_BLOCKS_PER_WORKER = 4_000_000
+MAX_GHOSTS = 1_000_000
+_IN_MEMORY = PLACES[TierName.DEVICE] | PLACES[TierName.HOST]
+_WIDENING = (PLACES[TierName.DEVICE], _IN_MEMORY, _IN_MEMORY | PLACES[TierName.DISK])
+
+Keys = Sequence[int]  # of a prompt's blocks, in order
+
+
+class PromptKeys:
+    """Hashed once for each KV format that is asked about."""
+
+    def __init__(self, token_ids: Sequence[int] = ()) -> None:
+        self.token_ids = token_ids
+        self._keys: dict[KvFormat, Keys] = {}
+
+    def under(self, kv_format: KvFormat) -> Keys:
+        if (keys := self._keys.get(kv_format)) is None:
+            chain: list[bytes] = []
+            size = kv_format.block_size
+            extend_chain(chain, root_name(kv_format, ""), self.token_ids, (len(self.token_ids) - 1) // size, size)
+            keys = self._keys[kv_format] = _as_keys(b"".join([name[:KEY_BYTES] for name in chain])).tolist()
+        return keys
+
+
+class Reach(NamedTuple):
+    """How many of a prompt's leading tokens one worker has in each tier or a faster one."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+
+
+class Ghosts:
+    """Blocks that some worker has given up. It tells a miss that more room would have saved from a new prompt."""
+
+    def __init__(self) -> None:
+        self._recent: set[int] = set()
+        self._earlier: set[int] = set()
+
+    def add(self, keys: Iterable[int]) -> None:
+        self._recent.update(islice(keys, MAX_GHOSTS // 2))
+        if len(self._recent) >= MAX_GHOSTS // 2:
+            self._earlier, self._recent = self._recent, set()
+
+    def end_of_run(self, keys: Keys, first: int) -> int:
+        gone = (i for i in range(first, len(keys)) if keys[i] not in self._recent and keys[i] not in self._earlier)
+        return next(gone, len(keys))
+
+
+class WorkerIndex:
+    def __init__(self, ghosts: Ghosts | None = None) -> None:
+        self._ghosts = ghosts or Ghosts()
+        self._places: dict[int, int] = {}
+        self._next_serial = 0
+        self.gaps = 0
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    @property
+    def full(self) -> bool:
+        return len(self._places) >= MAX_BLOCKS_PER_WORKER
+
+    def apply(self, changes: CacheChanges) -> bool:
+        """False after a gap, when the worker must be asked to start again. What is known serves until it does."""
+        if changes.serial == 0:
+            self.clear()
+        in_step, self._next_serial = changes.serial in (0, self._next_serial), changes.serial + 1
+        self.gaps += not in_step
+        known, full, gone = self._places, self.full, []
+        for key, places in zip(_as_keys(changes.keys), changes.places, strict=True):
+            if not places:
+                known.pop(key, None)
+                gone.append(key)
+            elif not full or key in known:
+                known[key] = places
+        self._ghosts.add(gone)
+        return in_step
+
+    def clear(self) -> None:
+        self._ghosts.add(reversed(self._places))
+        self._places = {}
+
+    def reach(self, keys: Keys, block_size: int) -> Reach:
+        """By bisection, since no tier evicts a head before its tail."""
+        places, blocks, ends = self._places.get, 0, []
+        for tiers in _WIDENING:
+            if blocks < len(keys) and places(keys[blocks], 0) & tiers:
+                blocks = bisect_left(keys, True, blocks + 1, key=lambda key: not places(key, 0) & tiers)
+            ends.append(blocks * block_size)
+        return Reach(*ends)
+
+    def fastest_tier(self, key: int) -> TierName | None:
+        return next((tier for tier, bit in PLACES.items() if self._places.get(key, 0) & bit), None)
+
+
+def _as_keys(packed: bytes) -> "array[int]":
+    return array("q", packed)

@@ -1,0 +1,68 @@
+"""A request's demand, and what each worker has in flight."""
+
+from dataclasses import dataclass, field
+
+from stoker_core.protocol import Availability, Offer, Role
+from stoker_gateway.routing.index import PromptKeys, WorkerIndex
+
+_SHORT_PROMPT_STEPS = 2  # workers let these pass long prompts, so a backlog is no reason to hold them
+RAMP_S = 10.0
+_FIRST_RAMP_SHARE = 0.1
+# Most answers end far short of `max_tokens`, so only this much is set aside. Preemption covers the rest.
+RESERVED_OUTPUT_TOKENS = 256
+
+
+@dataclass(eq=False)
+class WorkerLoad:
+    """What this gateway has in flight on one worker, for as long as one connection to it lasts."""
+
+    offer: Offer
+    prefill_tokens: int = 0  # what is not cached of prompts that have not given their first token
+    backlog_tokens: int = 0  # the long ones among them
+    decode_tokens: int = 0  # the context of each stream, growing with it
+    kv_tokens: int = 0  # set aside for both, and for leases
+    requests: int = 0
+    returned_s: float | None = None  # when it came back from a restart, a stall or a cordon
+    last_turn: int = 0  # the number of the last request that it was given
+    index: WorkerIndex = field(default_factory=WorkerIndex)
+
+    @property
+    def id(self) -> str:
+        return self.offer.worker_id
+
+    @property
+    def open(self) -> bool:
+        return self.offer.availability is Availability.OPEN and not self.offer.stalled
+
+    def share(self, now_s: float) -> float:
+        """Of a full load. An empty worker would otherwise draw every request, each with a cold cache."""
+        if self.returned_s is None:
+            return 1.0
+        return min(1.0, max(_FIRST_RAMP_SHARE, (now_s - self.returned_s) / RAMP_S))
+
+
+@dataclass(frozen=True)
+class Demand:
+    model: str
+    version: str
+    known_tokens: int
+    output_tokens: int  # at most
+    prompt: PromptKeys = field(default_factory=PromptKeys)
+    session: bytes | None = None  # requests that share one prefer the same worker
+    avoid: frozenset[WorkerLoad] = field(default_factory=frozenset)
+    resumed: bool = False  # it has begun, so neither load nor a cordon may turn it away
+    one_worker: bool = False
+    answering: bool = False  # the client has tokens, so the request must stay on its version
+
+    @property
+    def reserved_tokens(self) -> int:
+        return self.known_tokens + min(self.output_tokens, RESERVED_OUTPUT_TOKENS)
+
+
+def is_short(worker: WorkerLoad, prompt_tokens: int) -> bool:
+    return prompt_tokens <= _SHORT_PROMPT_STEPS * worker.offer.step_tokens
+
+
+def wants_to_leave(worker: WorkerLoad) -> bool:
+    """Of a stream: its worker is being drained, or now takes the large steps of the prefill pool."""
+    return worker.offer.availability.sheds_streams or worker.offer.role is Role.PREFILL

@@ -1,0 +1,129 @@
+"""What a request would cost on each worker, in tokens of prompt computing."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stoker_core.kv_format import KvFormat
+from stoker_core.protocol import Peer
+from stoker_fleet.routes import Bid
+from stoker_gateway.routing.index import Reach
+from stoker_gateway.routing.load import Demand, WorkerLoad
+from stoker_gateway.routing.popularity import Popularity
+
+# What a token costs beside computing it. A pull is priced well above its time, since it also takes the holder's
+# bandwidth, and leaves a second copy that crowds out other prefixes.
+HOST_COST = 0.02
+DISK_COST = 0.1
+PEER_COST = 0.5
+HAND_OFF_COST = 0.125
+CONTEXT_COST = 0.125  # a token of a stream's context is read again at each step
+SESSION_CREDIT = 0.125  # of the prompt's length: as much as one more stream like it
+
+
+class Quote(NamedTuple):
+    worker: WorkerLoad
+    cost: float  # all that follows, less the credit, and raised while the worker ramps up
+    load: float
+    work: float  # to get the prompt's KV onto its device
+    credit: float
+    reach: Reach
+    holder: WorkerLoad | None  # the other worker that has the most of the prompt
+    holder_tokens: int
+
+    @property
+    def held_tokens(self) -> int:
+        return max(self.reach.disk, self.holder_tokens)
+
+    @property
+    def peer(self) -> Peer | None:
+        """Given even where the worker has as much itself, since it may evict that before the request's turn."""
+        if self.holder and self.holder.offer.kv_address and self.holder_tokens >= self.reach.device:
+            return Peer(self.holder.id, *self.holder.offer.kv_address, self.holder_tokens)
+        return None
+
+    def as_bid(self) -> Bid:
+        device, host, disk = self.reach
+        pulled = self.held_tokens - disk
+        peer = self.holder.id if self.holder and pulled else None
+        return Bid(self.worker.id, round(self.cost), round(self.load), device, host - device, disk - host, pulled, peer)
+
+
+class Survey:
+    """One look at where a request's prompt is cached."""
+
+    def __init__(self, demand: Demand, workers: Sequence[WorkerLoad], popularity: Popularity, now_s: float) -> None:
+        """`workers` are all that run its version and answer, whether or not they can take it."""
+        self._demand = demand
+        self._now_s = now_s
+        self._reach: dict[WorkerLoad, Reach] = {}
+        self._holders: dict[KvFormat, list[WorkerLoad]] = {}  # the best two
+        self._shared_tokens: dict[KvFormat, int] = {}
+        alike: dict[KvFormat, list[WorkerLoad]] = {}
+        for worker in workers:
+            alike.setdefault(worker.offer.kv_format, []).append(worker)
+        for kv_format, group in alike.items():
+            keys = demand.prompt.under(kv_format)
+            self._reach |= {worker: worker.index.reach(keys, kv_format.block_size) for worker in group}
+            holders = [worker for worker in group if self._reach[worker].disk]
+            holders.sort(key=lambda worker: (self._reach[worker][::-1], -worker.requests), reverse=True)
+            self._holders[kv_format] = holders[:2]
+            self._shared_tokens[kv_format] = popularity.shared_tokens(keys)
+
+    def to_prefill(self, workers: Sequence[WorkerLoad]) -> list[Quote]:
+        return self._quotes(workers, lambda worker: worker.prefill_tokens, self._work_to_prefill)
+
+    def to_do_both(self, workers: Sequence[WorkerLoad]) -> list[Quote]:
+        return self._quotes(workers, _whole_load, self._work_to_prefill)
+
+    def to_take_over(self, workers: Sequence[WorkerLoad]) -> list[Quote]:
+        return self._quotes(workers, _whole_load, self._work_to_take_over)
+
+    def _quotes(
+        self,
+        workers: Sequence[WorkerLoad],
+        load_of: Callable[[WorkerLoad], float],
+        work_of: Callable[[Reach, int, int], float],
+    ) -> list[Quote]:
+        known, home, quotes = self._demand.known_tokens, self._home(workers), []
+        for worker in workers:
+            kv_format, reach = worker.offer.kv_format, self._reach[worker]
+            holder = next((other for other in self._holders[kv_format] if other is not worker), None)
+            holder_tokens = self._reach[holder].disk if holder else 0
+            load, work = load_of(worker), work_of(reach, holder_tokens, self._shared_tokens[kv_format])
+            credit = known * SESSION_CREDIT if worker is home else 0.0
+            # The prompt's own weight stays whole, so that a worker which ramps up is dearer even when all are idle.
+            cost = (load + work + known * CONTEXT_COST) / worker.share(self._now_s) - credit
+            quotes.append(Quote(worker, cost, load, work, credit, reach, holder, holder_tokens))
+        return quotes
+
+    def _work_to_prefill(self, reach: Reach, holder_tokens: int, shared_tokens: int) -> float:
+        held = max(reach.disk, holder_tokens)
+        stages = ((reach.device, 0.0), (reach.host, HOST_COST), (reach.disk, DISK_COST), (held, PEER_COST))
+        return _price(stages, shared_tokens) + self._demand.known_tokens - held
+
+    def _work_to_take_over(self, reach: Reach, _: int, shared_tokens: int) -> float:
+        stages = ((reach.device, 0.0), (reach.host, HOST_COST), (self._demand.known_tokens, HAND_OFF_COST))
+        return _price(stages, shared_tokens)
+
+    def _home(self, workers: Sequence[WorkerLoad]) -> WorkerLoad | None:
+        """By rendezvous hashing, so that every gateway prefers the same worker."""
+        if (session := self._demand.session) is None:
+            return None
+        return min(workers, key=lambda worker: hashlib.blake2b(session + worker.id.encode()).digest(), default=None)
+
+
+def _price(stages: Sequence[tuple[int, float]], shared_tokens: int) -> float:
+    """Each stage is where a run of tokens ends, and what each costs.
+
+    A shared prefix moves for nothing: many requests will use the copy, and charging one would keep all on one worker.
+    """
+    total, start = 0.0, shared_tokens
+    for end, cost in stages:
+        if end > start:
+            total, start = total + (end - start) * cost, end
+    return total
+
+
+def _whole_load(worker: WorkerLoad) -> float:
+    return worker.prefill_tokens + worker.decode_tokens * CONTEXT_COST

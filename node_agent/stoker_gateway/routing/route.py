@@ -1,0 +1,66 @@
+"""A request's workers, and its load on them as it advances."""
+
+from stoker_gateway.routing.load import Demand, WorkerLoad, is_short
+from stoker_gateway.routing.policies import Choice
+
+
+class _Share:
+    """One request's part of one worker's load."""
+
+    def __init__(self, worker: WorkerLoad) -> None:
+        self._worker = worker
+        self._held = (0, 0, 0, 0)
+
+    def hold(self, prefill_tokens: int, decode_tokens: int, kv_tokens: int) -> None:
+        worker, (old_prefill, old_backlog, old_decode, old_kv) = self._worker, self._held
+        backlog_tokens = 0 if is_short(worker, prefill_tokens) else prefill_tokens
+        worker.backlog_tokens += backlog_tokens - old_backlog
+        worker.prefill_tokens += prefill_tokens - old_prefill
+        worker.decode_tokens += decode_tokens - old_decode
+        worker.kv_tokens += kv_tokens - old_kv
+        worker.requests += bool(kv_tokens) - bool(old_kv)
+        self._held = (prefill_tokens, backlog_tokens, decode_tokens, kv_tokens)
+
+
+class Route:
+    def __init__(self, demand: Demand, choice: Choice, decode: WorkerLoad) -> None:
+        self.choice = choice  # of the worker that computes the prompt
+        self.prefill = prefill = choice.quote.worker
+        self.decode = decode
+        self._demand = demand
+        self._generated = 0
+        self._on_prefill, self._on_decode = _Share(prefill), _Share(decode)
+        known, work = demand.known_tokens, round(choice.quote.work)
+        if self.split:
+            self._on_prefill.hold(work, 0, known)
+        self._on_decode.hold(0 if self.split else work, known, demand.reserved_tokens)
+
+    @property
+    def split(self) -> bool:
+        return self.prefill is not self.decode
+
+    def advance(self, token_count: int) -> None:
+        if self.split and not self._generated:
+            self._on_prefill.hold(0, 0, self._demand.known_tokens)  # only the lease is left
+        self._generated += token_count
+        context = self._demand.known_tokens + self._generated
+        self._on_decode.hold(0, context, max(context, self._demand.reserved_tokens))
+
+    def move_to(self, worker: WorkerLoad) -> None:
+        """The decode worker hands the stream on, as a prefill worker would. Any earlier hand-off has ended."""
+        self.prefill, self._on_prefill = self.decode, self._on_decode
+        self.decode, self._on_decode = worker, _Share(worker)
+        self.advance(0)
+
+    def redirect(self, worker: WorkerLoad) -> None:
+        """Hand off to another worker than the one that was chosen."""
+        self._on_decode.hold(0, 0, 0)
+        self.decode, self._on_decode = worker, _Share(worker)
+        self.advance(0)
+
+    def handed_off(self) -> None:
+        self._on_prefill.hold(0, 0, 0)
+
+    def release(self) -> None:
+        self._on_prefill.hold(0, 0, 0)
+        self._on_decode.hold(0, 0, 0)

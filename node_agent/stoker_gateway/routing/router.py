@@ -1,0 +1,112 @@
+"""Which workers can take a request, and whether there is room."""
+
+from collections.abc import Callable
+from itertools import count
+
+from stoker_core.protocol import Offer, Role
+from stoker_gateway.routing.index import Ghosts
+from stoker_gateway.routing.load import Demand, WorkerLoad, is_short
+from stoker_gateway.routing.policies import Cheapest, Policy, choose
+from stoker_gateway.routing.popularity import Popularity
+from stoker_gateway.routing.quotes import Quote, Survey
+from stoker_gateway.routing.route import Route
+
+PREFILL_BACKLOG_STEPS = 16
+
+
+class Router:
+    def __init__(self, now_s: Callable[[], float], policy: Policy | None = None) -> None:
+        self._now_s = now_s
+        self._turns = count(1)
+        self.policy = policy or Cheapest()
+        self.popularity = Popularity()
+        self.ghosts = Ghosts()
+        self.workers: list[WorkerLoad] = []
+
+    def refused_pairs(self) -> list[str]:
+        """One line for each worker that cannot exchange KV with the first of its version, naming the field."""
+        first: dict[tuple[str, str], Offer] = {}
+        lines = []
+        for offer in (worker.offer for worker in self.workers):
+            other = first.setdefault((offer.model, offer.version), offer)
+            if mismatch := other.kv_format.mismatch(offer.kv_format):
+                lines.append(f"no KV moves between {other.worker_id} and {offer.worker_id}: {mismatch}")
+        return lines
+
+    def can_serve(self, demand: Demand) -> bool:
+        """Whether some worker could take the request, were it idle."""
+        return bool(self._decoders(demand))
+
+    def has_memory_for(self, demand: Demand) -> bool:
+        decoders = (worker for worker in self._decoders(demand) if _has_room(worker, demand.reserved_tokens))
+        return any(_has_room(w, demand.known_tokens) for decode in decoders for w in self._prefillers(demand, decode))
+
+    def route(self, demand: Demand) -> Route | None:
+        """None when there is no room."""
+        decoders = [w for w in self._decoders(demand) if demand.resumed or _has_room(w, demand.reserved_tokens)]
+        if not decoders:
+            return None
+        survey = self._survey(demand)
+        one_pool = demand.one_worker or len({w.offer.role for w in self._eligible(demand, 0) if w.open}) <= 1
+        ranked = self.policy.rank(survey.to_do_both(decoders) if one_pool else survey.to_take_over(decoders))
+        for place, decode in enumerate(quote.worker for quote in ranked):
+            offers = ranked[place : place + 2] if one_pool else survey.to_prefill(self._prefillers(demand, decode))
+            able = self.policy.rank([quote for quote in offers if demand.resumed or _can_prefill(quote, demand)])
+            if able and (able[0].worker is decode or not one_pool):
+                decode.last_turn = able[0].worker.last_turn = next(self._turns)
+                return Route(demand, choose(self.policy, able), decode)
+        return None
+
+    def refuge(self, demand: Demand, current: WorkerLoad) -> WorkerLoad | None:
+        """Where a stream that `wants_to_leave` its worker can go on at once. With no such place, it stays."""
+        workers = [w for w in self._decoders(demand) if w.open and w is not current]
+        if not current.offer.availability.sheds_streams:  # only worth it for a better place, with its KV
+            same_kv = [w for w in workers if w.offer.kv_format == current.offer.kv_format]
+            workers = [w for w in same_kv if w.offer.role is not Role.PREFILL]
+        with_room = [worker for worker in workers if _has_room(worker, demand.reserved_tokens)]
+        if not with_room:
+            return None
+        return self.policy.rank(self._survey(demand).to_take_over(with_room))[0].worker
+
+    def _survey(self, demand: Demand) -> Survey:
+        return Survey(demand, self._eligible(demand, 0), self.popularity, self._now_s())
+
+    def _eligible(self, demand: Demand, kv_tokens: int) -> list[WorkerLoad]:
+        return [
+            worker
+            for worker in self.workers
+            if worker.offer.model == demand.model
+            and worker.offer.version == demand.version
+            and worker.offer.kv_tokens >= kv_tokens
+            and not worker.offer.stalled
+            and worker not in demand.avoid
+        ]
+
+    def _decoders(self, demand: Demand) -> list[WorkerLoad]:
+        """With nobody in the decode pool who can take it, the prefill pool does both jobs."""
+        eligible = self._eligible(demand, demand.known_tokens + demand.output_tokens)
+        workers = [worker for worker in eligible if worker.open] or (eligible if demand.resumed else [])
+        return [worker for worker in workers if worker.offer.role is not Role.PREFILL] or workers
+
+    def _prefillers(self, demand: Demand, decode: WorkerLoad) -> list[WorkerLoad]:
+        """Who may compute the prompt for `decode`. KV moves only where that spares a stream the interruption."""
+        if decode.offer.role is Role.PREFILL or demand.one_worker:
+            return [decode]
+        is_mixed = decode.offer.role is Role.MIXED
+        sources = (Role.PREFILL,) if is_mixed else (Role.PREFILL, Role.MIXED)
+        others = [
+            worker
+            for worker in self._eligible(demand, demand.known_tokens)
+            if worker.open and worker.offer.role in sources and worker.offer.kv_format == decode.offer.kv_format
+        ]
+        return [*others, decode] if is_mixed or not others else others
+
+
+def _has_room(worker: WorkerLoad, kv_tokens: int) -> bool:
+    return worker.requests < worker.offer.max_running and worker.kv_tokens + kv_tokens <= worker.offer.kv_tokens
+
+
+def _can_prefill(quote: Quote, demand: Demand) -> bool:
+    worker = quote.worker
+    has_time = worker.backlog_tokens < PREFILL_BACKLOG_STEPS * worker.offer.step_tokens
+    return (has_time or is_short(worker, round(quote.work))) and _has_room(worker, demand.known_tokens)
