@@ -1,0 +1,1 @@
+"""The disk tier of the KV cache. It needs no torch."""
