@@ -1,16 +1,81 @@
-"""Whether Mooncake loads here, and if not, the line that installs it."""
+"""Whether Mooncake loads here, and what workers and storage processes must agree on to share its Store."""
 
+import importlib
+import os
 import sys
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from stoker_core.errors import StokerError
+from stoker_core.launch import WireChoice
+from stoker_core.network import is_loopback
 
 _VERSION = "0.3.13.post1"
 
+# Notes that Stoker's processes leave each other in the store. Each is a decimal number.
+METRICS_PORT_KEY = "stoker/note/1/metrics-port"
+FLUSHED_KEY = "stoker/note/1/flushed-at-ms"
+NOTE_BUFFER_BYTES = 2**16
+
+_STORE_SETTINGS = {
+    "MC_RPC_TIMEOUT_MS": "2000",
+    "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "1",
+    "MC_STORE_CLIENT_METRIC": "0",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "2",
+    "MC_TCP_STATUS_TIMEOUT_SEC": "2",
+    "MC_LOG_LEVEL": "ERROR",
+}
+
 
 def load_transfer_engine() -> Any:
+    return _load("mooncake.engine").TransferEngine
+
+
+def master_program() -> Path:
+    """It links the libraries that the store's module does."""
+    return Path(str(_load("mooncake.store").__file__)).with_name("mooncake_master")
+
+
+def split_address(master: str) -> tuple[str, int]:
+    host, _, port = master.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def join_store(master: str, host: str, wire: WireChoice, lent_bytes: int = 0, ssd_folder: str = "") -> Any:
+    """A client of the store. Mooncake holds the GIL meanwhile: for seconds, if the master does not answer."""
+    protocol = "rdma" if wire != "tcp" and not is_loopback(host) and _has_rdma() else "tcp"
+    for name, value in (_STORE_SETTINGS | ({"MC_FORCE_TCP": "1"} if protocol == "tcp" else {})).items():
+        os.environ.setdefault(name, value)
+    store = _load("mooncake.store").MooncakeDistributedStore()
+    offload = {"enable_ssd_offload": bool(ssd_folder), "ssd_offload_path": ssd_folder}
+    if code := store.setup(host, "P2PHANDSHAKE", lent_bytes, NOTE_BUFFER_BYTES, protocol, "", master, **offload):
+        raise StokerError(f"Mooncake could not join the store at {master} (code {code})")
+    return store
+
+
+def read_note(store: Any, key: str) -> int | None:
+    text = store.get(key) if store.is_exist(key) == 1 else b""  # `get` logs every miss
+    return int(text) if text.isdigit() and len(text) < 20 else None
+
+
+def write_note(store: Any, key: str, value: int) -> int:
+    """Returns Mooncake's code."""
+    config = _load("mooncake.store").ReplicateConfig()
+    config.with_hard_pin = True
+    store.remove(key, True)
+    return int(store.put(key, b"%d" % value, config))
+
+
+def _has_rdma() -> bool:
+    return any(Path("/sys/class/infiniband").glob("*"))
+
+
+def _load(module: str) -> ModuleType:
     try:
-        from mooncake.engine import TransferEngine
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise StokerError(
             f"Mooncake is not installed. Run: {sys.executable} -m pip install "
@@ -20,4 +85,3 @@ def load_transfer_engine() -> Any:
         raise StokerError(
             f"Mooncake cannot load ({error}). Run: sudo apt-get install libibverbs1 libcurl4 libnuma1"
         ) from error
-    return TransferEngine

@@ -1,0 +1,1 @@
+"""The cluster tier, on Mooncake Store."""
