@@ -32,6 +32,10 @@ def size(n_bytes: int | None) -> str:
     return _scaled(n_bytes / 1024, 1024, (" KiB", " MiB", " GiB", " TiB", " PiB"))
 
 
+def byte_rate(bytes_per_s: float | None) -> str:
+    return UNKNOWN if bytes_per_s is None else f"{size(round(bytes_per_s))}/s"
+
+
 def duration(seconds: float | None) -> str:
     """Such as "4.2 ms", "480 ms", "1.3 s", "45 s", "12 min", "3.5 h" or "2 d"."""
     if seconds is None or not math.isfinite(seconds):

@@ -50,7 +50,7 @@ async def test_read_only_has_no_role_action():
 
 
 async def test_freezing_holds_the_view():
-    async with console(views.busy_fleet()) as operator:
+    async with console(views.busy_fleet(), (100, 24)) as operator:
         await operator.press("p", sees="FROZEN")
         operator.serve(views.busy_fleet(at=views.NOW + 5))
         await operator.sees("FROZEN 5 s")

@@ -140,13 +140,15 @@ async def test_the_autopilot_is_switched_and_a_pin_is_lifted():
 
 async def test_read_only_has_no_changing_key_on_any_screen():
     async with console(views.led_fleet(reloading=True), (120, 40), readonly=True) as operator:
-        for number in "1234":
+        for number in "12345":
             await operator.pilot.press(number)
-            for key in [*"rCDRPMLBSXAa", *(["enter"] if number in "12" else [])]:
+            for key in [*"rCDRPMLBSXAaTF", *(["enter"] if number in "12" else [])]:
                 await operator.pilot.press(key)
                 assert not operator.app.screen.is_modal, (number, key)
         await operator.press("?", sees="the operation in full")
-        assert not any(word in operator.screen().split("Help")[1] for word in ("cancel it", "roll it back", "drain it"))
+        assert not any(
+            word in operator.screen().split("Help")[1] for word in ("cancel it", "roll it", "drain it", "flush")
+        )
 
 
 async def test_a_lead_that_is_down_is_said_on_every_screen():

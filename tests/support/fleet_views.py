@@ -342,6 +342,7 @@ class FakeSource:
     def __init__(self, view):
         self.current = view
         self.role_changes, self.actions, self.submitted, self.cancelled, self.modes = [], [], [], [], []
+        self.cache_changes, self.records = [], []
         self.refusal = None
         self.name_to_type = None
         self.outlook = forecast()
@@ -377,6 +378,14 @@ class FakeSource:
 
     async def set_autopilot(self, mode):
         self.modes.append(mode)
+
+    async def change_cache(self, change):
+        await self._answer()
+        self.cache_changes.append(change)
+
+    async def routes(self, query):
+        await self._answer()
+        return self.records[-query.count :]
 
     async def history(self, count, before_id=None):
         await self._answer()

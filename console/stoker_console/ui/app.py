@@ -11,6 +11,7 @@ from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import operations_of
 from stoker_console.ui.panels.header import Session
 from stoker_console.ui.screens.base import Desk, FleetScreen
+from stoker_console.ui.screens.cache import CacheScreen
 from stoker_console.ui.screens.help import HelpScreen
 from stoker_console.ui.screens.models import ModelsScreen
 from stoker_console.ui.screens.operations import OperationsScreen
@@ -21,7 +22,7 @@ from stoker_console.ui.theme import THEME
 from stoker_fleet.operation import Operation, OperationState
 from stoker_fleet.view import FleetSource, FleetView
 
-SCREENS: tuple[type[FleetScreen], ...] = (OverviewScreen, PoolsScreen, ModelsScreen, OperationsScreen)
+SCREENS: tuple[type[FleetScreen], ...] = (OverviewScreen, PoolsScreen, ModelsScreen, OperationsScreen, CacheScreen)
 
 _POLL_S = 1.0
 

@@ -23,6 +23,8 @@ from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.action import Verb
 from stoker_fleet.agent_link import UnreachableError
+from stoker_fleet.cache_change import CacheChange
+from stoker_fleet.cache_previews import preview_cache_change
 from stoker_fleet.operation import AutopilotMode, Change, Move, Operation, Rollback
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews import plan_action, preview_autopilot, preview_cancellation, preview_role_change
@@ -119,9 +121,28 @@ class Controls:
         await self._propose(change)
 
     @_in_a_worker
-    async def fill_in(self, form: Form) -> None:
+    async def fill_in(self, form: Form[Change]) -> None:
         while (change := await self.app.push_screen_wait(FormDialog(form))) and not await self._propose(change):
             pass
+
+    @_in_a_worker
+    async def change_cache(self, form: Form[CacheChange]) -> None:
+        """A change that cannot be previewed is refused in the form, which keeps what was typed."""
+
+        def previewed() -> tuple[CacheChange, Preview]:
+            change = form.change()
+            try:
+                return change, preview_cache_change(self._source.view(), change)
+            except StokerError as error:
+                raise ValueError(error) from None
+
+        if answer := await self.app.push_screen_wait(
+            FormDialog(Form(form.title, form.question, form.fields, previewed))
+        ):
+            change, preview = answer
+            if await self.app.push_screen_wait(PreviewDialog(form.title, f"Yes, {change.verb}", preview)):
+                done = f"{'Begun' if change.restarts else 'Done'}: {preview.summary}"
+                await self._call(self._source.change_cache(change), done, f"Cannot {change.verb}")
 
     @_in_a_worker
     async def apply_advice(self) -> None:

@@ -1,14 +1,19 @@
-"""What the console asks for before a reload or a scaling."""
+"""What the console asks for before a reload, a scaling or a change to the cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from stoker_console.inputs import parse_seconds, parse_share, parse_source, parse_workers
+from stoker_core.cache_report import TierName
 from stoker_core.protocol import Role
+from stoker_fleet.cache_change import CacheChange, CacheVerb
 from stoker_fleet.operation import Change, Reload, Scale
+from stoker_fleet.sizes import parse_size
+from stoker_fleet.state import WorkerStatus
 
 Value = TypeVar("Value")
+Asked = TypeVar("Asked")
 
 
 @dataclass
@@ -28,14 +33,14 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(Generic[Asked]):
     title: str
     question: str
     fields: list[Field]
-    change: Callable[[], Change]  # raises `ValueError`, naming the field
+    change: Callable[[], Asked]  # raises `ValueError`, naming the field
 
 
-def reload_form(model: str) -> Form:
+def reload_form(model: str) -> Form[Change]:
     usual = Reload(model, "")
     source = Field("Source", "a Hugging Face id or a folder")
     share = Field("Canary share", "none; or such as 10%")
@@ -58,7 +63,7 @@ def reload_form(model: str) -> Form:
     return Form("Reload", f"New weights for {model}", [source, share, canary, swap, drain], change)
 
 
-def scale_form(model: str, workers_now: int, spare_gpus: int) -> Form:
+def scale_form(model: str, workers_now: int, spare_gpus: int) -> Form[Change]:
     workers = Field("Workers", f"{workers_now} now; spare GPUs: {spare_gpus}")
     role = Field("Role", "keep the proportions; or prefill, decode, mixed")
 
@@ -66,6 +71,37 @@ def scale_form(model: str, workers_now: int, spare_gpus: int) -> Form:
         return Scale(model, workers.read(parse_workers), role.read_if_given(_parse_role))
 
     return Form("Scale", f"How many workers for {model}?", [workers, role], change)
+
+
+def cache_form(verb: CacheVerb, worker: WorkerStatus | None) -> Form[CacheChange]:
+    """Of one worker, or of the whole fleet."""
+    target, usual = worker.id if worker else None, CacheChange(verb)
+    others = ", or cluster" if verb is CacheVerb.FLUSH and not worker else ""
+    tier = Field("Tier", f"device, host and disk; or one of them{others}")
+    size = Field("Size", "such as 8GiB; for disk, a node's; 0 is off")
+    keep = Field("Keep", f"{usual.keep_share:.0%} of what each tier holds")
+
+    def resize() -> CacheChange:
+        name = tier.read(_parse_tier)
+        owner = worker.node if worker and name is TierName.DISK else target  # a node's workers share one cap
+        return CacheChange(verb, owner, name, size.read(parse_size))
+
+    def drop() -> CacheChange:
+        name = tier.read_if_given(_parse_tier)
+        return CacheChange(verb, target, name, keep_share=keep.read_if_given(parse_share) or usual.keep_share)
+
+    title = verb.capitalize()
+    question = f"{title} the cache of {target or 'every worker'}"
+    if verb is CacheVerb.RESIZE:
+        tier.hint = "device, host or disk"
+        return Form(title, question, [tier, size], resize)
+    return Form(title, question, [tier, keep] if verb is CacheVerb.TRIM else [tier], drop)
+
+
+def _parse_tier(typed: str) -> TierName:
+    if typed.lower() not in list(TierName):
+        raise ValueError(f"{typed!r} is not device, host, disk or cluster" if typed else "give device, host or disk")
+    return TierName(typed.lower())
 
 
 def _parse_yes(typed: str) -> bool:

@@ -1,5 +1,7 @@
 """Horizontal bars. Their parts differ in shape, so they read without colour."""
 
+from collections.abc import Sequence
+
 from rich.style import Style
 
 from stoker_console.ui.drawing.lines import Line, text
@@ -13,10 +15,19 @@ def meter(share: float | None, width: int, style: Style) -> Line:
 
 
 def stacked_meter(solid_share: float, hollow_share: float, width: int, style: Style) -> Line:
-    """Any share above zero gets a cell: one request's blocks in a large pool must still show."""
-    solid = _cells(solid_share, width)
-    hollow = min(width - solid, max(_cells(solid_share + hollow_share, width) - solid, int(hollow_share > 0)))
-    return text(SOLID * solid + HOLLOW * hollow, style) + text(EMPTY * (width - solid - hollow), FAINT)
+    return parts_bar([(solid_share, SOLID, style), (hollow_share, HOLLOW, style)], width)
+
+
+def parts_bar(parts: Sequence[tuple[float, str, Style]], width: int, least_cells: int = 1) -> Line:
+    """Any share above zero gets `least_cells`: one request's blocks in a large pool must still show."""
+    line: Line = []
+    drawn, total_share = 0, 0.0
+    for share, glyph, style in parts:
+        total_share += share
+        cells = min(width - drawn, max(_cells(total_share, width) - drawn, least_cells * (share > 0)))
+        line += text(glyph * cells, style)
+        drawn += cells
+    return line + text(EMPTY * (width - drawn), FAINT)
 
 
 def _cells(share: float, width: int) -> int:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import cache
+from itertools import accumulate, groupby, pairwise
 
 from rich.style import Style
 
@@ -50,12 +51,44 @@ def chart(bars: Sequence[Bar], height: int, ceiling: float, gradient: Gradient, 
     return lines
 
 
+def stacked_chart(
+    stacks: Sequence[Sequence[float] | None], height: int, ceiling: float, styles: Sequence[Style]
+) -> list[Line]:
+    """One column per stack of layers, from the floor up. None is a gap."""
+    columns = [_stacked_column(stack, height, ceiling, styles) for stack in stacks]
+    return [_merged([column[row] for column in columns]) for row in reversed(range(height))]
+
+
 def axis(height: int, ceiling: float, label: Callable[[float], str]) -> list[Line]:
     """The scale to put at a chart's left: its top, and its middle when there is room."""
     labels = {0: label(ceiling)}
     if height >= 4:
         labels[height // 2] = label(ceiling / 2)
     return [fit_right(text(labels.get(row, ""), MUTED), AXIS_COLUMNS - 1) + space() for row in range(height)]
+
+
+def _stacked_column(
+    stack: Sequence[float] | None, height: int, ceiling: float, styles: Sequence[Style]
+) -> list[tuple[str, Style]]:
+    """A cell can show two colours, so it takes those of the two layers that fill most of it."""
+    if not stack or not any(stack):
+        return [("·", FAINT) if stack is None else ("_", styles[0]), *[(" ", FAINT)] * (height - 1)]
+    edges = [0, *(_eighths(top, ceiling, height) for top in accumulate(stack))]
+    cells = []
+    for floor in range(0, 8 * height, 8):
+        heights = [max(0, min(top, floor + 8) - max(bottom, floor)) for bottom, top in pairwise(edges)]
+        first, *others = sorted(range(len(heights)), key=lambda layer: -heights[layer])
+        if sum(heights) < 8 or heights[first] == 8:
+            cells.append((_EIGHTHS[sum(heights)], styles[first] if heights[first] else FAINT))
+        else:
+            lower, upper = sorted((first, others[0]))
+            cells.append((_EIGHTHS[sum(heights[:upper])], _over(styles[lower], styles[upper])))
+    return cells
+
+
+@cache
+def _over(front: Style, back: Style) -> Style:
+    return Style(color=front.color, bgcolor=back.color)
 
 
 def _eighths(value: float | None, ceiling: float, height: int) -> int:

@@ -109,6 +109,11 @@ def beside(*blocks: Sequence[Line]) -> list[Line]:
     return [[segment for part in row for segment in part] for row in zip(*blocks, strict=True)]
 
 
+def column_of(lines: Sequence[Line], width: int, height: int) -> list[Line]:
+    """Cut or padded to a block of that size."""
+    return [fit(lines[row] if row < len(lines) else [], width) for row in range(height)]
+
+
 def split_width(width: int, weights: Sequence[int]) -> list[int]:
     """Widths in proportion to `weights` that add up to `width`."""
     edges = [width * sum(weights[:index]) // sum(weights) for index in range(len(weights) + 1)]

@@ -22,4 +22,5 @@ class FleetFigures:
         statuses = [worker.status for worker in self.workers]
         self.models = model_names(view)
         self.simulated = is_simulated(view)
-        self.transports = sorted({name for status in statuses if status.report and (name := status.report.transport)})
+        reports = [status.report for status in statuses if status.report]
+        self.wires = sorted({wire for report in reports if (wire := report.wire or report.transport)})

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from stoker_console.formatting import duration
-from stoker_fleet.state import State
+from stoker_core.cache_report import TierName
+from stoker_core.report import WorkerReport
+from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
 
@@ -29,6 +31,17 @@ def list_warnings(view: FleetView) -> list[FleetWarning]:
     return sorted(warnings, key=lambda warning: not warning.severe)
 
 
+def warnings_of(worker: WorkerStatus, node: NodeView) -> list[FleetWarning]:
+    return list(_silence(node) if node.stale else _of_worker(worker))
+
+
+def worker_warnings(report: WorkerReport) -> list[str]:
+    """With those of its tiers, unless it repeats them itself."""
+    tiers = {name: warning for name in TierName if (warning := report.kv.tiers[name].warning)}
+    unsaid = [f"{name} tier: {each}" for name, each in tiers.items() if not any(each in w for w in report.warnings)]
+    return [*report.warnings, *unsaid]
+
+
 def _silence(node: NodeView) -> Iterator[FleetWarning]:
     if node.error is not None:
         since = "" if node.age_s is None else f" for {duration(node.age_s)}"
@@ -44,15 +57,22 @@ def _reported(node: NodeView) -> Iterator[FleetWarning]:
         elif gateway.report:
             yield from (FleetWarning("gateway", text) for text in gateway.report.warnings)
     for worker in node.workers:
-        if worker.state in (State.DOWN, State.STALLED):
-            yield _failure(worker.id, worker.state, worker.error)
-        elif worker.report:
-            yield from (FleetWarning(worker.id, text) for text in worker.report.warnings)
-        if worker.replacement and worker.replacement.error:
-            yield FleetWarning(worker.id, f"its replacement failed: {worker.replacement.error}")
+        yield from _of_worker(worker)
+    for process in node.status.cluster_cache if node.status else ():
+        if process.state in (State.DOWN, State.STALLED):
+            yield _failure(f"{process.id} on {node.id}", process.state, process.error)
     for gpu in node.status.host.gpus if node.status else ():
         if gpu.error:
             yield FleetWarning(node.id, f"GPU {gpu.index}: {gpu.error}", severe=True)
+
+
+def _of_worker(worker: WorkerStatus) -> Iterator[FleetWarning]:
+    if worker.state in (State.DOWN, State.STALLED):
+        yield _failure(worker.id, worker.state, worker.error)
+    elif worker.report:
+        yield from (FleetWarning(worker.id, text) for text in worker_warnings(worker.report))
+    if worker.replacement and worker.replacement.error:
+        yield FleetWarning(worker.id, f"its replacement failed: {worker.replacement.error}")
 
 
 def _failure(subject: str, state: State, error: str | None) -> FleetWarning:

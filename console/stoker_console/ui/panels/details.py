@@ -4,8 +4,10 @@ from stoker_console.formatting import UNKNOWN, count, short_version, size
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, box
 from stoker_console.ui.drawing.lines import Line, beside, clip, fit, joined, space, text, width_of, wrapped
 from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT, WARNING
+from stoker_console.ui.figures.warnings import worker_warnings
 from stoker_console.ui.figures.workers import Worker
-from stoker_console.ui.panels.marks import CHANGING, ROLE_STYLES, counted, stale_mark, state_mark
+from stoker_console.ui.panels.marks import CHANGING, ROLE_STYLES, counted, stale_mark, state_mark, tier_fill
+from stoker_core.cache_report import KvReport, TierName, TierReport
 from stoker_fleet.state import Pin
 
 DETAILS_ROWS = 6
@@ -71,8 +73,9 @@ def _age(worker: Worker) -> Line:
 
 def _problems(worker: Worker) -> list[tuple[str, bool]]:
     """Each message, and whether it is severe."""
+    report = worker.status.report
     errors = [(error, True) for error in (worker.node.error, worker.status.error) if error]
-    return errors + [(warning, False) for warning in (worker.status.report.warnings if worker.status.report else ())]
+    return errors + [(warning, False) for warning in (worker_warnings(report) if report else ())]
 
 
 def _grids(worker: Worker, width: int) -> list[list[Line]]:
@@ -95,6 +98,14 @@ def _grids(worker: Worker, width: int) -> list[list[Line]]:
     return [[row[:-1] for row in beside(*band)] for band in bands]
 
 
+def _hit_tokens(kv: KvReport) -> int:
+    return sum(kv.tiers[name].hit_tokens for name in TierName) + kv.peers.hit_tokens
+
+
+def _fill(tier: TierReport) -> str:
+    return tier_fill(tier) + (f" of {size(tier.capacity_bytes)}" if tier.capacity_bytes else "")
+
+
 def _groups(worker: Worker) -> list[_Group]:
     status, report, rates = worker.status, worker.status.report, worker.rates
     kv = report.kv if report else None
@@ -114,7 +125,7 @@ def _groups(worker: Worker) -> list[_Group]:
         [
             ("prefilled", count(report.prefilled_tokens) if report else None),
             ("generated", count(report.generated_tokens) if report else None),
-            ("cache hits", count(kv.tiers.device.hit_tokens) if kv else None),
+            ("cache hits", count(_hit_tokens(kv)) if kv else None),
             ("preemptions", count(report.preemptions) if report else None),
         ],
         [
@@ -122,6 +133,10 @@ def _groups(worker: Worker) -> list[_Group]:
             ("held", f"{kv.held_blocks:,}" if kv else None),
             ("reusable", f"{kv.reusable_blocks:,}" if kv else None),
             ("leases", count(kv.leases) if kv else None),
+        ],
+        [
+            *((f"{name} tier", _fill(kv.tiers[name]) if kv else None) for name in list(TierName)[1:]),
+            ("wire", report.wire if report else None),
         ],
         [
             ("KV sent", size(kv.sent_bytes) if kv else None),

@@ -47,7 +47,7 @@ def header(fleet: FleetFigures, session: Session, width: int, height: int) -> li
         return [first]
 
     gateway, clock = clip(_gateway(fleet.view), width // 2), text(f"{utc_clock(fleet.view.at)} UTC", MUTED)
-    transport = clip(text("KV over ", MUTED) + text(", ".join(fleet.transports) or UNKNOWN), 24)
+    transport = clip(text("KV over ", MUTED) + text(", ".join(fleet.wires) or UNKNOWN), max(24, width // 4))
     if not session.screens:
         return [first, spread(space() + _listed([gateway, transport]), clock + space(), width)]
     tabs = _tabs(session, width)

@@ -2,12 +2,13 @@
 
 import time
 
-from stoker_console.formatting import duration, percent, size
+from stoker_console.formatting import UNKNOWN, duration, percent, size
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.bars import meter
 from stoker_console.ui.drawing.lines import Line, fit_right, joined, space, text
 from stoker_console.ui.figures.lead import Split
 from stoker_console.ui.figures.workers import Worker
+from stoker_core.cache_report import TierReport
 from stoker_core.protocol import Role
 from stoker_core.report import Progress
 from stoker_fleet.state import SERVING_STATES, Pin, State
@@ -61,6 +62,12 @@ def progress_mark(progress: Progress, bar_width: int) -> Line:
     share = progress.done_bytes / progress.total_bytes
     bar = space() + meter(share, bar_width, CHANGING) if bar_width >= 4 else []
     return phase + bar + fit_right(text(percent(share)), 5)
+
+
+def tier_fill(tier: TierReport) -> str:
+    if not tier.capacity_bytes:
+        return UNKNOWN if tier.warning else "off"
+    return percent(tier.used_bytes / tier.capacity_bytes)
 
 
 def stale_mark(age_s: float) -> Line:

@@ -25,12 +25,16 @@ def warning_lines(warnings: Sequence[FleetWarning], width: int) -> list[Line]:
     return lines
 
 
+def warning_line(warning: FleetWarning) -> Line:
+    return text(f"▲ {_message(warning)}", BAD if warning.severe else WARNING)
+
+
 def notices_box(fleet: FleetFigures, width: int, height: int) -> list[Line]:
     inner, rows = width - FRAME_COLUMNS, height - FRAME_ROWS
     shown = fleet.warnings[:rows]
     body = warning_lines(shown, inner)
     if len(body) > rows:
-        body = [text(f"▲ {_message(warning)}", BAD if warning.severe else WARNING) for warning in shown]
+        body = [warning_line(warning) for warning in shown]
     events = fleet.events[: rows - len(body)]
     subject_width = min(max((len(event.subject) for event in events), default=0), inner // 4)
     body += [_event_line(event, subject_width) for event in events]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from stoker_console.formatting import UNKNOWN, count, percent, size
+from stoker_console.formatting import byte_rate, count, percent
 from stoker_console.ui.drawing.bars import meter, stacked_meter
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
 from stoker_console.ui.drawing.lines import (
@@ -95,7 +95,7 @@ def _stand_in(pool: Pool, every_pool: Mapping[Role, Pool]) -> list[Line]:
 
 
 def _flow(bytes_per_s: float | None, width: int, height: int) -> list[Line]:
-    rate = UNKNOWN if bytes_per_s is None else f"{size(round(bytes_per_s))}/s"
+    rate = byte_rate(bytes_per_s)
     shaft, style = ("━", BRAND) if bytes_per_s else ("╌", FAINT)
     rows = [text("KV", MUTED), text(shaft * (width - 3) + "►", style), text(rate, STRONG if bytes_per_s else MUTED)]
     return [fit_centre(row, width) for row in rows + [[]] * (height - len(rows))]

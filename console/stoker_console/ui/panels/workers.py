@@ -13,7 +13,15 @@ from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, joined
 from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, SELECTED, STRONG, TEXT, WARNING, pressure
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.workers import Worker, kv_shares, tokens_per_s
-from stoker_console.ui.panels.marks import CHANGING, PIN_MARKS, ROLE_STYLES, progress_mark, role_mark, state_mark
+from stoker_console.ui.panels.marks import (
+    CHANGING,
+    PIN_MARKS,
+    ROLE_STYLES,
+    progress_mark,
+    role_mark,
+    state_mark,
+    tier_fill,
+)
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.state import State, WorkerRates
 
@@ -60,6 +68,8 @@ _FIGURES = (
     _Column("BUSY", 4, _rated(lambda rates: percent(rates.busy_share))),
     _Column("", 10, _busy_meter, optional=True),
     _Column("KV SIZE", 7, _reported(lambda report: size(report.kv.tiers.device.capacity_bytes or None)), optional=True),
+    _Column("HOST", 4, _reported(lambda report: tier_fill(report.kv.tiers.host)), optional=True),
+    _Column("DISK", 4, _reported(lambda report: tier_fill(report.kv.tiers.disk)), optional=True),
     _Column("KV IN/S", 7, _rated(lambda rates: size(round(rates.received_bytes_per_s))), optional=True),
     _Column("KV OUT/S", 8, _rated(lambda rates: size(round(rates.sent_bytes_per_s))), optional=True),
     _Column("RAM", 7, lambda worker: text(size(worker.status.memory_bytes)), optional=True),

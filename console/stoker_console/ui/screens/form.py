@@ -8,15 +8,14 @@ from textual.widgets import Input, Label
 
 from stoker_console.ui.drawing.lines import hanging, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, STRONG
-from stoker_console.ui.forms import Form
+from stoker_console.ui.forms import Asked, Form
 from stoker_console.ui.screens.dialog import Dialog
 from stoker_console.ui.widgets.lines import LinesView
-from stoker_fleet.operation import Change
 
 _LONGEST_ENTRY_CHARS = 5000
 
 
-class FormDialog(Dialog[Change | None]):
+class FormDialog(Dialog[Asked | None]):
     """What is typed stays in `form`, so that a refusal loses none of it."""
 
     AUTO_FOCUS = "Input"
@@ -27,7 +26,7 @@ class FormDialog(Dialog[Change | None]):
         Binding("escape", "close", id="form.close"),
     ]
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Form[Asked]) -> None:
         self._form = form
         self._above, self._below = LinesView(), LinesView()
         self._inputs = [

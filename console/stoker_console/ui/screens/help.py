@@ -8,6 +8,7 @@ from stoker_console.ui.drawing.bars import EMPTY, HOLLOW, SOLID
 from stoker_console.ui.drawing.lines import Line, beside, fit, text
 from stoker_console.ui.drawing.palette import BRAND, MUTED, STRONG
 from stoker_console.ui.figures.traffic import WINDOW_S
+from stoker_console.ui.panels.cache.marks import DOWN, LEASED, UP
 from stoker_console.ui.screens.base import FleetScreen, changes_the_fleet
 from stoker_console.ui.screens.page import Page
 
@@ -16,6 +17,9 @@ _READING = (
     ("p50 p90", f"percentiles over all gateways, last {WINDOW_S} s"),
     ("▂▅█ _ ·", "history: a value, zero, no sample"),
     (f"{SOLID} {HOLLOW} {EMPTY}", "KV blocks: held, kept for reuse, free"),
+    (LEASED, "on Cache: kept for another worker to pull"),
+    (f"{DOWN} {UP}", "bytes into a tier, and out of it"),
+    ("survive", "from a block's last use to its eviction"),
     ("busy", "share of time spent computing"),
     ("tok/s", "prompt tokens computed plus generated"),
     ("2P + 6D", "workers in prefill and decode; M is mixed"),

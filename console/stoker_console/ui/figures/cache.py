@@ -1,0 +1,201 @@
+"""The KV cache of the fleet, or of one worker: now, over the last minute, and as series for charts."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Literal
+
+from stoker_console.ui.figures.fleet import FleetFigures
+from stoker_console.ui.figures.traffic import WINDOW_S
+from stoker_console.ui.figures.warnings import FleetWarning, warnings_of
+from stoker_console.ui.figures.workers import Worker
+from stoker_core.cache_report import KvReport, TierName
+from stoker_fleet.cache_history import SAMPLE_S, CacheSample, TierSample
+from stoker_fleet.routes import HotPrefix, Misses, RoutingReport
+from stoker_fleet.state import ClusterProcess, State
+from stoker_fleet.view import NodeView
+
+PEERS: Literal["peers"] = "peers"
+Source = TierName | Literal["peers"]
+
+_SLOTS = 60
+_SHORTEST_CHART_SLOTS = 15
+_SMOOTHING_SLOTS = 3
+_WIDEST_BAR_COLUMNS = 4
+_SIZE_FIELDS = TierSample._fields.index("hit_tokens_per_s")
+
+
+def hit_share(sample: CacheSample | None, source: Source | None = None) -> float | None:
+    """Of prompt tokens; from every source, unless one is given."""
+    if sample is None or not sample.prompt_tokens_per_s:
+        return None
+    hits: dict[Source, float] = {name: tier.hit_tokens_per_s for name, tier in sample.tiers.items()}
+    hits[PEERS] = sample.peer_tokens_per_s
+    return min(1.0, (hits.get(source, 0) if source else sum(hits.values())) / sample.prompt_tokens_per_s)
+
+
+def fill_share(tier: TierSample) -> float:
+    return tier.used_bytes / tier.capacity_bytes
+
+
+def survival_s(tier: TierSample) -> float | None:
+    """From a block's last use to its eviction, on average."""
+    return tier.evicted_idle_s_per_s / tier.evicted_blocks_per_s if tier.evicted_blocks_per_s else None
+
+
+def tier_of(sample: CacheSample | None, name: TierName) -> TierSample | None:
+    return sample.tiers.get(name) if sample else None
+
+
+class CacheFigures:
+    """Sums over the workers that are reporting; None when none is."""
+
+    def __init__(self, fleet: FleetFigures, worker: Worker | None = None) -> None:
+        self.fleet, self.worker = fleet, worker
+        self.workers = [worker] if worker else fleet.workers
+        self._rates = [rates for each in self.workers if (rates := each.rates) and rates.cache]
+        self.reporting = len(self._rates)
+        self.now = _over_workers([rates.cache for rates in self._rates if rates.cache])
+        self.tiers = [name for name in TierName if tier_of(self.now, name)]
+        self.sources: list[Source] = [*self.tiers, PEERS] if self.now else []
+        self._series: dict[int, list[CacheSample | None]] = {}
+
+    @property
+    def reports(self) -> list[KvReport]:
+        return [report.kv for each in self.workers if (report := each.report)]
+
+    @property
+    def warnings(self) -> list[FleetWarning]:
+        return warnings_of(self.worker.status, self.worker.node) if self.worker else self.fleet.warnings
+
+    @property
+    def wires(self) -> list[str]:
+        return sorted({report.wire for each in self.workers if (report := each.report) and report.wire})
+
+    @cached_property
+    def recent(self) -> CacheSample | None:
+        return _over_time(self._history[-WINDOW_S // SAMPLE_S :])
+
+    @property
+    def recent_s(self) -> int:
+        return min(WINDOW_S, SAMPLE_S * len(self._history))
+
+    @cached_property
+    def misses(self) -> Misses | None:
+        """The fleet's are those of the traffic window. A worker's run from the gateways' start."""
+        if not self.routing:
+            return None
+        if self.worker is None:
+            return self.fleet.traffic.window.total.misses
+        total = Misses()
+        for report in self.routing:
+            total.add(report.misses.get(self.worker.status.id, Misses()))
+        return total
+
+    @cached_property
+    def routing(self) -> list[RoutingReport]:
+        gateways = [node.status.gateway for node in self.fleet.view.nodes if node.status and not node.stale]
+        return [each.report.routing for each in gateways if each and each.report and each.state is not State.DOWN]
+
+    @cached_property
+    def hot_prefixes(self) -> list[HotPrefix]:
+        """Hottest first, with every gateway's hits added up."""
+        merged: dict[str, HotPrefix] = {}
+        for new in (prefix for report in self.routing for prefix in report.hot_prefixes):
+            if old := merged.get(new.id):
+                last_hit_at, holders = max(old.last_hit_at, new.last_hit_at), old.holders | new.holders
+                merged[new.id] = HotPrefix(new.id, new.model, new.tokens, old.hits + new.hits, last_hit_at, holders)
+            else:
+                merged[new.id] = new
+        held = [each for each in merged.values() if not self.worker or self.worker.status.id in each.holders]
+        return sorted(held, key=lambda prefix: -prefix.hits)
+
+    @property
+    def store_processes(self) -> list[tuple[NodeView, ClusterProcess]]:
+        return [(node, each) for node in self.fleet.view.nodes if node.status for each in node.status.cluster_cache]
+
+    def is_off(self, name: TierName) -> bool:
+        """Rather than unknown: a store that cannot be reached reports no size either."""
+        in_trouble = any(report.tiers[name].warning for report in self.reports)
+        expected = in_trouble or (name is TierName.CLUSTER and bool(self.store_processes))
+        return self.now is not None and name not in self.tiers and not expected
+
+    def span_s(self, columns: int) -> int:
+        bar_slots, bar_columns = self._scale(columns)
+        return columns * bar_slots * SAMPLE_S // bar_columns
+
+    def series(self, columns: int) -> list[CacheSample | None]:
+        """One for each column, oldest first. Bars end on fixed times, so each keeps its value as it moves left."""
+        if columns not in self._series:
+            bar_slots, bar_columns = self._scale(columns)
+            newest_end = len(self._history) + -self._end_slot % bar_slots
+            series: list[CacheSample | None] = []
+            for age in range(math.ceil(columns / bar_columns)):
+                end = max(0, min(newest_end - age * bar_slots, len(self._history)))
+                series += [
+                    _over_time(self._history[max(0, end - max(bar_slots, _SMOOTHING_SLOTS)) : end])
+                ] * bar_columns
+            self._series[columns] = series[: max(columns, 0)][::-1]
+        return self._series[columns]
+
+    def _scale(self, columns: int) -> tuple[int, int]:
+        """The slots and the columns of one bar."""
+        slots = max(len(self._history), _SHORTEST_CHART_SLOTS)
+        return max(1, slots // max(columns, 1)), max(1, min(math.ceil(columns / slots), _WIDEST_BAR_COLUMNS))
+
+    @cached_property
+    def _end_slot(self) -> int:
+        """Time ends where the reports do, by the nodes' clocks."""
+        heard_at = [each.node.status.at for each in self.workers if each.rates and each.node.status]
+        return int(min(heard_at, default=0)) // SAMPLE_S
+
+    @cached_property
+    def _history(self) -> list[CacheSample | None]:
+        """One for each slot of `SAMPLE_S`, from the first that is known."""
+        first = self._end_slot - _SLOTS
+        slots: list[list[CacheSample]] = [[] for _ in range(_SLOTS)]
+        for rates in self._rates:
+            end = _SLOTS
+            for sample in reversed(rates.cache_history):
+                start = max(0, min(sample.second // SAMPLE_S - first, end))
+                for slot in slots[start:end] if sample.tiers else ():
+                    slot.append(sample)
+                end = start
+        known_from = next((index for index, slot in enumerate(slots) if slot), _SLOTS)
+        return [_over_workers(slot) for slot in slots[known_from:]]
+
+
+def _over_workers(samples: Sequence[CacheSample]) -> CacheSample | None:
+    if len(samples) < 2:
+        return next(iter(samples), None)
+    tiers = {}
+    for name, members in _by_tier(samples).items():
+        figures = [sum(column) for column in zip(*members, strict=True)]
+        if name is TierName.CLUSTER:  # each worker reports the whole store's sizes
+            figures[:_SIZE_FIELDS] = max(members)[:_SIZE_FIELDS]
+        tiers[name] = TierSample._make(figures)
+    return _with_flows(tiers, samples, 1)
+
+
+def _over_time(slots: Sequence[CacheSample | None]) -> CacheSample | None:
+    samples = [sample for sample in slots if sample]
+    tiers = {
+        name: TierSample._make(sum(column) / len(members) for column in zip(*members, strict=True))
+        for name, members in _by_tier(samples).items()
+    }
+    return _with_flows(tiers, samples, len(samples)) if samples else None
+
+
+def _by_tier(samples: Sequence[CacheSample]) -> dict[TierName, list[TierSample]]:
+    members = {name: [each.tiers[name] for each in samples if name in each.tiers] for name in TierName}
+    return {name: each for name, each in members.items() if each}
+
+
+def _with_flows(tiers: dict[TierName, TierSample], samples: Sequence[CacheSample], divisor: int) -> CacheSample:
+    return CacheSample(
+        samples[-1].second,
+        tiers,
+        sum(sample.prompt_tokens_per_s for sample in samples) / divisor,
+        sum(sample.peer_tokens_per_s for sample in samples) / divisor,
+        sum(sample.peer_bytes_per_s for sample in samples) // divisor,
+    )

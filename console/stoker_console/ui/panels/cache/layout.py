@@ -1,0 +1,99 @@
+"""The cache screen: how its rows and columns are shared out, and its parts put together."""
+
+from dataclasses import dataclass
+
+from stoker_console.ui.drawing.lines import Line, beside, column_of, space, spread, text
+from stoker_console.ui.drawing.palette import MUTED
+from stoker_console.ui.figures.cache import CacheFigures
+from stoker_console.ui.panels.cache.lists import LIST_FRAME_ROWS, Requests, prefixes_box, requests_box, workers_box
+from stoker_console.ui.panels.cache.summary import SHORT_SUMMARY_ROWS, TALL_SUMMARY_ROWS, misses_box, summary_box
+from stoker_console.ui.panels.cache.tiers import (
+    SHORTEST_TIER_ROWS,
+    TALLEST_TIER_ROWS,
+    absent_rows,
+    brief_rows,
+    brief_tiers,
+    tier_boxes,
+)
+from stoker_console.ui.panels.notices import warning_line
+from stoker_fleet.routes import MAX_HOT_PREFIXES
+
+_SIDE_FROM_COLUMNS = 118
+_BOTH_LISTS_FROM_ROWS = 24
+_SHORTEST_LIST_ROWS = LIST_FRAME_ROWS + 1
+_USUAL_LIST_ROWS = LIST_FRAME_ROWS + 4
+_ROWS_PER_WARNING = 14
+
+
+@dataclass(frozen=True)
+class CacheScene:
+    fleet: CacheFigures
+    shown: CacheFigures  # the fleet's again, or the selected worker's
+    selected: int  # 0 is the fleet
+    requests: Requests
+    prefers_prefixes: bool  # where only one of the two lists fits
+
+
+def cache_body(scene: CacheScene, width: int, height: int) -> list[Line]:
+    lines = _warnings(scene.shown, width, max(1, height // _ROWS_PER_WARNING))
+    height -= len(lines)
+    return lines + (_wide if width >= _SIDE_FROM_COLUMNS else _narrow)(scene, width, height)
+
+
+def _warnings(cache: CacheFigures, width: int, rows: int) -> list[Line]:
+    lines = [space() + warning_line(warning) for warning in cache.warnings[:rows]]
+    if hidden := len(cache.warnings) - len(lines):
+        lines[-1] = spread(lines[-1], text(f"+{hidden} more: e ", MUTED), width)
+    return lines
+
+
+def _narrow(scene: CacheScene, width: int, height: int) -> list[Line]:
+    """Rows are shared out by the fleet's figures, so that the list stays put as the selection moves."""
+    spare = height - SHORT_SUMMARY_ROWS - brief_rows(scene.fleet)
+    wanted = max(min(LIST_FRAME_ROWS + len(scene.fleet.workers) + 1, height // 4), _USUAL_LIST_ROWS)
+    rows = max(wanted if spare - wanted >= TALL_SUMMARY_ROWS - SHORT_SUMMARY_ROWS else spare, _SHORTEST_LIST_ROWS)
+    left = width * 19 // 40
+    lists = beside(workers_box(scene.fleet, scene.selected, left, rows), _one_list(scene, width - left, rows))
+    return _stack(scene.shown, width, height - rows, with_misses=True) + lists
+
+
+def _wide(scene: CacheScene, width: int, height: int) -> list[Line]:
+    cache, side = scene.shown, max(44, width * 3 // 8)
+    misses_rows = min(max(_summary_rows(scene.fleet, height), TALL_SUMMARY_ROWS), height // 4)
+    lines = misses_box(cache, side, misses_rows) if misses_rows >= TALL_SUMMARY_ROWS else []
+    stack = _stack(cache, width - side, height, with_misses=not lines)
+    free = height - len(lines)
+    both = free >= _BOTH_LISTS_FROM_ROWS
+    workers_rows = min(LIST_FRAME_ROWS + len(scene.fleet.workers) + 1, free * 2 // 5 if both else free // 2)
+    lines += workers_box(scene.fleet, scene.selected, side, max(workers_rows, _SHORTEST_LIST_ROWS))
+    if both:
+        lines += prefixes_box(cache, side, min(LIST_FRAME_ROWS + MAX_HOT_PREFIXES, (height - len(lines)) * 4 // 9))
+        lines += requests_box(cache, scene.requests, side, height - len(lines))
+    else:
+        lines += _one_list(scene, side, height - len(lines))
+    return beside(column_of(stack, width - side, height), column_of(lines, side, height))
+
+
+def _one_list(scene: CacheScene, width: int, height: int) -> list[Line]:
+    if scene.prefers_prefixes:
+        return prefixes_box(scene.shown, width, height, "v requests")
+    return requests_box(scene.shown, scene.requests, width, height, "v prefixes")
+
+
+def _stack(cache: CacheFigures, width: int, height: int, *, with_misses: bool) -> list[Line]:
+    rows = _summary_rows(cache, height)
+    tiers = tier_boxes(cache, width, height - rows) if _has_boxes(cache, height) else brief_tiers(cache, width)
+    return summary_box(cache, width, rows, with_misses=with_misses) + tiers
+
+
+def _has_boxes(cache: CacheFigures, height: int) -> bool:
+    needed = TALL_SUMMARY_ROWS + SHORTEST_TIER_ROWS * len(cache.tiers) + absent_rows(cache)
+    return bool(cache.tiers) and height >= needed
+
+
+def _summary_rows(cache: CacheFigures, height: int) -> int:
+    if not _has_boxes(cache, height):
+        return max(SHORT_SUMMARY_ROWS, height - brief_rows(cache))
+    height -= absent_rows(cache)
+    tier_rows = max(SHORTEST_TIER_ROWS, min(height // (len(cache.tiers) + 1), TALLEST_TIER_ROWS))
+    return height - tier_rows * len(cache.tiers)

@@ -1,0 +1,134 @@
+"""All that is known of the cache, as scrolling text."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from stoker_console.formatting import UNKNOWN, count, duration, percent, size
+from stoker_console.ui.drawing.lines import Line, hanging, text
+from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT
+from stoker_console.ui.drawing.table import table
+from stoker_console.ui.figures.cache import CacheFigures, tier_of
+from stoker_console.ui.panels.cache.lists import Requests, prefix_lines
+from stoker_console.ui.panels.cache.marks import by_cause, fill_parts, known
+from stoker_console.ui.panels.marks import utc_clock
+from stoker_console.ui.panels.notices import warning_lines
+from stoker_core.cache_report import TierName, TierReport
+from stoker_fleet.routes import MAX_HOT_PREFIXES, Bid, Reason, RouteRecord
+
+_PAGE_REQUESTS = 20
+_SIZES = ("capacity", "active", "leased", "reusable")
+_TOTALS: dict[str, tuple[Callable[[TierReport], int], Callable[[int], str]]] = {
+    "tokens found": (lambda tier: tier.hit_tokens, count),
+    "tokens declined": (lambda tier: tier.declined_tokens, count),
+    "written": (lambda tier: tier.written_bytes, size),
+    "read": (lambda tier: tier.read_bytes, size),
+    "failed reads": (lambda tier: tier.failed_reads, count),
+    "blocks dropped": (lambda tier: tier.dropped_blocks, count),
+    "blocks evicted": (lambda tier: tier.evicted_blocks, count),
+}
+_BECAUSE = {
+    Reason.ONLY: "no other worker could take it",
+    Reason.CACHE: "it held more of the prompt, or in a faster tier",
+    Reason.SESSION: "its session prefers it",
+    Reason.LOAD: "it had less in flight",
+    Reason.SPREAD: "they were equal, and a hash of the prompt chose",
+    Reason.TURN: "it was its turn",
+}
+
+
+def cache_page(cache: CacheFigures, width: int) -> list[Line]:
+    lines = [_title(cache), *warning_lines(cache.warnings, width), []]
+    lines += [*_tiers(cache, width), text("Counts run from each worker's start.", MUTED), []]
+    lines += hanging(text("Wire     ", STRONG), ", ".join(cache.wires) or UNKNOWN, width)
+    lines += hanging(text("Routing  ", STRONG), _routing(cache), width)
+    if cache.store_processes:
+        lines += [[], *_store(cache, width)]
+    return [*lines, [], *prefix_lines(cache, width, MAX_HOT_PREFIXES)]
+
+
+def requests_page(cache: CacheFigures, requests: Requests, width: int) -> list[Line]:
+    lines = [_title(cache) + text(" · costs are in tokens of computing", MUTED)]
+    if requests.error:
+        return [*lines, [], *hanging(text("× ", BAD), requests.error, width, BAD)]
+    for record in requests.of(cache)[:_PAGE_REQUESTS]:
+        lines += [[], text(f"{utc_clock(record.at)} ", MUTED) + text(record.request_id, STRONG)]
+        lines += [row for sentence in _story(record) for row in hanging(text("  "), sentence, width)]
+    return lines if len(lines) > 1 else [*lines, [], text("no requests yet", MUTED)]
+
+
+def _title(cache: CacheFigures) -> Line:
+    return text(cache.worker.status.id if cache.worker else "fleet", BRAND + STRONG)
+
+
+def _tiers(cache: CacheFigures, width: int) -> list[Line]:
+    columns = [[*_SIZES, *_TOTALS, "survived"], *(_tier(cache, name) for name in TierName), _peers(cache)]
+    rows = [[text(label, MUTED), *map(known, figures)] for label, *figures in zip(*columns, strict=True)]
+    return table(["", *(name.upper() for name in TierName), "PEERS"], rows, width, range(1, len(columns)))
+
+
+def _tier(cache: CacheFigures, name: TierName) -> list[str]:
+    tier, reports = tier_of(cache.now, name), [report.tiers[name] for report in cache.reports]
+    if cache.is_off(name) or not reports:
+        return ["off" if reports else UNKNOWN] + [""] * (len(_SIZES) + len(_TOTALS))
+    sizes = (tier.capacity_bytes, *fill_parts(tier)) if tier else [None] * len(_SIZES)
+    evicted = sum(each.evicted_blocks for each in reports)
+    survived = duration(sum(each.evicted_idle_s for each in reports) / evicted if evicted else None)
+    return [*map(size, sizes), *(show(sum(map(read, reports))) for read, show in _TOTALS.values()), survived]
+
+
+def _peers(cache: CacheFigures) -> list[str]:
+    peers = [report.peers for report in cache.reports]
+    figures = {
+        "tokens found": count(sum(each.hit_tokens for each in peers)),
+        "tokens declined": count(sum(each.declined_tokens for each in peers)),
+        "read": size(sum(each.read_bytes for each in peers)),
+        "failed reads": count(sum(each.failed_reads for each in peers)),
+    }
+    return [(figures[label] if peers else UNKNOWN) if label in figures else "" for label in (*_SIZES, *_TOTALS, "")]
+
+
+def _routing(cache: CacheFigures) -> str:
+    if not cache.routing:
+        return UNKNOWN
+    reasons = sum((Counter(report.reasons) for report in cache.routing), Counter())
+    facts = [
+        f"{count(max(report.indexed_blocks for report in cache.routing))} blocks indexed",
+        f"resyncs: {sum(report.resyncs for report in cache.routing)}",
+        *(f"{percent(amount / reasons.total())} by {reason}" for reason, amount in reasons.most_common()),
+    ]
+    return " · ".join(facts)
+
+
+def _store(cache: CacheFigures, width: int) -> list[Line]:
+    rows = [
+        [
+            text(process.id),
+            text(node.id),
+            text(f"was {process.state}" if node.stale else process.state, BAD if process.error else TEXT),
+            known(str(process.pid or UNKNOWN)),
+            text(process.error or "", BAD),
+        ]
+        for node, process in cache.store_processes
+    ]
+    return table(["CLUSTER STORE", "NODE", "STATE", "PID", ""], rows, width)
+
+
+def _story(record: RouteRecord) -> list[str]:
+    missed = ", ".join(f"{amount:,} {cause}" for cause, amount in by_cause(record.misses).items() if amount)
+    decoder = f" {record.decode} decoded it." if record.decode != record.chosen.worker else ""
+    return [
+        f"Went to {record.chosen.worker}: {_BECAUSE[record.reason]}.{decoder}",
+        f"Found {record.cached_tokens:,} of {record.prompt_tokens:,} tokens{missed and f'; missed {missed}'}.",
+        *(_bid(bid) for bid in (record.chosen, record.runner_up) if bid),
+    ]
+
+
+def _bid(bid: Bid) -> str:
+    places = {
+        "on its device": bid.device_tokens,
+        "in host RAM": bid.host_tokens,
+        "on disk": bid.disk_tokens,
+        f"from {bid.peer}": bid.peer_tokens,
+    }
+    held = ", ".join(f"{tokens:,} {place}" for place, tokens in places.items() if tokens) or "nothing cached"
+    return f"• {bid.worker} cost {bid.cost:,}: {bid.load:,} in flight; {held}"
