@@ -48,7 +48,8 @@ class Roster:
 
     def entry(self) -> NodeEntry:
         """With the workers, and the host and disk tiers, that the node now has."""
-        workers = tuple(worker for worker in self._entries().values() if not self._store.workers[worker.id].retired)
+        serving = {worker_id for worker_id, record in self._store.workers.items() if not record.retired}
+        workers = tuple(worker for worker in self._entries().values() if worker.id in serving)
         return with_sizes(replace(self._entry, workers=workers), self._store.size)
 
     def budgets(self) -> dict[str, TierBudget]:

@@ -230,7 +230,7 @@ def _is_on(kv: KvReport, tier: TierName) -> bool:
 
 def _span(sizes: list[int]) -> str:
     ends = [min(sizes), max(sizes)] if sizes else []
-    return " to ".join(dict.fromkeys(about_size(end) if end else "off" for end in ends)) or "unknown"
+    return " to ".join(dict.fromkeys(about_size(end) if any(ends) else "off" for end in ends)) or "unknown"
 
 
 def _names(names: list[str]) -> str:

@@ -49,6 +49,7 @@ def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus
     losing = dict.fromkeys(each.model for each in targets if each.state is State.READY)
     stranded = next((model for model in losing if not any(other.model == model for other in others)), None)
     running = sum(each.report.running + each.report.queued for each in targets if each.report)
+    on_disk = any(each.report.kv.tiers.disk.used_bytes for each in targets if each.report)
 
     sizes = {role: sum(other.role is role for other in others) for role in Role}
     effects = {
@@ -62,7 +63,7 @@ def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus
         ],
         Verb.RESTART: [
             _running(running, "pause, then go on" if stranded else f"get {RESTART_DRAIN_S:g} s to move or finish"),
-            "Its cache is lost",
+            "Its cache in memory is lost; what is on disk stays" if on_disk else "Its cache is lost",
         ],
     }[verb]
     warning, name_to_type = None, None

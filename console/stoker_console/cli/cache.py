@@ -70,7 +70,7 @@ app = typer.Typer(
 
 @app.command()
 def show(context: typer.Context, target: Target = None, fleet: FleetOption = None, as_json: JsonOption = False) -> None:
-    """Show each tier's fill, hits and evictions, the misses and the hottest prefixes. `show` may be left out."""
+    """Show the tiers, misses and hot prefixes (the default)."""
     view = asyncio.run(read_fleet(fleet_of(context, fleet)))
     _require_target(view, target)
     summary = summarize(view, target)
@@ -111,7 +111,7 @@ def trim(
     no_wait: NoWaitOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Drop each tier's coldest blocks, and keep a share of what it holds."""
+    """Drop each tier's coldest blocks."""
     change = CacheChange(CacheVerb.TRIM, target, tier, keep_share=keep or 0.5)
     _change(fleet_of(context, fleet), change, dry_run, yes, no_wait, as_json)
 

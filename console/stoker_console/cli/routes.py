@@ -20,8 +20,8 @@ _BECAUSE = {
     Reason.CACHE: "it held more of the prompt, or in a faster tier",
     Reason.SESSION: "the request's session prefers it",
     Reason.LOAD: "it had less work in flight",
-    Reason.SPREAD: "the workers were equal, and a hash of the prompt chose it",
-    Reason.TURN: "it was its turn",
+    Reason.SPREAD: "the workers were equal, and it was its turn",
+    Reason.TURN: "it was its turn in the round-robin",
 }
 
 

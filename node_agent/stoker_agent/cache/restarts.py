@@ -87,7 +87,8 @@ class DeviceResizer:
             if serving and not status.restart_pending:  # the whole node was stopped before it came to that
                 await self._restart(worker, resize, status)
         elif serving and pool_has_size(serving.kv, resize.size_bytes):
-            if serving.gateways or (shown and shown.serving_s > _GATEWAYS_JOIN_S):
+            gateways = sum(entry.gateway is not None for entry in self._client.config.nodes)
+            if serving.gateways >= gateways or (shown and shown.serving_s > _GATEWAYS_JOIN_S):
                 self._end(worker, resize, ResizeStage.DONE)
         elif serving or status.error or status.incarnation > resize.incarnation + 1:
             cause = status.error or (shown and shown.supervisor.error) or "another process took it over"
@@ -95,7 +96,7 @@ class DeviceResizer:
 
     async def _restart(self, worker: ManagedWorker, resize: DeviceResize, status: WorkerStatus) -> None:
         action, _ = plan_action(await self._client.refresh(), Verb.RESTART, self._node.id, status)
-        if worker.status().incarnation == status.incarnation and status.id in self._node.workers:
+        if self._node.workers.get(status.id) is worker and worker.status().incarnation == status.incarnation:
             self._save(worker, replace(resize, stage=ResizeStage.RESTARTING, incarnation=status.incarnation))
             worker.ask_restart(action.drain_s)
 
