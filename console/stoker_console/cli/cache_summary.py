@@ -11,6 +11,8 @@ from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.formatting import UNKNOWN, duration, percent, size
 from stoker_console.ui.drawing.lines import Line, text
 from stoker_console.ui.drawing.table import table
+from stoker_console.ui.figures.cache import CacheFigures
+from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import is_simulated
 from stoker_core.cache_report import KvReport, PeerReport, TierName, TierReport
 from stoker_fleet.routes import MAX_HOT_PREFIXES, HotPrefix, Misses, Reason, RoutingReport
@@ -72,7 +74,7 @@ def summarize(view: FleetView, target: str | None) -> CacheSummary:
         target,
         _totals(workers, gateways),
         [WorkerFigures(**asdict(_totals([w], gateways)), id=w.id, node=w.node, state=w.state) for w in workers],
-        _hot_prefixes(gateways, {worker.id for worker in workers} if target else None),
+        _hot_prefixes(view, {worker.id for worker in workers} if target else None),
         routing,
         is_simulated(view),
         _warnings(view, workers),
@@ -118,12 +120,9 @@ def _ratio(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def _hot_prefixes(gateways: list[RoutingReport], holders: set[str] | None) -> list[HotPrefix]:
-    merged: dict[str, HotPrefix] = {}
-    for prefix in sorted((each for gateway in gateways for each in gateway.hot_prefixes), key=lambda p: p.last_hit_at):
-        merged[prefix.id] = replace(prefix, hits=prefix.hits + (merged[prefix.id].hits if prefix.id in merged else 0))
-    shown = [prefix for prefix in merged.values() if holders is None or holders & prefix.holders.keys()]
-    return sorted(shown, key=lambda prefix: -prefix.hits)[:MAX_HOT_PREFIXES]
+def _hot_prefixes(view: FleetView, holders: set[str] | None) -> list[HotPrefix]:
+    prefixes = CacheFigures(FleetFigures(view)).hot_prefixes
+    return [prefix for prefix in prefixes if holders is None or holders & prefix.holders.keys()][:MAX_HOT_PREFIXES]
 
 
 def _warnings(view: FleetView, workers: list[WorkerStatus]) -> list[str]:

@@ -27,7 +27,7 @@ from stoker_console.local.layout import DEFAULT_PORT, CacheOptions, LocalFleet, 
 from stoker_console.local.startup import StartupProgress, wait_until_serving
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import expand_home
-from stoker_core.mooncake import load_transfer_engine
+from stoker_core.mooncake import load_transfer_engine, master_program
 from stoker_core.protocol import Role
 from stoker_fleet.client import FleetClient, connect
 from stoker_fleet.config import (
@@ -179,8 +179,10 @@ def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
     try:
         accept_signals()
-        if (options.transport == "mooncake" or options.cache.uses_cluster) and options.simulation is None:
+        if options.transport == "mooncake" and options.simulation is None:
             load_transfer_engine()
+        if options.cache.uses_cluster:
+            master_program()
         fleet = stack.enter_context(claim_local_fleet(options))
         if options.simulation:
             print(f"SIMULATED: no model runs and no GPU is used ({len(options.roles)} workers)", file=sys.stderr)
