@@ -139,7 +139,7 @@ def _load(folder: Path, serial: int) -> Stored:
     listed = (len(index) - HEADER_BYTES) // ENTRY_BYTES
     whole = min(listed, data_bytes // block_bytes)
     entries = index[HEADER_BYTES : HEADER_BYTES + whole * ENTRY_BYTES]
-    return Stored(serial, size_bytes, block_bytes, entries, damaged=whole < listed)
+    return Stored(serial, size_bytes, block_bytes, entries, damaged=data_bytes != listed * block_bytes)
 
 
 @contextmanager

@@ -107,31 +107,37 @@ class BlockIndex:
             yield None
 
     def loading(self, segments: Iterable[Segment]) -> Iterator[Segment | None]:
-        """Take in stored blocks whose chains are whole, oldest first. Yields a segment for each damaged entry.
-
-        Eviction writes nothing, so a tail may still be stored when its head's segment is gone.
-        """
-        waiting: dict[bytes, list[tuple[bytes, int, int]]] = {}  # by the parent that has yet to be seen
+        """Take in stored blocks, the first written as the coldest. Yields a segment for each damaged entry."""
+        loaded: list[bytes] = []
+        ahead: list[bytes] = []  # the parents of blocks that came before them
         now_s = self._clock()
         for segment in sorted(segments, key=lambda segment: segment.serial):
             for slot in range(segment.slots):
-                entry = decode_entry(segment.entries, slot)
-                yield None if entry else segment
-                if entry is None:
-                    continue
-                if entry.parent is not None and entry.parent not in self.lru:
-                    waiting.setdefault(entry.parent, []).append((entry.name, segment.number, slot))
-                    continue
-                ready = [(entry.parent, (entry.name, segment.number, slot))]
-                while ready:
-                    parent, (name, number, its_slot) = ready.pop()
-                    self.move(name, self._segments[number], its_slot)  # of two copies, the later one
-                    if name not in self.lru:
+                if entry := decode_entry(segment.entries, slot):
+                    name, parent, _ = entry
+                    self.move(name, segment, slot)  # of two copies, the later one
+                    if name in self.lru:
+                        self.lru.touch([name], now_s)
+                    else:
+                        if parent is not None and parent not in self.lru:
+                            ahead.append(parent)
                         self.lru.add(name, parent, now_s)
+                        loaded.append(name)
                         self.on_change(name)
-                    if name in waiting:
-                        ready += ((name, child) for child in reversed(waiting.pop(name)))
-                        yield None
+                yield None if entry else segment
+        yield from self._dropping_orphans(loaded, ahead)
+
+    def _dropping_orphans(self, loaded: list[bytes], ahead: list[bytes]) -> Iterator[None]:
+        """Eviction writes nothing, so a tail may still be stored when its head's segment is gone.
+
+        One pass drops all that follow a missing parent. Another is needed only if it dropped a parent in `ahead`.
+        """
+        while len(present := [parent for parent in ahead if parent in self.lru]) < len(ahead):
+            ahead = present
+            for name in loaded:
+                if name in self.lru and (parent := self.lru.parent_of(name)) and parent not in self.lru:
+                    self.remove(name)
+                yield None
 
     def _unplace(self, name: bytes) -> Segment | None:
         self.buffered.pop(name, None)

@@ -90,6 +90,7 @@ class Keeper:
 
     async def _step(self) -> None:
         limits, now_s = self._limits, asyncio.get_running_loop().time()
+        trim, self._trim = self._trim, None
         self._writer.set_limits(limits)
         due = [volume for volume in self._volumes if volume.check_at_s is not None and volume.check_at_s <= now_s]
         for volume in due:
@@ -99,8 +100,8 @@ class Keeper:
             await asyncio.gather(*(self._leave(volume, limits) for volume in due))
         elif due:
             await self._check(due, limits)
-        if self._trim:
-            (keep_blocks, done), self._trim = self._trim, None
+        if trim:
+            keep_blocks, done = trim
             await self._trim_to(keep_blocks)
             done.set()
         if self._flush_is_due():
