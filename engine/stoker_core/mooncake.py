@@ -1,5 +1,6 @@
 """Whether Mooncake loads here, and what workers and storage processes must agree on to share its Store."""
 
+import asyncio
 import importlib
 import os
 import sys
@@ -12,6 +13,7 @@ from stoker_core.launch import WireChoice
 from stoker_core.network import is_loopback
 
 _VERSION = "0.3.13.post1"
+_CONNECT_DEADLINE_S = 2.0
 
 # Notes that Stoker's processes leave each other in the store. Each is a decimal number.
 METRICS_PORT_KEY = "stoker/note/1/metrics-port"
@@ -42,6 +44,17 @@ def master_program() -> Path:
 def split_address(master: str) -> tuple[str, int]:
     host, _, port = master.rpartition(":")
     return host.strip("[]"), int(port)
+
+
+async def master_listens(master: str) -> bool:
+    """Far cheaper than having Mooncake find out."""
+    try:
+        async with asyncio.timeout(_CONNECT_DEADLINE_S):
+            _, writer = await asyncio.open_connection(*split_address(master))
+    except (OSError, UnicodeError):
+        return False
+    writer.close()
+    return True
 
 
 def join_store(master: str, host: str, wire: WireChoice, lent_bytes: int = 0, ssd_folder: str = "") -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
+from stoker_agent.cluster_cache.parts import ManagedPart, cluster_parts
 from stoker_agent.gateway import ManagedGateway
 from stoker_agent.keeper import Keeper
 from stoker_agent.machine import Hooks, Machine
@@ -52,6 +53,7 @@ class Node:
         self.workers = {spec.id: self._manage(spec) for spec in self.roster.specs().values()}
         spec = gateway_spec(fleet, entry)
         self.gateway = ManagedGateway(spec, self._context, session) if spec else None
+        self._cluster_parts = cluster_parts(fleet, entry, self._context, session)
         self.lead_status: Callable[[], LeadStatus | None] = lambda: None
         self._group: asyncio.TaskGroup | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -64,9 +66,9 @@ class Node:
         async with asyncio.TaskGroup() as self._group:
             for worker_id in self.workers:
                 self._spawn(self._run_worker(worker_id))
-            if self.gateway:
-                self._spawn(self.gateway.supervisor.run())
-                self._spawn(self.gateway.watch())
+            for service in self._services:
+                self._spawn(service.supervisor.run())
+                self._spawn(service.watch())
             self._spawn(self._keep_versions())
             if lead:
                 self._spawn(lead())
@@ -117,11 +119,16 @@ class Node:
             sources=self.roster.origins,
             epoch=self.store.epoch,
             lead=self.lead_status(),
+            cluster_cache=[part.status() for part in self._cluster_parts],
         )
 
     @property
-    def _members(self) -> list[ManagedWorker | ManagedGateway]:
-        return [*self.workers.values(), *([self.gateway] if self.gateway else [])]
+    def _services(self) -> list[ManagedGateway | ManagedPart]:
+        return [*([self.gateway] if self.gateway else []), *self._cluster_parts]
+
+    @property
+    def _members(self) -> list[ManagedWorker | ManagedGateway | ManagedPart]:
+        return [*self.workers.values(), *self._services]
 
     def _manage(self, spec: WorkerSpec) -> ManagedWorker:
         return ManagedWorker(spec, self.id, self._context, self._session)
@@ -157,8 +164,7 @@ class Node:
 
     async def _adopt_or_stop_survivors(self) -> None:
         supervisors = {each.name: each for worker in self.workers.values() for each in worker.generations.supervisors}
-        if self.gateway:
-            supervisors[self.gateway.supervisor.name] = self.gateway.supervisor
+        supervisors |= {service.supervisor.name: service.supervisor for service in self._services}
         records = self.store.processes()
         survivors = self.machine.survivors(record.mark for record in records.values())
         for name, record in records.items():

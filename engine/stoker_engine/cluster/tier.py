@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 from stoker_core.cache_report import TierBudget, TierName, TierReport
 from stoker_core.errors import StokerError
 from stoker_core.launch import WireChoice
-from stoker_core.mooncake import split_address
+from stoker_core.mooncake import master_listens
 from stoker_core.tiers.tier import Fill, Link, Pieces
 from stoker_engine.cluster.breaker import Breaker
 from stoker_engine.cluster.calls import READ_SLOTS, Layout, Outcome, Reply, Usage, Verb
@@ -23,7 +23,6 @@ READ_DEADLINE_S = 3.0
 SURVEY_S = 1.0
 REFRESH_S = 0.5
 FULL_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # in all, longer than a lease or an offload's heartbeat
-_CONNECT_DEADLINE_S = 2.0
 _JOIN_DEADLINE_S = 30.0
 _FLUSH_DEADLINE_S = 10.0
 _LONGEST_LEASE_S = 10.0  # Mooncake's default
@@ -149,39 +148,30 @@ class ClusterTier:
 
     async def run(self, on_change: Callable[[bytes], None]) -> None:
         while True:
-            before = self._breaker.reason
             try:
-                await self._knock()
-                async with open_session(self._master, self._host, self._wire, self._layout, self._client_log) as opened:
-                    await self._use(opened)
-                reason = opened.error or ""
+                reason = await self._connect()
             except (StokerError, OSError) as error:
                 reason = str(error)
-            if self._breaker.closed or self._breaker.probe_at_s <= _now_s():
-                self._breaker.open(reason, _now_s())
-            if self._breaker.reason != before:
-                log.warning("%s", self._warning())
-            await asyncio.sleep(self._breaker.probe_at_s - _now_s())
+            if reason != self._breaker.reason:
+                log.warning("the cluster cache is not in use: %s", reason)
+            self._session = None
+            await asyncio.sleep(self._breaker.open(reason, _now_s()))
 
     @property
     def _live(self) -> Session | None:
         return self._session if self._session and not self._session.error else None
 
-    async def _knock(self) -> None:
-        """Cheaper than starting a client to find that nobody listens."""
-        try:
-            async with asyncio.timeout(_CONNECT_DEADLINE_S):
-                _, writer = await asyncio.open_connection(*split_address(self._master))
-        except (OSError, UnicodeError) as error:
-            raise StokerError(f"its master at {self._master} does not answer") from error
-        writer.close()
+    async def _connect(self) -> str:
+        """Probe the store with a new client, use it for as long as it works, and say why it does not."""
+        if not await master_listens(self._master):
+            return f"its master at {self._master} does not answer"
+        async with open_session(self._master, self._host, self._wire, self._layout, self._client_log) as session:
+            probe = await session.call(Verb.PROBE, deadline_s=_JOIN_DEADLINE_S)
+            if not probe.error and Outcome.FAILED not in probe.outcomes:
+                await self._use(session)
+            return session.error or _OWNER_FAILED
 
     async def _use(self, session: Session) -> None:
-        """Until it ends."""
-        probe = await session.call(Verb.PROBE, deadline_s=_JOIN_DEADLINE_S)
-        if probe.error or Outcome.FAILED in probe.outcomes:
-            session.end(_OWNER_FAILED)
-            return
         if self._breaker.reason:
             log.info("the cluster cache is in use again")
         self._breaker.close(_now_s())
@@ -195,9 +185,6 @@ class ClusterTier:
         finally:
             self._counts.dropped_blocks += len(self._unsent)
             self._forget()  # a master that was away may have lost everything
-            if self._breaker.closed:
-                self._breaker.open(session.error or "", _now_s())
-            self._session = None
 
     async def _keep_surveying(self, session: Session) -> None:
         while True:
@@ -295,8 +282,7 @@ class ClusterTier:
     def _fail(self, session: Session) -> None:
         if session is self._live:
             self._warn(f"the cluster cache is missing blocks: {_OWNER_FAILED}")
-            self._breaker.fail(_OWNER_FAILED, _now_s())
-            if not self._breaker.closed:
+            if self._breaker.trips(_now_s()):
                 session.end(_OWNER_FAILED)
 
     def _forget(self) -> None:
