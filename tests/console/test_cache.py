@@ -62,7 +62,7 @@ def test_a_sample_holds_until_the_next_and_a_restart_is_a_gap():
 
     worker = worker_with("a", busy(100, 5), CacheSample(NOW - 60), busy(40, 7))
     series = scene(views.fleet(views.node(workers=[worker]))).fleet.series(50)
-    assert [each and each.prompt_tokens_per_s for each in series] == [5] * 22 + [None] * 8 + [7] * 20
+    assert [each and each.prompt_tokens_per_s for each in series] == [5] * 23 + [None] * 7 + [7] * 20
 
 
 def test_gateways_hot_prefixes_are_merged():
@@ -99,7 +99,7 @@ def test_every_size_is_filled_exactly_whatever_the_text():
             drawn = scene(view, selected, records)
             for width, height in [(80, 20), *((chance.randint(50, 240), chance.randint(20, 70)) for _ in range(4))]:
                 lines = cache_body(drawn, width, height)
-                assert len(lines) == height and {width_of(line) for line in lines if words([line])[1] != "▲"} == {width}
+                assert len(lines) == height and set(map(width_of, lines)) == {width}
             pages = cache_page(drawn.shown, 70) + requests_page(drawn.shown, drawn.requests, 70)
             assert "\x1b" not in words(lines + pages + cache_body(drawn, 50, 0))
 

@@ -37,7 +37,7 @@ def chart(bars: Sequence[Bar], height: int, ceiling: float, gradient: Gradient, 
     mark_row = (_eighths(mark, ceiling, height) - 1) // 8 if mark else None
     lines = []
     for row in reversed(range(height)):
-        shade = (2 * row + 1) * len(gradient) // (2 * height)
+        shade = _shade(row, height, gradient)
         backdrop = ("╌", WARNING) if row == mark_row else ("·", FAINT) if row == 0 else (" ", FAINT)
         cells: list[tuple[str, Style]] = []
         for bar, filled in zip(bars, eighths, strict=True):
@@ -52,10 +52,11 @@ def chart(bars: Sequence[Bar], height: int, ceiling: float, gradient: Gradient, 
 
 
 def stacked_chart(
-    stacks: Sequence[Sequence[float] | None], height: int, ceiling: float, styles: Sequence[Style]
+    stacks: Sequence[Sequence[float] | None], height: int, ceiling: float, layers: Sequence[Gradient]
 ) -> list[Line]:
     """One column per stack of layers, from the floor up. None is a gap."""
-    columns = [_stacked_column(stack, height, ceiling, styles) for stack in stacks]
+    styles = [[gradient[_shade(row, height, gradient)] for gradient in layers] for row in range(height)]
+    columns = [_stacked_column(stack, ceiling, styles) for stack in stacks]
     return [_merged([column[row] for column in columns]) for row in reversed(range(height))]
 
 
@@ -67,15 +68,20 @@ def axis(height: int, ceiling: float, label: Callable[[float], str]) -> list[Lin
     return [fit_right(text(labels.get(row, ""), MUTED), AXIS_COLUMNS - 1) + space() for row in range(height)]
 
 
+def _shade(row: int, height: int, gradient: Gradient) -> int:
+    return (2 * row + 1) * len(gradient) // (2 * height)
+
+
 def _stacked_column(
-    stack: Sequence[float] | None, height: int, ceiling: float, styles: Sequence[Style]
+    stack: Sequence[float] | None, ceiling: float, styles_by_row: Sequence[Sequence[Style]]
 ) -> list[tuple[str, Style]]:
     """A cell can show two colours, so it takes those of the two layers that fill most of it."""
+    height = len(styles_by_row)
     if not stack or not any(stack):
-        return [("·", FAINT) if stack is None else ("_", styles[0]), *[(" ", FAINT)] * (height - 1)]
+        return [("·", FAINT) if stack is None else ("_", styles_by_row[0][0]), *[(" ", FAINT)] * (height - 1)]
     edges = [0, *(_eighths(top, ceiling, height) for top in accumulate(stack))]
     cells = []
-    for floor in range(0, 8 * height, 8):
+    for floor, styles in zip(range(0, 8 * height, 8), styles_by_row, strict=True):
         heights = [max(0, min(top, floor + 8) - max(bottom, floor)) for bottom, top in pairwise(edges)]
         first, *others = sorted(range(len(heights)), key=lambda layer: -heights[layer])
         if sum(heights) < 8 or heights[first] == 8:

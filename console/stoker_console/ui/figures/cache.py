@@ -20,7 +20,7 @@ Source = TierName | Literal["peers"]
 
 _SLOTS = 60
 _SHORTEST_CHART_SLOTS = 15
-_SMOOTHING_SLOTS = 3
+_SMOOTHING_SLOTS = 4
 _WIDEST_BAR_COLUMNS = 4
 _SIZE_FIELDS = TierSample._fields.index("hit_tokens_per_s")
 
@@ -141,7 +141,7 @@ class CacheFigures:
     def _scale(self, columns: int) -> tuple[int, int]:
         """The slots and the columns of one bar."""
         slots = max(len(self._history), _SHORTEST_CHART_SLOTS)
-        return max(1, slots // max(columns, 1)), max(1, min(math.ceil(columns / slots), _WIDEST_BAR_COLUMNS))
+        return max(1, round(slots / max(columns, 1))), max(1, min(math.ceil(columns / slots), _WIDEST_BAR_COLUMNS))
 
     @cached_property
     def _end_slot(self) -> int:

@@ -28,7 +28,7 @@ class CacheScreen(ListScreen[str]):
         Binding("S", "change_cache('resize')", "resize", tooltip="resize a tier", id="cache.resize"),
         Binding("T", "change_cache('trim')", "trim", tooltip="trim the coldest blocks", id="cache.trim"),
         Binding("F", "change_cache('flush')", "flush", tooltip="flush the cache", id="cache.flush"),
-        Binding("d,enter", "describe", "details", tooltip="every counter, and the cluster store", id="cache.details"),
+        Binding("d", "describe", "details", tooltip="every counter, and the cluster store", id="cache.details"),
         Binding("w", "explain", "why", tooltip="why each request went where it did", id="cache.why"),
         Binding("v", "switch_list", show=False, tooltip="requests or prefixes, where one fits", id="cache.list"),
     ]

@@ -19,7 +19,7 @@ _READING = (
     (f"{SOLID} {HOLLOW} {EMPTY}", "KV blocks: held, kept for reuse, free"),
     (LEASED, "on Cache: kept for another worker to pull"),
     (f"{DOWN} {UP}", "bytes into a tier, and out of it"),
-    ("survive", "from a block's last use to its eviction"),
+    ("lasts", "from a block's last use to its eviction"),
     ("busy", "share of time spent computing"),
     ("tok/s", "prompt tokens computed plus generated"),
     ("2P + 6D", "workers in prefill and decode; M is mixed"),

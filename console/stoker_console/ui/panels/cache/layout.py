@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker_console.ui.drawing.lines import Line, beside, column_of, space, spread, text
+from stoker_console.ui.drawing.lines import Line, beside, column_of, fit, space, spread, text
 from stoker_console.ui.drawing.palette import MUTED
 from stoker_console.ui.figures.cache import CacheFigures
 from stoker_console.ui.panels.cache.lists import LIST_FRAME_ROWS, Requests, prefixes_box, requests_box, workers_box
@@ -41,9 +41,9 @@ def cache_body(scene: CacheScene, width: int, height: int) -> list[Line]:
 
 
 def _warnings(cache: CacheFigures, width: int, rows: int) -> list[Line]:
-    lines = [space() + warning_line(warning) for warning in cache.warnings[:rows]]
+    lines = [fit(space() + warning_line(warning), width) for warning in cache.warnings[:rows]]
     if hidden := len(cache.warnings) - len(lines):
-        lines[-1] = spread(lines[-1], text(f"+{hidden} more: e ", MUTED), width)
+        lines[-1] = spread(space() + warning_line(cache.warnings[rows - 1]), text(f"+{hidden} more: e ", MUTED), width)
     return lines
 
 
@@ -95,5 +95,6 @@ def _summary_rows(cache: CacheFigures, height: int) -> int:
     if not _has_boxes(cache, height):
         return max(SHORT_SUMMARY_ROWS, height - brief_rows(cache))
     height -= absent_rows(cache)
-    tier_rows = max(SHORTEST_TIER_ROWS, min(height // (len(cache.tiers) + 1), TALLEST_TIER_ROWS))
+    spare = height - max(TALL_SUMMARY_ROWS, height // 5)
+    tier_rows = max(SHORTEST_TIER_ROWS, min(spare // len(cache.tiers), TALLEST_TIER_ROWS))
     return height - tier_rows * len(cache.tiers)

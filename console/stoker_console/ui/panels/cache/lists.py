@@ -24,7 +24,10 @@ Row = TypeVar("Row")
 
 LIST_FRAME_ROWS = FRAME_ROWS + 1
 
+_MEDIUM_COLUMNS = 46
 _ROOMY_COLUMNS = 56
+_CLOCK_FROM_COLUMNS = 68
+_WHOLE_FROM_COLUMNS = 96
 _PREFIX_ID_CHARS = 8
 _REASONS = {
     Reason.ONLY: "only choice",
@@ -68,7 +71,10 @@ def workers_box(fleet: CacheFigures, selected: int, width: int, height: int) -> 
             return line + space() + (state_mark(worker) if worker and not worker.ready else known(UNKNOWN))
         line += fit_right(known(percent(hit_share(cache.recent))), 5)
         if hits_columns:
-            line += space() + hits_bar(cache, hits_columns - 2) + space()
+            idle = cache.recent and not cache.recent.prompt_tokens_per_s
+            line += space() + fit(
+                text("no prompts", MUTED) if idle else hits_bar(cache, hits_columns - 2), hits_columns - 1
+            )
         for each in tiers:
             tier = tier_of(cache.now, each)
             absent = text("off" if cache.is_off(each) else UNKNOWN, MUTED)
@@ -99,7 +105,7 @@ def prefix_lines(cache: CacheFigures, width: int, rows: int) -> list[Line]:
         "PREFIX": lambda each: text(each.id[: _PREFIX_ID_CHARS if roomy else 6]),
         "TOKENS": lambda each: text(count(each.tokens)),
         "HITS": lambda each: text(count(each.hits), STRONG),
-        "": (lambda each: meter(each.hits / most_hits, width // 7, BRAND)) if roomy else None,
+        "": (lambda each: meter(each.hits / most_hits, width // 7, BRAND)) if width >= _MEDIUM_COLUMNS else None,
         "LAST": (lambda each: text(duration(int(cache.fleet.view.at - each.last_hit_at)), MUTED)) if roomy else None,
         "HELD ON": lambda each: _holders(each, cache, roomy=roomy),
         "MODEL": (lambda each: text(each.model, MUTED)) if roomy and len(cache.fleet.models) > 1 else None,
@@ -119,14 +125,14 @@ def request_lines(cache: CacheFigures, requests: Requests, width: int, rows: int
         return [text(f"× {requests.error}", BAD)]
     if not (records := requests.of(cache)[: max(rows, 1)]):
         return [text("asking the gateways…" if requests.records is None else "none yet", MUTED)]
-    roomy, whole = width >= _ROOMY_COLUMNS, width >= 96
+    roomy, whole = width >= _ROOMY_COLUMNS, width >= _WHOLE_FROM_COLUMNS
     columns: dict[str, Callable[[RouteRecord], Line] | None] = {
-        "TIME": (lambda each: text(utc_clock(each.at), MUTED)) if width >= 68 else None,
+        "TIME": (lambda each: text(utc_clock(each.at), MUTED)) if width >= _CLOCK_FROM_COLUMNS else None,
         "PROMPT": lambda each: text(count(each.prompt_tokens)),
         "HIT": lambda each: text(percent(each.cached_tokens / max(each.prompt_tokens, 1)), STRONG),
-        "": (lambda each: _found(each, 8)) if roomy else None,
+        "": (lambda each: _found(each, 8)) if width >= _MEDIUM_COLUMNS else None,
         "WENT TO": lambda each: text(each.chosen.worker),
-        "WHY": lambda each: text(_REASONS[each.reason], BRAND if each.reason is Reason.CACHE else palette.TEXT),
+        "WHY": lambda each: _why(each, cache),
         "COST": (lambda each: _costs(each, named=whole)) if roomy else None,
         "MISSED": _missed if whole else None,
     }
@@ -169,6 +175,12 @@ def _found(record: RouteRecord, width: int) -> Line:
         left -= min(tokens, left)
     parts.append((left, palette.TEXT))
     return parts_bar([(tokens / max(record.prompt_tokens, 1), SOLID, style) for tokens, style in parts], width, 0)
+
+
+def _why(record: RouteRecord, cache: CacheFigures) -> Line:
+    if cache.worker and cache.worker.status.id != record.chosen.worker:
+        return text("decoded here", MUTED)
+    return text(_REASONS[record.reason], BRAND if record.reason is Reason.CACHE else palette.TEXT)
 
 
 def _costs(record: RouteRecord, *, named: bool) -> Line:

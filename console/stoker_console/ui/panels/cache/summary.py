@@ -37,7 +37,8 @@ def summary_box(cache: CacheFigures, width: int, height: int, *, with_misses: bo
     rest = inner - DIGITS_COLUMNS - 2
     if height < TALL_SUMMARY_ROWS:
         hits = [_source(cache, source) for source in cache.sources]
-        lines = [hits_bar(cache, rest), joined(hits, rest, "  "), misses_line(cache, rest)]
+        found = joined(hits, rest, "  ") if share is not None else text(_why_no_rate(cache), MUTED)
+        lines = [hits_bar(cache, rest), found, misses_line(cache, rest)]
         body = beside(column_of(digits, DIGITS_COLUMNS + 2, rows), column_of(lines, rest, rows))
         return box(body, width, height, _captions(cache, inner), (_prompts(cache), wire_mark(cache, inner // 2)))
 
@@ -49,9 +50,9 @@ def summary_box(cache: CacheFigures, width: int, height: int, *, with_misses: bo
         None if hit_share(sample) is None else [hit_share(sample, each) or 0.0 for each in cache.sources]
         for sample in cache.series(columns)
     ]
-    plot = stacked_chart(stacks, rows, 1.0, [GRADIENTS[each][1] for each in cache.sources])
+    plot = stacked_chart(stacks, rows, 1.0, [GRADIENTS[each][:3] for each in cache.sources])
     if not any(stacks):
-        plot[(rows - 1) // 2] = fit_centre(text("no prompts" if cache.recent else "no data", MUTED), columns)
+        plot[(rows - 1) // 2] = fit_centre(text(_why_no_rate(cache), MUTED), columns)
     left = [column_of(margin + digits, DIGITS_COLUMNS + 2, rows), column_of(sources, _SOURCES_COLUMNS, rows)]
     span = text(f"-{duration(cache.span_s(columns))}", MUTED)
     bottom = (misses_line(cache, inner) if with_misses else _prompts(cache), span)
@@ -83,7 +84,9 @@ def misses_box(cache: CacheFigures, width: int, height: int) -> list[Line]:
         for _ in range(scale.bar_columns)
     ]
     ceiling = round_ceiling(max((sum(stack) for stack in stacks if stack), default=0.0))
-    plot = stacked_chart([None] * (columns - len(stacks)) + stacks, rows, ceiling, list(CAUSES.values()))
+    plot = stacked_chart(
+        [None] * (columns - len(stacks)) + stacks, rows, ceiling, [(style,) for style in CAUSES.values()]
+    )
     bottom = (bottom[0], text(f"-{duration(scale.span_s)}  ↑{count(ceiling)}/s", MUTED))
     return box(beside(column_of(lines, _CAUSES_COLUMNS, rows), plot), width, height, top, bottom)
 
@@ -109,6 +112,10 @@ def _source(cache: CacheFigures, source: Source, figure_columns: int = 0) -> Lin
     if figure_columns:
         return fit_right(share, figure_columns) + text(f" {SOLID} {source}", source_style(source))
     return share + text(f" {source}", source_style(source))
+
+
+def _why_no_rate(cache: CacheFigures) -> str:
+    return "no new prompts" if cache.recent else "no data"
 
 
 def _prompts(cache: CacheFigures) -> Line:

@@ -43,7 +43,7 @@ from stoker_fleet.cache_history import CacheSample, TierSample
 from stoker_fleet.state import State
 
 SHORTEST_TIER_ROWS = 7  # its flows, its frame, its bar, the charts' labels, and two rows of chart
-TALLEST_TIER_ROWS = 15
+TALLEST_TIER_ROWS = 18
 
 _NAME_COLUMNS = 8
 _CHART_COLUMNS = 14
@@ -60,7 +60,7 @@ class _Plot:
 
 
 def brief_rows(cache: CacheFigures) -> int:
-    return FRAME_ROWS + 2 * len(cache.tiers) + absent_rows(cache)
+    return FRAME_ROWS + max(2 * len(cache.tiers), 1)
 
 
 def absent_rows(cache: CacheFigures) -> int:
@@ -75,7 +75,8 @@ def brief_tiers(cache: CacheFigures, width: int) -> list[Line]:
         body += [_flows(cache, name, inner, charted=True), _tier_line(cache, name, inner)]
     legend = joined([figure(*entry) for entry in FILL_LEGEND], inner, "  ")
     top = (text("Tiers", STRONG), legend)
-    return box([*body, _absent(cache, inner)], width, brief_rows(cache), top, (store_mark(cache, inner), []))
+    rest = joined([_absent(cache, inner) if body else [], store_mark(cache, inner)], inner)
+    return box(body or [_absent(cache, inner)], width, brief_rows(cache), top, (rest, []))
 
 
 def tier_boxes(cache: CacheFigures, width: int, height: int) -> list[Line]:
@@ -187,14 +188,15 @@ def _plots(cache: CacheFigures, name: TierName, tier: TierSample) -> list[_Plot]
         _Plot(DOWN, byte_rate(tier.written_bytes_per_s), of_tier(name, _written), 3),
         _Plot(UP, byte_rate(tier.read_bytes_per_s), of_tier(name, _read), 4),
         _Plot("evicts", evictions, of_tier(name, lambda tier: tier.evicted_blocks_per_s), 1),
-        _Plot("survive", survival, of_tier(name, survival_s), 2),
+        _Plot("lasts", survival, of_tier(name, survival_s), 2),
     ]
 
 
 def _fill_chart(cache: CacheFigures, name: TierName, width: int, height: int) -> list[Line]:
     tiers = [tier_of(sample, name) for sample in cache.series(width)]
     stacks = [[part / tier.capacity_bytes for part in fill_parts(tier)] if tier else None for tier in tiers]
-    return stacked_chart(stacks, height, 1.0, (*fill_styles(name)[:2], GRADIENTS[name][0]))
+    active, leased, _ = fill_styles(name)
+    return stacked_chart(stacks, height, 1.0, [(active,), (leased,), GRADIENTS[name][:2]])
 
 
 def _troubles(cache: CacheFigures, name: TierName) -> Line:
