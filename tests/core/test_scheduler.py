@@ -1,4 +1,6 @@
+import hashlib
 import random
+import struct
 from collections import defaultdict, deque
 
 import pytest
@@ -89,16 +91,23 @@ def test_a_table_that_does_not_fit_takes_nothing():
     assert cache.held_blocks == 0
 
 
-def test_block_names_cover_weights_dtype_group_tenant_and_history():
+def test_block_names_cover_weights_dtype_layout_tenant_and_history():
     roots = [
-        root_name(KV_FORMAT, "first", ""),
-        root_name(KV_FORMAT, "second", ""),
-        root_name(KV_FORMAT, "first", "tenant"),
-        root_name(replace(KV_FORMAT, weights="other"), "first", ""),
-        root_name(replace(KV_FORMAT, dtype="float16"), "first", ""),
+        root_name(KV_FORMAT, ""),
+        root_name(replace(KV_FORMAT, layout=KV_FORMAT.layout[:1]), ""),
+        root_name(KV_FORMAT, "tenant"),
+        root_name(replace(KV_FORMAT, weights="other"), ""),
+        root_name(replace(KV_FORMAT, dtype="float16"), ""),
     ]
     roots.append(chain_name(roots[0], [1, 2, 3, 4]))
     assert len({chain_name(root, [1, 2, 3, 4]) for root in roots}) == len(roots)
+
+
+def test_block_names_are_those_that_stored_caches_hold():
+    identity = b'["toy","float32",4,[["first",1,1,1],["second",1,1,1]],""]'
+    root = hashlib.sha256(identity).digest()[:16]
+    name = hashlib.sha256(root + struct.pack("<4I", 1, 2, 3, 70_000)).digest()[:16]
+    assert BlockTable(KvCache(KV_FORMAT, 4), "").reusable_names([1, 2, 3, 70_000, 5]) == [name]
 
 
 @pytest.mark.parametrize("depth", [1, 2, 4])

@@ -43,7 +43,8 @@ def test_the_last_workers_of_a_version_are_let_go_only_when_its_streams_end():
         await world.add(Role.MIXED, kv_format=NEW_FORMAT)
         call = world.send(world.prompt(8), max_tokens=200)
         await asyncio.sleep(0.1)
-        await retire(prefill, decode)
+        await retire(decode)
+        await retire(prefill)
         assert (prefill.report.gateways, decode.report.gateways) == (1, 1)
         decode.kill()
         await call.task

@@ -5,7 +5,6 @@ One seed decides every delay and fault, so a failure replays.
 
 import asyncio
 import random
-import selectors
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -25,26 +24,9 @@ from stoker_gateway.native.admission import SupersededError
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.native.flight import Job
 from support.toy_model import KV_FORMAT, VOCAB_SIZE, ToyExecutor, expected_output
+from support.virtual_time import run_in_virtual_time
 
 CHUNK_BYTES = 3 * KV_FORMAT.block_bytes
-
-
-class _VirtualTimeSelector(selectors.SelectSelector):
-    now_s = 0.0
-
-    def select(self, timeout=None):
-        assert timeout is not None, "deadlock: everything waits, and no timer is set"
-        self.now_s += timeout
-        return []
-
-
-class _VirtualTimeLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self._clock = _VirtualTimeSelector()
-        super().__init__(self._clock)
-
-    def time(self):
-        return self._clock.now_s
 
 
 def simulate(scenario, seed=0, **gateway):
@@ -56,8 +38,7 @@ def simulate(scenario, seed=0, **gateway):
         await world.check_all_is_well()
         return world
 
-    with asyncio.Runner(loop_factory=_VirtualTimeLoop) as runner:
-        return runner.run(main())
+    return run_in_virtual_time(main())
 
 
 def now_s():
