@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,6 +57,28 @@ def check_fleet(device: "torch.device", small: bool) -> bool:
     return gpu_fleet.run(device, small=small)
 
 
+def check_hand_off(device: "torch.device", small: bool) -> bool:
+    """From pool to pool. Mooncake takes RDMA if there is any; a second GPU adds a run over NVLink."""
+    import torch
+
+    import hand_off
+    from stoker_core.errors import StokerError
+    from stoker_core.mooncake import load_transfer_engine
+
+    tokens, rounds = (64, 1) if small else (16000, 5)
+    setting = hand_off.Setting("tcp", tokens, rounds, devices=(str(device), str(device)))
+    settings = [] if small else [setting]
+    try:
+        load_transfer_engine()
+    except StokerError as error:
+        print(f"skip Mooncake: {error}")
+    else:
+        settings.append(replace(setting, transport="mooncake", force_device_staging=small))
+        if torch.cuda.device_count() > 1:
+            settings.append(replace(setting, transport="mooncake", wire="nvlink", devices=("cuda:0", "cuda:1")))
+    return all(intact for intact, _ in list(map(hand_off.run, settings)))
+
+
 def give_up(*_: object) -> None:
     import psutil
 
@@ -65,7 +88,7 @@ def give_up(*_: object) -> None:
 
 
 def main() -> int:
-    parts = {"kernels": check_kernels, "fleet": check_fleet}
+    parts = {"kernels": check_kernels, "fleet": check_fleet, "hand-off": check_hand_off}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run the same code at tiny shapes on the CPU")
     parser.add_argument("--only", choices=parts)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.scheduling.plan import Plan, StepResult
@@ -12,6 +12,8 @@ from stoker_core.tiers.tier import Pieces
 
 if TYPE_CHECKING:
     from stoker_engine.runner import Runner
+
+Result = TypeVar("Result")
 
 
 class ThreadedExecutor:
@@ -29,17 +31,22 @@ class ThreadedExecutor:
         return await asyncio.wrap_future(self._step_thread.submit(self._runner.execute, plan))
 
     async def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
-        await self._copy(self._runner.store.read_blocks, blocks, into)
+        await self.copy(lambda: self._runner.store.read_blocks(blocks, into))
 
     async def write_blocks(self, blocks: Blocks, data: Pieces) -> None:
-        await self._copy(self._runner.store.write_blocks, blocks, data)
+        await self.copy(lambda: self._runner.store.write_blocks(blocks, data))
 
-    async def _copy(self, copy: Callable[[Blocks, Pieces], None], blocks: Blocks, staging: Pieces) -> None:
-        copying = asyncio.wrap_future(self._copy_threads.submit(copy, blocks, staging))
+    async def copy(self, work: Callable[[], Result]) -> Result:
+        copying = asyncio.wrap_future(self._copy_threads.submit(work))
         try:
-            await asyncio.shield(copying)
+            return await asyncio.shield(copying)
         finally:
             # A thread cannot be cancelled, and the caller is about to give its blocks and staging to someone else.
-            while not copying.done():
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([copying])
+            await outlast(copying)
+
+
+async def outlast(work: asyncio.Future[Any]) -> None:
+    """Wait for its end, even if cancelled."""
+    while not work.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([work])

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from stoker_core.protocol import Ticket
-from stoker_core.serving.transfer import Chunk, ChunkReader, ChunkRequest, TransferError
+from stoker_core.serving.transfer import Chunk, ChunkReader, ChunkRequest, Chunks, Run, TransferError, read_run
 
 MAX_LANES = 16
 LANES_PER_PEER = 2
@@ -15,7 +15,7 @@ PEER_DEADLINE_S = 5.0  # to connect, and for each chunk
 
 
 class Lane(Protocol):
-    """One staging buffer and the means to fill it. It serves one transfer at a time."""
+    """Staging, and the means to fill it. It serves one transfer at a time."""
 
     def connect(self, ticket: Ticket) -> AbstractAsyncContextManager[ChunkReader]:
         """Raises `TransferError`. After a cancelled read, the lane must be safe to use again."""
@@ -35,6 +35,15 @@ class _TimedReader:
     async def read(self, request: ChunkRequest) -> Chunk:
         async with asyncio.timeout(PEER_DEADLINE_S):
             return await self.reader.read(request)
+
+    async def read_run(self, run: Run) -> Chunks:
+        async with aclosing(read_run(self.reader, run)) as chunks:
+            while True:
+                async with asyncio.timeout(PEER_DEADLINE_S):
+                    chunk = await anext(chunks, None)
+                if not chunk:
+                    return
+                yield chunk
 
 
 class PeerSource:

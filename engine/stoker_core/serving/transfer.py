@@ -1,15 +1,16 @@
 """The one way that KV enters and leaves a worker: through staging, checked, and only then committed."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import xxhash
 from msgspec import Struct
 
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import Ticket
+from stoker_core.scheduling.cache import Blocks
 from stoker_core.scheduling.fetch import Fetch
 from stoker_core.scheduling.leases import LeaseError, Leases
 from stoker_core.serving.executor import Executor
@@ -32,14 +33,61 @@ class ChunkRequest(Struct, frozen=True):
     names: tuple[bytes, ...] = ()  # at most `MAX_NAMES`
 
 
+class Run(Struct, frozen=True):
+    """Leased blocks that take any number of chunks."""
+
+    blocks: ChunkRequest
+    block_bytes: int
+    chunk_blocks: int
+
+    def parts(self) -> Iterator[ChunkRequest]:
+        lease, end = self.blocks, self.blocks.first_block + self.blocks.block_count
+        for first in range(lease.first_block, end, self.chunk_blocks):
+            yield ChunkRequest(lease.lease_id, lease.fingerprint, first, min(self.chunk_blocks, end - first))
+
+
 class Chunk(NamedTuple):
     data: memoryview  # staging; valid until the next read
     checksum: int  # as taken where the blocks came from
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.data)
+
+
+class DeviceChunk(Protocol):
+    """Blocks in staging on the device, where only the engine can check them. Valid until the next read."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    async def write_if_intact(self, blocks: Blocks) -> bool:
+        """Like `Executor.write_blocks`, but it writes nothing unless the checksum matches."""
+
+
+Chunks = AsyncGenerator[Chunk | DeviceChunk, None]
 
 
 class ChunkReader(Protocol):
     async def read(self, request: ChunkRequest) -> Chunk:
         """Raises `TransferError`."""
+
+
+@runtime_checkable
+class RunReader(Protocol):
+    """A `ChunkReader` that can do better than to ask for each chunk in turn."""
+
+    def read_run(self, run: Run) -> Chunks:
+        """In order, and in chunks of any size. Raises `TransferError`."""
+
+
+def read_run(reader: ChunkReader, run: Run) -> Chunks:
+    return reader.read_run(run) if isinstance(reader, RunReader) else _in_turn(reader, run)
+
+
+async def _in_turn(reader: ChunkReader, run: Run) -> Chunks:
+    for part in run.parts():
+        yield await reader.read(part)
 
 
 class KvSource(Protocol):
@@ -62,33 +110,54 @@ class BlockMover:
     received_bytes: int = 0
     sent_bytes: int = 0
 
-    async def stage(self, request: ChunkRequest, staging: memoryview) -> Chunk:
-        """Copy leased blocks out for a peer to read."""
-        size = request.block_count * self.block_bytes
+    @contextmanager
+    def lend(self, request: ChunkRequest) -> Iterator[Blocks]:
+        """Hold leased blocks while they are copied out."""
         try:
             pin = self.leases.pin(request.lease_id, request.fingerprint, request.first_block, request.block_count)
         except LeaseError as error:
             raise TransferError(str(error)) from error
         try:
-            if size > len(staging):
-                raise TransferError(f"{size} bytes were asked for at once, and staging holds {len(staging)}")
-            await self.executor.read_blocks(pin.blocks, [staging[:size]])
+            yield pin.blocks
         finally:
             pin.release()
             self.on_unpin()
-        self.sent_bytes += size
+        self.sent_bytes += request.block_count * self.block_bytes
+
+    async def stage(self, request: ChunkRequest, staging: memoryview) -> Chunk:
+        """Copy leased blocks out for a peer to read."""
+        size = request.block_count * self.block_bytes
+        with self.lend(request) as blocks:
+            if size > len(staging):
+                raise TransferError(f"{size} bytes were asked for at once, and staging holds {len(staging)}")
+            await self.executor.read_blocks(blocks, [staging[:size]])
         return Chunk(staging[:size], xxhash.xxh3_64_intdigest(staging[:size]))
 
     async def bring_in(self, fetch: Fetch, source: KvSource) -> None:
         """The source writes only to its staging, so whatever it delivers late cannot reach a live block."""
         async with source.open(fetch.ticket) as reader:
-            while count := min(fetch.missing_blocks, self.chunk_blocks):
-                request = ChunkRequest(fetch.ticket.lease_id, fetch.fingerprint, fetch.next_block, count)
-                data, checksum = await reader.read(request)
-                if len(data) != count * self.block_bytes or xxhash.xxh3_64_intdigest(data) != checksum:
+            wanted = ChunkRequest(fetch.ticket.lease_id, fetch.fingerprint, fetch.next_block, fetch.missing_blocks)
+            async with aclosing(read_run(reader, Run(wanted, self.block_bytes, self.chunk_blocks))) as chunks:
+                while fetch.missing_blocks:
+                    await self._commit(fetch, await anext(chunks, None))
+
+    async def _commit(self, fetch: Fetch, chunk: Chunk | DeviceChunk | None) -> None:
+        size = chunk.size_bytes if chunk else 0
+        count, odd_bytes = divmod(size, self.block_bytes)
+        if not fetch.missing_blocks:
+            return  # the request ended meanwhile
+        if not chunk or odd_bytes or not 0 < count <= fetch.missing_blocks:
+            raise TransferError(f"the holder sent {size} bytes, which are not the blocks that were asked for")
+        if pin := fetch.pin_next(count):
+            with pin as blocks:
+                if not await self._write_if_intact(chunk, blocks):
                     raise TransferError("the checksum does not match")
-                if pin := fetch.pin_next(count):
-                    with pin as blocks:
-                        await self.executor.write_blocks(blocks, [data])
-                    fetch.commit(count)
-                    self.received_bytes += len(data)
+            fetch.commit(count)
+            self.received_bytes += size
+
+    async def _write_if_intact(self, chunk: Chunk | DeviceChunk, blocks: Blocks) -> bool:
+        if not isinstance(chunk, Chunk):
+            return await chunk.write_if_intact(blocks)
+        if intact := xxhash.xxh3_64_intdigest(chunk.data) == chunk.checksum:
+            await self.executor.write_blocks(blocks, [chunk.data])
+        return intact

@@ -3,37 +3,67 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, aclosing
+from itertools import cycle
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
+import xxhash
 
 from stoker_core.auth import same_secret
+from stoker_core.scheduling.cache import Blocks
 from stoker_core.serving.peers import PEER_DEADLINE_S
-from stoker_core.serving.transfer import Chunk, ChunkRequest, TransferError
+from stoker_core.serving.transfer import Chunk, ChunkRequest, Run, TransferError
+from stoker_core.tiers.tier import Pieces
+from stoker_engine.transfer.ahead import one_ahead
 from stoker_engine.transfer.mooncake import MooncakeEngine
 from stoker_engine.transfer.staging import Staging
-from stoker_engine.transfer.wire import WIRE_VERSION, Denied, Hello, Pull, RemoteMemory, Staged, Wire
+from stoker_engine.transfer.wire import SLOTS, WIRE_VERSION, Denied, Hello, Pull, RemoteMemory, Staged, Taken, Wire
+
+if TYPE_CHECKING:
+    from stoker_engine.kv_store import KvStore
+    from stoker_engine.transfer.device_staging import DeviceSlot, DeviceStaging
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-MAX_STAGING_BUFFERS = 16
+MAX_PULLS = 16
+_IN_PLACE_MIN_BYTES = 2**17  # a smaller block costs less to copy than to send by itself
 _HELLO = msgspec.msgpack.Decoder(Hello)
 _PULL = msgspec.msgpack.Decoder(Pull)
+_TAKEN = msgspec.msgpack.Decoder(Taken)
 
 Stage = Callable[[ChunkRequest, memoryview], Awaitable[Chunk]]
+
+
+class Leased(NamedTuple):
+    """Leased blocks where they lie, for the routes that pass host staging by."""
+
+    lend: Callable[[ChunkRequest], AbstractContextManager[Blocks]]
+    store: "KvStore"
 
 
 class Holder:
     """Only staging is registered with Mooncake, whose port asks for no token; the KV pool itself never is."""
 
-    def __init__(self, stage: Stage, staging_bytes: int, token: str, mooncake: MooncakeEngine | None) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        staging_bytes: int,
+        token: str,
+        mooncake: MooncakeEngine | None,
+        leased: Leased | None,
+        device: "DeviceStaging | None",
+    ) -> None:
         self._stage = stage
         self._staging_bytes = staging_bytes
         self._token = token
         self._mooncake = mooncake
+        self._leased = leased
+        self._device = device
         self._idle_staging: list[Staging] = []
-        self._staging_turns = asyncio.Semaphore(MAX_STAGING_BUFFERS)
+        self._staging_turns = asyncio.Semaphore(MAX_PULLS)
 
     async def serve(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -74,25 +104,101 @@ class Holder:
 
     async def _answer_pulls(self, wire: Wire) -> None:
         async with self._staging_turns:
-            staging = self._idle_staging.pop() if self._idle_staging else self._new_staging()
+            while len(self._idle_staging) < SLOTS:
+                self._idle_staging.append(self._new_staging())
+            slots = [self._idle_staging.pop() for _ in range(SLOTS)]
             try:
                 while True:
-                    # Twice the puller's deadline, since it also spans the puller's read and commit of the last chunk.
-                    async with asyncio.timeout(2 * PEER_DEADLINE_S):
-                        await self._answer(wire, await wire.receive(_PULL), staging)
+                    async with _patience():
+                        pull = await wire.receive(_PULL)
+                    await self._answer(wire, pull, slots)
             finally:
-                self._idle_staging.append(staging)
+                self._idle_staging += reversed(slots)
 
-    async def _answer(self, wire: Wire, pull: Pull, staging: Staging) -> None:
-        data, checksum = await self._stage(pull.chunk, staging.view)
-        if pull.by_mooncake and self._mooncake and data:
-            await wire.send(Staged(len(data), checksum, RemoteMemory(self._mooncake.segment, staging.address)))
+    async def _answer(self, wire: Wire, pull: Pull, slots: list[Staging]) -> None:
+        """By the best route that both ends have."""
+        mooncake = self._mooncake if self._mooncake and self._mooncake.medium.reach == pull.reach else None
+        leased = self._leased if pull.block_bytes and not pull.blocks.names else None
+        device = self._device.for_holder if self._device and pull.device_bytes else None
+        if mooncake and leased and device is not None and (device_slots := device.take()):
+            try:
+                await _offer(wire, _gathered(pull, device_slots, leased, mooncake.segment))
+            finally:
+                device.give_back(device_slots)
+        elif mooncake and mooncake.medium.takes_host_memory:
+            await _offer(wire, self._readable(pull, slots, mooncake.segment))
+        elif leased and leased.store.device.type == "cpu" and leased.store.block_bytes >= _IN_PLACE_MIN_BYTES:
+            await _send_in_place(wire, pull, leased, self._staging_bytes)
         else:
-            await wire.send(Staged(len(data), checksum, None))
-            await wire.send_bytes(data)
+            async with aclosing(one_ahead(self._staged(pull, slots))) as chunks:
+                async for _, (data, checksum) in chunks:
+                    await _send(wire, [data], checksum)
+
+    async def _staged(self, pull: Pull, slots: list[Staging]) -> AsyncGenerator[tuple[Staging, Chunk], None]:
+        room_bytes = min(self._staging_bytes, pull.host_bytes)
+        for part, slot in zip(_parts(pull, room_bytes), cycle(slots)):
+            async with _patience():
+                chunk = await self._stage(part, slot.view[:room_bytes])
+            yield slot, chunk
+
+    async def _readable(self, pull: Pull, slots: list[Staging], segment: str) -> AsyncIterator[Staged]:
+        async for slot, (data, checksum) in self._staged(pull, slots):
+            yield Staged(len(data), checksum, RemoteMemory(segment, slot.address) if data else None)
 
     def _new_staging(self) -> Staging:
-        staging = Staging(self._staging_bytes)
-        if self._mooncake:
-            self._mooncake.register(staging)
-        return staging
+        if self._mooncake and self._mooncake.medium.takes_host_memory:
+            return self._mooncake.new_staging(self._staging_bytes)
+        return Staging(self._staging_bytes)
+
+
+async def _send(wire: Wire, pieces: Pieces, checksum: int) -> None:
+    async with _patience():
+        await wire.send(Staged(sum(map(len, pieces)), checksum, None))
+        for piece in pieces:
+            await wire.send_bytes(piece)
+
+
+async def _send_in_place(wire: Wire, pull: Pull, leased: Leased, staging_bytes: int) -> None:
+    """The socket takes its own copy, and shows nobody the pool, so it needs no staging."""
+    for part in _parts(pull, min(staging_bytes, pull.host_bytes)):
+        with leased.lend(part) as blocks:
+            pieces, checksum = leased.store.in_place(blocks), xxhash.xxh3_64()
+            for piece in pieces:
+                checksum.update(piece)
+            await _send(wire, pieces, checksum.intdigest())
+        await asyncio.sleep(0)  # a puller that keeps up would never let the loop run
+
+
+async def _gathered(pull: Pull, slots: "list[DeviceSlot]", leased: Leased, segment: str) -> AsyncIterator[Staged]:
+    for part, slot in zip(_parts(pull, min(slots[0].size_bytes, pull.device_bytes)), cycle(slots)):
+        with leased.lend(part) as blocks:
+            size_bytes, checksum = await slot.fill(blocks)
+        yield Staged(size_bytes, checksum, RemoteMemory(segment, slot.address, on_device=True))
+
+
+async def _offer(wire: Wire, chunks: AsyncIterator[Staged]) -> None:
+    """Announce chunks for the puller to read, and stage none over one that it has yet to take."""
+    untaken = 0
+    async for staged in chunks:
+        async with _patience():
+            await wire.send(staged)
+            untaken += staged.remote is not None
+            if untaken == SLOTS:
+                await wire.receive(_TAKEN)
+                untaken -= 1
+    for _ in range(untaken):
+        async with _patience():
+            await wire.receive(_TAKEN)
+
+
+def _parts(pull: Pull, room_bytes: int) -> Iterable[ChunkRequest]:
+    if not pull.block_bytes:
+        return [pull.blocks]
+    if pull.block_bytes > room_bytes:
+        raise TransferError(f"a block has {pull.block_bytes} bytes, and staging holds {room_bytes}")
+    return Run(pull.blocks, pull.block_bytes, room_bytes // pull.block_bytes).parts()
+
+
+def _patience() -> asyncio.Timeout:
+    """Twice the puller's deadline, since a wait here also spans the puller's read and commit of a chunk."""
+    return asyncio.timeout(2 * PEER_DEADLINE_S)

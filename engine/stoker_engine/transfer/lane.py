@@ -3,24 +3,30 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import cycle
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from stoker_core.network import family_of
 from stoker_core.protocol import Ticket
-from stoker_core.serving.transfer import Chunk, ChunkReader, ChunkRequest, TransferError
+from stoker_core.serving.transfer import Chunk, ChunkReader, ChunkRequest, Chunks, Run, TransferError
+from stoker_engine.transfer.ahead import one_ahead
 from stoker_engine.transfer.mooncake import MooncakeReader
 from stoker_engine.transfer.staging import Staging
-from stoker_engine.transfer.wire import WIRE_VERSION, Denied, Hello, Pull, Staged, Wire
+from stoker_engine.transfer.wire import SLOTS, WIRE_VERSION, Denied, Hello, Pull, Staged, Taken, Wire
+
+if TYPE_CHECKING:
+    from stoker_engine.transfer.device_staging import DeviceSlot
 
 _ANSWER: msgspec.msgpack.Decoder[Staged | Denied] = msgspec.msgpack.Decoder(Staged | Denied)
 
 
 class SocketLane:
     def __init__(self, staging_bytes: int, token: str, mooncake: MooncakeReader | None) -> None:
-        self._staging = Staging(staging_bytes)
+        self._slots = [Staging(staging_bytes) for _ in range(SLOTS)]
         self._token = token
         self._mooncake = mooncake
 
@@ -31,7 +37,7 @@ class SocketLane:
                 wire = Wire(connection)
                 await asyncio.get_running_loop().sock_connect(connection, (ticket.host, ticket.port))
                 await wire.send(Hello(WIRE_VERSION, self._token))
-                yield _Reader(wire, self._staging, self._mooncake)
+                yield _Reader(wire, self._slots, self._mooncake)
         except TimeoutError:
             raise  # an OSError too, but the caller counts these
         except OSError as error:
@@ -41,20 +47,63 @@ class SocketLane:
 @dataclass
 class _Reader:
     wire: Wire
-    staging: Staging
+    slots: list[Staging]
     mooncake: MooncakeReader | None
 
     async def read(self, request: ChunkRequest) -> Chunk:
+        mooncake = await self._ask(request, 0, None)
+        return await self._to_host(await self._announced(), 0, mooncake)
+
+    def read_run(self, run: Run) -> Chunks:
+        return one_ahead(self._chunks(run))
+
+    async def _chunks(self, run: Run) -> Chunks:
+        left_bytes = run.blocks.block_count * run.block_bytes
+        with self.mooncake.device_slots() if self.mooncake else nullcontext() as device_slots:
+            mooncake = await self._ask(run.blocks, run.block_bytes, device_slots)
+            for turn in cycle(range(SLOTS)):
+                if left_bytes <= 0:
+                    return
+                staged = await self._announced()
+                left_bytes -= staged.size_bytes
+                if mooncake and device_slots and staged.remote and staged.remote.on_device:
+                    slot = device_slots[turn]
+                    _require_room(staged, slot.size_bytes)
+                    await mooncake.read_to_device(staged.remote, staged.size_bytes, slot)
+                    await self.wire.send(Taken())
+                    yield slot.holding(staged.size_bytes, staged.checksum)
+                else:
+                    yield await self._to_host(staged, turn, mooncake)
+
+    async def _ask(
+        self, blocks: ChunkRequest, block_bytes: int, device_slots: "list[DeviceSlot] | None"
+    ) -> MooncakeReader | None:
         # While Mooncake is still busy with an abandoned read, the socket carries the bytes, so that nobody waits.
         mooncake = self.mooncake if self.mooncake and not self.mooncake.busy else None
-        await self.wire.send(Pull(request, by_mooncake=mooncake is not None))
+        device_bytes = device_slots[0].size_bytes if device_slots else 0
+        reach = mooncake.reach if mooncake else None
+        await self.wire.send(Pull(blocks, block_bytes, len(self.slots[0].view), device_bytes, reach))
+        return mooncake
+
+    async def _announced(self) -> Staged:
         answer = await self.wire.receive(_ANSWER)
         if isinstance(answer, Denied):
             raise TransferError(answer.reason)
-        if not 0 <= answer.size_bytes <= len(self.staging.view):
-            raise TransferError(f"the holder staged {answer.size_bytes} bytes, which staging cannot take")
-        if answer.remote and mooncake and answer.size_bytes:
-            return Chunk(await mooncake.read(answer.remote, answer.size_bytes), answer.checksum)
-        data = self.staging.view[: answer.size_bytes]
-        await self.wire.receive_into(data)
-        return Chunk(data, answer.checksum)
+        return answer
+
+    async def _to_host(self, staged: Staged, turn: int, mooncake: MooncakeReader | None) -> Chunk:
+        _require_room(staged, len(self.slots[turn].view))
+        if not staged.remote:
+            data = self.slots[turn].view[: staged.size_bytes]
+            await self.wire.receive_into(data)
+        elif mooncake and not staged.remote.on_device:
+            data = await mooncake.read(staged.remote, staged.size_bytes, turn)
+            await self.wire.send(Taken())
+        else:
+            raise TransferError("the holder chose a route that was not offered")
+        return Chunk(data, staged.checksum)
+
+
+def _require_room(staged: Staged, room_bytes: int) -> None:
+    if staged.size_bytes > room_bytes:
+        raise TransferError(f"the holder staged {staged.size_bytes} bytes, which staging cannot take")

@@ -1,20 +1,31 @@
 """Mooncake Transfer Engine, used in the few ways in which its failures are safe.
 
-- A failed batch goes on writing, so each read is a single piece, and staging that saw a failure is never used again.
+- A failed batch goes on writing, so each read is a single piece, and host staging that saw a failure is retired.
 - First contact with a frozen peer blocks a whole engine for a minute, so each lane has an engine of its own.
 - A call cannot be cancelled, so each engine has a thread of its own.
 """
 
 import asyncio
 import os
+import socket
+import struct
+import time
 from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
 
 from stoker_core.mooncake import load_transfer_engine
 from stoker_core.serving.transfer import TransferError
+from stoker_engine.transfer.medium import Medium, Switches, switched
 from stoker_engine.transfer.staging import Staging
 from stoker_engine.transfer.wire import RemoteMemory
+
+if TYPE_CHECKING:
+    from stoker_engine.transfer.device_staging import DeviceSlot, DeviceStaging
 
 _SETTINGS = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
@@ -23,64 +34,139 @@ _SETTINGS = {
     "MC_LOG_LEVEL": "WARNING",
 }
 _RETIRED_PER_LANE = 64  # address ranges, with no memory behind them
+_READ_DEADLINE_S = 5.0
+_POLL_S = 0.0001
+_HANDSHAKE_HEADER = struct.Struct("=QB")  # the length of the kind and the JSON after it; the kind
+_METADATA = 1
+
+Result = TypeVar("Result")
 
 
 class MooncakeEngine:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, nics: list[str], switches: Switches) -> None:
+        """With no `nics`, it takes all that it finds."""
         for name, value in _SETTINGS.items():
             os.environ.setdefault(name, value)
+        self._host, self._nics, self._switches = host, nics, switches
+        self._staging: set[Staging] = set()  # freed while registered, its addresses would expose other memory
         self._engine: Any = load_transfer_engine()()
-        # It takes RDMA where it finds the hardware, and TCP otherwise.
-        if code := self._engine.initialize(host, "P2PHANDSHAKE", "rdma", ""):
+        # The protocol named here decides nothing: the environment and the hardware do.
+        with switched(switches):
+            code = self._engine.initialize(host, "P2PHANDSHAKE", "rdma", ",".join(nics))
+        if code:
             raise TransferError(f"Mooncake's engine did not start (code {code})")
         self.segment = f"[{host}]" if ":" in host else host
         self.segment += f":{self._engine.get_rpc_port()}"
+        self.medium = self._ask_for_medium()
 
-    def register(self, staging: Staging) -> None:
-        if code := self._engine.register_memory(staging.address, len(staging.view)):
+    def twin(self) -> "MooncakeEngine":
+        twin = MooncakeEngine(self._host, self._nics, self._switches)
+        if twin.medium.protocol != self.medium.protocol:
+            raise TransferError(f"Mooncake has now chosen {twin.medium.name}, and no longer {self.medium.name}")
+        return twin
+
+    def register(self, address: int, size_bytes: int, location: str = "*") -> None:
+        if code := self._engine.register_memory(address, size_bytes, location):
             raise TransferError(f"Mooncake could not register memory (code {code}); check `ulimit -l`")
+
+    def new_staging(self, size_bytes: int) -> Staging:
+        staging = Staging(size_bytes)
+        self.register(staging.address, size_bytes)
+        self._staging.add(staging)
+        return staging
 
     def unregister(self, staging: Staging) -> None:
         self._engine.unregister_memory(staging.address)
+        self._staging.remove(staging)
 
-    def read(self, remote: RemoteMemory, into: Staging, size_bytes: int) -> bool:
-        return bool(self._engine.transfer_sync_read(remote.segment, into.address, remote.address, size_bytes) == 0)
+    def read(self, remote: RemoteMemory, address: int, size_bytes: int) -> bool:
+        if self.medium.protocol != "tcp":
+            return bool(self._engine.transfer_sync_read(remote.segment, address, remote.address, size_bytes) == 0)
+        # The blocking call spins, which over TCP takes a core from the threads that move the bytes.
+        batch = self._engine.batch_transfer_async_read(remote.segment, [address], [remote.address], [size_bytes])
+        deadline_s = time.monotonic() + _READ_DEADLINE_S
+        while batch and time.monotonic() < deadline_s:
+            time.sleep(_POLL_S)
+            if status := self._engine.transfer_check_status(batch):
+                return bool(status == 1)
+        return False
+
+    def _ask_for_medium(self) -> Medium:
+        """No call says which transport the engine installed, but its handshake port tells any peer."""
+        try:
+            with socket.create_connection((self._host, self._engine.get_rpc_port()), _READ_DEADLINE_S) as connection:
+                connection.sendall(_HANDSHAKE_HEADER.pack(3, _METADATA) + b"{}")
+                with connection.makefile("rb") as answer:
+                    length, _ = _HANDSHAKE_HEADER.unpack(answer.read(_HANDSHAKE_HEADER.size))
+                    return msgspec.json.decode(answer.read(min(length - 1, 2**20)), type=Medium)
+        except (OSError, ValueError, struct.error) as error:
+            raise TransferError(f"Mooncake's engine at {self.segment} does not describe itself: {error}") from error
 
 
 class MooncakeReader:
-    """Reads for one lane. Everything but `busy` and `read` runs on its thread."""
+    """Reads for one lane. Its private methods run on its thread."""
 
-    def __init__(self, host: str, size_bytes: int) -> None:
-        self._host = host
+    def __init__(self, like: MooncakeEngine, size_bytes: int, device: "DeviceStaging | None") -> None:
+        self.reach = like.medium.reach
+        self._like = like
         self._size_bytes = size_bytes
+        self._device = device
         self._thread = ThreadPoolExecutor(1, "mooncake")
         self._engine: MooncakeEngine | None = None
-        self._staging: Staging | None = None
+        self._slots: dict[int, Staging] = {}
         self._retired: deque[Staging] = deque(maxlen=_RETIRED_PER_LANE)
-        self._reading: Future[memoryview] | None = None
+        self._reading: Future[Any] | None = None
 
     @property
     def busy(self) -> bool:
         """True while a read that its caller gave up on is still running."""
         return self._reading is not None and not self._reading.done()
 
-    async def read(self, remote: RemoteMemory, size_bytes: int) -> memoryview:
-        self._reading = self._thread.submit(self._read, remote, size_bytes)
-        return await asyncio.wrap_future(self._reading)
+    @contextmanager
+    def device_slots(self) -> "Iterator[list[DeviceSlot] | None]":
+        """If there are any to spare. They go back once no read is running."""
+        pool = self._device.for_lanes if self._device and not self.busy else None
+        if pool is None or not (slots := pool.take()):
+            yield None
+            return
+        try:
+            yield slots
+        finally:
+            if self._reading:
+                self._reading.add_done_callback(lambda _: pool.give_back(slots))
+            else:
+                pool.give_back(slots)
 
-    def _read(self, remote: RemoteMemory, size_bytes: int) -> memoryview:
-        engine = self._engine = self._engine or MooncakeEngine(self._host)
-        for _ in range(2):  # a pooled connection to a peer that has recovered fails once
-            staging, self._staging = self._staging or self._new_staging(engine), None
-            if engine.read(remote, staging, size_bytes):
-                self._staging = staging
-                return staging.view[:size_bytes]
-            engine.unregister(staging)
-            staging.drop_pages()
-            self._retired.append(staging)
-        raise TransferError(f"Mooncake could not read from {remote.segment}")
+    async def read(self, remote: RemoteMemory, size_bytes: int, turn: int) -> memoryview:
+        staging = await self._twice(remote, lambda engine: self._to_host(engine, remote, size_bytes, turn))
+        return staging.view[:size_bytes]
 
-    def _new_staging(self, engine: MooncakeEngine) -> Staging:
-        staging = Staging(self._size_bytes)
-        engine.register(staging)
-        return staging
+    async def read_to_device(self, remote: RemoteMemory, size_bytes: int, slot: "DeviceSlot") -> None:
+        await self._twice(remote, lambda engine: engine.read(remote, slot.address, size_bytes))
+
+    async def _twice(self, remote: RemoteMemory, attempt: Callable[[MooncakeEngine], Result | None]) -> Result:
+        def read() -> Result:
+            engine = self._engine = self._engine or self._new_engine()
+            # A pooled connection to a peer that has recovered fails once.
+            if result := attempt(engine) or attempt(engine):
+                return result
+            raise TransferError(f"Mooncake could not read from {remote.segment}")
+
+        self._reading = reading = self._thread.submit(read)
+        return await asyncio.wrap_future(reading)
+
+    def _new_engine(self) -> MooncakeEngine:
+        engine = self._like.twin()
+        if self._device:
+            self._device.register_with(engine.register)
+        return engine
+
+    def _to_host(self, engine: MooncakeEngine, remote: RemoteMemory, size_bytes: int, turn: int) -> Staging | None:
+        staging = self._slots.pop(turn, None) or engine.new_staging(self._size_bytes)
+        if engine.read(remote, staging.address, size_bytes):
+            self._slots[turn] = staging
+            return staging
+        engine.unregister(staging)
+        staging.drop_pages()
+        self._retired.append(staging)
+        return None

@@ -2,25 +2,28 @@
 
 puller                        holder
 Hello(token)           --->
-Pull(chunk)            --->   stages the blocks
-                       <---   Staged, or Denied
-the bytes follow, or the puller reads them through Mooncake
-the next Pull, or closing, gives the staging back
+Pull                   --->   chooses the route, and stages a chunk in each of its two slots
+                       <---   Staged for each chunk, or Denied
+the bytes follow; or the puller reads them through Mooncake, and then says
+Taken                  --->   stages the chunk after next in that slot
+another Pull, or closing, which gives the staging back
 """
 
 import asyncio
 import socket
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from stoker_core.serving.transfer import ChunkRequest, TransferError
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
+SLOTS = 2  # at each end: one chunk travels while the other is copied
 _MAX_FRAME_BYTES = 4096
 
 Frame = TypeVar("Frame")
+Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Hello(Struct, frozen=True):
@@ -29,19 +32,29 @@ class Hello(Struct, frozen=True):
 
 
 class Pull(Struct, frozen=True):
-    chunk: ChunkRequest
-    by_mooncake: bool
+    """The sizes are those of the puller's slots."""
+
+    blocks: ChunkRequest
+    block_bytes: Size  # 0: answer in one chunk
+    host_bytes: Size
+    device_bytes: Size  # 0: it has no staging on its device
+    reach: str | None  # of its Mooncake engine, if that is free
 
 
 class RemoteMemory(Struct, frozen=True):
     segment: str
-    address: int
+    address: Size
+    on_device: bool = False
 
 
 class Staged(Struct, frozen=True, tag=True):
-    size_bytes: int
+    size_bytes: Size
     checksum: int
     remote: RemoteMemory | None  # None: the bytes follow
+
+
+class Taken(Struct, frozen=True, tag=True):
+    pass
 
 
 class Denied(Struct, frozen=True, tag=True):

@@ -1,0 +1,74 @@
+"""Copies between the pools and host memory, and the checksum that a device takes."""
+
+import random
+
+import pytest
+import torch
+
+from stoker_core.kv_format import CacheGroup, KvFormat
+from stoker_engine import kv_store
+from stoker_engine.kv_store import KvStore
+from stoker_engine.transfer.device_staging import DeviceChecksum
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+GROUPS = (CacheGroup("wide", 2, 2, 5), CacheGroup("narrow", 1, 1, 1))
+
+
+def cut(view, block_bytes, chance):
+    edges = sorted(chance.choices(range(0, len(view) + 1, block_bytes), k=3))
+    return [view[start:end] for start, end in zip([0, *edges], [*edges, len(view)], strict=True)]
+
+
+def as_the_model_sees_them(store, blocks):
+    return b"".join(
+        half[block].cpu().contiguous().view(torch.uint8).numpy().tobytes()
+        for ids in zip(*blocks, strict=True)
+        for layers, block in zip(store.layers, ids, strict=True)
+        for layer in layers
+        for half in (layer.keys, layer.values)
+    )
+
+
+@pytest.mark.parametrize("where", ["cpu", "cpu, as on a GPU", pytest.param("cuda:0", marks=ON_GPU)])
+@pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("bfloat16", 2)])
+def test_any_blocks_go_in_and_out_in_any_pieces_and_touch_no_others(where, dtype, groups, monkeypatch):
+    kv_format, chance = KvFormat("any", dtype, 3, GROUPS[:groups]), random.Random(1)
+    size = kv_format.block_bytes
+    monkeypatch.setattr(kv_store, "_BATCH_BYTES", 3 * size)
+    store = KvStore(kv_format, 24, torch.device(where.split(",")[0]))
+    if where != "cpu":
+        store._host_pools = None
+    for _ in range(20):
+        orders, count = [chance.sample(range(24), 24) for _ in range(groups)], chance.randint(1, 23)
+        blocks, others = [order[:count] for order in orders], [order[count:] for order in orders]
+        before, data = as_the_model_sees_them(store, others), bytearray(chance.randbytes(count * size))
+        store.write_blocks(blocks, cut(memoryview(data), size, chance))
+        assert (as_the_model_sees_them(store, blocks), as_the_model_sees_them(store, others)) == (data, before)
+        back = bytearray(len(data) + size)
+        store.read_blocks(blocks, cut(memoryview(back), size, chance))
+        assert back == data + bytes(size)
+        if where == "cpu":
+            assert b"".join(store.in_place(blocks)) == data
+    with pytest.raises(ValueError, match="do not fit"):
+        store.read_blocks(orders, [memoryview(bytearray(size))])
+
+
+@pytest.mark.parametrize("count", [1, 4095, 4096, 3 * 4096 + 7])
+def test_the_device_checksum_sees_flips_swaps_and_length(count):
+    checksum, chance = DeviceChecksum(torch.device("cpu")), random.Random(count)
+    words = torch.frombuffer(bytearray(chance.randbytes(4 * count)), dtype=torch.int32)
+    right = checksum(words)
+    assert checksum(words.clone()) == right != checksum(torch.cat([words, words.new_zeros(1)]))
+    for bit in range(32):
+        damaged = words.clone()
+        for word in chance.sample(range(count), min(count, 1 + bit % 2)):
+            damaged.view(torch.uint8)[4 * word + bit // 8] ^= 1 << bit % 8
+        assert checksum(damaged) != right
+    if count > 4096:
+        assert right not in (checksum(words.roll(1)), checksum(torch.cat([words[:8192].roll(4096), words[8192:]])))
+
+
+@pytest.mark.parametrize("where", [pytest.param("cuda:0", marks=ON_GPU)])
+def test_a_gpu_and_a_cpu_agree_on_the_checksum(where):
+    words = torch.frombuffer(bytearray(random.Random(0).randbytes(4 * 50_001)), dtype=torch.int32)
+    assert DeviceChecksum(torch.device(where))(words.to(where)) == DeviceChecksum(torch.device("cpu"))(words)
