@@ -178,6 +178,7 @@ def test_the_spread_counts_idle_workers_and_only_computed_tokens():
         return Reply(prompt_tokens=100, cached_tokens=cached, chunks=5, prefill_worker=worker, **more)
 
     replies = [reply("a", 0), reply("b", 90), reply("b", 90), reply("c", 0, failure=Failure("timeout", ""))]
+    replies.append(Reply(chunks=1, decode_worker="a"))
     load = load_of(replies, prefilling="abc", decoding="d")
     assert [(share.requests, share.tokens) for share in load.prefill.workers] == [(1, 100), (2, 20), (0, 0)]
     assert (load.prefill.requests_over_mean, load.prefill.tokens_over_mean, load.decode) == (2, 2.5, None)

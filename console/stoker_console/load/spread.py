@@ -30,7 +30,8 @@ def load_of(replies: Iterable[Reply], prefilling: Collection[str] = (), decoding
     """Of completed requests. No header names a worker that got nothing, so the pools are given where they are known."""
     completed = [reply for reply in replies if reply.failure is None]
     prefills = ((r.prefill_worker, max(0, (r.prompt_tokens or 0) - (r.cached_tokens or 0))) for r in completed)
-    decodes = ((reply.decode_worker, reply.output_tokens) for reply in completed)
+    # An answer of one token ends at the worker that prefilled it, whatever its role.
+    decodes = ((reply.decode_worker, reply.output_tokens) for reply in completed if reply.output_tokens > 1)
     return Load(_spread(prefills, prefilling), _spread(decodes, decoding))
 
 
