@@ -37,7 +37,8 @@ def outcomes(fleet: LiveFleet) -> dict[str, int]:
 
 def main() -> bool:
     met = True
-    with live_fleet(SMALL_MODEL, "--traffic", "agent", "--kv-device", "256MiB") as fleet:
+    tiers = ("--kv-device", "96MiB", "--kv-host", "256MiB", "--kv-disk", "1GiB")
+    with live_fleet(SMALL_MODEL, "--traffic", "agent", *tiers) as fleet:
         for way, flags in enumerate(([], ["--swap"])):
             times_s = []
             for number in range(1, ROUNDS + 1):
