@@ -118,7 +118,7 @@ def _resize(view: FleetView, change: CacheChange, workers: list[_Serving]) -> tu
     if not count:
         raise StokerError(f"{subject} has no worker")
 
-    effects = [f"Each {unit}: {_span(before)} → {_span([size])}"]
+    effects = [f"{f'Each {unit}' if count > 1 else 'Size'}: {_span(before)} → {_span([size])}"]
     if size and count > 1:
         effects[0] += f", {about_size(size * count)} for all {count}"
     if size and tier is TierName.DISK and any(each.neighbours > 1 for each in workers):
@@ -136,7 +136,7 @@ def _resize(view: FleetView, change: CacheChange, workers: list[_Serving]) -> tu
     effects.append(f"It holds until the fleet file's kv_{tier} changes")
     if size == 0:
         return f"Turn off the {tier} tier of {subject}", effects
-    return f"Resize the {tier} tier of {subject} to {about_size(size)} a {unit}", effects
+    return f"Resize the {tier} tier of {subject} to {about_size(size)}{f' a {unit}' if count > 1 else ''}", effects
 
 
 def _loss(tier: TierName, workers: list[_Serving], keep_bytes: list[int]) -> str:

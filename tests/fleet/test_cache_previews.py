@@ -63,7 +63,7 @@ def test_the_shared_store_is_counted_once():
 def test_a_disk_resize_is_the_nodes_and_is_shared_out():
     change = CacheChange(RESIZE, "n1", DISK, 2 * GIB)
     assert preview_cache_change(fleet(), change).effects[:3] == [
-        "Each node: 8 GiB → 2 GiB",
+        "Size: 8 GiB → 2 GiB",
         "Each worker's share: 1 GiB",
         "Disk: 4 GiB of 6 GiB goes (4,096 tokens)",
     ]
@@ -110,6 +110,8 @@ def test_what_is_left_out_is_named(capsys):
         preview_cache_change(view, CacheChange(RESIZE, "n1", DEVICE, GIB))
     print_summary(view, summarize(view, "n1"))
     assert "! d is down, so it has no figures" in capsys.readouterr().out
+    print_summary(view, summarize(view, "d"))
+    assert "d: no worker is reporting" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

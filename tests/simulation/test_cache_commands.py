@@ -5,6 +5,8 @@ from contextlib import suppress
 
 import pytest
 
+from stoker_agent.store import NodeBusyError, Resized, open_store
+from stoker_core.cache_report import TierName
 from support.fleet import eventually, simulated_fleet
 
 pytestmark = pytest.mark.full
@@ -116,3 +118,17 @@ def test_a_node_that_cannot_be_reached_is_named_and_the_rest_are_changed(fleet):
     assert result.returncode == 1 and "cannot reach node-1" in result.stderr
     assert sizes(fleet, "node-0", "host") == [10 * GIB] * 8
     fleet.fault("clear")
+
+
+def test_a_size_that_no_longer_fits_gives_way_to_the_fleet_files(fleet):
+    def store_too_large_a_size():
+        with suppress(NodeBusyError), open_store(fleet.file.parent / "nodes" / "node-1") as store:
+            store.set_size("worker-9", TierName.DEVICE, Resized(4 * GIB, 2**40))
+            return True
+
+    fleet.fault("lost-node", "node-1")
+    eventually(store_too_large_a_size, "the agent to go")
+    fleet.fault("clear")
+    eventually(lambda: "worker-9: the device tier goes back" in fleet.log("node-1", "agent"), "the size to be dropped")
+    eventually(lambda: fleet.workers()["worker-9"]["state"] == "ready", "worker-9 to serve")
+    assert 3.9 * GIB < fleet.workers()["worker-9"]["kv"]["tiers"]["device"]["capacity_bytes"] <= 4 * GIB

@@ -140,6 +140,9 @@ def _warnings(view: FleetView, workers: list[WorkerStatus]) -> list[str]:
 def print_summary(view: FleetView, summary: CacheSummary) -> None:
     output, total = Output(), summary.total
     output.label_if_simulated(view)
+    if not total.tiers[TierName.DEVICE].capacity_bytes:
+        output.say(f"{summary.target or view.name}: no worker is reporting", *(f"! {w}" for w in summary.warnings))
+        return
     served = f"{_share(total.hit_rate)} of {total.prompt_tokens:,} prompt tokens came from the cache"
     output.say(f"{summary.target or view.name}: {served if total.prompt_tokens else 'no prompt has come yet'}")
     output.draw([[], *_tier_table(total)])

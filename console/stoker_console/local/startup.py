@@ -1,6 +1,7 @@
 """Waits for a local fleet to serve, showing how far it has come."""
 
 import asyncio
+import time
 from typing import Self
 
 from rich.console import Console
@@ -18,6 +19,7 @@ from stoker_fleet.view import FleetView
 _POLL_S = 0.05
 _LINES_PER_PHASE = 4
 _MOST_WORKER_BARS = 8
+_STORE_WAIT_S = 20.0  # beyond the workers' start; they serve without it
 
 
 class StartupProgress:
@@ -65,6 +67,8 @@ class StartupProgress:
 
 async def wait_until_serving(client: FleetClient, agents: LocalAgents, stop: asyncio.Event) -> bool:
     """False if `stop` came first. Raises `StokerError` if the fleet cannot start."""
+    cluster, serving_since_s = client.config.cluster_cache, None
+    store_wait_s = _STORE_WAIT_S if cluster and cluster.master_node else 0.0
     with StartupProgress() as progress:
         while not stop.is_set():
             view = client.view()
@@ -72,7 +76,9 @@ async def wait_until_serving(client: FleetClient, agents: LocalAgents, stop: asy
                 raise StokerError(failure)
             _show(progress, view)
             if _serving(view):
-                return True
+                serving_since_s = serving_since_s or time.monotonic()
+                if _store_is_ready(view) or time.monotonic() - serving_since_s >= store_wait_s:
+                    return True
             await asyncio.sleep(_POLL_S)
     return False
 
@@ -96,6 +102,10 @@ def _serving(view: FleetView) -> bool:
     ready = {worker.id for worker in view.workers if worker.state in SERVING_STATES}
     routed = [set(gateway.report.workers) for gateway in view.gateways if gateway.report]
     return len(ready) == len(view.workers) and routed == [ready]
+
+
+def _store_is_ready(view: FleetView) -> bool:
+    return all(each.state is State.READY for node in view.nodes if node.status for each in node.status.cluster_cache)
 
 
 def _failure(view: FleetView) -> str | None:

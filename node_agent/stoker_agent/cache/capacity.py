@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from stoker_agent.cluster_cache.parts import SSD_FOLDER
 from stoker_agent.placement import disk_directories, node_directory, state_root
 from stoker_core.errors import StokerError
 from stoker_core.host import total_memory_bytes
@@ -74,7 +75,7 @@ def _disk_claims(fleet: FleetConfig, node: NodeEntry) -> list[_Claim]:
     folders = disk_directories(fleet, node) if node.kv_disk else []
     claims = [_Claim(f"{node.id}'s disk tier", (node.kv_disk or 0) // len(folders), folder) for folder in folders]
     if fleet.cluster_cache and fleet.cluster_cache.ssd:
-        folder = node_directory(state_root(fleet), node.id) / "cluster-cache"
+        folder = node_directory(state_root(fleet), node.id) / SSD_FOLDER
         claims.append(_Claim(f"{node.id}'s cluster SSD", fleet.cluster_cache.ssd, folder))
     return claims
 
@@ -86,7 +87,7 @@ def _volume_shortage(on_volume: Path, claims: list[_Claim]) -> str | None:
     held_bytes = sum(_occupied_bytes(claim.folder) for claim in claims if claim.folder)
     if wanted_bytes <= free_bytes + held_bytes:
         return None
-    held = f", and the cache already holds {about_size(held_bytes)} there" if held_bytes else ""
+    held = f", besides the {about_size(held_bytes)} that the cache holds there" if held_bytes else ""
     return (
         f"the cache would overcommit the volume of {on_volume}: {_listed(claims)}, "
         f"and {about_size(free_bytes)} is free{held}"

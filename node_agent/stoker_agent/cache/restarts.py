@@ -111,10 +111,10 @@ class DeviceResizer:
     def _give_up_size_that_no_longer_fits(self, worker: ManagedWorker) -> None:
         """Other programs may have taken the memory since it was resized."""
         store, resize, shown = self._node.store, worker.generations.record.resize, worker.generations.shown
-        if resize is None or shown is None or shown.state is not State.DOWN:
+        if shown is None or shown.state is not State.DOWN:
             return
         status = worker.status()
-        was_trial = resize.stage is not ResizeStage.DONE and status.incarnation == resize.incarnation + 1
+        was_trial = resize and resize.stage is not ResizeStage.DONE and status.incarnation == resize.incarnation + 1
         if not was_trial and _POOL_FAILURE in (status.error or "") and store.size(status.id, TierName.DEVICE):
             store.forget_size(status.id, TierName.DEVICE)
             store.journal(status.id, f"the device tier goes back to the fleet file's size: {status.error}")
