@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from stoker_core.checkpoint.source import Checkpoint, open_checkpoint
 from stoker_core.launch import WorkerSpec, serving
+from stoker_core.mooncake import load_transfer_engine
 from stoker_core.network import listen
 from stoker_core.protocol import Duty
 from stoker_core.report import OnProgress, Progress
@@ -18,6 +19,7 @@ from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import staging_bytes
 from stoker_engine.arena import arena_for
 from stoker_engine.executor import ThreadedExecutor
+from stoker_engine.transfer.holder import Leased
 from stoker_engine.transfer.transport import Transport
 
 if TYPE_CHECKING:
@@ -28,7 +30,8 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
     duty = Duty(spec.role, spec.availability)
     api = WorkerApi(duty, token)
     async with serving(api.app, listener):
-        transport = Transport(spec.transport, spec.host, token, spec.wire)
+        if spec.transport == "mooncake":
+            load_transfer_engine()  # to fail before the weights load, not after
         step_thread = ThreadPoolExecutor(1, "step")
         checkpoint, start = await asyncio.wrap_future(step_thread.submit(_warm_process, spec, api.show_progress))
         if spec.waits_to_load:
@@ -42,6 +45,7 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
         )
         chunk_bytes = staging_bytes(engine.kv_format)
         executor = ThreadedExecutor(engine.runner, step_thread)
+        transport = await asyncio.wrap_future(step_thread.submit(_transport, spec, token, engine, executor))
         from stoker_engine.lower_tiers import lower_tiers  # it needs torch
 
         lower = lower_tiers(spec, engine, executor)
@@ -60,11 +64,22 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
         def warnings() -> list[str]:
             return [warning for warning in (engine.selection.warning, transport.warning) if warning]
 
+        holder = transport.holder(service.stage, chunk_bytes, Leased(service.mover.lend, engine.runner.store))
         gc.freeze()  # or each full collection would walk all of torch in the middle of a step
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(service.run())
-            tasks.create_task(transport.holder(service.stage, chunk_bytes).serve(kv_listener))
+            tasks.create_task(holder.serve(kv_listener))
             api.start_serving(Loaded(service, checkpoint.text_files, facts, engine.hardware.free_bytes, warnings))
+
+
+def _transport(spec: WorkerSpec, token: str, engine: "Engine", executor: ThreadedExecutor) -> Transport:
+    from stoker_engine.transfer.device_staging import DeviceStaging, gpu_of, slot_bytes_for  # it needs torch
+
+    transport = Transport(spec.transport, spec.host, token, spec.wire, gpu_of(engine.hardware.device))
+    if transport.reaches_gpu:
+        slot_bytes = slot_bytes_for(engine.kv_blocks * engine.kv_format.block_bytes)
+        transport.stage_on_device(lambda: DeviceStaging(engine.runner.store, executor.copy, slot_bytes))
+    return transport
 
 
 def _warm_process(spec: WorkerSpec, on_progress: OnProgress) -> tuple[Checkpoint, Callable[[], "Engine"]]:

@@ -246,6 +246,23 @@ async def test_a_write_that_lands_on_the_device_after_the_check_does_not_reach_t
 
 
 @FULL
+async def test_device_slots_are_kept_until_the_last_chunk_is_written(heard, monkeypatch):
+    holder, puller = pair("device", "device")
+    idle, run = [], DeviceSlot.run
+
+    async def run_and_count(slot, work):
+        result = await run(slot, work)
+        if slot.store is puller.store:
+            idle.append(len(puller.staging.for_lanes))
+        return result
+
+    monkeypatch.setattr(DeviceSlot, "run", run_and_count)
+    async with holding(holder) as ticket:
+        await puller.pull(ticket)
+    assert idle == [PULLS_EACH_WAY - 1] * len(heard.chunks)
+
+
+@FULL
 async def test_an_abandoned_read_keeps_its_device_slots_and_the_next_pull_goes_round_it(heard, monkeypatch):
     holder, puller = pair("device", "device")
     async with holding(holder) as ticket:

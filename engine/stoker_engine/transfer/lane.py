@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle
 from typing import TYPE_CHECKING
@@ -54,26 +54,26 @@ class _Reader:
         mooncake = await self._ask(request, 0, None)
         return await self._to_host(await self._announced(), 0, mooncake)
 
-    def read_run(self, run: Run) -> Chunks:
-        return one_ahead(self._chunks(run))
-
-    async def _chunks(self, run: Run) -> Chunks:
-        left_bytes = run.blocks.block_count * run.block_bytes
+    async def read_run(self, run: Run) -> Chunks:
         with self.mooncake.device_slots() if self.mooncake else nullcontext() as device_slots:
-            mooncake = await self._ask(run.blocks, run.block_bytes, device_slots)
-            for turn in cycle(range(SLOTS)):
-                if left_bytes <= 0:
-                    return
-                staged = await self._announced()
-                left_bytes -= staged.size_bytes
-                if mooncake and device_slots and staged.remote and staged.remote.on_device:
-                    slot = device_slots[turn]
-                    _require_room(staged, slot.size_bytes)
-                    await mooncake.read_to_device(staged.remote, staged.size_bytes, slot)
-                    await self.wire.send(Taken())
-                    yield slot.holding(staged.size_bytes, staged.checksum)
-                else:
-                    yield await self._to_host(staged, turn, mooncake)
+            async with aclosing(one_ahead(self._chunks(run, device_slots))) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
+    async def _chunks(self, run: Run, device_slots: "list[DeviceSlot] | None") -> Chunks:
+        mooncake = await self._ask(run.blocks, run.block_bytes, device_slots)
+        left_bytes, turns = run.blocks.block_count * run.block_bytes, cycle(range(SLOTS))
+        while left_bytes > 0:
+            staged, turn = await self._announced(), next(turns)
+            left_bytes -= staged.size_bytes
+            if mooncake and device_slots and staged.remote and staged.remote.on_device:
+                slot = device_slots[turn]
+                _require_room(staged, slot.size_bytes)
+                await mooncake.read_to_device(staged.remote, staged.size_bytes, slot)
+                await self.wire.send(Taken())
+                yield slot.holding(staged.size_bytes, staged.checksum)
+            else:
+                yield await self._to_host(staged, turn, mooncake)
 
     async def _ask(
         self, blocks: ChunkRequest, block_bytes: int, device_slots: "list[DeviceSlot] | None"
