@@ -7,6 +7,7 @@ from stoker_core.scheduling.limits import Limits
 
 GPU_USABLE_SHARE = 0.92  # the rest covers fragmentation and the libraries' own workspaces
 HOST_KV_SHARE = 0.25  # of available RAM, for all of a host's workers: it has other things to run
+POOL_FAILURE = "a KV pool of"  # begins each error about a size that was asked for; the agent looks for it
 HOST_TIER_POOLS = 4  # the host tier is at most so many times the device pool, unless its size is given
 _SAMPLER_BYTES_PER_LOGIT = 48  # float32 copies, a sort with its int64 indices, and the noise
 
@@ -23,9 +24,9 @@ def kv_blocks(kv_format: KvFormat, room_bytes: int, requested_bytes: int | None,
     """The pool's size: what was requested, else all the room, up to what `wanted_tokens` need."""
     block_bytes = kv_format.block_bytes
     if requested_bytes is not None and requested_bytes > room_bytes:
-        raise StokerError(f"a KV pool of {_mib(requested_bytes)} does not fit: {_mib(room_bytes)} is left for it")
+        raise StokerError(f"{POOL_FAILURE} {_mib(requested_bytes)} does not fit: {_mib(room_bytes)} is left for it")
     if requested_bytes is not None and requested_bytes < block_bytes:
-        raise StokerError(f"a KV pool of {requested_bytes:,} bytes is too small: one block takes {block_bytes:,}")
+        raise StokerError(f"{POOL_FAILURE} {requested_bytes:,} bytes is too small: one block takes {block_bytes:,}")
     if requested_bytes is not None:
         return requested_bytes // block_bytes
     if room_bytes < block_bytes:

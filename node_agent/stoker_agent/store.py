@@ -29,10 +29,6 @@ STORE_VERSION = 1
 _KEPT_EVENTS = 10_000
 _SCHEMA = """
     CREATE TABLE roles (worker TEXT PRIMARY KEY, configured TEXT NOT NULL, role TEXT NOT NULL);
-    CREATE TABLE sizes (
-        subject TEXT NOT NULL, tier TEXT NOT NULL, configured INTEGER, size INTEGER NOT NULL,
-        PRIMARY KEY (subject, tier)
-    );
     CREATE TABLE holds (subject TEXT PRIMARY KEY, availability TEXT NOT NULL);
     CREATE TABLE restarts (worker TEXT PRIMARY KEY, incarnation INTEGER NOT NULL, deadline REAL NOT NULL);
     CREATE TABLE processes (
@@ -44,6 +40,13 @@ _SCHEMA = """
     CREATE TABLE fence (epoch INTEGER NOT NULL);
     INSERT INTO fence VALUES (0);
     CREATE TABLE events (id INTEGER PRIMARY KEY, at REAL NOT NULL, subject TEXT NOT NULL, text TEXT NOT NULL);
+"""
+# A file of this format may lack these, and a Stoker that does not know them loses nothing by ignoring them.
+_OPTIONAL_TABLES = """
+    CREATE TABLE IF NOT EXISTS sizes (
+        subject TEXT NOT NULL, tier TEXT NOT NULL, configured INTEGER, size INTEGER NOT NULL,
+        PRIMARY KEY (subject, tier)
+    );
 """
 
 Record = TypeVar("Record")
@@ -214,6 +217,7 @@ def open_store(directory: Path) -> Iterator[NodeStore]:
             raise NodeBusyError(f"an agent is already running from {directory}") from None
         try:
             database = open_database(path, _SCHEMA, STORE_VERSION)
+            database.executescript(_OPTIONAL_TABLES)
             store = NodeStore(database)
         except (sqlite3.Error, msgspec.DecodeError) as error:
             remedy = "move it away to start afresh" if os.access(directory, os.W_OK) else "its folder is not writable"

@@ -1,5 +1,8 @@
 """What a node makes of its records when the fleet file has been edited."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from msgspec.structs import replace
 
@@ -81,3 +84,12 @@ def test_a_resize_holds_until_its_own_key_changes_or_stoker_up_starts_afresh(tmp
     with open_store(tmp_path) as store:
         store.forget_changes()
     assert budget() == (None, 0)
+
+
+def test_a_node_file_with_no_table_of_sizes_opens_whole(tmp_path):
+    with open_store(tmp_path) as store:
+        store.set_role("worker", Role.MIXED, Role.DECODE)
+    with closing(sqlite3.connect(tmp_path / "node.db")) as database:
+        database.execute("DROP TABLE sizes")
+    with open_store(tmp_path) as store:
+        assert (store.role("worker", Role.MIXED), store.sizes) == (Role.DECODE, {})

@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
 from dataclasses import dataclass, field, replace
 
 from stoker_console.load.endpoint import Dialect, Endpoint, open_endpoint
@@ -26,6 +26,8 @@ _FEWEST_ANSWER_TOKENS = 4  # however far lengths shrink, or the decode pool woul
 _TEMPERATURE = 0.7
 _THINK_S = (0.2, 1.5)
 _PAUSE_AFTER_ERROR_S = 2.0
+_OPEN_CONVERSATIONS = 8  # of each client of `agent`; most wait for a tool, and come back once their KV has gone down
+_RESUME_CHANCE = 0.4  # of each, in order of its last turn
 _JOINING_S = 10.0  # clients that sat a phase out come back over this long
 
 
@@ -76,6 +78,8 @@ class Client:
 
     async def run(self, profile: Profile, active_in: Collection[Profile]) -> None:
         started_s = time.monotonic()
+        if profile is Profile.AGENT:
+            await self._juggle(profile)
         while True:
             elapsed_s = time.monotonic() - started_s
             if (phase := phase_at(profile, elapsed_s)) in active_in:
@@ -84,6 +88,17 @@ class Client:
                 await asyncio.sleep(PHASE_S - elapsed_s % PHASE_S + self.chance.uniform(0, _JOINING_S))
 
     async def converse(self, phase: Profile) -> None:
+        async for _ in self._turns(phase):
+            pass
+
+    async def _juggle(self, phase: Profile) -> None:
+        talks = [self._turns(phase) for _ in range(_OPEN_CONVERSATIONS)]  # the latest first
+        while True:
+            talk = talks.pop(next((n for n in range(len(talks)) if self.chance.random() < _RESUME_CHANCE), -1))
+            talks.insert(0, talk if await anext(talk, False) else self._turns(phase))
+
+    async def _turns(self, phase: Profile) -> AsyncIterator[bool]:
+        """True after each turn that was answered."""
         scale = self.scales.setdefault(phase, 1.0)
         # An agent's answers come back in its prompts, so they end where the model ends them.
         dialect = Dialect(self.model, self.chats, ignore_eos=phase is not Profile.AGENT, temperature=_TEMPERATURE)
@@ -100,6 +115,7 @@ class Client:
                     self._adapt(phase, reply.failure)
                 return
             answer = text
+            yield True
 
     def _adapt(self, phase: Profile, refusal: Failure) -> None:
         too_long = refusal.code == "context_length_exceeded"

@@ -134,6 +134,7 @@ class WorkerService:
         return await self.mover.stage(request, staging)
 
     async def trim(self, trim: Trim) -> None:
+        self._cache.set_time(self._now_s())
         await self.tiers.trim(trim)
 
     def set_duty(self, duty: Duty) -> None:

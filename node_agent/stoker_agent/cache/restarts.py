@@ -8,6 +8,7 @@ from stoker_agent.node import Node
 from stoker_agent.workers import ManagedWorker
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
+from stoker_core.memory_plan import POOL_FAILURE
 from stoker_fleet.action import Verb
 from stoker_fleet.cache_change import DeviceResize, ResizeStage, pool_has_size
 from stoker_fleet.client import FleetClient
@@ -16,7 +17,6 @@ from stoker_fleet.sizes import about_size
 from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
 
 _GATEWAYS_JOIN_S = 5.0  # after this, the next worker does not wait for gateways to find the last
-_POOL_FAILURE = "a KV pool of"  # how a worker begins to say that its pool cannot have the size asked for
 
 
 class DeviceResizer:
@@ -115,7 +115,7 @@ class DeviceResizer:
             return
         status = worker.status()
         was_trial = resize and resize.stage is not ResizeStage.DONE and status.incarnation == resize.incarnation + 1
-        if not was_trial and _POOL_FAILURE in (status.error or "") and store.size(status.id, TierName.DEVICE):
+        if not was_trial and POOL_FAILURE in (status.error or "") and store.size(status.id, TierName.DEVICE):
             store.forget_size(status.id, TierName.DEVICE)
             store.journal(status.id, f"the device tier goes back to the fleet file's size: {status.error}")
 
