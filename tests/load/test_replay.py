@@ -156,6 +156,7 @@ def test_a_sample_keeps_the_reuse_that_the_start_of_a_trace_lacks():
     ]
     sample, start = (time_requests(trace, pace, 1).requests for pace in (Pace(), Pace(requests=60)))
     assert len(sample) == 60 and sample == sorted(sample) and sample[0].at_s == 0
+    assert time_requests(trace, Pace(), default_rate_per_s=0.4).duration_s == 150
     assert ceiling_share(sample) == pytest.approx(ceiling_share(trace), abs=0.01)
     assert ceiling_share(start) < ceiling_share(trace) - 0.2
 
@@ -170,7 +171,7 @@ def test_the_defaults_follow_the_fleet():
     assert (gpus.rate_per_s, gpus.mean_prompt_tokens, gpus.smallest_pool.tokens) == (2, None, 898)
     assert (gpus.pool(Role.DECODE), workers("cpu", Role.DECODE).pool(Role.PREFILL)) == (["w1", "w2"], ["w0"])
     cpus, simulated = workers("cpu", Role.MIXED, Role.MIXED), workers("cuda:0", *[Role.MIXED] * 20, simulated=True)
-    assert [(fleet.rate_per_s, fleet.mean_prompt_tokens) for fleet in (cpus, simulated)] == [(1, 400), (16, 400)]
+    assert [(fleet.rate_per_s, fleet.mean_prompt_tokens) for fleet in (cpus, simulated)] == [(0.4, 400), (16, 400)]
 
 
 def test_the_spread_counts_idle_workers_and_only_computed_tokens():

@@ -25,7 +25,7 @@ from stoker_console.load.schedule import Schedule
 from stoker_console.load.spread import load_of
 from stoker_console.load.target import Target, Workers, find_target, find_workers
 from stoker_console.load.trace_file import MAX_REQUESTS, MAX_TOKENS, TraceError, load_trace
-from stoker_console.load.trace_times import DEFAULT_DURATION_S, Pace
+from stoker_console.load.trace_times import Pace
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
 from stoker_core.protocol import Role
@@ -70,7 +70,7 @@ def bench(
         _number(
             "SECONDS",
             _DAY_S,
-            f"For how long requests arrive. Default: {_DEFAULT_DURATION_S:g}; for a trace, {DEFAULT_DURATION_S:g}.",
+            f"For how long requests arrive. Default: {_DEFAULT_DURATION_S:g}; for a trace, by the fleet.",
         ),
     ] = None,
     speed: Annotated[

@@ -15,6 +15,7 @@ from stoker_fleet.view import FleetView
 
 ASSUMED_LIMIT_TOKENS = 4096
 _SLOW_MEAN_PROMPT_TOKENS = 400  # under a second's work for two cores, or for a simulated worker
+_CPU_RATE_PER_S = 0.4
 _MOST_SIMULATED_RATE_PER_S = 16.0  # every token passes through one real gateway, and this process
 _FAR_TOO_LONG = Request((), max_tokens=2**30, token_ids=b"\x80")
 _LIMIT_IN_REFUSAL = re.compile(r"exceed (the [\w' ]{1,40}) of (\d{1,9}) tokens")
@@ -47,7 +48,7 @@ class Workers:
     @property
     def rate_per_s(self) -> float:
         """CPU workers share their host's cores, so more of them are no faster."""
-        rate_per_s = 1.0 if self._on_cpu else max(1.0, len(self.pool(Role.PREFILL)))
+        rate_per_s = _CPU_RATE_PER_S if self._on_cpu else max(1.0, len(self.pool(Role.PREFILL)))
         return min(rate_per_s, _MOST_SIMULATED_RATE_PER_S) if self.simulated else rate_per_s
 
     @property

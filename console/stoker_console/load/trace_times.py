@@ -9,7 +9,8 @@ import xxhash
 
 from stoker_console.load.trace_file import MAX_REQUESTS, TraceRequest
 
-DEFAULT_DURATION_S = 60.0
+_DEFAULT_DURATION_S = 60.0
+_FEWEST_DEFAULT_REQUESTS = 60  # a slow fleet's run is longer, or its sample would say little
 _AFTER_LAST_S = 1e-3  # a run's end is not part of it
 # A block that more requests have than both of these is a system prompt, and no sign of one conversation.
 _COMMON_SHARE = 0.02
@@ -40,7 +41,8 @@ def time_requests(trace: Sequence[TraceRequest], pace: Pace, default_rate_per_s:
         ran_out = len(timed) == len(trace[: pace.requests])
         return Timing(timed, False, pace.speed, pace.duration_s if pace.duration_s and not ran_out else _end_s(timed))
     rate_per_s = pace.rate_per_s or default_rate_per_s
-    duration_s = pace.duration_s or (None if pace.requests else DEFAULT_DURATION_S)
+    default_duration_s = max(_DEFAULT_DURATION_S, _FEWEST_DEFAULT_REQUESTS / default_rate_per_s)
+    duration_s = pace.duration_s or (None if pace.requests else default_duration_s)
     count = min(pace.requests or MAX_REQUESTS, max(1, round(rate_per_s * duration_s)) if duration_s else MAX_REQUESTS)
     sampled = not pace.requests and count < len(trace) and any(request.hash_ids for request in trace)
     chosen = sample_conversations(trace, count) if sampled else trace[:count]
