@@ -41,7 +41,7 @@ from stoker_engine.transfer.device_staging import DeviceStaging, gpu_of, slot_by
 from stoker_engine.transfer.holder import Leased
 from stoker_engine.transfer.medium import switched, switches_for
 from stoker_engine.transfer.staging import Staging
-from stoker_engine.transfer.transport import Transport
+from stoker_engine.transfer.transport import HOST_SLOT_BYTES, Transport
 
 HOST = "127.0.0.1"
 TOKEN = "the-token-of-this-benchmark"
@@ -114,7 +114,7 @@ class End:
         self.store = KvStore(SMOLLM2, setting.blocks, device)
         self.table = Held(random.Random(side).sample(range(setting.blocks), setting.blocks))
         executor = ThreadedExecutor(SimpleNamespace(store=self.store), ThreadPoolExecutor(1))
-        self.chunk_bytes = staging_bytes(SMOLLM2)
+        self.chunk_bytes = staging_bytes(SMOLLM2, HOST_SLOT_BYTES)
         self.mover = BlockMover(executor, Leases(), SMOLLM2.block_bytes, self.chunk_bytes // SMOLLM2.block_bytes, bool)
         self.transport = Transport(setting.transport, HOST, TOKEN, setting.wire, gpu_of(device))
         if self.transport.reaches_gpu or setting.force_device_staging:
@@ -193,7 +193,7 @@ async def race(setting: Setting, holder: psutil.Process, ways: list[Callable[[],
 async def pull(setting: Setting, holder: psutil.Process, child: Connection) -> tuple[bool, float]:
     end = End(setting, 1)
     port, raw_address, segment, remote_address, digest = child.recv()
-    source, ticket = end.transport.source(end.chunk_bytes), Ticket(HOST, port, "lease", setting.tokens)
+    source, ticket = end.transport.source(end.chunk_bytes, end.store), Ticket(HOST, port, "lease", setting.tokens)
 
     async def hand_off() -> None:
         await end.mover.bring_in(Wanted(ticket, end.table), source)

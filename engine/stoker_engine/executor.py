@@ -50,3 +50,5 @@ async def outlast(work: asyncio.Future[Any]) -> None:
     while not work.done():
         with suppress(asyncio.CancelledError):
             await asyncio.wait([work])
+    if not work.cancelled():
+        work.exception()  # which its waiter has raised already, or no longer wants

@@ -20,7 +20,7 @@ from stoker_core.serving.transfer import staging_bytes
 from stoker_engine.arena import arena_for
 from stoker_engine.executor import ThreadedExecutor
 from stoker_engine.transfer.holder import Leased
-from stoker_engine.transfer.transport import Transport
+from stoker_engine.transfer.transport import HOST_SLOT_BYTES, Transport
 
 if TYPE_CHECKING:
     from stoker_engine.startup import Engine
@@ -43,13 +43,13 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
         config = ServiceConfig(
             spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address
         )
-        chunk_bytes = staging_bytes(engine.kv_format)
+        chunk_bytes = staging_bytes(engine.kv_format, HOST_SLOT_BYTES)
         executor = ThreadedExecutor(engine.runner, step_thread)
         transport = await asyncio.wrap_future(step_thread.submit(_transport, spec, token, engine, executor))
         from stoker_engine.lower_tiers import lower_tiers  # it needs torch
 
         lower = lower_tiers(spec, engine, executor)
-        service = WorkerService(config, duty, executor, transport.source(chunk_bytes), lower)
+        service = WorkerService(config, duty, executor, transport.source(chunk_bytes, engine.runner.store), lower)
         service.tiers.set_budget(spec.kv_budget)
         facts = {
             "device": str(engine.hardware.device),

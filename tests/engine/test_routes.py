@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import itertools
 import random
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -10,22 +12,25 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import xxhash
 from msgspec.structs import replace
 
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.network import listen
 from stoker_core.protocol import Ticket
 from stoker_core.scheduling.leases import Leases
+from stoker_core.serving import peers
 from stoker_core.serving.transfer import BlockMover, TransferError
 from stoker_engine.executor import ThreadedExecutor
 from stoker_engine.kv_store import KvStore
 from stoker_engine.transfer import holder as holder_module
+from stoker_engine.transfer import streaming
 from stoker_engine.transfer.device_staging import PULLS_EACH_WAY, DeviceSlot, DeviceStaging, gpu_of
 from stoker_engine.transfer.holder import Leased
 from stoker_engine.transfer.medium import Medium
 from stoker_engine.transfer.mooncake import MooncakeEngine
 from stoker_engine.transfer.transport import Transport
-from stoker_engine.transfer.wire import Staged, Wire
+from stoker_engine.transfer.wire import Staged, Streamed, Wire
 from support.fleet import eventually
 from support.stores import until
 
@@ -33,7 +38,7 @@ FORMAT = KvFormat("any", "bfloat16", 16, (CacheGroup("wide", 3, 2, 40), CacheGro
 BLOCK_BYTES, BLOCKS = FORMAT.block_bytes, 23
 FULL = pytest.mark.full
 ON_GPU = [FULL, pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-ROUTES = ["socket", "in place", pytest.param("mooncake", marks=FULL), pytest.param("device", marks=FULL)]
+ROUTES = ["socket", "stream", pytest.param("mooncake", marks=FULL), pytest.param("device", marks=FULL)]
 
 
 class Pin:
@@ -69,7 +74,7 @@ class End:
         if route == "device":
             self.staging = DeviceStaging(self.store, executor.copy, self.staging_bytes + BLOCK_BYTES)
             self.transport.stage_on_device(lambda: self.staging)
-        self.source = self.transport.source(self.staging_bytes)
+        self.source = self.transport.source(self.staging_bytes, self.store if route == "stream" else None)
 
     @property
     def content(self):
@@ -113,14 +118,17 @@ def heard(monkeypatch):
 
     async def spy(wire, decoder):
         frame = await receive(wire, decoder)
-        if isinstance(frame, Staged):
-            route = "socket" if not frame.remote else "device" if frame.remote.on_device else "mooncake"
+        if isinstance(frame, Staged | Streamed):
+            route = "stream" if isinstance(frame, Streamed) else "socket"
+            if route == "socket" and frame.remote:
+                route = "device" if frame.remote.on_device else "mooncake"
             heard.chunks.append((route, frame.size_bytes // BLOCK_BYTES))
             return heard.then(len(heard.chunks), frame) or frame
         return frame
 
     monkeypatch.setattr(Wire, "receive", spy)
-    monkeypatch.setattr(holder_module, "_IN_PLACE_MIN_BYTES", 0)
+    monkeypatch.setattr(streaming, "MIN_BLOCK_BYTES", 0)
+    monkeypatch.setattr(streaming, "TURN_BYTES", 3 * BLOCK_BYTES)
     return heard
 
 
@@ -146,7 +154,9 @@ async def holding(end):
     ("holder", "puller", "route"),
     [
         ("socket", "socket", "socket"),
-        ("in place", "socket", "socket"),
+        ("stream", "stream", "stream"),
+        ("stream", "socket", "socket"),
+        ("socket", "stream", "socket"),
         pytest.param("mooncake", "mooncake", "mooncake", marks=FULL),
         pytest.param("device", "device", "device", marks=FULL),
         pytest.param("device", "mooncake", "mooncake", marks=FULL),
@@ -165,9 +175,8 @@ async def test_two_ends_take_the_best_route_and_the_largest_chunk_that_both_have
     assert holder.mover.sent_bytes == puller.mover.received_bytes == 22 * BLOCK_BYTES
 
 
-@pytest.mark.parametrize("route", ["socket", "in place"])
-async def test_a_puller_with_less_staging_gets_smaller_chunks(route, heard):
-    holder, puller = pair(route, route, chunk_blocks=(5, 2))
+async def test_a_puller_with_less_staging_gets_smaller_chunks(heard):
+    holder, puller = pair("socket", "socket", chunk_blocks=(5, 2))
     async with holding(holder) as ticket:
         await puller.pull(ticket)
     assert (puller.content, heard.chunks[0]) == (holder.content, ("socket", 2))
@@ -181,7 +190,7 @@ async def test_each_route_works_between_pools_on_a_gpu(route, heard):
     assert (puller.content, heard.chunks[0][0]) == (holder.content, route)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", [route for route in ROUTES if route != "stream"])
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -199,6 +208,39 @@ async def test_a_bad_chunk_is_not_written_and_those_before_it_stay(route, damage
             await puller.pull(ticket)
         good = 2 * heard.chunks[0][1] * BLOCK_BYTES
         assert (puller.content, puller.pins) == (holder.content[:good] + before[good:], 0)
+        await puller.pull(ticket)
+    assert puller.content == holder.content
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("flip", "checksum"), ("close", "unreachable"), ("stall", "not answer")])
+async def test_a_stream_that_breaks_within_a_block_writes_none_of_that_block(fault, cause, heard, monkeypatch):
+    holder, puller = pair("stream", "stream")
+    before, send_pieces, turns = puller.content, streaming.send_pieces, itertools.count(1)
+
+    def break_in_third_turn(connection, pieces):
+        if next(turns) != 3:
+            return send_pieces(connection, pieces)
+        send_pieces(connection, pieces[:2])  # one block of two groups
+        if fault == "flip":
+            connection.sendall(bytes([pieces[2][0] ^ 1]) + pieces[2][1:] + xxhash.xxh3_64_digest(pieces[2]))
+        else:
+            connection.sendall(pieces[2][:100])
+        if fault == "close":
+            connection.shutdown(socket.SHUT_WR)
+        return connection.recv(1)  # until the puller has gone
+
+    def hurry(count, _):
+        if fault == "stall" and count == 3:
+            patch.setattr(peers, "PEER_DEADLINE_S", 0.2)
+
+    heard.then = hurry
+    monkeypatch.setattr(streaming, "send_pieces", break_in_third_turn)
+    async with holding(holder) as ticket:
+        with monkeypatch.context() as patch, pytest.raises(TransferError, match=cause):
+            await puller.pull(ticket)
+        assert (puller.fetch.next_block, puller.pins) == (6, 0)
+        assert puller.content[: 6 * BLOCK_BYTES] == holder.content[: 6 * BLOCK_BYTES]
+        assert puller.content[7 * BLOCK_BYTES :] == before[7 * BLOCK_BYTES :]
         await puller.pull(ticket)
     assert puller.content == holder.content
 

@@ -55,17 +55,17 @@ class Chunk(NamedTuple):
         return len(self.data)
 
 
-class DeviceChunk(Protocol):
-    """Blocks in staging on the device, where only the engine can check them. Valid until the next read."""
+class EngineChunk(Protocol):
+    """Blocks that only the engine can check: on the device, or still on their way. Write them before the next read."""
 
     @property
     def size_bytes(self) -> int: ...
 
     async def write_if_intact(self, blocks: Blocks) -> bool:
-        """Like `Executor.write_blocks`, but it writes nothing unless the checksum matches."""
+        """Like `Executor.write_blocks`, but it writes no block whose checksum does not match, and has a deadline."""
 
 
-Chunks = AsyncGenerator[Chunk | DeviceChunk, None]
+Chunks = AsyncGenerator[Chunk | EngineChunk, None]
 
 
 class ChunkReader(Protocol):
@@ -141,7 +141,7 @@ class BlockMover:
                 while fetch.missing_blocks:
                     await self._commit(fetch, await anext(chunks, None))
 
-    async def _commit(self, fetch: Fetch, chunk: Chunk | DeviceChunk | None) -> None:
+    async def _commit(self, fetch: Fetch, chunk: Chunk | EngineChunk | None) -> None:
         size = chunk.size_bytes if chunk else 0
         count, odd_bytes = divmod(size, self.block_bytes)
         if not fetch.missing_blocks:
@@ -155,7 +155,7 @@ class BlockMover:
             fetch.commit(count)
             self.received_bytes += size
 
-    async def _write_if_intact(self, chunk: Chunk | DeviceChunk, blocks: Blocks) -> bool:
+    async def _write_if_intact(self, chunk: Chunk | EngineChunk, blocks: Blocks) -> bool:
         if not isinstance(chunk, Chunk):
             return await chunk.write_if_intact(blocks)
         if intact := xxhash.xxh3_64_intdigest(chunk.data) == chunk.checksum:

@@ -26,5 +26,3 @@ async def one_ahead(items: AsyncGenerator[Item, None]) -> AsyncGenerator[Item, N
             finally:
                 making.cancel()
                 await outlast(making)
-                if not making.cancelled():
-                    making.exception()  # of an item that nobody wants any more, or already raised

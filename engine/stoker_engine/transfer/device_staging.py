@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor
 
 from stoker_core.scheduling.cache import Blocks
-from stoker_core.serving.transfer import DeviceChunk, TransferError
+from stoker_core.serving.transfer import EngineChunk, TransferError
 from stoker_engine.kv_store import KvStore
 from stoker_engine.transfer.medium import Gpu
 from stoker_engine.transfer.wire import SLOTS
@@ -84,7 +84,7 @@ class DeviceSlot:
 
         return size_bytes, await self.run(gather)
 
-    def holding(self, size_bytes: int, checksum: int) -> DeviceChunk:
+    def holding(self, size_bytes: int, checksum: int) -> EngineChunk:
         return _Arrived(self, size_bytes, checksum)
 
     async def run(self, work: Callable[[], Any]) -> Any:

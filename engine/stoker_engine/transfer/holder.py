@@ -5,21 +5,33 @@ import logging
 import socket
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager, aclosing
+from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
-import xxhash
 
 from stoker_core.auth import same_secret
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.serving.peers import PEER_DEADLINE_S
 from stoker_core.serving.transfer import Chunk, ChunkRequest, Run, TransferError
-from stoker_core.tiers.tier import Pieces
+from stoker_engine.transfer import streaming
 from stoker_engine.transfer.ahead import one_ahead
 from stoker_engine.transfer.mooncake import MooncakeEngine
 from stoker_engine.transfer.staging import Staging
-from stoker_engine.transfer.wire import SLOTS, WIRE_VERSION, Denied, Hello, Pull, RemoteMemory, Staged, Taken, Wire
+from stoker_engine.transfer.wire import (
+    MAX_PULLS,
+    SLOTS,
+    WIRE_VERSION,
+    Denied,
+    Hello,
+    Pull,
+    RemoteMemory,
+    Staged,
+    Streamed,
+    Taken,
+    Wire,
+)
 
 if TYPE_CHECKING:
     from stoker_engine.kv_store import KvStore
@@ -28,8 +40,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256
-MAX_PULLS = 16
-_IN_PLACE_MIN_BYTES = 2**17  # a smaller block costs less to copy than to send by itself
 _HELLO = msgspec.msgpack.Decoder(Hello)
 _PULL = msgspec.msgpack.Decoder(Pull)
 _TAKEN = msgspec.msgpack.Decoder(Taken)
@@ -127,12 +137,14 @@ class Holder:
                 device.give_back(device_slots)
         elif mooncake and mooncake.medium.takes_host_memory:
             await _offer(wire, self._readable(pull, slots, mooncake.segment))
-        elif leased and leased.store.device.type == "cpu" and leased.store.block_bytes >= _IN_PLACE_MIN_BYTES:
-            await _send_in_place(wire, pull, leased, self._staging_bytes)
+        elif leased and pull.can_stream and streaming.can_stream(leased.store):
+            await _stream(wire, pull, leased)
         else:
             async with aclosing(one_ahead(self._staged(pull, slots))) as chunks:
                 async for _, (data, checksum) in chunks:
-                    await _send(wire, [data], checksum)
+                    async with _patience():
+                        await wire.send(Staged(len(data), checksum, None))
+                        await wire.send_bytes(data)
 
     async def _staged(self, pull: Pull, slots: list[Staging]) -> AsyncGenerator[tuple[Staging, Chunk], None]:
         room_bytes = min(self._staging_bytes, pull.host_bytes)
@@ -151,22 +163,13 @@ class Holder:
         return Staging(self._staging_bytes)
 
 
-async def _send(wire: Wire, pieces: Pieces, checksum: int) -> None:
-    async with _patience():
-        await wire.send(Staged(sum(map(len, pieces)), checksum, None))
-        for piece in pieces:
-            await wire.send_bytes(piece)
-
-
-async def _send_in_place(wire: Wire, pull: Pull, leased: Leased, staging_bytes: int) -> None:
-    """The socket takes its own copy, and shows nobody the pool, so it needs no staging."""
-    for part in _parts(pull, min(staging_bytes, pull.host_bytes)):
+async def _stream(wire: Wire, pull: Pull, leased: Leased) -> None:
+    for part in _parts(pull, max(streaming.TURN_BYTES, leased.store.block_bytes)):
         with leased.lend(part) as blocks:
-            pieces, checksum = leased.store.in_place(blocks), xxhash.xxh3_64()
-            for piece in pieces:
-                checksum.update(piece)
-            await _send(wire, pieces, checksum.intdigest())
-        await asyncio.sleep(0)  # a puller that keeps up would never let the loop run
+            pieces = leased.store.in_place(blocks)
+            async with _patience():
+                await wire.send(Streamed(sum(map(len, pieces))))
+                await wire.on_thread(partial(streaming.send_pieces, pieces=pieces))
 
 
 async def _gathered(pull: Pull, slots: "list[DeviceSlot]", leased: Leased, segment: str) -> AsyncIterator[Staged]:

@@ -35,7 +35,8 @@ _SETTINGS = {
 }
 _RETIRED_PER_LANE = 64  # address ranges, with no memory behind them
 _READ_DEADLINE_S = 5.0
-_POLL_S = 0.0001
+_MIN_NAP_S, _MAX_NAP_S = 0.0001, 0.008
+_FIRST_NAP_SHARE = 0.7  # of the time that the last read's pace foretells
 _HANDSHAKE_HEADER = struct.Struct("=QB")  # the length of the kind and the JSON after it; the kind
 _METADATA = 1
 
@@ -49,6 +50,7 @@ class MooncakeEngine:
             os.environ.setdefault(name, value)
         self._host, self._nics, self._switches = host, nics, switches
         self._staging: set[Staging] = set()  # freed while registered, its addresses would expose other memory
+        self._s_per_byte = 0.0
         self._engine: Any = load_transfer_engine()()
         # The protocol named here decides nothing: the environment and the hardware do.
         with switched(switches):
@@ -84,11 +86,14 @@ class MooncakeEngine:
             return bool(self._engine.transfer_sync_read(remote.segment, address, remote.address, size_bytes) == 0)
         # The blocking call spins, which over TCP takes a core from the threads that move the bytes.
         batch = self._engine.batch_transfer_async_read(remote.segment, [address], [remote.address], [size_bytes])
-        deadline_s = time.monotonic() + _READ_DEADLINE_S
-        while batch and time.monotonic() < deadline_s:
-            time.sleep(_POLL_S)
+        began_s, nap_s = time.monotonic(), _FIRST_NAP_SHARE * self._s_per_byte * size_bytes
+        while batch and time.monotonic() < began_s + _READ_DEADLINE_S:
+            time.sleep(min(max(nap_s, _MIN_NAP_S), _MAX_NAP_S))
+            took_s = time.monotonic() - began_s
             if status := self._engine.transfer_check_status(batch):
+                self._s_per_byte = took_s / max(1, size_bytes)
                 return bool(status == 1)
+            nap_s = took_s / 32
         return False
 
     def _ask_for_medium(self) -> Medium:

@@ -18,9 +18,12 @@ from stoker_engine.transfer.mooncake import MooncakeEngine, MooncakeReader
 from stoker_engine.transfer.nics import SYSFS, active_nics, nearest_nics
 
 if TYPE_CHECKING:
+    from stoker_engine.kv_store import KvStore
     from stoker_engine.transfer.device_staging import DeviceStaging
 
 log = logging.getLogger(__name__)
+
+HOST_SLOT_BYTES = 16 * 2**20  # with less, the event loop's work for each chunk shows in the rate
 
 
 class Transport:
@@ -71,10 +74,12 @@ class Transport:
         else:
             self._device = device
 
-    def source(self, staging_bytes: int) -> PeerSource:
+    def source(self, staging_bytes: int, store: "KvStore | None" = None) -> PeerSource:
+        """Without `store`, no blocks are streamed into it."""
+
         def new_lane() -> SocketLane:
             reader = MooncakeReader(self._mooncake, staging_bytes, self._device) if self._mooncake else None
-            return SocketLane(staging_bytes, self._token, reader)
+            return SocketLane(staging_bytes, self._token, reader, store)
 
         return PeerSource(new_lane)
 
