@@ -9,11 +9,11 @@ from types import ModuleType
 from typing import Any
 
 from stoker_core.errors import StokerError
-from stoker_core.launch import WireChoice
 from stoker_core.network import is_loopback
 
 _VERSION = "0.3.13.post1"
 _CONNECT_DEADLINE_S = 2.0
+LENDING_UNIT_BYTES = 16 * 2**20  # the store would round a node's memory up to this
 
 # Notes that Stoker's processes leave each other in the store. Each is a decimal number.
 METRICS_PORT_KEY = "stoker/note/1/metrics-port"
@@ -21,6 +21,7 @@ FLUSHED_KEY = "stoker/note/1/flushed-at-ms"
 NOTE_BUFFER_BYTES = 2**16
 
 _STORE_SETTINGS = {
+    "MC_LOG_LEVEL": "ERROR",
     "MC_RPC_TIMEOUT_MS": "2000",
     "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
@@ -28,7 +29,6 @@ _STORE_SETTINGS = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "2",
     "MC_TCP_STATUS_TIMEOUT_SEC": "2",
-    "MC_LOG_LEVEL": "ERROR",
 }
 
 
@@ -36,9 +36,13 @@ def load_transfer_engine() -> Any:
     return _load("mooncake.engine").TransferEngine
 
 
+def load_store() -> Any:
+    return _load("mooncake.store")
+
+
 def master_program() -> Path:
     """It links the libraries that the store's module does."""
-    return Path(str(_load("mooncake.store").__file__)).with_name("mooncake_master")
+    return Path(str(load_store().__file__)).with_name("mooncake_master")
 
 
 def split_address(master: str) -> tuple[str, int]:
@@ -57,14 +61,19 @@ async def master_listens(master: str) -> bool:
     return True
 
 
-def join_store(master: str, host: str, wire: WireChoice, lent_bytes: int = 0, ssd_folder: str = "") -> Any:
+def store_protocol(host: str, wire: str) -> str:
+    has_rdma = any(Path("/sys/class/infiniband").glob("*"))
+    return "rdma" if has_rdma and wire != "tcp" and not is_loopback(host) else "tcp"
+
+
+def join_store(master: str, host: str, wire: str, ssd_folder: str = "") -> Any:
     """A client of the store. Mooncake holds the GIL meanwhile: for seconds, if the master does not answer."""
-    protocol = "rdma" if wire != "tcp" and not is_loopback(host) and _has_rdma() else "tcp"
+    protocol = store_protocol(host, wire)
     for name, value in (_STORE_SETTINGS | ({"MC_FORCE_TCP": "1"} if protocol == "tcp" else {})).items():
         os.environ.setdefault(name, value)
-    store = _load("mooncake.store").MooncakeDistributedStore()
+    store = load_store().MooncakeDistributedStore()
     offload = {"enable_ssd_offload": bool(ssd_folder), "ssd_offload_path": ssd_folder}
-    if code := store.setup(host, "P2PHANDSHAKE", lent_bytes, NOTE_BUFFER_BYTES, protocol, "", master, **offload):
+    if code := store.setup(host, "P2PHANDSHAKE", 0, NOTE_BUFFER_BYTES, protocol, "", master, **offload):
         raise StokerError(f"Mooncake could not join the store at {master} (code {code})")
     return store
 
@@ -76,14 +85,10 @@ def read_note(store: Any, key: str) -> int | None:
 
 def write_note(store: Any, key: str, value: int) -> int:
     """Returns Mooncake's code."""
-    config = _load("mooncake.store").ReplicateConfig()
+    config = load_store().ReplicateConfig()
     config.with_hard_pin = True
     store.remove(key, True)
     return int(store.put(key, b"%d" % value, config))
-
-
-def _has_rdma() -> bool:
-    return any(Path("/sys/class/infiniband").glob("*"))
 
 
 def _load(module: str) -> ModuleType:

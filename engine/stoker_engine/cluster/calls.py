@@ -4,8 +4,6 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from stoker_core.launch import WireChoice
-
 CHECKSUM_BYTES = 8
 READ_SLOTS = 4
 _BATCH_BYTES = 8 * 2**20
@@ -49,7 +47,7 @@ class ClientSpec(Struct, frozen=True):
 
     master: str
     host: str
-    wire: WireChoice
+    wire: str  # a `WireChoice`, whose module would double the client's time to start
     layout: Layout
     memory_fd: int
     socket_fd: int
@@ -58,7 +56,8 @@ class ClientSpec(Struct, frozen=True):
 class Verb(StrEnum):
     PROBE = "probe"  # join the store if need be, then put a value and get it back
     SURVEY = "survey"
-    FIND = "find"  # which also leases each block, in the order given
+    FIND = "find"  # which also leases each block
+    REFRESH = "refresh"  # the same, so that the store then evicts them in about the order given
     GET = "get"
     PUT = "put"
     FLUSH = "flush"

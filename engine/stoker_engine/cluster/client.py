@@ -27,6 +27,7 @@ from stoker_engine.cluster.usage import METRICS_PORT_VARIABLE, fetch_usage
 _BLOCK_KEYS = "stoker/kv/"
 _FORMAT_VERSION = 1
 _THREADS = READ_SLOTS + 6  # so that a lookup waits for no transfer
+_REFRESH_STEPS = 32
 _NO_SPACE, _WRONG_SIZE, _NOT_READY, _NOT_FOUND = -200, -600, -703, -704
 
 
@@ -55,6 +56,8 @@ class StoreClient:
                 return Reply(call.id, usage=self._survey())
             case Verb.FIND:
                 return Reply(call.id, self._find(keys))
+            case Verb.REFRESH:
+                return Reply(call.id, self._refresh(keys))
             case Verb.GET:
                 return Reply(call.id, self._get(keys, call.cells))
             case Verb.PUT:
@@ -88,6 +91,11 @@ class StoreClient:
         codes = self._store.batch_is_exist(keys)
         self._check(min(codes))
         return [Outcome.DONE if code == 1 else Outcome.ABSENT for code in codes]
+
+    def _refresh(self, keys: list[str]) -> list[Outcome]:
+        """The master goes through a batch in an order of its own, so only separate batches are ordered."""
+        size = -(-len(keys) // _REFRESH_STEPS)
+        return [outcome for start in range(0, len(keys), size) for outcome in self._find(keys[start : start + size])]
 
     def _get(self, keys: list[str], cells: list[int]) -> list[Outcome]:
         codes = self._store.batch_get_into(keys, *self._places(cells))

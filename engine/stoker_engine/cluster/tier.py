@@ -22,7 +22,17 @@ log = logging.getLogger(__name__)
 READ_DEADLINE_S = 3.0
 SURVEY_S = 1.0
 REFRESH_S = 0.5
-FULL_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # in all, longer than a lease or an offload's heartbeat
+FULL_PAUSES_S = (
+    0.025,
+    0.1,
+    0.2,
+    0.4,
+    0.5,
+    0.5,
+    0.5,
+    0.75,
+    1.0,
+)  # in all, longer than a lease or an offload takes
 _JOIN_DEADLINE_S = 30.0
 _FLUSH_DEADLINE_S = 10.0
 _LONGEST_LEASE_S = 10.0  # Mooncake's default
@@ -214,25 +224,29 @@ class ClusterTier:
                 if _now_s() >= self._refresh_at_s:
                     await self._refresh(session)
 
-    async def _put(self, session: Session, batch: list[tuple[Link, int]]) -> None:
+    async def _store(self, session: Session, batch: list[tuple[Link, int]]) -> set[bytes]:
+        """The master makes a little room after each refusal, so only tries that gain nothing count as retries."""
         stored: set[bytes] = set()
-        left = batch
-        for pause_s in (*FULL_PAUSES_S, None):
-            reply = await session.call(Verb.PUT, [link.name for link, _ in left], [cell for _, cell in left])
-            if reply.error:
-                break
-            outcomes = list(zip(left, reply.outcomes, strict=True))
+        retries = 0
+        while True:
+            reply = await session.call(Verb.PUT, [link.name for link, _ in batch], [cell for _, cell in batch])
+            outcomes = list(zip(batch, reply.outcomes, strict=False))
             stored.update(link.name for (link, _), outcome in outcomes if outcome is Outcome.DONE)
-            left = [each for each, outcome in outcomes if outcome is Outcome.FULL]
+            batch = [each for each, outcome in outcomes if outcome is Outcome.FULL]
             if Outcome.FAILED in reply.outcomes:
                 self._fail(session)
-            if not left:
-                break
-            if pause_s is None:
+            if not batch:
+                return stored
+            retries = 0 if Outcome.DONE in reply.outcomes else retries
+            if retries == len(FULL_PAUSES_S):
                 self._refresh_at_s = _now_s() + _LONGEST_LEASE_S  # leases may be what keeps it from evicting
                 self._warn("the cluster cache takes no blocks: it is full of leased ones, or nobody lends it memory")
-            else:
-                await asyncio.sleep(pause_s)
+                return stored
+            await asyncio.sleep(FULL_PAUSES_S[retries])
+            retries += 1
+
+    async def _put(self, session: Session, batch: list[tuple[Link, int]]) -> None:
+        stored = await self._store(session, batch)
         for link, cell in batch:
             del self._unsent[link.name]
             session.free_cells.append(cell)
@@ -247,7 +261,7 @@ class ClusterTier:
         chains = self._refreshes.take()
         if not (names := tails_first(chains)):
             return
-        reply = await session.call(Verb.FIND, names)
+        reply = await session.call(Verb.REFRESH, names)
         held = {name for name, outcome in zip(names, reply.outcomes, strict=False) if outcome is Outcome.DONE}
         for chain in chains:
             run = list(takewhile(lambda name: name in held or name in self._unsent, chain))

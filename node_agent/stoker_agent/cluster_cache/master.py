@@ -30,7 +30,7 @@ async def become_master(spec: MasterSpec, listener: socket.socket, _token: str) 
         "enable_offload": str(spec.offloads).lower(),
         "minloglevel": 2,  # errors. Below that, a full store logs a hundred lines a second
     }
-    os.execv(program, [program, *(f"--{name}={value}" for name, value in flags.items())])
+    os.execv(program, [str(program), *(f"--{name}={value}" for name, value in flags.items())])
 
 
 if __name__ == "__main__":

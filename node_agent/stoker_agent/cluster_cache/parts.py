@@ -6,15 +6,7 @@ import time
 import aiohttp
 import msgspec
 
-from stoker_agent.cluster_cache.specs import (
-    CLIENT_TTL_S,
-    HEALTH_PATH,
-    METRICS_PORT_PARAMETER,
-    MOONCAKE_CLIENT_TTL_S,
-    Health,
-    MasterSpec,
-    StorageSpec,
-)
+from stoker_agent.cluster_cache.specs import HEALTH_PATH, METRICS_PORT_PARAMETER, Health, MasterSpec, StorageSpec
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_agent.worker_process import POLL_TIMEOUT_S, SILENT_AFTER_S
 from stoker_agent.workers import CHANGING_POLL_S, POLL_S
@@ -47,8 +39,9 @@ class ManagedPart:
             self.supervisor.trim_log()
             status = self.status()
             if status.state is State.STALLED and self._silent_s() > RESTART_AFTER_S:
-                self._node.store.journal(status.id, f"restarting: {status.error}")
-                await self.supervisor.restart()
+                await self._restart(f"restarting: {status.error}")
+            elif status.pid and status.pid == self._heard_pid and self._health.wants_restart:
+                await self._restart("restarting, to empty its SSD after a flush")
             starting = status.state is State.LOADING and status.error is None
             await asyncio.sleep(CHANGING_POLL_S if starting else POLL_S)
 
@@ -85,6 +78,10 @@ class ManagedPart:
         waiting = health.waiting_for and f"waiting for {health.waiting_for}"
         return ClusterProcess(name, State.LOADING, process.pid, waiting)
 
+    async def _restart(self, why: str) -> None:
+        self._node.store.journal(self.supervisor.name, why)
+        await self.supervisor.restart()
+
     def _silent_s(self) -> float:
         return time.monotonic() - max(self._heard_s, self.supervisor.started_s)
 
@@ -107,7 +104,7 @@ def cluster_parts(
             memory_bytes=int(cluster.memory),
             ssd_bytes=int(cluster.ssd or 0),
             folder=str(node.directory / SSD_FOLDER),
-            client_ttl_s=CLIENT_TTL_S if cluster.master_node else MOONCAKE_CLIENT_TTL_S,
+            own_master=bool(cluster.master_node),
             beside_master=master is not None,
         )
         storage = ManagedPart(_program(CACHE_STORAGE_ID, "storage", lent, lent.host), node, session, master)

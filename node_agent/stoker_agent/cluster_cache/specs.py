@@ -22,10 +22,11 @@ class StorageSpec(Struct, frozen=True):
     memory_bytes: int
     ssd_bytes: int
     folder: str
-    client_ttl_s: int
+    own_master: bool  # an agent of this fleet runs it
     beside_master: bool  # they stop together
 
 
 class Health(Struct, frozen=True):
     service_ready: bool = True  # Mooncake's name
     waiting_for: str | None = None
+    wants_restart: bool = False  # its SSD can be emptied only before it joins the store
