@@ -49,6 +49,20 @@ def test_a_conversation_follows_its_cache_with_no_header():
     simulate(scenario)
 
 
+@pytest.mark.parametrize("shared_tokens", [120, 240])
+def test_on_a_busy_fleet_a_prompt_follows_one_that_is_still_being_computed(shared_tokens):
+    async def scenario(world):
+        await four(world)
+        calls = [world.send(world.prompt(240), max_tokens=1) for _ in range(4)]
+        await asyncio.sleep(0.03)
+        again = [world.send(call.job.prompt[:shared_tokens] + world.prompt(5), max_tokens=1) for call in calls[::-1]]
+        await world.finish()
+        assert [call.last.placement for call in again] == [call.last.placement for call in calls[::-1]]
+        assert [call.last.cached_tokens for call in again] == [shared_tokens] * 4
+
+    simulate(scenario)
+
+
 @pytest.mark.parametrize("slower", [0, 1])
 def test_a_faster_tier_wins(slower):
     async def scenario(world):

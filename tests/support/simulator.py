@@ -101,7 +101,7 @@ class _Lane:
         data, checksum = await self._holder.service.stage(request, memoryview(bytearray(CHUNK_BYTES)))
         await self._reach_holder()
         chance = self._world.chance
-        if chance.random() < self._world.flip_chance:
+        if data and chance.random() < self._world.flip_chance:
             data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
         return Chunk(data, checksum)
 
@@ -259,7 +259,14 @@ class World:
         }
         for load in self.loads:
             counts[f"load on {load.id}"] = any(
-                (load.prefill_tokens, load.backlog_tokens, load.decode_tokens, load.kv_tokens, load.requests)
+                (
+                    load.prefill_tokens,
+                    load.backlog_tokens,
+                    load.decode_tokens,
+                    load.kv_tokens,
+                    load.requests,
+                    load.prompts,
+                )
             )
         for worker in self.workers:
             if worker.alive:

@@ -25,6 +25,10 @@ class Counters:
     preemptions: int = 0
 
 
+def _arrival(sequence: Sequence) -> int:
+    return sequence.arrival
+
+
 class Scheduler:
     """Streams first, then prompts as `prompt_share` divides them. When blocks run out, the newest request gives way.
 
@@ -133,14 +137,16 @@ class Scheduler:
         """Adds to `prompts`. It stops at one that lacks blocks, or smaller ones would take them for ever."""
         if not self._waiting:
             return
-        on_their_way = {each.table.name_at(each.computed) for each in self._running.values() if each.fetching}
+        # Only the oldest prompt is sure of its share, so only it is worth waiting for.
+        ahead = [*(each for each in self._running.values() if each.fetching), *sorted(prompts, key=_arrival)[:1]]
+        on_their_way = {each.table.name_at(each.computed) for each in ahead}
         for sequence in list(islice(self._waiting.values(), _QUEUE_LOOKAHEAD + len(self._free_slots))):
             if not self._free_slots:
                 return
             if not sequence.ticket:
                 cached = sequence.table.likely_cached_tokens(sequence.token_ids)
                 if (needed := sequence.table.name_at(cached)) and needed in on_their_way:
-                    continue  # one fetch serves a whole burst
+                    continue  # a whole burst has its prefix fetched or computed once
                 uncached_tokens = len(sequence.token_ids) - max(cached, sequence.expected_tokens)
                 if not is_due(sequence, uncached_tokens, prompts, token_budget):
                     continue

@@ -107,5 +107,9 @@ class WorkerIndex:
         return next((tier for tier, bit in PLACES.items() if self._places.get(key, 0) & bit), None)
 
 
+def common_blocks(keys: Keys, other: Keys) -> int:
+    return bisect_left(range(min(len(keys), len(other))), True, key=lambda index: keys[index] != other[index])
+
+
 def _as_keys(packed: bytes) -> "array[int]":
     return array("q", packed)

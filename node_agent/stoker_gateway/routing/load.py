@@ -25,6 +25,7 @@ class WorkerLoad:
     returned_s: float | None = None  # when it came back from a restart, a stall or a cordon
     last_turn: int = 0  # the number of the last request that it was given
     index: WorkerIndex = field(default_factory=WorkerIndex)
+    prompts: list[PromptKeys] = field(default_factory=list)  # that have not given their first token
 
     @property
     def id(self) -> str:

@@ -1,13 +1,14 @@
 """What a request would cost on each worker, in tokens of prompt computing."""
 
 import hashlib
+import heapq
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import Peer
 from stoker_fleet.routes import Bid
-from stoker_gateway.routing.index import Reach
+from stoker_gateway.routing.index import Reach, common_blocks
 from stoker_gateway.routing.load import Demand, WorkerLoad
 from stoker_gateway.routing.popularity import Popularity
 
@@ -30,6 +31,7 @@ class Quote(NamedTuple):
     reach: Reach
     holder: WorkerLoad | None  # the other worker that has the most of the prompt
     holder_tokens: int
+    holder_soon_tokens: int  # with what the holder is still computing
 
     @property
     def held_tokens(self) -> int:
@@ -38,8 +40,8 @@ class Quote(NamedTuple):
     @property
     def peer(self) -> Peer | None:
         """Given even where the worker has as much itself, since it may evict that before the request's turn."""
-        if self.holder and self.holder.offer.kv_address and self.holder_tokens >= self.reach.device:
-            return Peer(self.holder.id, *self.holder.offer.kv_address, self.holder_tokens)
+        if self.holder and self.holder.offer.kv_address and self.holder_soon_tokens >= self.reach.device:
+            return Peer(self.holder.id, *self.holder.offer.kv_address, self.holder_soon_tokens)
         return None
 
     def as_bid(self) -> Bid:
@@ -57,6 +59,7 @@ class Survey:
         self._demand = demand
         self._now_s = now_s
         self._reach: dict[WorkerLoad, Reach] = {}
+        self._soon: dict[WorkerLoad, int] = {}  # the tokens that it will hold once its prompts in flight are computed
         self._holders: dict[KvFormat, list[WorkerLoad]] = {}  # the best two
         self._shared_tokens: dict[KvFormat, int] = {}
         alike: dict[KvFormat, list[WorkerLoad]] = {}
@@ -64,10 +67,11 @@ class Survey:
             alike.setdefault(worker.offer.kv_format, []).append(worker)
         for kv_format, group in alike.items():
             keys = demand.prompt.under(kv_format)
-            self._reach |= {worker: worker.index.reach(keys, kv_format.block_size) for worker in group}
-            holders = [worker for worker in group if self._reach[worker].disk]
-            holders.sort(key=lambda worker: (self._reach[worker][::-1], -worker.requests), reverse=True)
-            self._holders[kv_format] = holders[:2]
+            for worker in group:
+                reach = self._reach[worker] = worker.index.reach(keys, kv_format.block_size)
+                blocks = max((common_blocks(keys, each.under(kv_format)) for each in worker.prompts), default=0)
+                self._soon[worker] = max(reach.disk, blocks * kv_format.block_size)
+            self._holders[kv_format] = heapq.nlargest(2, filter(self._soon.get, group), self._merit_as_holder)
             self._shared_tokens[kv_format] = popularity.shared_tokens(keys)
 
     def to_prefill(self, workers: Sequence[WorkerLoad]) -> list[Quote]:
@@ -83,26 +87,33 @@ class Survey:
         self,
         workers: Sequence[WorkerLoad],
         load_of: Callable[[WorkerLoad], float],
-        work_of: Callable[[Reach, int, int], float],
+        work_of: Callable[[WorkerLoad, int, int], float],
     ) -> list[Quote]:
         known, home, quotes = self._demand.known_tokens, self._home(workers), []
         for worker in workers:
             kv_format, reach = worker.offer.kv_format, self._reach[worker]
             holder = next((other for other in self._holders[kv_format] if other is not worker), None)
-            holder_tokens = self._reach[holder].disk if holder else 0
-            load, work = load_of(worker), work_of(reach, holder_tokens, self._shared_tokens[kv_format])
+            holder_tokens, holder_soon = (self._reach[holder].disk, self._soon[holder]) if holder else (0, 0)
+            load, work = load_of(worker), work_of(worker, holder_tokens, self._shared_tokens[kv_format])
             credit = known * SESSION_CREDIT if worker is home else 0.0
             # The prompt's own weight stays whole, so that a worker which ramps up is dearer even when all are idle.
             cost = (load + work + known * CONTEXT_COST) / worker.share(self._now_s) - credit
-            quotes.append(Quote(worker, cost, load, work, credit, reach, holder, holder_tokens))
+            quotes.append(Quote(worker, cost, load, work, credit, reach, holder, holder_tokens, holder_soon))
         return quotes
 
-    def _work_to_prefill(self, reach: Reach, holder_tokens: int, shared_tokens: int) -> float:
-        held = max(reach.disk, holder_tokens)
-        stages = ((reach.device, 0.0), (reach.host, HOST_COST), (reach.disk, DISK_COST), (held, PEER_COST))
+    def _merit_as_holder(self, worker: WorkerLoad) -> tuple[int, ...]:
+        reach = self._reach[worker]
+        return reach.disk, self._soon[worker], reach.host, reach.device, -worker.requests
+
+    def _work_to_prefill(self, worker: WorkerLoad, holder_tokens: int, shared_tokens: int) -> float:
+        """What it is computing for another request is free here, since that is counted in its load."""
+        (device, host, disk), soon = self._reach[worker], self._soon[worker]
+        held = max(soon, holder_tokens)
+        stages = ((device, 0.0), (host, HOST_COST), (disk, DISK_COST), (soon, 0.0), (held, PEER_COST))
         return _price(stages, shared_tokens) + self._demand.known_tokens - held
 
-    def _work_to_take_over(self, reach: Reach, _: int, shared_tokens: int) -> float:
+    def _work_to_take_over(self, worker: WorkerLoad, _: int, shared_tokens: int) -> float:
+        reach = self._reach[worker]
         stages = ((reach.device, 0.0), (reach.host, HOST_COST), (self._demand.known_tokens, HAND_OFF_COST))
         return _price(stages, shared_tokens)
 

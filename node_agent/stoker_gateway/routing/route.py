@@ -30,6 +30,8 @@ class Route:
         self._demand = demand
         self._generated = 0
         self._on_prefill, self._on_decode = _Share(prefill), _Share(decode)
+        self._computing: WorkerLoad | None = prefill
+        prefill.prompts.append(demand.prompt)
         known, work = demand.known_tokens, round(choice.quote.work)
         if self.split:
             self._on_prefill.hold(work, 0, known)
@@ -40,6 +42,7 @@ class Route:
         return self.prefill is not self.decode
 
     def advance(self, token_count: int) -> None:
+        self._end_prompt()
         if self.split and not self._generated:
             self._on_prefill.hold(0, 0, self._demand.known_tokens)  # only the lease is left
         self._generated += token_count
@@ -62,5 +65,11 @@ class Route:
         self._on_prefill.hold(0, 0, 0)
 
     def release(self) -> None:
+        self._end_prompt()
         self._on_prefill.hold(0, 0, 0)
         self._on_decode.hold(0, 0, 0)
+
+    def _end_prompt(self) -> None:
+        if self._computing:
+            self._computing.prompts.remove(self._demand.prompt)
+            self._computing = None
