@@ -54,7 +54,7 @@ class Tiers(Struct):
     device: TierReport = field(default_factory=TierReport)
     host: TierReport = field(default_factory=TierReport)
     disk: TierReport = field(default_factory=TierReport)
-    cluster: TierReport = field(default_factory=TierReport)  # its sizes are the whole store's, so they do not add up
+    cluster: TierReport = field(default_factory=TierReport)  # its sizes and evictions are the whole store's
 
     def __getitem__(self, name: TierName) -> TierReport:
         report: TierReport = getattr(self, name)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
+from stoker_core.mooncake import LENDING_UNIT_BYTES
 from stoker_core.network import http_url, is_loopback
 from stoker_fleet import config
 from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, GatewayEntry, ModelEntry, NodeEntry
@@ -267,6 +268,8 @@ def _check_cluster_cache(fleet: FleetConfig) -> None:
         raise ValueError("a simulated fleet cannot have [cluster_cache]: Mooncake Store is not simulated")
     if cluster.master_node not in ("", *(node.id for node in fleet.nodes)):
         raise ValueError(f"cluster_cache.master_node {cluster.master_node!r} is not among the nodes")
+    if 0 < (cluster.memory or 0) < LENDING_UNIT_BYTES:
+        raise ValueError(f"cluster_cache.memory must be at least {LENDING_UNIT_BYTES // 2**20}MiB")
     if cluster.ssd and not cluster.memory:
         raise ValueError("cluster_cache.ssd needs cluster_cache.memory: blocks reach the SSD through it")
     hosts = set(map(config.host_of, fleet.nodes))

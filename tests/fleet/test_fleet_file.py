@@ -88,6 +88,7 @@ def test_a_file_as_people_type_it_reads_the_same(load, content):
         ("gpu-1.example:50051", "http://gpu-1.example:50051", "not of the form HOST:PORT"),
         ("gpu-1.example:50051", "127.0.0.1:50051", "other hosts cannot reach it"),
         ('master_node = "gpu-1"', 'master_node = "gpu-9"', "master_node 'gpu-9' is not among the nodes"),
+        ('memory = "32GiB"', 'memory = "1MiB"', "cluster_cache.memory must be at least 16MiB"),
         ('memory = "32GiB"', "", "ssd needs cluster_cache.memory"),
         ('memory = "32GiB"', 'memroy = "32GiB"', "did you mean 'memory'"),
     ],

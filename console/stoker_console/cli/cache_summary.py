@@ -19,7 +19,7 @@ from stoker_fleet.routes import MAX_HOT_PREFIXES, HotPrefix, Misses, Reason, Rou
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
-_SIZES = ("used_bytes", "capacity_bytes")
+_OF_THE_WHOLE_STORE = ("used_bytes", "capacity_bytes", "evicted_blocks")
 _MOST_HOLDERS = 4
 
 
@@ -105,14 +105,14 @@ def _tier(name: TierName, reports: list[KvReport], prompt_tokens: int) -> TierFi
         key: sum(getattr(tier, key) for tier in tiers) for key in TierReport.__struct_fields__ if key != "warning"
     }
     if name is TierName.CLUSTER:
-        figures |= {key: max((getattr(tier, key) for tier in tiers), default=0) for key in _SIZES}
+        figures |= {key: max((getattr(tier, key) for tier in tiers), default=0) for key in _OF_THE_WHOLE_STORE}
     total = msgspec.convert(figures, TierFigures)
     return replace(
         total,
         warning=next((tier.warning for tier in tiers if tier.warning), None),
         reusable_bytes=max(0, total.used_bytes - total.active_bytes - total.leased_bytes),
         hit_rate=_ratio(total.hit_tokens, prompt_tokens),
-        mean_survival_s=_ratio(total.evicted_idle_s, total.evicted_blocks),
+        mean_survival_s=_ratio(total.evicted_idle_s, total.evicted_blocks) or None,  # the store does not say
     )
 
 

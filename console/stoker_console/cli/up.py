@@ -27,7 +27,7 @@ from stoker_console.local.layout import DEFAULT_PORT, CacheOptions, LocalFleet, 
 from stoker_console.local.startup import StartupProgress, wait_until_serving
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import expand_home
-from stoker_core.mooncake import load_transfer_engine, master_program
+from stoker_core.mooncake import LENDING_UNIT_BYTES, load_transfer_engine, master_program
 from stoker_core.protocol import Role
 from stoker_fleet.client import FleetClient, connect
 from stoker_fleet.config import (
@@ -250,6 +250,8 @@ def _check_cache(cache: CacheOptions, simulated: bool) -> None:
         raise typer.BadParameter("only the lower tiers can be turned off", param_hint="--kv-device")
     if simulated and (cache.uses_cluster or cache.cluster_ssd):
         raise typer.BadParameter("Mooncake Store is not simulated: leave out --kv-cluster*", param_hint="--simulate")
+    if 0 < (cache.cluster_memory or 0) < LENDING_UNIT_BYTES:
+        raise typer.BadParameter(f"it must be at least {LENDING_UNIT_BYTES // 2**20}MiB", param_hint="--kv-cluster")
     if cache.cluster_ssd and not cache.cluster_memory:
         raise typer.BadParameter(
             "it needs --kv-cluster: blocks reach the SSD through that memory", param_hint="--kv-cluster-ssd"

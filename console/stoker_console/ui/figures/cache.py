@@ -23,6 +23,7 @@ _SHORTEST_CHART_SLOTS = 15
 _SMOOTHING_SLOTS = 4
 _WIDEST_BAR_COLUMNS = 4
 _SIZE_FIELDS = TierSample._fields.index("hit_tokens_per_s")
+_EVICTIONS_FIELD = TierSample._fields.index("evicted_blocks_per_s")
 
 
 def hit_share(sample: CacheSample | None, source: Source | None = None) -> float | None:
@@ -39,8 +40,9 @@ def fill_share(tier: TierSample) -> float:
 
 
 def survival_s(tier: TierSample) -> float | None:
-    """From a block's last use to its eviction, on average."""
-    return tier.evicted_idle_s_per_s / tier.evicted_blocks_per_s if tier.evicted_blocks_per_s else None
+    """From a block's last use to its eviction, on average. The cluster's store does not say."""
+    known = tier.evicted_blocks_per_s and tier.evicted_idle_s_per_s
+    return tier.evicted_idle_s_per_s / tier.evicted_blocks_per_s if known else None
 
 
 def tier_of(sample: CacheSample | None, name: TierName) -> TierSample | None:
@@ -171,8 +173,9 @@ def _over_workers(samples: Sequence[CacheSample]) -> CacheSample | None:
     tiers = {}
     for name, members in _by_tier(samples).items():
         figures = [sum(column) for column in zip(*members, strict=True)]
-        if name is TierName.CLUSTER:  # each worker reports the whole store's sizes
+        if name is TierName.CLUSTER:  # each worker reports the whole store's sizes and evictions
             figures[:_SIZE_FIELDS] = max(members)[:_SIZE_FIELDS]
+            figures[_EVICTIONS_FIELD] = max(member.evicted_blocks_per_s for member in members)
         tiers[name] = TierSample._make(figures)
     return _with_flows(tiers, samples, 1)
 

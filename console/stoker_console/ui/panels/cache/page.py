@@ -24,8 +24,8 @@ _TOTALS: dict[str, tuple[Callable[[TierReport], int], Callable[[int], str]]] = {
     "read": (lambda tier: tier.read_bytes, size),
     "failed reads": (lambda tier: tier.failed_reads, count),
     "blocks dropped": (lambda tier: tier.dropped_blocks, count),
-    "blocks evicted": (lambda tier: tier.evicted_blocks, count),
 }
+_ROWS = [*_SIZES, *_TOTALS, "blocks evicted", "survived"]
 _BECAUSE = {
     Reason.ONLY: "no other worker could take it",
     Reason.CACHE: "it held more of the prompt, or in a faster tier",
@@ -61,7 +61,7 @@ def _title(cache: CacheFigures) -> Line:
 
 
 def _tiers(cache: CacheFigures, width: int) -> list[Line]:
-    columns = [[*_SIZES, *_TOTALS, "survived"], *(_tier(cache, name) for name in TierName), _peers(cache)]
+    columns = [_ROWS, *(_tier(cache, name) for name in TierName), _peers(cache)]
     rows = [[text(label, MUTED), *map(known, figures)] for label, *figures in zip(*columns, strict=True)]
     return table(["", *(name.upper() for name in TierName), "PEERS"], rows, width, range(1, len(columns)))
 
@@ -69,11 +69,12 @@ def _tiers(cache: CacheFigures, width: int) -> list[Line]:
 def _tier(cache: CacheFigures, name: TierName) -> list[str]:
     tier, reports = tier_of(cache.now, name), [report.tiers[name] for report in cache.reports]
     if cache.is_off(name) or not reports:
-        return ["off" if reports else UNKNOWN] + [""] * (len(_SIZES) + len(_TOTALS))
+        return ["off" if reports else UNKNOWN] + [""] * (len(_ROWS) - 1)
     sizes = (tier.capacity_bytes, *fill_parts(tier)) if tier else [None] * len(_SIZES)
-    evicted = sum(each.evicted_blocks for each in reports)
-    survived = duration(sum(each.evicted_idle_s for each in reports) / evicted if evicted else None)
-    return [*map(size, sizes), *(show(sum(map(read, reports))) for read, show in _TOTALS.values()), survived]
+    evictions, idle_s = [each.evicted_blocks for each in reports], sum(each.evicted_idle_s for each in reports)
+    evicted = max(evictions) if name is TierName.CLUSTER else sum(evictions)  # each worker gives the whole store's
+    totals = [show(sum(map(read, reports))) for read, show in _TOTALS.values()]
+    return [*map(size, sizes), *totals, count(evicted), duration(idle_s / evicted if idle_s else None)]
 
 
 def _peers(cache: CacheFigures) -> list[str]:
@@ -84,7 +85,7 @@ def _peers(cache: CacheFigures) -> list[str]:
         "read": size(sum(each.read_bytes for each in peers)),
         "failed reads": count(sum(each.failed_reads for each in peers)),
     }
-    return [(figures[label] if peers else UNKNOWN) if label in figures else "" for label in (*_SIZES, *_TOTALS, "")]
+    return [(figures[label] if peers else UNKNOWN) if label in figures else "" for label in _ROWS]
 
 
 def _routing(cache: CacheFigures) -> str:
