@@ -23,7 +23,8 @@ POOL_TOKENS = 3072
 
 @pytest.fixture(scope="module")
 def running_fleet(tiny_model, tmp_path_factory):
-    with fleet_up(tmp_path_factory.mktemp("fleet"), tiny_model, "--kv-device", "1.5MiB", "--max-wait", 120) as fleet:
+    flags = ("--kv-device", "1.5MiB", "--kv-host", 0, "--max-wait", 120)  # so that what is evicted is handed off again
+    with fleet_up(tmp_path_factory.mktemp("fleet"), tiny_model, *flags) as fleet:
         yield fleet
 
 
