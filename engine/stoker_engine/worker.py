@@ -69,6 +69,7 @@ async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(service.run())
             tasks.create_task(holder.serve(kv_listener))
+            await service.tiers.wait_until_open()
             api.start_serving(Loaded(service, checkpoint.text_files, facts, engine.hardware.free_bytes, warnings))
 
 

@@ -16,6 +16,7 @@ from stoker_core.scheduling.prefix_lru import PrefixLru
 from stoker_core.serving.peers import PEER_DEADLINE_S
 from stoker_core.tiers.hierarchy import LoopMemory
 from stoker_core.tiers.host import HostTier
+from stoker_core.tiers.pump import LAG_WINDOW_S
 from stoker_fleet.routes import Misses
 from support.simulator import simulate
 from support.toy_model import BLOCK_SIZE, KV_FORMAT
@@ -30,6 +31,15 @@ class Disk(HostTier):
         super().__init__(LoopMemory(), BLOCK_BYTES, blocks * BLOCK_BYTES, TierName.DISK)
         self.read_s = self.room_s = 0.001
         self.damaged = set()
+        self.away = False
+
+    @property
+    def enabled(self):
+        return self._capacity > 0
+
+    @property
+    def usable(self):
+        return self.enabled and not self.away
 
     def set_budget(self, budget):
         super().set_budget(TierBudget())
@@ -214,6 +224,43 @@ def test_a_tier_that_is_written_full_and_never_read_raises_a_warning():
         await empty(worker, TierName.DEVICE)
         await cached_blocks(world, prompt)
         assert not worker.report.warnings
+
+    simulate(scenario)
+
+
+def test_blocks_wait_for_a_tier_that_is_away():
+    async def scenario(world):
+        worker = await world.add(Role.MIXED, tiers=[disk := Disk(64)])
+        disk.away = True
+        await cached_blocks(world, prompt := blocks(world, 10))
+        disk.away = False
+        await asyncio.sleep(1)
+        await empty(worker, TierName.DEVICE)
+        assert await cached_blocks(world, prompt) == 10
+
+    simulate(scenario)
+
+
+def test_a_tier_that_cannot_keep_up_warns_until_it_does():
+    async def scenario(world):
+        worker = await world.add(Role.MIXED, kv_blocks=16, tiers=[disk := Disk(512)])
+        disk.room_s = 0.3
+        for _ in range(8):
+            await cached_blocks(world, blocks(world, 10))
+        await asyncio.sleep(10)
+        assert "kv_disk_write_per_s" in worker.report.warnings[0]
+        assert worker.report.kv.tiers.disk.dropped_blocks == 80 - len(disk.names())
+        await asyncio.sleep(LAG_WINDOW_S)
+        assert not worker.report.warnings
+
+    simulate(scenario)
+
+
+def test_a_host_tier_no_larger_than_the_device_is_pointed_out():
+    async def scenario(world):
+        small, large = [await world.add(Role.MIXED, kv_blocks=16, host_blocks=count) for count in (16, 17)]
+        assert "adds no hits" in small.report.warnings[0]
+        assert not large.report.warnings
 
     simulate(scenario)
 

@@ -617,3 +617,33 @@ async def test_against_a_model(tmp_path, peaks, seed):
             await disk.flushed()
             assert disk.tier.report().failed_reads == 0 and not disk.warning
         assert max(peaks, default=0) <= cap_bytes
+
+
+async def test_a_retiring_process_leaves_its_folder_whole_to_its_successor_and_can_take_it_back(tmp_path):
+    names = chain("prompt", 8)
+    async with running(tmp_path, budget(MIB)) as old:
+        await old.put(names)
+        async with running(tmp_path, budget(MIB), ready=False) as new:
+            await until(lambda: not new.tier.opening)
+            assert not new.tier.usable
+            old.tier.set_retiring(True)
+            await until(lambda: new.tier.usable and not old.announced)
+            assert (await new.get(names), old.tier.enabled) == (8, False)
+        old.tier.set_retiring(False)
+        await until(lambda: old.tier.usable)
+        assert await old.get(names) == 8
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 0)])
+async def test_damage_that_a_write_finds_is_counted_and_spoils_nothing_written_later(tmp_path, damage):
+    before, after = chain("before", 3), chain("after", 3)
+    async with running(tmp_path, budget(16 * MIB)) as driver:
+        await driver.put(before)
+        await until(lambda: not driver.tier._index.buffered)
+        for path in tmp_path.glob("*/*.v1.*"):
+            damage(path)
+        await driver.put(after)
+        await until(lambda: not driver.tier._index.buffered)
+        assert driver.tier.report().failed_reads and "damaged or gone" in driver.warning
+    async with running(tmp_path, budget(16 * MIB)) as driver:
+        assert (await driver.get(before), await driver.get(after)) == (0, 3)

@@ -12,6 +12,7 @@ from stoker_core.cost import StepRecorder, StepShape
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import (
     PROTOCOL_VERSION,
+    Availability,
     Client,
     Duty,
     Finish,
@@ -142,6 +143,7 @@ class WorkerService:
             log.info("now %s and %s", duty.role, duty.availability)
             self._duty = duty
             self._announce()
+        self.tiers.set_retiring(duty.availability is Availability.RETIRING)
 
     async def run(self) -> None:
         """Step until cancelled. A failed step ends the worker, since its device may be in any state."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import xxhash
@@ -17,6 +18,10 @@ from stoker_core.tiers.host import HostMemory
 from stoker_core.tiers.pump import Pump
 from stoker_core.tiers.restorer import Restorer
 from stoker_core.tiers.tier import Tier
+
+OPENING_S = 10.0
+SHARED_OPENING_S = 3.0
+_OPENING_POLL_S = 0.005
 
 
 class LoopMemory:
@@ -73,7 +78,7 @@ class Hierarchy:
         for tier in self._tiers:
             if tier.usable:
                 tier.touch(chain)
-                self._pumps[tier.name].offer_again(chain)
+            self._pumps[tier.name].offer_again(chain)
 
     def on_change(self, name: bytes) -> None:
         self.feed.note(name)
@@ -84,6 +89,18 @@ class Hierarchy:
             for tier in self._tiers:
                 tasks.create_task(tier.run(self.feed.note))
                 tasks.create_task(self._pumps[tier.name].run())
+
+    async def wait_until_open(self) -> None:
+        """So that the first requests find a restarted worker warm. It needs `run`, and gives up at a deadline."""
+        for tier in self._tiers:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(SHARED_OPENING_S if tier.shared else OPENING_S):
+                    while tier.opening:
+                        await asyncio.sleep(_OPENING_POLL_S)
+
+    def set_retiring(self, retiring: bool) -> None:
+        for tier in self._tiers:
+            tier.set_retiring(retiring)
 
     async def stage(self, names: Sequence[bytes], staging: memoryview) -> Chunk:
         """Copy cached blocks out for a peer to read."""
@@ -106,13 +123,27 @@ class Hierarchy:
 
     def tier_reports(self, *, takes_prompts: bool) -> dict[TierName, TierReport]:
         reports = {tier.name: tier.report() for tier in self._tiers}
-        for name, report in reports.items():
+        for tier in self._tiers:
+            name, report = tier.name, reports[tier.name]
             counts = self.restorer.tiers[name].counts
             report.hit_tokens, report.declined_tokens = counts.hit_tokens, counts.declined_tokens
             report.dropped_blocks += self._pumps[name].dropped_blocks
-            if takes_prompts and name is not TierName.HOST and not report.warning:
-                report.warning = _waste(name, report)
+            report.warning = report.warning or self._concern(tier, report, takes_prompts=takes_prompts)
         return reports
+
+    def _concern(self, tier: Tier, report: TierReport, *, takes_prompts: bool) -> str | None:
+        name = tier.name
+        if tier.opening:
+            return f"the {name} tier is still opening, and gives no hits until it has"
+        if self._pumps[name].lagging:
+            remedy = ": check the disk, and kv_disk_write_per_s" if name is TierName.DISK else ""
+            return f"blocks leave memory before the {name} tier can take them{remedy}"
+        if name is TierName.HOST:
+            is_small = 0 < report.capacity_bytes <= self._cache.block_count * self._cache.format.block_bytes
+            return "the host tier adds no hits: it must be larger than the device tier" if is_small else None
+        if takes_prompts and not report.read_bytes and 0 < report.capacity_bytes <= report.written_bytes:
+            return f"the {name} tier has been written full and never read: prompts do not repeat before it evicts them"
+        return None
 
     def peer_report(self) -> PeerReport:
         peers = self.restorer.peers
@@ -129,9 +160,3 @@ class Hierarchy:
             if name in tier:
                 places |= PLACES[tier.name]
         return places
-
-
-def _waste(name: TierName, report: TierReport) -> str | None:
-    if report.read_bytes or not 0 < report.capacity_bytes <= report.written_bytes:
-        return None
-    return f"the {name} tier has been written full and never read: prompts do not repeat, or not before it evicts them"

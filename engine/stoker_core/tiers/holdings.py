@@ -26,6 +26,9 @@ class Holdings:
     tiers: Sequence[Tier]
     on_unguard: Callable[[], None]  # a request may be waiting for those blocks
 
+    def has(self, name: bytes) -> bool:
+        return name in self.cache or any(name in tier for tier in self.tiers)
+
     @asynccontextmanager
     async def hold(self, names: Sequence[bytes]) -> AsyncIterator[Run]:
         block_bytes = self.cache.format.block_bytes

@@ -29,6 +29,7 @@ class HostTier:
     """Memory is taken a slab at a time as the tier fills, and given back when its budget shrinks."""
 
     shared = False
+    opening = False
 
     def __init__(
         self, memory: HostMemory, block_bytes: int, default_bytes: int, name: TierName = TierName.HOST
@@ -55,6 +56,10 @@ class HostTier:
     @property
     def usable(self) -> bool:
         return self._capacity > 0
+
+    @property
+    def enabled(self) -> bool:
+        return self.usable
 
     def __contains__(self, name: bytes) -> bool:
         return name in self._slot_of
@@ -93,6 +98,9 @@ class HostTier:
 
     def set_budget(self, budget: TierBudget) -> None:
         self._resize(self._default_bytes if budget.host_bytes is None else budget.host_bytes)
+
+    def set_retiring(self, retiring: bool) -> None:
+        """Its memory is its own."""
 
     async def trim(self, keep_bytes: int) -> None:
         keep_blocks = keep_bytes // self._block_bytes

@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 from stoker_core.scheduling.cache import Guard
@@ -10,6 +11,16 @@ from stoker_core.tiers.holdings import Holdings
 from stoker_core.tiers.tier import Link, Tier
 
 MAX_BACKLOG_BLOCKS = 65_536
+LAG_WINDOW_S = 60.0
+_LAGGING_SHARE = 0.1
+_LOOK_AGAIN_S = 0.1  # while blocks wait for a tier that is not usable
+
+
+@dataclass
+class _Window:
+    began_s: float
+    written_blocks: int = 0
+    late_blocks: int = 0
 
 
 class Pump:
@@ -24,10 +35,18 @@ class Pump:
         self._backlog: OrderedDict[bytes, bytes | None] = OrderedDict()  # each one's parent
         self._guards: dict[bytes, Guard] = {}
         self._offered = asyncio.Event()
+        self._now_s = asyncio.get_running_loop().time
+        self._window = _Window(self._now_s())
         self.dropped_blocks = 0
 
+    @property
+    def lagging(self) -> bool:
+        """Lately, a notable share of blocks has left memory before the tier could take it."""
+        window = self._recent()
+        return window.late_blocks > _LAGGING_SHARE * (window.late_blocks + window.written_blocks)
+
     def offer(self, chain: Sequence[bytes], first: int, end: int) -> None:
-        if not self._tier.usable:
+        if not self._tier.enabled:
             return
         for index in range(first, end):
             name = chain[index]
@@ -35,6 +54,7 @@ class Pump:
                 continue
             if len(self._backlog) >= MAX_BACKLOG_BLOCKS:
                 self.dropped_blocks += end - index
+                self._recent().late_blocks += end - index
                 return
             self._backlog[name] = chain[index - 1] if index else None
             if self._guards_backlog:
@@ -43,7 +63,7 @@ class Pump:
 
     def offer_again(self, chain: Sequence[bytes]) -> None:
         """A prefix can stay hot on the device for so long that this tier evicts it, and its tails would be orphans."""
-        first = len(chain) if self._tier.usable else 0
+        first = len(chain) if self._tier.enabled else 0
         while first and not self._has(chain[first - 1]):
             first -= 1
         self.offer(chain, first, len(chain))
@@ -53,14 +73,20 @@ class Pump:
 
     async def run(self) -> None:
         while await self._offered.wait():
-            if not self._tier.usable:
-                self.dropped_blocks += len(self._backlog)
+            if not self._tier.enabled:
                 self.forget()
-            if self._backlog:
+            if not self._backlog:
+                self._offered.clear()
+            elif self._tier.usable:
                 await self._write_some(min(await self._tier.room(), self._batch_blocks))
                 await asyncio.sleep(0)
             else:
-                self._offered.clear()
+                await asyncio.sleep(_LOOK_AGAIN_S)
+
+    def _recent(self) -> _Window:
+        if self._now_s() > self._window.began_s + LAG_WINDOW_S:
+            self._window = _Window(self._now_s())
+        return self._window
 
     def _has(self, name: bytes) -> bool:
         return name in self._backlog or name in self._tier
@@ -72,13 +98,19 @@ class Pump:
             parent = self._backlog[name]
             if name not in tier and (parent is None or parent in links or parent in tier):
                 links[name] = Link(name, parent)
-        if links and tier.usable:
+        if not tier.usable:
+            return
+        if links:
             async with self._holdings.hold(list(links)) as run:
                 if run.blocks:
                     await tier.write(list(links.values())[: run.blocks], run.copy_to)
             last_tried = list(links)[max(1, run.blocks) - 1]
             names = names[: names.index(last_tried) + 1]
-        self.dropped_blocks += sum(name not in tier for name in names)
+        dropped = [name for name in names if name not in tier]
+        self.dropped_blocks += len(dropped)
+        window = self._recent()
+        window.written_blocks += len(names) - len(dropped)
+        window.late_blocks += sum(not self._holdings.has(name) for name in dropped)
         self._finish(names)
 
     def _finish(self, names: Sequence[bytes]) -> None:

@@ -32,8 +32,16 @@ class Tier(Protocol):
         """Other workers write to it too, so it may hold more than `in` knows of, and is worth asking."""
 
     @property
+    def enabled(self) -> bool:
+        """False while it is off. While it is on but not usable, blocks wait for it."""
+
+    @property
+    def opening(self) -> bool:
+        """Its first try to become usable is under way."""
+
+    @property
     def usable(self) -> bool:
-        """False while it is off, or cannot be reached. It is then neither read nor offered blocks."""
+        """False while it is off, or cannot be reached. It is then neither read nor written."""
 
     def __contains__(self, name: bytes) -> bool:
         """From the moment `write` returns, if it took the block."""
@@ -62,6 +70,9 @@ class Tier(Protocol):
 
     def set_budget(self, budget: TierBudget) -> None:
         """It shrinks to fit in the background."""
+
+    def set_retiring(self, retiring: bool) -> None:
+        """A process that is on its way out gives up whatever its successor needs."""
 
     async def trim(self, keep_bytes: int) -> None:
         """Drop the coldest blocks until at most this much is left. With 0, none comes back after a restart."""

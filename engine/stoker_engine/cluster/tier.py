@@ -44,6 +44,7 @@ _OWNER_FAILED = "a storage process does not answer"
 class ClusterTier:
     name = TierName.CLUSTER
     shared = True
+    enabled = True
 
     def __init__(self, master: str, host: str, block_bytes: int, wire: WireChoice) -> None:
         self._master, self._host, self._wire = master, host, wire
@@ -62,6 +63,10 @@ class ClusterTier:
         self._usage: Usage | None = None
         self._blind_surveys = 0
         self._trouble: tuple[float, str] | None = None  # until when it is shown
+
+    @property
+    def opening(self) -> bool:
+        return self._session is None and not self._breaker.reason
 
     @property
     def usable(self) -> bool:
@@ -126,6 +131,9 @@ class ClusterTier:
 
     def set_budget(self, budget: TierBudget) -> None:
         """The store's size is not a worker's to set."""
+
+    def set_retiring(self, retiring: bool) -> None:
+        """Any number of processes can use the store."""
 
     async def trim(self, keep_bytes: int) -> None:
         """Only the master knows what is coldest, and it takes no target. So this drops all of Stoker's, or nothing."""

@@ -89,9 +89,12 @@ def append(folder: Path, serial: int, first_slot: int, links: Sequence[Link], bl
     entries = b"".join(map(encode_entry, links, blocks))
     block_bytes = len(blocks[0])
     path, offset = folder / blocks_name(serial), first_slot * block_bytes
+    entries_offset = HEADER_BYTES + first_slot * ENTRY_BYTES
+    if path.stat().st_size < offset or (folder / index_name(serial)).stat().st_size < entries_offset:
+        raise FileNotFoundError(errno.ENOENT, "the segment has been cut short")
     _past_page_cache(path, os.O_WRONLY, block_bytes, lambda descriptor: write_all(descriptor, blocks, offset))
     with opened(folder / index_name(serial), os.O_WRONLY) as index:
-        write_all(index, [entries], HEADER_BYTES + first_slot * ENTRY_BYTES)
+        write_all(index, [entries], entries_offset)
     return entries
 
 

@@ -36,12 +36,19 @@ class Keeper:
         self._block_bytes = block_bytes
         self._limits = limits
         self._on_failure = on_failure
-        self._writer = Writer(volumes, index, self.reader, block_bytes, limits, on_carry)
+        self._writer = Writer(volumes, index, self.reader, block_bytes, limits, on_carry, self._note_loss)
         self._wake = asyncio.Event()
         self._flush_at_s: float | None = None
         self._suspects: set[Segment] = set()
         self._trim: tuple[int, asyncio.Event] | None = None  # the blocks to keep, and whether that is done
         self._stopping = False
+        self.retiring = False
+        self.has_checked = False
+
+    def set_retiring(self, retiring: bool) -> None:
+        if retiring != self.retiring:
+            self.retiring = retiring
+            self.set_limits(self._limits)
 
     def set_limits(self, limits: Limits) -> None:
         self._limits = limits
@@ -95,11 +102,14 @@ class Keeper:
         due = [volume for volume in self._volumes if volume.check_at_s is not None and volume.check_at_s <= now_s]
         for volume in due:
             volume.check_at_s = None
-        if not limits.slots:
+        if self.retiring:
+            await self._hand_over()
+        elif not limits.slots:
             await in_turns(self._index.evicting_to(0))
             await asyncio.gather(*(self._leave(volume, limits) for volume in due))
         elif due:
             await self._check(due, limits)
+        self.has_checked = True
         if trim:
             keep_blocks, done = trim
             await self._trim_to(keep_blocks)
@@ -179,6 +189,18 @@ class Keeper:
             await volume.repeat(partial(volume.folder.leave, limits.cap_bytes))
             volume.problem, volume.must_wipe = None, False
 
+    async def _hand_over(self) -> None:
+        """Leave the folders, whole, to the process that replaces this one."""
+        while self._index.buffered:
+            await self._writer.flush()
+        for volume in self._volumes:
+            volume.loaded = False
+            with suppress(VolumeError):
+                await volume.call(volume.folder.close)
+                volume.problem = None
+        for volume in self._volumes:
+            await self._forget(volume)
+
     async def _trim_to(self, keep_blocks: int) -> None:
         await in_turns(self._index.evicting_to(keep_blocks))
         for volume in self._volumes:
@@ -195,6 +217,11 @@ class Keeper:
             await volume.repeat(volume.folder.wipe)
             volume.must_wipe = False
 
+    def _note_loss(self, segment: Segment) -> None:
+        self._on_failure(1, damage_warning(segment.volume))
+        self._suspects.update(sorted(segment.volume.segments, key=lambda each: each.serial)[:1])
+        self._suspect(segment)
+
     def _suspect(self, segment: Segment) -> None:
         """Damage is seldom alone, and found one read at a time it would spoil as many requests."""
         self._suspects |= {segment, self._index.after(segment) or segment}
@@ -202,6 +229,7 @@ class Keeper:
         self._wake.set()
 
     async def _scrub(self, segment: Segment, limits: Limits) -> None:
+        self._writer.seal(segment.volume)  # what is written again goes to a sound file
         names = await self._index.names_in(segment)
         for start in range(0, len(names), limits.batch_blocks):
             await self.reader.fetch(names[start : start + limits.batch_blocks])

@@ -52,8 +52,16 @@ class DiskTier:
         self._failure: tuple[str, float] | None = None  # the last one, and until when it is shown
 
     @property
+    def enabled(self) -> bool:
+        return self._limits.slots > 0 and not self._keeper.retiring
+
+    @property
+    def opening(self) -> bool:
+        return self.enabled and not self._keeper.has_checked
+
+    @property
     def usable(self) -> bool:
-        return self._limits.slots > 0 and any(volume.loaded and not volume.reads.hung for volume in self._volumes)
+        return self.enabled and any(volume.loaded and not volume.reads.hung for volume in self._volumes)
 
     def __contains__(self, name: bytes) -> bool:
         return name in self._index.lru
@@ -111,6 +119,9 @@ class DiskTier:
             self._rate.change(budget.disk_write_bytes_per_s, self._clock())
             self._keeper.set_limits(self._limits)
 
+    def set_retiring(self, retiring: bool) -> None:
+        self._keeper.set_retiring(retiring)
+
     async def trim(self, keep_bytes: int) -> None:
         await self._keeper.trim(keep_bytes // self._block_bytes)
 
@@ -148,7 +159,7 @@ class DiskTier:
             self._active_bytes -= len(names) * self._block_bytes
 
     def _buffer_room(self) -> int:
-        writable = any(volume.writable for volume in self._volumes)
+        writable = self.enabled and any(volume.writable for volume in self._volumes)
         return max(self._limits.buffer_blocks - len(self._index.buffered), 0) if writable else 0
 
     def _spend(self, blocks: int) -> None:

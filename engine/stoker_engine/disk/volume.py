@@ -16,7 +16,7 @@ READ_THREADS = 4
 READ_DEADLINE_S = 5.0
 WRITE_DEADLINE_S = 10.0
 RETRY_S = 5.0
-LOCK_RETRY_S = 0.25
+LOCK_RETRY_S = 0.1
 
 _log = logging.getLogger(__name__)
 Result = TypeVar("Result")

@@ -26,6 +26,7 @@ class Writer:
         block_bytes: int,
         limits: Limits,
         on_carry: Callable[[int], None],
+        on_loss: Callable[[Segment], None],
     ) -> None:
         self._volumes = volumes
         self._index = index
@@ -33,6 +34,7 @@ class Writer:
         self._block_bytes = block_bytes
         self._limits = limits
         self._on_carry = on_carry
+        self._on_loss = on_loss
         self._head: Segment | None = None  # the one being written
 
     def set_limits(self, limits: Limits) -> None:
@@ -122,7 +124,7 @@ class Writer:
         entries = await volume.call(partial(_append_unless_gone, head, links, blocks))
         if entries is None:
             await in_turns(self._index.forgetting(head))
-            volume.check_at_s = 0.0
+            self._on_loss(head)
             return
         self._head, volume.problem = head, None
         head.entries += entries
