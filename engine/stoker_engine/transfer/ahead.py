@@ -21,6 +21,7 @@ async def one_ahead(items: AsyncGenerator[Item, None]) -> AsyncGenerator[Item, N
         while item is not None:
             making = asyncio.create_task(make())
             try:
+                await asyncio.sleep(0)  # or it would start only after the user had checksummed this one
                 yield item
                 item = await making
             finally:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-HOST_SLOT_BYTES = 16 * 2**20  # with less, the event loop's work for each chunk shows in the rate
+HOST_SLOT_BYTES = 32 * 2**20  # with less, the event loop's work for each chunk shows in the rate
 
 
 class Transport:

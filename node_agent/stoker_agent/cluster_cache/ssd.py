@@ -6,6 +6,7 @@ from pathlib import Path
 
 _FORMAT_VERSION = 1
 _MIN_READ_BUFFER_BYTES, _MAX_READ_BUFFER_BYTES = 64 * 2**20, 2**30
+_MEASURED_SHARE = 0.9  # of the cap, since Mooncake goes on writing between its measurements
 _SCANNED_BYTES_PER_MS = 2**22  # sets the pause between Mooncake's measurements of the folder, which list every file
 
 
@@ -63,7 +64,7 @@ def offload_settings(memory_bytes: int, ssd_bytes: int) -> dict[str, str]:
         "BUCKET_KEYS_LIMIT": 1,  # it never writes the keys that a heartbeat leaves in a partly filled bucket
         "BUCKET_EVICTION_POLICY": "lru",
         "BUCKET_MAX_TOTAL_SIZE": ssd_bytes,
-        "BUCKET_MAX_PHYSICAL_BYTES": ssd_bytes,
+        "BUCKET_MAX_PHYSICAL_BYTES": int(ssd_bytes * _MEASURED_SHARE),
         "BUCKET_DISK_SCAN_CACHE_MS": ssd_bytes // _SCANNED_BYTES_PER_MS,
         "TOTAL_SIZE_LIMIT_BYTES": ssd_bytes,
     }
