@@ -5,7 +5,7 @@ GPU_PYTHON ?= 3.12
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-DEMO := $(BIN)/stoker up --traffic agent --kv-device 96MiB --kv-host 256MiB --kv-disk 1GiB
+DEMO := $(BIN)/stoker up --traffic agent --kv-device 192MiB --kv-host 384MiB --kv-disk 1GiB
 
 .PHONY: install demo test test-full lint gpu-deps
 

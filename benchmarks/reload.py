@@ -37,7 +37,7 @@ def outcomes(fleet: LiveFleet) -> dict[str, int]:
 
 def main() -> bool:
     met = True
-    tiers = ("--kv-device", "96MiB", "--kv-host", "256MiB", "--kv-disk", "1GiB")
+    tiers = ("--kv-device", "192MiB", "--kv-host", "384MiB", "--kv-disk", "1GiB")
     with live_fleet(SMALL_MODEL, "--traffic", "agent", *tiers) as fleet:
         for way, flags in enumerate(([], ["--swap"])):
             times_s = []

@@ -8,6 +8,7 @@ import torch
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_engine import kv_store
 from stoker_engine.kv_store import KvStore
+from stoker_engine.lower_tiers import ThreadedMemory
 from stoker_engine.transfer.device_staging import DeviceChecksum
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -72,3 +73,12 @@ def test_the_device_checksum_sees_flips_swaps_and_length(count):
 def test_a_gpu_and_a_cpu_agree_on_the_checksum(where):
     words = torch.frombuffer(bytearray(random.Random(0).randbytes(4 * 50_001)), dtype=torch.int32)
     assert DeviceChecksum(torch.device(where))(words.to(where)) == DeviceChecksum(torch.device("cpu"))(words)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+async def test_the_host_tiers_memory_is_pinned_beside_a_gpu():
+    view = await ThreadedMemory(torch.device("cuda", 0), executor=None).allocate(2**20)
+    host = torch.frombuffer(view, dtype=torch.uint8).fill_(7)
+    assert host.is_pinned()
+    assert int(host.cuda(non_blocking=True).sum()) == 7 * 2**20
