@@ -119,7 +119,7 @@ async def test_selecting_a_worker_narrows_the_screen_and_its_pages():
         await operator.press("5", sees="of 16 GiB")
         await operator.press("j", "j", "j", sees="Hit rate · w-2")
         assert "of 2 GiB" in operator.screen() and "of 512 GiB" in operator.screen()
-        await operator.press("w", sees="Went to w-0: it had less in flight. w-2 decoded it.")
+        await operator.press("w", sees="Went to w-0: it had less work in flight. w-2 decoded it.")
         assert "req-29" not in operator.screen()
         await operator.press("escape", "v", sees="Hottest prefixes")
         await operator.press("d", sees="tokens declined")

@@ -9,20 +9,13 @@ import typer
 from stoker_console.cli.cache_summary import describe_misses
 from stoker_console.cli.common import FleetOption, JsonOption, complain, fleet_of, print_json
 from stoker_console.cli.output import Output
+from stoker_console.route_words import BECAUSE, describe_bid
 from stoker_core.errors import StokerError
 from stoker_fleet.client import connect
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.routes import MAX_ROUTE_RECORDS, Bid, Reason, RouteRecord, RoutesQuery
+from stoker_fleet.routes import MAX_ROUTE_RECORDS, RouteRecord, RoutesQuery
 
 _LONGEST_ID_CHARS = 128
-_BECAUSE = {
-    Reason.ONLY: "no other worker could take it",
-    Reason.CACHE: "it held more of the prompt, or in a faster tier",
-    Reason.SESSION: "the request's session prefers it",
-    Reason.LOAD: "it had less work in flight",
-    Reason.SPREAD: "the workers were equal, and it was its turn",
-    Reason.TURN: "it was its turn in the round-robin",
-}
 
 
 def routes(
@@ -60,20 +53,9 @@ def _describe(record: RouteRecord) -> list[str]:
     computed = describe_misses(record.misses)
     return [
         f"{when}  {record.request_id}  {record.model}",
-        f"  Sent to {chosen.worker} because {_BECAUSE[record.reason]}{handed}",
+        f"  Sent to {chosen.worker} because {BECAUSE[record.reason]}{handed}",
         f"  {record.cached_tokens:,} of {record.prompt_tokens:,} prompt tokens were cached"
         + (f"; computed: {computed}" if computed else ""),
-        f"  Chosen:    {_bid(chosen)}",
-        *([f"  Next best: {_bid(record.runner_up)}"] if record.runner_up else []),
+        f"  Chosen:    {describe_bid(chosen)}",
+        *([f"  Next best: {describe_bid(record.runner_up)}"] if record.runner_up else []),
     ]
-
-
-def _bid(bid: Bid) -> str:
-    places = {
-        "on its device": bid.device_tokens,
-        "in its host RAM": bid.host_tokens,
-        "on its disk": bid.disk_tokens,
-        f"from {bid.peer}": bid.peer_tokens,
-    }
-    held = ", ".join(f"{tokens:,} {place}" for place, tokens in places.items() if tokens) or "none"
-    return f"{bid.worker} would cost {bid.cost:,} tokens, {bid.load:,} of them in flight; cached: {held}"

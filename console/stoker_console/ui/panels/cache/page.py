@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from stoker_console.formatting import UNKNOWN, count, duration, percent, size
+from stoker_console.route_words import BECAUSE, describe_bid
 from stoker_console.ui.drawing.lines import Line, hanging, text
 from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT
 from stoker_console.ui.drawing.table import table
@@ -13,7 +14,7 @@ from stoker_console.ui.panels.cache.marks import by_cause, fill_parts, known
 from stoker_console.ui.panels.marks import utc_clock
 from stoker_console.ui.panels.notices import warning_lines
 from stoker_core.cache_report import TierName, TierReport
-from stoker_fleet.routes import MAX_HOT_PREFIXES, Bid, Reason, RouteRecord
+from stoker_fleet.routes import MAX_HOT_PREFIXES, RouteRecord
 
 _PAGE_REQUESTS = 20
 _SIZES = ("capacity", "active", "leased", "reusable")
@@ -26,14 +27,6 @@ _TOTALS: dict[str, tuple[Callable[[TierReport], int], Callable[[int], str]]] = {
     "blocks dropped": (lambda tier: tier.dropped_blocks, count),
 }
 _ROWS = [*_SIZES, *_TOTALS, "blocks evicted", "survived"]
-_BECAUSE = {
-    Reason.ONLY: "no other worker could take it",
-    Reason.CACHE: "it held more of the prompt, or in a faster tier",
-    Reason.SESSION: "its session prefers it",
-    Reason.LOAD: "it had less in flight",
-    Reason.SPREAD: "they were equal, and a hash of the prompt chose",
-    Reason.TURN: "it was its turn",
-}
 
 
 def cache_page(cache: CacheFigures, width: int) -> list[Line]:
@@ -118,18 +111,7 @@ def _story(record: RouteRecord) -> list[str]:
     missed = ", ".join(f"{amount:,} {cause}" for cause, amount in by_cause(record.misses).items() if amount)
     decoder = f" {record.decode} decoded it." if record.decode != record.chosen.worker else ""
     return [
-        f"Went to {record.chosen.worker}: {_BECAUSE[record.reason]}.{decoder}",
+        f"Went to {record.chosen.worker}: {BECAUSE[record.reason]}.{decoder}",
         f"Found {record.cached_tokens:,} of {record.prompt_tokens:,} tokens{missed and f'; missed {missed}'}.",
-        *(_bid(bid) for bid in (record.chosen, record.runner_up) if bid),
+        *(f"• {describe_bid(bid)}" for bid in (record.chosen, record.runner_up) if bid),
     ]
-
-
-def _bid(bid: Bid) -> str:
-    places = {
-        "on its device": bid.device_tokens,
-        "in host RAM": bid.host_tokens,
-        "on disk": bid.disk_tokens,
-        f"from {bid.peer}": bid.peer_tokens,
-    }
-    held = ", ".join(f"{tokens:,} {place}" for place, tokens in places.items() if tokens) or "nothing cached"
-    return f"• {bid.worker} cost {bid.cost:,}: {bid.load:,} in flight; {held}"
