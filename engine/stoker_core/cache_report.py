@@ -48,6 +48,10 @@ class TierReport(Struct):
     failed_reads: int = 0  # damaged, gone or too slow; each was a miss
     declined_tokens: int = 0  # it held them, but computing them was faster
     warning: str | None = None
+    full: bool = False  # its volume has no room, so writes bypass it
+    volume_free_bytes: int | None = None
+    write_errors: int = 0
+    checksum_failures: int = 0  # among `failed_reads`
 
 
 class Tiers(Struct):
@@ -70,6 +74,14 @@ class PeerReport(Struct):
     declined_tokens: int = 0
 
 
+class LeaseReport(Struct, frozen=True):
+    id: str
+    age_s: float
+    blocks: int
+    expired: bool  # past its time, yet still held
+    owner_gone: bool  # whoever was to release it is no longer connected
+
+
 class KvReport(Struct):
     total_blocks: int = 0
     held_blocks: int = 0  # by a request or a lease
@@ -84,3 +96,5 @@ class KvReport(Struct):
     prompt_tokens: int = 0  # of new prompts: what the tiers' and the peers' `hit_tokens` are shares of
     token_bytes: int = 0  # the KV of one token
     budget: TierBudget = TierBudget()  # as last given
+    oldest_leases: list[LeaseReport] = []  # a few
+    leaked_blocks: int = 0  # of `held_blocks`: held by an expired lease, or by nothing at all

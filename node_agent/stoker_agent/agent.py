@@ -13,14 +13,20 @@ from aiohttp import web
 
 from stoker_agent.api import control_app
 from stoker_agent.cache.control import CacheControl
+from stoker_agent.duty import DutyFactory, Post
+from stoker_agent.gpu_guard import GpuGuard
+from stoker_agent.incidents.watch import IncidentWatch
 from stoker_agent.lead.lead import Lead
 from stoker_agent.lead.ledger import open_ledger
 from stoker_agent.lead.routes import lead_routes, refusing_routes
+from stoker_agent.logs import LogShelf
 from stoker_agent.machine import Hooks, Machine
 from stoker_agent.models.store import DiskModelStore
 from stoker_agent.node import Node
 from stoker_agent.placement import node_directory, state_root
 from stoker_agent.real_machine import RealMachine
+from stoker_agent.recorder.recorder import Recorder
+from stoker_agent.request_desk import RequestDesk
 from stoker_agent.store import open_store
 from stoker_core.errors import StokerError
 from stoker_core.launch import serving
@@ -29,6 +35,8 @@ from stoker_fleet.client import FleetClient, fleet_session
 from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.operation import AutopilotMode, LeadStatus
+
+_DUTIES: tuple[DutyFactory, ...] = (RequestDesk, LogShelf, GpuGuard, IncidentWatch, Recorder)
 
 
 async def run_agent(fleet: FleetConfig, entry: NodeEntry, *, stop_with_stdin: bool = False) -> None:
@@ -69,12 +77,16 @@ async def serve_node(
             cache = CacheControl(fleet, entry, node, session)
             cache.check_room_to_start()
             store.journal(entry.id, f"agent started as process {os.getpid()}")
-            with _leading(node, FleetClient(fleet, session), directory) as (lead, routes):
+            post = Post(fleet, node, directory, FleetClient(fleet, session), session)
+            duties = [duty_at(post) for duty_at in _DUTIES]
+            with _leading(node, post.client, directory) as (lead, routes):
                 app = control_app(node, cache, token)
-                app.add_routes(routes)
+                app.add_routes([*routes, *(route for duty in duties for route in duty.routes())])
                 async with serving(app, listener, grace_s=0.1):
-                    duties = [cache.keep_budgets, cache.keep_resizing, *([lead.run] if lead else [])]
-                    await node.run(partial(_run_together, duties))
+                    work = [cache.keep_budgets, cache.keep_resizing, *(duty.run for duty in duties)]
+                    if post.leads:
+                        work += [post.client.follow, *([lead.run] if lead else [])]
+                    await node.run(partial(_run_together, work))
 
 
 async def _run_together(duties: list[Callable[[], Coroutine[None, None, None]]]) -> None:

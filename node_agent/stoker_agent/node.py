@@ -23,9 +23,11 @@ from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability
 from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.incident import Incident
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.orders import AddWorker
 from stoker_fleet.state import NodeStatus, WorkerStatus
+from stoker_fleet.timeline import RecorderStatus
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,8 @@ class Node:
         self.gateway = ManagedGateway(spec, self._context, session) if spec else None
         self._cluster_parts = cluster_parts(fleet, entry, self._context, session)
         self.lead_status: Callable[[], LeadStatus | None] = lambda: None
+        self.incidents: list[Incident] = []  # as its duties last set them
+        self.recorder = RecorderStatus()
         self._group: asyncio.TaskGroup | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self.stop_wanted = stop_wanted
@@ -120,6 +124,8 @@ class Node:
             epoch=self.store.epoch,
             lead=self.lead_status(),
             cluster_cache=[part.status() for part in self._cluster_parts],
+            incidents=self.incidents,
+            recorder=self.recorder,
         )
 
     @property

@@ -177,10 +177,10 @@ class NodeStore:
         self._write("DELETE FROM processes WHERE name = ?", name)
         self.forget_restart(name)
 
-    def journal(self, subject: str, text: str) -> None:
+    def journal(self, subject: str, text: str, actor: str | None = None) -> None:
         """Never fails: a full disk must not keep a worker from being restarted."""
         log.info("%s: %s", subject, text)
-        event = Event(self.events[-1].id + 1 if self.events else 1, time.time(), subject, text)
+        event = Event(self.events[-1].id + 1 if self.events else 1, time.time(), subject, text, actor or None)
         self.events.append(event)
         try:
             self._write("INSERT INTO events VALUES (?, ?, ?, ?)", event.id, event.at, subject, text)

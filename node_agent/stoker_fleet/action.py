@@ -15,6 +15,7 @@ class Verb(StrEnum):
     RESTART = "restart"
     PIN = "pin"
     UNPIN = "unpin"
+    RECLAIM = "reclaim"  # leaked KV blocks
 
 
 class Action(Struct, frozen=True, forbid_unknown_fields=True):

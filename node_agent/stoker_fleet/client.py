@@ -1,14 +1,10 @@
 """Reads and changes a fleet through its agents. The console and the command line both use it."""
 
 import asyncio
-import getpass
-import os
 import secrets
-import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVar
 
 import aiohttp
 from msgspec.structs import replace
@@ -18,23 +14,25 @@ from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
 from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink, UnreachableError
+from stoker_fleet.agents import Agents, each, listed, operator_name
 from stoker_fleet.cache_change import TRIM_TIMEOUT_S, CacheChange, CacheOrder, DeviceResize
 from stoker_fleet.cache_previews import nodes_touched, preview_cache_change, sizes_after
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.control import HistoryQuery, RoleChange
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.forecast import Forecast
+from stoker_fleet.history.past import Past
+from stoker_fleet.incident_client import IncidentClient
+from stoker_fleet.log_client import LogClient
 from stoker_fleet.operation import AutopilotMode, AutopilotSwitch, Cancellation, Change, Operation, Submission
 from stoker_fleet.preview import Preview
+from stoker_fleet.request_client import RequestClient
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
 _STOP_TIMEOUT_S = 30.0
 _PLANNING_TIMEOUT_S = 60.0  # the lead may have to ask a model hub
-_MOST_NAMED_FAILURES = 8
-
-Answer = TypeVar("Answer")
 
 
 def fleet_session(token: str) -> aiohttp.ClientSession:
@@ -48,6 +46,11 @@ class FleetClient:
     def __init__(self, config: FleetConfig, session: aiohttp.ClientSession) -> None:
         self.config = config
         self._links = {node.id: AgentLink(node.id, node.url, session) for node in config.nodes}
+        agents = Agents(config, self._links, self.view)
+        self.requests = RequestClient(agents)
+        self.logs = LogClient(agents)
+        self.incidents = IncidentClient(agents)
+        self.past = Past(agents)
 
     async def refresh(self) -> FleetView:
         await asyncio.gather(*(link.refresh() for link in self._links.values()))
@@ -63,6 +66,11 @@ class FleetClient:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+    async def follow(self) -> None:
+        """Keep `view` current until cancelled."""
+        async with self.following():
+            await asyncio.Event().wait()
 
     def view(self) -> FleetView:
         gateways = [link.status.gateway for link in self._links.values() if link.status and not link.error]
@@ -81,7 +89,7 @@ class FleetClient:
         """Raises `StokerError` for what a node would refuse too: only it knows its volumes."""
         preview = preview_cache_change(await self.refresh(), change)
         order = CacheOrder(change, sizes=sizes_after(self.view(), change), check_only=True)
-        _, failures = await _each(self._order_cache(node.id, order) for node in self._answering(change))
+        _, failures = await each(self._order_cache(node.id, order) for node in self._answering(change))
         if refusals := [failure for failure in failures if not isinstance(failure, UnreachableError)]:
             raise refusals[0]
         return preview
@@ -98,9 +106,9 @@ class FleetClient:
         ]
         # Nodes take turns to restart workers, in this order, so each must find that those before it have theirs.
         for batch in [[node] for node in nodes] if change.restarts else [nodes]:
-            failures += (await _each(self._order_cache(node.id, order) for node in batch))[1]
+            failures += (await each(self._order_cache(node.id, order) for node in batch))[1]
         if failures:
-            raise StokerError(f"the {change.verb} has not reached every worker: {_listed(failures)}")
+            raise StokerError(f"the {change.verb} has not reached every worker: {listed(failures)}")
 
     async def device_resizes(self, node_id: str) -> dict[str, DeviceResize]:
         """By worker."""
@@ -112,9 +120,9 @@ class FleetClient:
     async def routes_and_gaps(self, query: RoutesQuery) -> tuple[list[RouteRecord], list[StokerError]]:
         """Also why each gateway that is missing from them is."""
         links = [self._links[node.id] for node in self.config.nodes if node.gateway]
-        answers, failures = await _each(link.ask("/v1/routes", query, list[RouteRecord]) for link in links)
+        answers, failures = await each(link.ask("/v1/routes", query, list[RouteRecord]) for link in links)
         if not answers:
-            raise StokerError(f"no gateway answers: {_listed(failures)}" if links else "the fleet has no gateway")
+            raise StokerError(f"no gateway answers: {listed(failures)}" if links else "the fleet has no gateway")
         records = sorted((record for answer in answers for record in answer), key=lambda record: record.at)
         return records[-query.count :], failures
 
@@ -164,32 +172,6 @@ class FleetClient:
         link = self._links[node.id]
         workers = tuple(link.status.workers if link.status else map(as_configured, node.workers))
         return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers)
-
-
-async def _each(calls: Iterable[Awaitable[Answer]]) -> tuple[list[Answer], list[StokerError]]:
-    """All at once: the answers, and the failures."""
-    answers, failures = [], []
-    for outcome in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(outcome, StokerError):
-            failures.append(outcome)
-        elif isinstance(outcome, BaseException):
-            raise outcome
-        else:
-            answers.append(outcome)
-    return answers, failures
-
-
-def _listed(failures: list[StokerError]) -> str:
-    more = len(failures) - _MOST_NAMED_FAILURES
-    return "; ".join(map(str, failures[:_MOST_NAMED_FAILURES])) + (f"; and {more} more" if more > 0 else "")
-
-
-def operator_name() -> str:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        user = str(os.getuid())
-    return f"{user}@{socket.gethostname()}".encode(errors="replace").decode()[:200]
 
 
 @asynccontextmanager

@@ -90,6 +90,21 @@ class AutopilotEntry(Entry, frozen=True, omit_defaults=True):
     max_added_workers: Annotated[int, Meta(ge=0, le=10_000)] | None = None  # for each model; None: any spare GPU
 
 
+class WebhookEntry(Entry, frozen=True, omit_defaults=True):
+    """Secrets stay out of the fleet file: Slack's URL and PagerDuty's routing key are read from files."""
+
+    format: Literal["plain", "slack", "pagerduty"] = "plain"
+    url: Text | None = None
+    url_file: Text | None = None
+    key_file: Text | None = None
+    min_severity: Literal["warning", "critical"] = "warning"
+
+
+class HistoryEntry(Entry, frozen=True, omit_defaults=True):
+    keep_hours: Annotated[float, Meta(ge=1, le=24 * 90)] = 48.0
+    max_size: ByteCount | None = None  # of each agent's recording
+
+
 class SimulationEntry(Entry, frozen=True):
     gpus: Annotated[tuple[SimulatedGpu, ...], Meta(min_length=1)] = ("h100",)  # the nodes take these in turn
     slowdown: Annotated[float, Meta(ge=MIN_SLOWDOWN, le=MAX_SLOWDOWN)] = DEFAULT_SLOWDOWN  # on every simulated time
@@ -108,6 +123,8 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     targets: Targets = Targets()
     lead: str = ""  # a node's id; the first, unless given
     autopilot: AutopilotEntry = AutopilotEntry()
+    webhooks: Annotated[tuple[WebhookEntry, ...], Meta(max_length=8)] = ()
+    history: HistoryEntry = HistoryEntry()
     simulation: SimulationEntry | None = None  # with it, every node and worker is simulated
     models: tuple[ModelEntry, ...]
     nodes: Annotated[tuple[NodeEntry, ...], Meta(min_length=1)]

@@ -14,6 +14,7 @@ from stoker_fleet.traffic import HISTORY_S, TrafficSample
 
 MAX_EVENTS = 50
 MAX_OPERATIONS = 20
+READ_PREFIX = "/v1/read/"  # of an agent's routes that change nothing
 GATEWAY_REPORT_PATH = "/stoker/v1/report"
 GATEWAY_SHAPES_PATH = "/stoker/v1/shapes"
 GATEWAY_ROUTES_PATH = "/stoker/v1/routes"

@@ -7,10 +7,15 @@ from msgspec import Struct
 from stoker_core.protocol import Role
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.cache_history import CacheSample
+from stoker_fleet.event import Event as Event
+from stoker_fleet.gpu import GpuStatus as GpuStatus
+from stoker_fleet.incident import Incident
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.release import Release
 from stoker_fleet.routes import RoutingReport
 from stoker_fleet.stored import StoreStatus
+from stoker_fleet.timeline import RecorderStatus
+from stoker_fleet.tracing import TraceReport
 from stoker_fleet.traffic import TrafficSample, VersionTraffic
 
 
@@ -80,6 +85,8 @@ class WorkerStatus(Struct, frozen=True):
     added_by: str | None = None  # None if the fleet file describes it
     crashes: int = 0  # restarts of this version that no operator asked for, under this agent
     device: str | None = None  # known even while it is loading or down, unless it is yet to choose one
+    halted: bool = False  # its agent no longer restarts it, because its GPU needs a person; `error` says why
+    stacks_file: str | None = None  # on its node: where its threads stood when it last stalled
 
 
 class GatewayReport(Struct, frozen=True):
@@ -89,6 +96,7 @@ class GatewayReport(Struct, frozen=True):
     warnings: list[str] = []
     versions: list[VersionTraffic] = []  # during a canary
     routing: RoutingReport = RoutingReport()
+    traces: TraceReport = TraceReport()
 
 
 class GatewayStatus(Struct, frozen=True):
@@ -110,19 +118,6 @@ class ClusterProcess(Struct, frozen=True):
     error: str | None = None
 
 
-class GpuStatus(Struct, frozen=True):
-    index: int
-    uuid: str | None = None
-    name: str | None = None
-    memory_used_bytes: int | None = None
-    memory_total_bytes: int | None = None
-    utilisation_percent: int | None = None
-    power_w: float | None = None
-    power_limit_w: float | None = None
-    temperature_c: int | None = None
-    error: str | None = None
-
-
 class HostStatus(Struct, frozen=True):
     hostname: str  # nodes of a local fleet share one
     cores: int
@@ -132,15 +127,6 @@ class HostStatus(Struct, frozen=True):
     gpus: list[GpuStatus] = []
     no_gpu_reason: str | None = None
     simulated: bool = False
-
-
-class Event(Struct, frozen=True):
-    """A line of a node's journal: a start, an exit, a role change."""
-
-    id: int  # rises within a node
-    at: float  # Unix time
-    subject: str
-    text: str
 
 
 class NodeStatus(Struct, frozen=True):
@@ -163,3 +149,5 @@ class NodeStatus(Struct, frozen=True):
     epoch: int = 0  # the highest that it has seen
     lead: LeadStatus | None = None
     cluster_cache: list[ClusterProcess] = []
+    incidents: list[Incident] = []  # those that it keeps: the open ones, and the last few
+    recorder: RecorderStatus = RecorderStatus()

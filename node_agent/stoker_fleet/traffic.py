@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from stoker_fleet.histogram import Histogram
 from stoker_fleet.routes import Misses
+from stoker_fleet.tracing import Phase
 
 HISTORY_S = 300
 MAX_SHAPES = 4096  # of each model, at each gateway
@@ -50,6 +51,7 @@ class TrafficSample(Struct, omit_defaults=True):
     ttft: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)
     misses: Misses = field(default_factory=Misses)  # they add up to `prompt_tokens` less `cached_tokens`
+    phases: dict[Phase, Histogram] = {}  # a request's time in each, counted when that phase ends
 
     @classmethod
     def merged(cls, samples: Sequence["TrafficSample"]) -> "TrafficSample":
@@ -69,4 +71,9 @@ class TrafficSample(Struct, omit_defaults=True):
             ttft=Histogram.merged(sample.ttft for sample in samples),
             inter_token=Histogram.merged(sample.inter_token for sample in samples),
             misses=misses,
+            phases={
+                phase: Histogram.merged(parts)
+                for phase in Phase
+                if (parts := [sample.phases[phase] for sample in samples if phase in sample.phases])
+            },
         )

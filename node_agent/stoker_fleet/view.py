@@ -9,9 +9,11 @@ from stoker_core.protocol import Role
 from stoker_fleet.action import Action
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.forecast import Forecast
+from stoker_fleet.incident import Incident, most_pressing_first
 from stoker_fleet.operation import AutopilotMode, Change, LeadStatus, Operation
 from stoker_fleet.preview import Preview
 from stoker_fleet.routes import RouteRecord, RoutesQuery
+from stoker_fleet.sources import IncidentSource, LogSource, PastSource, RequestSource
 from stoker_fleet.state import Event, GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
@@ -72,6 +74,17 @@ class FleetView:
         return max(leads, key=lambda status: status.epoch).lead if leads else None
 
     @property
+    def incidents(self) -> list[Incident]:
+        """The open ones and the last few, most pressing first. Of two reports of one, the later counts."""
+        statuses = sorted(self._statuses, key=lambda status: status.at)
+        by_id = {incident.id: incident for status in statuses for incident in status.incidents}
+        return sorted(by_id.values(), key=most_pressing_first)
+
+    @property
+    def open_incidents(self) -> list[Incident]:
+        return [incident for incident in self.incidents if incident.closed_at is None]
+
+    @property
     def _statuses(self) -> list[NodeStatus]:
         return [node.status for node in self.nodes if node.status]
 
@@ -81,6 +94,18 @@ class FleetView:
 
 
 class FleetSource(Protocol):
+    @property
+    def requests(self) -> RequestSource: ...
+
+    @property
+    def logs(self) -> LogSource: ...
+
+    @property
+    def incidents(self) -> IncidentSource: ...
+
+    @property
+    def past(self) -> PastSource: ...
+
     def view(self) -> FleetView:
         """The latest state. Never waits for the network."""
 

@@ -5,6 +5,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from stoker_console.ui.app import ConsoleApp
+from stoker_fleet.client import connect
+from stoker_fleet.fleet_file import load_fleet
 from support import fleet_views as views
 
 _SCREENS = Path(__file__).parents[1] / "console" / "screens"
@@ -45,5 +47,18 @@ async def console(view, size=(80, 24), **options):
     source = views.FakeSource(view)
     async with ConsoleApp(source, **options).run_test(size=size, notifications=True) as pilot:
         operator = Operator(pilot, source)
+        await operator.sees("? help")
+        yield operator
+
+
+@asynccontextmanager
+async def live_console(fleet_file, size=(120, 40), **options):
+    """On a running fleet."""
+    async with (
+        connect(load_fleet(fleet_file)) as client,
+        client.following(),
+        ConsoleApp(client, **options).run_test(size=size, notifications=True) as pilot,
+    ):
+        operator = Operator(pilot, client)
         await operator.sees("? help")
         yield operator

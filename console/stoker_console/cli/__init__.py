@@ -17,6 +17,7 @@ _MODULES = {  # of each command, in the order of the help
     "up": "up",
     "console": "console",
     "status": "read",
+    **{name: name for name in ("incidents", "requests", "transfers", "logs", "history", "export", "prompt")},
     "role": "role",
     **dict.fromkeys(map(str, Verb), "actions"),
     **dict.fromkeys(("rebalance", "scale", "reload", "rollback", "move"), "changes"),
@@ -28,6 +29,9 @@ _MODULES = {  # of each command, in the order of the help
     "down": "down",
     "agent": "agent",
     "check": "check",
+    "doctor": "doctor",
+    "context": "context",
+    "token": "token",
     "bench": "bench",
     "models": "models",
 }
@@ -39,7 +43,7 @@ def build_app(wanted: str = "") -> typer.Typer:
     app.callback(invoke_without_command=True)(_top)
     for name in [wanted] if wanted in _MODULES else _MODULES:
         module = import_module(f"{__name__}.{_MODULES[name]}")
-        if name in ("cache", "models"):
+        if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
             app.command()(module.action_command(Verb(name)) if name in list(Verb) else getattr(module, name))

@@ -10,19 +10,39 @@ from stoker_console.ui.controls import Controls
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import operations_of
 from stoker_console.ui.panels.header import Session
+from stoker_console.ui.screens.audit import AuditScreen
 from stoker_console.ui.screens.base import Desk, FleetScreen
 from stoker_console.ui.screens.cache import CacheScreen
 from stoker_console.ui.screens.help import HelpScreen
+from stoker_console.ui.screens.incidents import IncidentsScreen
+from stoker_console.ui.screens.logs import LogsScreen
 from stoker_console.ui.screens.models import ModelsScreen
+from stoker_console.ui.screens.nodes import NodesScreen
 from stoker_console.ui.screens.operations import OperationsScreen
 from stoker_console.ui.screens.overview import OverviewScreen
 from stoker_console.ui.screens.pools import PoolsScreen
 from stoker_console.ui.screens.quit import QuitDialog
+from stoker_console.ui.screens.requests import RequestsScreen
+from stoker_console.ui.screens.transfers import TransfersScreen
+from stoker_console.ui.screens.trial import TrialScreen
 from stoker_console.ui.theme import THEME
 from stoker_fleet.operation import Operation, OperationState
 from stoker_fleet.view import FleetSource, FleetView
 
-SCREENS: tuple[type[FleetScreen], ...] = (OverviewScreen, PoolsScreen, ModelsScreen, OperationsScreen, CacheScreen)
+SCREENS: tuple[type[FleetScreen], ...] = (
+    OverviewScreen,
+    PoolsScreen,
+    ModelsScreen,
+    OperationsScreen,
+    CacheScreen,
+    IncidentsScreen,
+    NodesScreen,
+    RequestsScreen,
+    TransfersScreen,
+    LogsScreen,
+    AuditScreen,
+    TrialScreen,
+)
 
 _POLL_S = 1.0
 
@@ -36,8 +56,8 @@ class ConsoleApp(App[None]):
     DEFAULT_MODE = OverviewScreen.TAB
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
-            Binding(str(number), f"switch_mode({screen.TAB!r})", show=False, id=f"screen.{screen.TAB.lower()}")
-            for number, screen in enumerate(SCREENS, 1)
+            Binding(str(number % 10), f"switch_mode({screen.TAB!r})", show=False, id=f"screen.{screen.TAB.lower()}")
+            for number, screen in enumerate(SCREENS[:10], 1)
         ),
         Binding("p", "freeze", show=False, id="view.freeze"),
         Binding("escape", "retreat", show=False, id="view.retreat"),
@@ -53,7 +73,7 @@ class ConsoleApp(App[None]):
         super().__init__()
         session = Session(note, readonly, screens=tuple(screen.TAB for screen in SCREENS))
         controls = Controls(self, source, self.poll, self._watch_operation)
-        self._desk = Desk(source, controls, FleetFigures(source.view()), session)
+        self._desk = Desk(source, controls, FleetFigures(source.view()), session, self.go)
         self._owns_fleet = owns_fleet
         self._frozen = False
         self._newest_heard: int | None = None
@@ -78,6 +98,11 @@ class ConsoleApp(App[None]):
         for screen in self.screen_stack:
             if isinstance(screen, FleetScreen) and screen.is_mounted:
                 screen.draw()
+
+    def go(self, tab: str, subject: str | None = None) -> None:
+        if subject:
+            self._screen_of(next(kind for kind in SCREENS if tab == kind.TAB)).reveal(subject)
+        self.switch_mode(tab)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """`q` has two bindings, so that the footer says what it will do."""

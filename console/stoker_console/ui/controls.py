@@ -25,6 +25,7 @@ from stoker_fleet.action import Verb
 from stoker_fleet.agent_link import UnreachableError
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.cache_previews import preview_cache_change
+from stoker_fleet.incident import Incident
 from stoker_fleet.operation import AutopilotMode, Change, Move, Operation, Rollback
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews import plan_action, preview_autopilot, preview_cancellation, preview_role_change
@@ -115,6 +116,26 @@ class Controls:
         if await self.app.push_screen_wait(PreviewDialog(verb.capitalize(), f"Yes, {verb} it", preview)):
             done = f"Asked {action.node} to {verb} {action.worker or 'itself'}"
             await self._call(self._source.act(action), done, f"Cannot {verb}")
+
+    @_in_a_worker
+    async def act_on_node(self, verb: Verb, node_id: str) -> None:
+        """A cordon that is already there is lifted."""
+        raise NotImplementedError
+
+    @_in_a_worker
+    async def act_on_many(self, verb: Verb, targets: list[str]) -> None:
+        """Marked workers or nodes, under one preview."""
+        raise NotImplementedError
+
+    @_in_a_worker
+    async def apply_remedy(self, incident: Incident) -> None:
+        raise NotImplementedError
+
+    @_in_a_worker
+    async def confirm(self, title: str, preview: Preview, call: Callable[[], Awaitable[None]], done: str) -> None:
+        """For any other change. `title` is a verb."""
+        if await self.app.push_screen_wait(PreviewDialog(title, f"Yes, {title.lower()}", preview)):
+            await self._call(call(), done, f"Cannot {title.lower()}")
 
     @_in_a_worker
     async def propose(self, change: Change) -> None:

@@ -57,14 +57,14 @@ class Lead:
         self._error: str | None = None
 
     async def run(self) -> None:
-        """Until cancelled, or until it can lead no longer. Its node goes on either way."""
+        """Until cancelled, or until it can lead no longer. Its node goes on either way, and keeps the view current."""
         try:
             await self._crew.client.refresh()
             if self._highest_epoch() > self._ledger.settings.epoch:
                 self._operations.abandon("another node has led the fleet since")
             self._crew.epoch = 1 + max(self._ledger.settings.epoch, self._highest_epoch())
             self._ledger.change_settings(epoch=self._crew.epoch)
-            async with self._crew.client.following(), asyncio.TaskGroup() as tasks:
+            async with asyncio.TaskGroup() as tasks:
                 piloting = tasks.create_task(self._pilot.run())
                 self._operations.resume()
                 self._started.set()

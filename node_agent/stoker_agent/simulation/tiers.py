@@ -41,5 +41,5 @@ def simulated_tiers(block_bytes: int, byte_scale: int, pool_blocks: int, slowdow
 def scale_bytes(kv: KvReport, byte_scale: int) -> None:
     for figures in (kv, kv.peers, *(kv.tiers[name] for name in TierName)):
         for field in figures.__struct_fields__:
-            if field.endswith("_bytes"):
+            if field.endswith("_bytes") and getattr(figures, field) is not None:
                 setattr(figures, field, getattr(figures, field) * byte_scale)

@@ -1,8 +1,8 @@
 """What every full screen shares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -12,12 +12,14 @@ from textual.widgets import Footer
 from stoker_console.ui.controls import Controls
 from stoker_console.ui.drawing.lines import Line
 from stoker_console.ui.figures.fleet import FleetFigures
+from stoker_console.ui.listing import Listing
 from stoker_console.ui.panels.header import Session, header
 from stoker_console.ui.panels.notices import notices_page
 from stoker_console.ui.panels.overview import HEADER_ROWS, NARROWEST_COLUMNS
 from stoker_console.ui.panels.ticker import news_count, ticker
 from stoker_console.ui.screens.page import Page
 from stoker_console.ui.widgets.lines import LinesView
+from stoker_fleet.incident import Incident, IncidentKind
 from stoker_fleet.view import FleetSource
 
 Key = TypeVar("Key")
@@ -35,6 +37,7 @@ class Desk:
     controls: Controls
     fleet: FleetFigures
     session: Session
+    go: Callable[[str, str | None], None]  # to the screen with that `TAB`, and there to the row with that id
 
 
 def changes_the_fleet(action: str) -> bool:
@@ -46,6 +49,8 @@ class FleetScreen(Screen[None]):
     """A binding's tooltip is its line in the help."""
 
     TAB: ClassVar[str]
+    ALIASES: ClassVar[tuple[str, ...]] = ()  # more names for it after `:`
+    INCIDENT_KINDS: ClassVar[tuple[IncidentKind, ...]] = ()  # whose remedies come first here
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("A", "change_as_advised", show=False, tooltip="apply the autopilot's advice", id="autopilot.apply"),
         Binding("a", "change_autopilot", show=False, tooltip="switch the autopilot", id="autopilot.switch"),
@@ -55,6 +60,7 @@ class FleetScreen(Screen[None]):
     def __init__(self, desk: Desk) -> None:
         super().__init__()
         self.desk = desk
+        self.listing: Listing[Any] | None = None  # with one, the keys to filter, sort and mark work
 
     @property
     def session(self) -> Session:
@@ -62,6 +68,21 @@ class FleetScreen(Screen[None]):
 
     def draw(self) -> None:
         raise NotImplementedError
+
+    def reveal(self, subject: str) -> None:
+        """Select the row with that id. The screen may not be mounted yet."""
+
+    def selected_identity(self) -> Hashable | None:
+        """The selected row's, as `listing` has it."""
+        return None
+
+    def text_to_copy(self) -> str | None:
+        return None
+
+    def incident_at_hand(self) -> Incident | None:
+        """The one whose remedy `A` applies."""
+        incidents = self.desk.fleet.view.open_incidents
+        return min(incidents, key=lambda incident: incident.kind not in self.INCIDENT_KINDS, default=None)
 
     def on_mount(self) -> None:
         self.draw()
@@ -76,7 +97,10 @@ class FleetScreen(Screen[None]):
         return not (self.desk.session.readonly and changes_the_fleet(action))
 
     def action_change_as_advised(self) -> None:
-        self.desk.controls.apply_advice()
+        if incident := self.incident_at_hand():
+            self.desk.controls.apply_remedy(incident)
+        else:
+            self.desk.controls.apply_advice()
 
     def action_change_autopilot(self) -> None:
         self.desk.controls.switch_autopilot()
@@ -109,6 +133,9 @@ class ListScreen(FleetScreen, Generic[Key]):
     def body(self, index: int, width: int, height: int) -> list[Line]:
         """`index` is the selected row's, or 0 if there is none."""
         raise NotImplementedError
+
+    def selected_identity(self) -> Hashable | None:
+        return self.selected
 
     def compose(self) -> ComposeResult:
         yield self._lines

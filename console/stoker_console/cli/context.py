@@ -1,0 +1,5 @@
+"""`stoker context`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,6 @@
+"""`stoker doctor`."""
+
+
+def doctor() -> None:
+    """Check this host."""
+    raise NotImplementedError

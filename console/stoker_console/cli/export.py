@@ -1,0 +1,6 @@
+"""`stoker export`."""
+
+
+def export() -> None:
+    """Write a bundle."""
+    raise NotImplementedError

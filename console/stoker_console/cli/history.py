@@ -1,0 +1,6 @@
+"""`stoker history`."""
+
+
+def history() -> None:
+    """Show what happened."""
+    raise NotImplementedError

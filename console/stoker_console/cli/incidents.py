@@ -1,0 +1,5 @@
+"""`stoker incidents`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,6 @@
+"""`stoker logs`."""
+
+
+def logs() -> None:
+    """Read logs."""
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+"""`stoker prompt`."""
+
+
+def prompt() -> None:
+    """Try the fleet."""
+    raise NotImplementedError

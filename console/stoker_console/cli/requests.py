@@ -1,0 +1,6 @@
+"""`stoker requests`."""
+
+
+def requests() -> None:
+    """List requests."""
+    raise NotImplementedError

@@ -1,0 +1,6 @@
+"""`stoker token`."""
+
+
+def token() -> None:
+    """Print a token."""
+    raise NotImplementedError

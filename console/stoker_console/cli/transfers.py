@@ -1,0 +1,6 @@
+"""`stoker transfers`."""
+
+
+def transfers() -> None:
+    """Show hand-offs."""
+    raise NotImplementedError

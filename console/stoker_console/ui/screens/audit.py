@@ -1,0 +1,14 @@
+"""Who did what, among all that happened."""
+
+from stoker_console.ui.drawing.lines import Line
+from stoker_console.ui.screens.base import ListScreen
+
+
+class AuditScreen(ListScreen[str]):
+    TAB = "Audit"
+
+    def row_keys(self) -> list[str]:
+        return []
+
+    def body(self, index: int, width: int, height: int) -> list[Line]:
+        return []

@@ -1,0 +1,14 @@
+"""Nodes and their GPUs."""
+
+from stoker_console.ui.drawing.lines import Line
+from stoker_console.ui.screens.base import ListScreen
+
+
+class NodesScreen(ListScreen[str]):
+    TAB = "Nodes"
+
+    def row_keys(self) -> list[str]:
+        return []
+
+    def body(self, index: int, width: int, height: int) -> list[Line]:
+        return []

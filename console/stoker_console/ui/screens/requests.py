@@ -1,0 +1,14 @@
+"""Requests that are running, and the slowest."""
+
+from stoker_console.ui.drawing.lines import Line
+from stoker_console.ui.screens.base import ListScreen
+
+
+class RequestsScreen(ListScreen[str]):
+    TAB = "Requests"
+
+    def row_keys(self) -> list[str]:
+        return []
+
+    def body(self, index: int, width: int, height: int) -> list[Line]:
+        return []

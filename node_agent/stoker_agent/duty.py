@@ -1,0 +1,39 @@
+"""How a feature joins an agent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import aiohttp
+from aiohttp import web
+
+from stoker_agent.node import Node
+from stoker_fleet.client import FleetClient
+from stoker_fleet.config import FleetConfig
+
+
+@dataclass(frozen=True)
+class Post:
+    """Where a duty is done."""
+
+    fleet: FleetConfig
+    node: Node
+    directory: Path
+    client: FleetClient  # its view is kept current only on the lead
+    session: aiohttp.ClientSession  # sends the fleet's token, so it is for the fleet's own processes alone
+
+    @property
+    def leads(self) -> bool:
+        return self.node.id == self.fleet.lead
+
+
+class Duty(Protocol):
+    def routes(self) -> list[web.RouteDef]:
+        """For the control API. Those under `READ_PREFIX` must change nothing: a read-only token may call them."""
+
+    async def run(self) -> None:
+        """Until cancelled. It must outlive its own failures, since an exception ends the agent."""
+
+
+DutyFactory = Callable[[Post], Duty]

@@ -1,0 +1,16 @@
+"""Takes a GPU that needs a person out of service."""
+
+from aiohttp import web
+
+from stoker_agent.duty import Post
+
+
+class GpuGuard:
+    def __init__(self, post: Post) -> None:
+        self._post = post
+
+    def routes(self) -> list[web.RouteDef]:
+        return []
+
+    async def run(self) -> None:
+        pass

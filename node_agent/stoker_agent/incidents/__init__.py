@@ -1,0 +1,1 @@
+"""Keeps incidents, and pages people about them."""

@@ -1,0 +1,1 @@
+"""Records the fleet, for replay and export."""

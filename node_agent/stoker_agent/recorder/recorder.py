@@ -1,0 +1,16 @@
+"""The flight recorder."""
+
+from aiohttp import web
+
+from stoker_agent.duty import Post
+
+
+class Recorder:
+    def __init__(self, post: Post) -> None:
+        self._post = post
+
+    def routes(self) -> list[web.RouteDef]:
+        return []
+
+    async def run(self) -> None:
+        pass

@@ -1,0 +1,13 @@
+"""A line of a node's journal."""
+
+from msgspec import Struct
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    """A start, an exit, a role change."""
+
+    id: int  # rises within a node
+    at: float  # Unix time
+    subject: str
+    text: str
+    actor: str | None = None  # who asked for it, if it is a change that someone asked for

@@ -1,0 +1,1 @@
+"""What the flight recorder keeps, and the ways to read it."""

@@ -1,0 +1,37 @@
+"""The parts of a `FleetSource` beyond its state. Every call raises `StokerError` if it is refused or gets no answer."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from stoker_fleet.incident import Incident, IncidentsQuery, Triage
+from stoker_fleet.logs import LogPage, LogQuery
+from stoker_fleet.timeline import TimelineEntry
+from stoker_fleet.tracing import RequestRecord, RequestsQuery
+from stoker_fleet.trial import Trial, TrialDelta
+
+
+class RequestSource(Protocol):
+    async def find(self, query: RequestsQuery) -> list[RequestRecord]:
+        """Of every gateway that answers."""
+
+    async def cancel(self, request: RequestRecord) -> None: ...
+
+    def try_prompt(self, trial: Trial) -> AsyncIterator[TrialDelta]: ...
+
+
+class LogSource(Protocol):
+    async def read(self, query: LogQuery) -> LogPage: ...
+
+
+class IncidentSource(Protocol):
+    async def find(self, query: IncidentsQuery) -> list[Incident]: ...
+
+    async def triage(self, triage: Triage) -> None: ...
+
+    async def send_test_page(self) -> list[str]:
+        """Says how each webhook took it."""
+
+
+class PastSource(Protocol):
+    async def timeline(self, since: float, until: float) -> list[TimelineEntry]:
+        """Oldest first."""
