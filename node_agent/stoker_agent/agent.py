@@ -28,6 +28,7 @@ from stoker_agent.real_machine import RealMachine
 from stoker_agent.recorder.recorder import Recorder
 from stoker_agent.request_desk import RequestDesk
 from stoker_agent.store import open_store
+from stoker_core.auth import is_readonly
 from stoker_core.errors import StokerError
 from stoker_core.launch import serving
 from stoker_core.network import listen
@@ -70,6 +71,8 @@ async def serve_node(
 ) -> None:
     """One whole agent. Its API sets `stop` too, so each needs its own."""
     token = read_token(fleet)
+    if is_readonly(token):
+        raise StokerError(f"{fleet.token_file} holds a read-only token, and an agent needs the fleet's own")
     directory = node_directory(state_root(fleet), entry.id)
     with open_store(directory) as store, listen(*host_and_port(entry.url)) as listener:
         async with fleet_session(token) as session:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
+from stoker_agent.access import only_reads
 from stoker_agent.cache.control import CacheControl
 from stoker_agent.endpoint import endpoint
 from stoker_agent.node import Node
@@ -49,7 +50,7 @@ def control_app(node: Node, cache: CacheControl, token: str) -> web.Application:
             await node.stopped.wait()
         return json_response({"stopped": node.stopped.is_set()})
 
-    app = web.Application(middlewares=[require_token(token)], client_max_size=_MAX_BODY_BYTES)
+    app = web.Application(middlewares=[require_token(token, only_reads)], client_max_size=_MAX_BODY_BYTES)
     app.router.add_get("/v1/status", status)
     app.router.add_get("/v1/stream", stream)
     app.add_routes([*_asking_routes(node), *node.machine.models.routes(), *node.machine.routes()])
