@@ -91,7 +91,7 @@ class AgentLink:
                 asyncio.timeout(timeout_s),
                 self._session.post(f"{self.url}{path}", data=msgspec.json.encode(body)) as response,
             ):
-                if response.status in (400, 404, 409, 503):
+                if response.status in (400, 403, 404, 409, 503):
                     raise StokerError(msgspec.json.decode(await response.read(), type=dict[str, str]).get("error"))
                 response.raise_for_status()
                 return msgspec.json.decode(await response.read(), type=answer_type)

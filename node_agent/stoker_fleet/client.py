@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from msgspec.structs import replace
 
-from stoker_core.auth import bearer
+from stoker_core.auth import bearer, readonly_token
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
@@ -175,11 +175,13 @@ class FleetClient:
 
 
 @asynccontextmanager
-async def connect(config: FleetConfig) -> AsyncIterator[FleetClient]:
-    async with fleet_session(read_token(config)) as session:
+async def connect(config: FleetConfig, readonly: bool = False) -> AsyncIterator[FleetClient]:
+    """With `readonly`, or a token file that holds a read-only token, the agents themselves refuse every change."""
+    token = read_token(config)
+    async with fleet_session(readonly_token(token) if readonly else token) as session:
         yield FleetClient(config, session)
 
 
-async def read_fleet(config: FleetConfig) -> FleetView:
-    async with connect(config) as client:
+async def read_fleet(config: FleetConfig, readonly: bool = False) -> FleetView:
+    async with connect(config, readonly) as client:
         return await client.refresh()

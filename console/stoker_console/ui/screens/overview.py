@@ -19,7 +19,9 @@ from stoker_fleet.action import Verb
 class OverviewScreen(FleetScreen):
     TAB = "Fleet"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("r,enter", "change_role", "role", tooltip="change the worker's role", id="worker.role"),
+        Binding("enter", "look_closer", "open", tooltip="the top incident, or else the worker", id="fleet.open"),
+        Binding("l", "logs", "logs", tooltip="the worker's logs", id="worker.logs"),
+        Binding("r", "change_role", "role", tooltip="change the worker's role", id="worker.role"),
         Binding("C", "change_state('cordon')", "cordon", tooltip="cordon or uncordon it", id="worker.cordon"),
         Binding("D", "change_state('drain')", "drain", tooltip="drain it", id="worker.drain"),
         Binding("R", "change_state('restart')", "restart", tooltip="restart it", id="worker.restart"),
@@ -45,6 +47,16 @@ class OverviewScreen(FleetScreen):
 
     def on_worker_table_selection_moved(self) -> None:
         self._below.show(below_workers(self.desk.fleet, self._table.selected, self._layout_now()))
+
+    def action_look_closer(self) -> None:
+        if incidents := self.desk.fleet.view.open_incidents:
+            self.desk.go("Incidents", incidents[0].id)
+        else:
+            self.action_describe()
+
+    def action_logs(self) -> None:
+        if worker := self._table.selected:
+            self.desk.go("Logs", worker.status.id)
 
     def action_change_role(self) -> None:
         if worker := self._table.selected:
