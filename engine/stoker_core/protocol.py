@@ -132,6 +132,14 @@ class Finish(StrEnum):
     HANDED_OFF = "handed_off"
 
 
+class Pull(Struct, frozen=True, omit_defaults=True):
+    """How the pull of a ticket's KV went."""
+
+    seconds: float
+    moved_bytes: int  # what the worker had cached did not move
+    error: str | None = None  # why it failed; the worker then computes what is missing
+
+
 class Output(Struct, omit_defaults=True):
     """What one step made for one request."""
 
@@ -141,10 +149,13 @@ class Output(Struct, omit_defaults=True):
     cached_tokens: int = 0  # in the first output: prompt tokens found in any tier or on a peer
     finish: Finish | None = None
     ticket: Ticket | None = None  # with HANDED_OFF
+    queued_s: float | None = None  # in the first output: from the `Submit` until its pull or its first step began
+    pull: Pull | None = None  # in the first output, unless there was no ticket or nothing to pull
 
 
-class Outputs(Struct, frozen=True, tag=True):
+class Outputs(Struct, frozen=True, tag=True, omit_defaults=True):
     outputs: list[Output]
+    pulls: dict[str, Pull] = {}  # by request: sent alone as a pull ends, since the first output may be far off
 
 
 class CacheChanges(Struct, frozen=True, tag=True):

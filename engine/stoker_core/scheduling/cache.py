@@ -30,6 +30,7 @@ class KvCache:
         self.block_count = block_count
         self.pools = [BlockPool(block_count) for _ in kv_format.layout]
         self.listeners: list[CacheListener] = []
+        self.now_s = 0.0
 
     def __contains__(self, name: bytes) -> bool:
         return all(name in pool for pool in self.pools)
@@ -44,6 +45,7 @@ class KvCache:
             pool.on_change = listener.on_change
 
     def set_time(self, now_s: float) -> None:
+        self.now_s = now_s
         for pool in self.pools:
             pool.now_s = now_s
 

@@ -4,7 +4,7 @@ from collections import abc
 from typing import Protocol
 
 from stoker_core.kv_format import KvFormat
-from stoker_core.protocol import Peer, Ticket
+from stoker_core.protocol import Peer, Pull, Ticket
 from stoker_core.scheduling.cache import Pin
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.sequence import Sequence
@@ -80,6 +80,9 @@ class Fetch(Intake):
         super().__init__(sequence, ticket.token_count, kv_format)
         self.ticket = ticket
         self.fingerprint = fingerprint(kv_format, sequence.request.tenant, sequence.token_ids[: ticket.token_count])
+
+    def record(self, pull: Pull) -> None:
+        self._sequence.pull = pull
 
     def by_name(self) -> Restore:
         return Restore(self._sequence, self._format)

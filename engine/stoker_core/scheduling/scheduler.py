@@ -172,6 +172,7 @@ class Scheduler:
             self.counters.hit_tokens += cached
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached if is_new else 0
+            sequence.queued_s = self._cache.now_s - sequence.arrived_s
         self._open_fetch(sequence, is_new=is_new)
         return True
 

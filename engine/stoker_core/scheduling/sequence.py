@@ -1,6 +1,6 @@
 """A request as the scheduler tracks it."""
 
-from stoker_core.protocol import TRIAL_TOKENS, Finish, Output, Submit, Ticket
+from stoker_core.protocol import TRIAL_TOKENS, Finish, Output, Pull, Submit, Ticket
 from stoker_core.scheduling.cache import BlockTable, KvCache
 from stoker_core.scheduling.plan import Sampled
 
@@ -14,6 +14,9 @@ class Sequence:
     def __init__(self, request: Submit, cache: KvCache, arrival: int) -> None:
         self.request = request
         self.arrival = arrival
+        self.arrived_s = cache.now_s
+        self.queued_s: float | None = None  # until it was first admitted
+        self.pull: Pull | None = None
         self.hand_off = request.hand_off
         self.token_ids = list(request.token_ids)
         self.table = BlockTable(cache, request.tenant)
@@ -46,8 +49,9 @@ class Sequence:
 
     def accept(self, sampled: Sampled) -> Output:
         """Append the sampled tokens, up to the one that ends the request."""
-        first = len(self.token_ids) == len(self.request.token_ids)
-        output = Output(self.id, [], cached_tokens=(self.cached_tokens or 0) if first else 0)
+        output = Output(self.id, [])
+        if len(self.token_ids) == len(self.request.token_ids):
+            output.cached_tokens, output.queued_s, output.pull = self.cached_tokens or 0, self.queued_s, self.pull
         for token_id in sampled.token_ids:
             self.token_ids.append(token_id)
             output.token_ids.append(token_id)

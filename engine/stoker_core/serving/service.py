@@ -20,6 +20,7 @@ from stoker_core.protocol import (
     Offer,
     Output,
     Outputs,
+    Pull,
     Refusal,
     Refused,
     Resync,
@@ -70,6 +71,8 @@ class ServiceConfig:
 
 class WorkerService:
     """All state is touched on the event loop only; the executor does its work elsewhere."""
+
+    byte_scale = 1  # how many bytes each one here stands for, in a simulation
 
     def __init__(
         self, config: ServiceConfig, duty: Duty, executor: Executor, source: KvSource, lower: LowerTiers | None = None
@@ -125,6 +128,7 @@ class WorkerService:
             client(refusal)
         else:
             self._owners[message.request_id] = client
+            self._cache.set_time(self._now_s())
             self._scheduler.add(message)
             self._wake.set()
 
@@ -295,15 +299,24 @@ class WorkerService:
             await restorer.restore(fetch)
             return
         await restorer.restore_from_host(fetch.by_name())
-        began_s, tokens = self._now_s(), fetch.missing_blocks * self._cache.format.block_size
+        if fetch.missing_blocks and not await self._pull(fetch):
+            await restorer.restore(fetch.by_name())
+
+    async def _pull(self, fetch: Fetch) -> bool:
+        kv_format, began_s, first_block, failure = self._cache.format, self._now_s(), fetch.next_block, None
+        tokens = fetch.missing_blocks * kv_format.block_size
         try:
-            if tokens:
-                await self.mover.bring_in(fetch, self._source)
-                self._recorder.add_fetch(tokens, self._now_s() - began_s)
+            await self.mover.bring_in(fetch, self._source)
+            self._recorder.add_fetch(tokens, self._now_s() - began_s)
         except TransferError as error:
             self._failed_transfers += 1
             log.warning("computing %d blocks of %s here: %s", fetch.missing_blocks, fetch.request_id, error)
-            await restorer.restore(fetch.by_name())
+            failure = str(error) or "the transfer failed"
+        moved_bytes = (fetch.next_block - first_block) * kv_format.block_bytes * self.byte_scale
+        fetch.record(pull := Pull(self._now_s() - began_s, moved_bytes, failure))
+        if owner := self._owners.get(fetch.request_id):
+            owner(Outputs([], {fetch.request_id: pull}))
+        return failure is None
 
     def _end_fetch(self, fetch: Fetch | Restore, _: object) -> None:
         # A callback, because a task that is cancelled before it starts runs none of its own code.
