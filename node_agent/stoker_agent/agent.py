@@ -13,6 +13,7 @@ from aiohttp import web
 
 from stoker_agent.api import control_app
 from stoker_agent.cache.control import CacheControl
+from stoker_agent.checkup import Checkup
 from stoker_agent.duty import DutyFactory, Post
 from stoker_agent.gpu_guard import GpuGuard
 from stoker_agent.incidents.watch import IncidentWatch
@@ -37,7 +38,7 @@ from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.operation import AutopilotMode, LeadStatus
 
-_DUTIES: tuple[DutyFactory, ...] = (RequestDesk, LogShelf, GpuGuard, IncidentWatch, Recorder)
+_DUTIES: tuple[DutyFactory, ...] = (RequestDesk, LogShelf, GpuGuard, IncidentWatch, Recorder, Checkup)
 
 
 async def run_agent(fleet: FleetConfig, entry: NodeEntry, *, stop_with_stdin: bool = False) -> None:

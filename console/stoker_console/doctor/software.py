@@ -1,0 +1,63 @@
+"""What workers need installed."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from stoker_console.doctor.finding import Finding, Verdict
+from stoker_core.network import is_loopback
+from stoker_fleet.config import FleetConfig, host_and_port
+
+_MOONCAKE_DEADLINE_S = 20
+_LOAD_MOONCAKE = """
+import sys
+from stoker_core import errors, mooncake
+try:
+    mooncake.load_transfer_engine(), mooncake.load_store()
+except errors.StokerError as error:
+    sys.exit(str(error))
+"""
+
+
+def check_compiler() -> Iterator[Finding]:
+    name = (shlex.split(os.environ.get("CC", "")) or ["cc"])[0]
+    if path := shutil.which(name):
+        yield Finding("compiler", Verdict.OK, path)
+    else:
+        detail = f"there is no {name}, which Triton and the fast CPU kernels need"
+        yield Finding("compiler", Verdict.WARNING, detail, "`sudo apt-get install gcc libc6-dev`, or point CC at one")
+
+
+def check_mooncake(fleet: FleetConfig | None) -> Iterator[Finding]:
+    """In a process of its own, since a build for another CUDA may crash as it loads."""
+    try:
+        result = subprocess.run(
+            [sys.executable, "-c", _LOAD_MOONCAKE],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_MOONCAKE_DEADLINE_S,
+        )
+    except subprocess.TimeoutExpired:
+        problem = f"it did not load in {_MOONCAKE_DEADLINE_S} s"
+    else:
+        if result.returncode == 0:
+            yield Finding("Mooncake", Verdict.OK, "the Transfer Engine and the Store load")
+            return
+        problem = result.stderr.strip().rpartition("\n")[2] or f"loading it ends with status {result.returncode}"
+    detail, _, fix = problem.partition(". Run: ")
+    fix = fix or "install the build for this host: Stoker's mooncake, cuda12 or cuda13 extra"
+    if fleet and (fleet.transport == "mooncake" or fleet.cluster_cache):
+        yield Finding("Mooncake", Verdict.FAILED, f"{detail}, and this fleet needs it", fix)
+    elif fleet is None or (fleet.transport == "auto" and spans_hosts(fleet)):
+        yield Finding("Mooncake", Verdict.WARNING, f"{detail}, so KV moves over the built-in TCP transport", fix)
+    else:
+        yield Finding("Mooncake", Verdict.SKIPPED, f"{detail}; this fleet does not use it")
+
+
+def spans_hosts(fleet: FleetConfig) -> bool:
+    return not all(is_loopback(host_and_port(node.url)[0]) for node in fleet.nodes)
