@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import aiohttp
@@ -26,7 +27,18 @@ from stoker_fleet.control import (
 )
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import GatewayStatus, State
+from stoker_fleet.tracing import (
+    GATEWAY_CANCEL_PATH,
+    GATEWAY_REQUESTS_PATH,
+    GATEWAY_TRANSFERS_PATH,
+    GATEWAY_TRIAL_PATH,
+    RequestCancel,
+    RequestRecord,
+    RequestsQuery,
+    TransferPath,
+)
 from stoker_fleet.traffic import RequestShape, TrafficSample
+from stoker_fleet.trial import TRIAL_PATIENCE_S, Trial
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -77,9 +89,40 @@ class ManagedGateway:
     async def routes(self, query: RoutesQuery) -> list[RouteRecord]:
         return await self._ask(GATEWAY_ROUTES_PATH, query, list[RouteRecord])
 
+    async def requests(self, query: RequestsQuery) -> list[RequestRecord]:
+        return await self._post(GATEWAY_REQUESTS_PATH, query, list[RequestRecord])
+
+    async def cancel(self, cancel: RequestCancel) -> RequestRecord | None:
+        """None if it was not live."""
+        return next(iter(await self._post(GATEWAY_CANCEL_PATH, cancel, list[RequestRecord])), None)
+
+    async def transfers(self) -> list[TransferPath]:
+        return await self._post(GATEWAY_TRANSFERS_PATH, None, list[TransferPath])
+
+    async def try_prompt(self, trial: Trial) -> AsyncGenerator[bytes, None]:
+        """Each `TrialDelta`, as a line of JSON."""
+        url, body = self._local_url + GATEWAY_TRIAL_PATH, msgspec.json.encode(trial)
+        timeout = aiohttp.ClientTimeout(sock_connect=POLL_TIMEOUT_S, sock_read=TRIAL_PATIENCE_S)
+        with self._reaching():
+            async with self._session.post(url, data=body, timeout=timeout, raise_for_status=True) as reply:
+                async for line in reply.content:
+                    yield line
+
     async def _ask(self, path: str, query: msgspec.Struct, answer_type: type[list[Record]]) -> list[Record]:
-        try:
+        with self._reaching():
             return msgspec.json.decode(await self._read(path, msgspec.structs.asdict(query)), type=answer_type)
+
+    async def _post(self, path: str, body: msgspec.Struct | None, answer_type: type[list[Record]]) -> list[Record]:
+        url, data = self._local_url + path, msgspec.json.encode(body)
+        with self._reaching():
+            async with asyncio.timeout(POLL_TIMEOUT_S), self._session.post(url, data=data) as reply:
+                reply.raise_for_status()
+                return msgspec.json.decode(await reply.read(), type=answer_type)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
         except LINK_ERRORS as error:
             raise StokerError(f"cannot reach the gateway at {self._url}: {describe_failure(error)}") from error
 

@@ -6,6 +6,9 @@ from typing import Literal, Protocol
 
 from stoker_core.protocol import Sampling
 from stoker_fleet.routes import RouteRecord
+from stoker_gateway.tracing.trace import Trace
+
+ANONYMOUS = "anonymous"
 
 
 class RequestError(Exception):
@@ -26,6 +29,12 @@ class RequestError(Exception):
         self.code = code
         self.param = param
         self.retry_after_s = retry_after_s
+
+
+class OperatorCancelError(RequestError):
+    def __init__(self) -> None:
+        # Client libraries retry 408, 409, 429 and 5xx, which would undo the cancel.
+        super().__init__(499, "An operator of the fleet cancelled this request.", code="request_cancelled")
 
 
 def too_long(detail: str, param: str = "prompt") -> RequestError:
@@ -52,6 +61,8 @@ class GenerationRequest:
     ignore_eos: bool = False
     session: str | None = None  # requests that share one prefer the same workers
     public_id: str = ""  # as the client knows it, if that is not `id`
+    tenant: str = ANONYMOUS  # a label for reports, never a secret
+    trace: Trace = field(default_factory=Trace, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

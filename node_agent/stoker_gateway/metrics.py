@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 
 import msgspec
@@ -11,10 +11,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from stoker_fleet.histogram import Histogram as Latencies
 from stoker_fleet.routes import Misses
+from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
-from stoker_gateway.backend import Backend, Delta, GenerationRequest, RequestError
+from stoker_gateway.backend import Backend, Delta, GenerationRequest
 from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.tracing.backend import outcome_of
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +39,21 @@ class TrafficLog:
         return [sample for sample in self._samples if sample.second >= second]
 
 
+class PhaseMeter:
+    def __init__(self, models: Iterable[str], traffic: TrafficLog, registry: CollectorRegistry) -> None:
+        self._traffic = traffic
+        description, buckets = "A request's time in each phase", (0.001, *_LATENCY_BUCKETS_S, 180, 600)
+        seconds = Histogram("stoker_phase_seconds", description, ("model", "phase"), registry=registry, buckets=buckets)
+        self._series = {(model, phase): seconds.labels(model, phase.value) for model in models for phase in Phase}
+
+    def count(self, model: str, phase: Phase, seconds: float) -> None:
+        self._traffic.now().phases.setdefault(phase, Latencies()).add(seconds)
+        if series := self._series.get((model, phase)):
+            series.observe(seconds)
+
+
 class MeasuredBackend:
-    def __init__(self, inner: Backend, registry: CollectorRegistry) -> None:
+    def __init__(self, inner: Backend, traffic: TrafficLog, registry: CollectorRegistry) -> None:
         def counter(name: str, description: str, *labels: str) -> Counter:
             return Counter(f"stoker_{name}", description, ("model", *labels), registry=registry)
 
@@ -45,7 +61,7 @@ class MeasuredBackend:
             return Histogram(f"stoker_{name}", description, ("model",), registry=registry, buckets=_LATENCY_BUCKETS_S)
 
         self._inner = inner
-        self.traffic = TrafficLog()
+        self.traffic = traffic
         self._requests = counter("requests", "Requests that have ended", "outcome")
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that gave a first token")
         self._cached_tokens = counter("cached_tokens", "Prompt tokens found in any tier or on a peer")
@@ -91,7 +107,7 @@ class MeasuredBackend:
                         outcome = "completed"
                     yield delta
         except Exception as error:
-            outcome = _outcome_of(error, started=counted > 0)
+            outcome = outcome_of(error, started=counted > 0).value
             if outcome == "failed":
                 log.warning("%s failed after %d tokens: %s", request.id, counted, error)
             raise
@@ -116,14 +132,6 @@ class MeasuredBackend:
         if outcome != "invalid":
             sample = self.traffic.now()
             setattr(sample, outcome, getattr(sample, outcome) + 1)
-
-
-def _outcome_of(error: Exception, started: bool) -> str:
-    if started or not isinstance(error, RequestError):
-        return "failed"
-    if error.status in (429, 503):
-        return "rejected"
-    return "invalid" if error.status < 500 else "failed"
 
 
 class LoadCollector(Collector):

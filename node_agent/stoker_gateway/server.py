@@ -1,8 +1,10 @@
 """The gateway process: wires the client APIs to the workers."""
 
+import asyncio
 import socket
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -24,8 +26,8 @@ from stoker_fleet.control import (
 from stoker_fleet.fleet_file import read_secrets
 from stoker_fleet.routes import RoutesQuery
 from stoker_fleet.state import GatewayReport
-from stoker_gateway.backend import RequestError
-from stoker_gateway.metrics import LoadCollector, MeasuredBackend
+from stoker_gateway.backend import ANONYMOUS, RequestError
+from stoker_gateway.metrics import LoadCollector, MeasuredBackend, PhaseMeter, TrafficLog
 from stoker_gateway.native.backend import NativeBackend
 from stoker_gateway.native.directory import Directory
 from stoker_gateway.native.dispatcher import Dispatcher
@@ -33,8 +35,11 @@ from stoker_gateway.native.tally import Tally
 from stoker_gateway.openai_api.errors import openai_errors
 from stoker_gateway.openai_api.routes import MAX_BODY_BYTES, add_openai_routes
 from stoker_gateway.routing.policies import POLICIES
+from stoker_gateway.tracing.backend import TracedBackend
+from stoker_gateway.tracing.book import RequestBook
+from stoker_gateway.tracing.routes import TRACING_PATHS, tracing_routes
 
-_AGENT_PATHS = (GATEWAY_REPORT_PATH, GATEWAY_SHAPES_PATH, GATEWAY_ROUTES_PATH)
+_AGENT_PATHS = (GATEWAY_REPORT_PATH, GATEWAY_SHAPES_PATH, GATEWAY_ROUTES_PATH, *TRACING_PATHS)
 
 Query = TypeVar("Query")
 
@@ -45,18 +50,24 @@ async def serve(spec: GatewaySpec, listener: socket.socket, token: str) -> None:
     dispatcher = Dispatcher(settings.max_wait_s, settings.max_waiting, POLICIES[settings.routing])
     async with fleet_session(token) as session:
         directory = Directory(spec, session, dispatcher)
-        app = _build_app(spec.models, directory, dispatcher)
+        app = _build_app(spec, api_keys, directory, dispatcher)
         app.middlewares.append(_guard(token, api_keys))
         async with serving(app, listener):
             await directory.run()
 
 
-def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatcher) -> web.Application:
-    started_at = time.time()
+def _build_app(
+    spec: GatewaySpec, api_keys: Sequence[str], directory: Directory, dispatcher: Dispatcher
+) -> web.Application:
+    models, started_at = spec.models, time.time()
     registry = CollectorRegistry()
     registry.register(LoadCollector(dispatcher))
     tally = Tally(dispatcher.versions)
-    backend = MeasuredBackend(NativeBackend(models, directory, dispatcher, tally), registry)
+    traffic = TrafficLog()
+    book = RequestBook(spec.node, asyncio.get_running_loop().time, PhaseMeter(models, traffic, registry).count)
+    backend = MeasuredBackend(
+        TracedBackend(NativeBackend(models, directory, dispatcher, tally), book), traffic, registry
+    )
 
     async def health(_: web.Request) -> web.Response:
         workers = len({worker.id for worker in dispatcher.router.workers if worker.open})
@@ -76,9 +87,10 @@ def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatch
             directory.warnings,
             tally.canary_sides(),
             dispatcher.ledger.report(time.time()),
+            book.report(),
         )
         return json_response(
-            GatewayPoll(started_at, time.time(), state, backend.traffic.since(int(since) if since.isdecimal() else 0))
+            GatewayPoll(started_at, time.time(), state, traffic.since(int(since) if since.isdecimal() else 0))
         )
 
     async def shapes(request: web.Request) -> web.Response:
@@ -89,12 +101,13 @@ def _build_app(models: Sequence[str], directory: Directory, dispatcher: Dispatch
         return json_response(dispatcher.ledger.find(_query_of(request, RoutesQuery)))
 
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
-    add_openai_routes(app, backend)
+    add_openai_routes(app, backend, partial(_tenant_of, api_keys))
     app.router.add_get("/health", health)
     app.router.add_get("/metrics", metrics)
     app.router.add_get(GATEWAY_REPORT_PATH, report)
     app.router.add_get(GATEWAY_SHAPES_PATH, shapes)
     app.router.add_get(GATEWAY_ROUTES_PATH, routes)
+    app.add_routes(tracing_routes(book, backend))
     return app
 
 
@@ -103,6 +116,11 @@ def _query_of(request: web.Request, query_type: type[Query]) -> Query:
         return msgspec.convert(dict(request.query), query_type, strict=False)
     except msgspec.ValidationError as error:
         raise RequestError(400, str(error)) from error
+
+
+def _tenant_of(api_keys: Sequence[str], request: web.Request) -> str:
+    """A key's place in its file says whose it is, and nothing of the key itself."""
+    return next((f"key-{place}" for place, key in enumerate(api_keys, 1) if carries(request, key)), ANONYMOUS)
 
 
 def _guard(token: str, api_keys: Sequence[str]) -> Middleware:

@@ -36,6 +36,7 @@ class NativeBackend:
         for _ in range(_MAX_VERSIONS_TRIED):
             model = await self._find(request)
             job = _job(request, model, await self._tokenize(model, request.prompt))
+            request.trace.prompt_tokens = len(job.prompt)
             shape = shape or self._tally.arrival(job)
             # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
             text = TextStream(model.codec, [] if isinstance(request.prompt, Chat) else job.prompt, request.stop)
@@ -95,6 +96,7 @@ def _job(request: GenerationRequest, model: ServedModel, prompt: list[int]) -> J
         session=request.session.encode(errors="replace") if request.session else None,
         public_id=request.public_id,
         open_ended=request.max_tokens is None,
+        trace=request.trace,
     )
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
 
-from stoker_core.protocol import Availability, Finish, Offer, Output, Refusal, Submit, ToWorker, Welcome
+from stoker_core.protocol import Availability, Finish, Offer, Output, Refusal, Submit, Ticket, ToWorker, Welcome
 from stoker_fleet.routes import RouteRecord
 from stoker_gateway.backend import Placement, RequestError
 from stoker_gateway.native.admission import Admission, overloaded, unavailable
@@ -111,6 +111,7 @@ class Dispatcher:
                     return
                 except LegError as error:
                     log.warning("%s: after %d tokens, %s", job.id, len(flight.output), error)
+                    job.trace.retry(error.summary)
                     self._judge(flight, route, error)
                 finally:
                     self.active -= 1
@@ -148,6 +149,8 @@ class Dispatcher:
         with ExitStack() as legs:
             request = flight.submit(route, hand_off=route.split, peer=route.choice.quote.peer)
             leg = legs.enter_context(self._open(route.prefill, request))
+            trace = flight.job.trace
+            trace.submit(route.prefill.id, resumed=bool(flight.output))
             leaving, lessor, first = route.split, None, True
             while True:
                 output = await leg.next()
@@ -156,6 +159,7 @@ class Dispatcher:
                     lessor.close()
                     route.handed_off()
                 if lessor or first:
+                    trace.hear_worker(output.queued_s, hands_off=output.ticket is not None)
                     self.reconsider()
                 lessor, first = None, False
                 if output.ticket:
@@ -165,18 +169,25 @@ class Dispatcher:
                 placement = Placement(route.prefill.id, (route.prefill if ends_early else route.decode).id, record)
                 tokens = flight.accept(output, placement)
                 if output.ticket:  # before the token is passed on, so that the pull does not wait for the client
-                    same_kv = route.prefill.offer.kv_format == route.decode.offer.kv_format
-                    request = flight.submit(route, ticket=output.ticket if same_kv else None)
-                    leaving, lessor, leg = False, leg, legs.enter_context(self._open(route.decode, request))
+                    leaving, lessor, leg = False, leg, legs.enter_context(self._hand_off(flight, route, output.ticket))
                 elif not (leaving or tokens.finish or flight.on_trial):
                     leaving = self._start_move(flight, route, leg)
                 yield tokens
                 if tokens.finish:
                     return
 
+    def _hand_off(self, flight: Flight, route: Route, ticket: Ticket) -> Leg:
+        same_kv, trace = route.prefill.offer.kv_format == route.decode.offer.kv_format, flight.job.trace
+        leg = self._open(route.decode, flight.submit(route, ticket=ticket if same_kv else None))
+        trace.hand_off(route.prefill.id, route.decode.id, pulls=same_kv)
+        leg.on_pull = trace.end_pull
+        return leg
+
     def _record(self, flight: Flight, route: Route, output: Output) -> RouteRecord:
         job = flight.job
-        return self.ledger.record(job.public_id or job.id, flight.demand(), route, output.cached_tokens, time.time())
+        record = self.ledger.record(job.public_id or job.id, flight.demand(), route, output.cached_tokens, time.time())
+        job.trace.route = record
+        return record
 
     def _reconsider_decode(self, flight: Flight, route: Route) -> None:
         """It was chosen before the prompt was computed, and may have been cordoned or lost since."""
@@ -188,6 +199,7 @@ class Dispatcher:
     def _start_move(self, flight: Flight, route: Route, leg: Leg) -> bool:
         refuge = self.router.refuge(flight.demand(), route.decode) if wants_to_leave(route.decode) else None
         if refuge:
+            flight.job.trace.move(_why_leaving(route.decode))
             route.move_to(refuge)
             leg.move()
         return refuge is not None
@@ -200,6 +212,11 @@ class Dispatcher:
         leg = nowhere.open(request)
         nowhere.abandon()
         return leg
+
+
+def _why_leaving(worker: WorkerLoad) -> str:
+    availability = worker.offer.availability
+    return f"{worker.id} is {availability}" if availability.sheds_streams else f"{worker.id} joined the prefill pool"
 
 
 def _refusal(reason: Refusal, message: str) -> RequestError:

@@ -8,6 +8,7 @@ from stoker_gateway.backend import Placement
 from stoker_gateway.routing.index import PromptKeys
 from stoker_gateway.routing.load import RESERVED_OUTPUT_TOKENS, Demand, WorkerLoad
 from stoker_gateway.routing.route import Route
+from stoker_gateway.tracing.trace import Trace
 
 # One lost worker says nothing about any of its requests, and trying them all alone would hold up a healthy one.
 _LOSSES_TO_BE_SUSPECT = 2
@@ -26,6 +27,7 @@ class Job:
     session: bytes | None = None
     open_ended: bool = False  # the client set no limit, so the answer may end where its worker's pool does
     public_id: str = ""  # as the client knows it, if that is not `id`
+    trace: Trace = field(default_factory=Trace, compare=False, repr=False)
 
 
 class Tokens(NamedTuple):

@@ -9,6 +9,7 @@ from stoker_core.protocol import (
     Move,
     Output,
     Outputs,
+    Pull,
     Refused,
     Release,
     Resync,
@@ -27,6 +28,7 @@ class LegError(Exception):
         self.worker_id = worker_id
         self.refused = refused
         self.alone = alone  # its trial had begun
+        self.summary = f"{worker_id} " + (f"refused it ({refused.reason})" if refused else "was lost")
 
 
 class Leg:
@@ -36,6 +38,7 @@ class Leg:
         self._link = link
         self._request_id = request_id
         self.alone = False
+        self.on_pull: Callable[[Pull], None] = lambda _: None  # at once, however slowly the client reads
         self.inbox: asyncio.Queue[Output | LegError] = asyncio.Queue()  # bounded by the request's max_tokens
 
     async def next(self) -> Output:
@@ -89,6 +92,9 @@ class WorkerLink:
             if leg := self._legs.pop(message.request_id, None):
                 leg.inbox.put_nowait(LegError(self._worker_id, message))
             return
+        for request_id, pull in message.pulls.items():
+            if leg := self._legs.get(request_id):
+                leg.on_pull(pull)
         for output in message.outputs:
             if leg := self._legs.get(output.request_id):
                 leg.inbox.put_nowait(output)

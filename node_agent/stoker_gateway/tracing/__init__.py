@@ -1,0 +1,1 @@
+"""Where each request's time goes, and how fast KV moves between workers."""
