@@ -1,12 +1,12 @@
 """The parts of a `FleetSource` beyond its state. Every call raises `StokerError` if it is refused or gets no answer."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Protocol
 
 from stoker_fleet.incident import Incident, IncidentsQuery, Triage
 from stoker_fleet.logs import LogPage, LogQuery
 from stoker_fleet.timeline import TimelineEntry
-from stoker_fleet.tracing import RequestRecord, RequestsQuery
+from stoker_fleet.tracing import RequestRecord, RequestsQuery, TransferPath
 from stoker_fleet.trial import Trial, TrialDelta
 
 
@@ -16,7 +16,11 @@ class RequestSource(Protocol):
 
     async def cancel(self, request: RequestRecord) -> None: ...
 
-    def try_prompt(self, trial: Trial) -> AsyncIterator[TrialDelta]: ...
+    async def transfers(self) -> list[TransferPath]:
+        """Every path of the last minute, of which a gateway's report holds only a sample."""
+
+    def try_prompt(self, trial: Trial) -> AsyncGenerator[TrialDelta, None]:
+        """Closing it stops the work."""
 
 
 class LogSource(Protocol):
