@@ -15,7 +15,7 @@ from stoker_agent.requests import record_action, record_order
 from stoker_core.auth import require_token
 from stoker_core.channel import HEARTBEAT_S
 from stoker_core.launch import json_response
-from stoker_fleet.action import Action
+from stoker_fleet.action import Action, Verb
 from stoker_fleet.cache_change import CacheOrder, DeviceResize
 from stoker_fleet.control import RoleChange, ShapesQuery, changes
 from stoker_fleet.orders import Order, SetRole
@@ -53,13 +53,13 @@ def control_app(node: Node, cache: CacheControl, token: str) -> web.Application:
     app = web.Application(middlewares=[require_token(token, only_reads)], client_max_size=_MAX_BODY_BYTES)
     app.router.add_get("/v1/status", status)
     app.router.add_get("/v1/stream", stream)
-    app.add_routes([*_asking_routes(node), *node.machine.models.routes(), *node.machine.routes()])
+    app.add_routes([*_asking_routes(node, cache), *node.machine.models.routes(), *node.machine.routes()])
     app.add_routes(_cache_routes(node, cache))
     app.router.add_post("/v1/stop", stop)
     return app
 
 
-def _asking_routes(node: Node) -> list[web.RouteDef]:
+def _asking_routes(node: Node, cache: CacheControl) -> list[web.RouteDef]:
     async def set_role(change: RoleChange, worker_id: str) -> object:
         worker = node.worker(worker_id)
         worker.check_incarnation(change.incarnation)
@@ -68,7 +68,10 @@ def _asking_routes(node: Node) -> list[web.RouteDef]:
         return {}
 
     async def act(action: Action) -> object:
-        record_action(node, action)
+        if action.verb is Verb.RECLAIM:
+            await asyncio.shield(cache.reclaim(action))  # it is journaled even if the client leaves
+        else:
+            record_action(node, action)
         await _freshen(node)
         return {}
 

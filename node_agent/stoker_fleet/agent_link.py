@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import TypeVar
 
 import aiohttp
@@ -91,12 +91,26 @@ class AgentLink:
                 asyncio.timeout(timeout_s),
                 self._session.post(f"{self.url}{path}", data=msgspec.json.encode(body)) as response,
             ):
-                if response.status in (400, 403, 404, 409, 503):
-                    raise StokerError(msgspec.json.decode(await response.read(), type=dict[str, str]).get("error"))
-                response.raise_for_status()
+                await _check(response)
                 return msgspec.json.decode(await response.read(), type=answer_type)
         except LINK_ERRORS as error:
-            raise UnreachableError(f"cannot reach {self.node_id} at {self.url}: {describe_failure(error)}") from error
+            raise self._unreachable(error) from error
+
+    async def lines(
+        self, path: str, body: object, line_type: type[Answer], patience_s: float
+    ) -> AsyncGenerator[Answer, None]:
+        """An answer that comes as JSON lines, each within `patience_s`. Raises as `ask` does."""
+        timeout = aiohttp.ClientTimeout(sock_connect=CALL_TIMEOUT_S, sock_read=patience_s)
+        try:
+            async with self._session.post(self.url + path, data=msgspec.json.encode(body), timeout=timeout) as response:
+                await _check(response)
+                async for line in response.content:
+                    yield msgspec.json.decode(line, type=line_type)
+        except LINK_ERRORS as error:
+            raise self._unreachable(error) from error
+
+    def _unreachable(self, error: BaseException) -> UnreachableError:
+        return UnreachableError(f"cannot reach {self.node_id} at {self.url}: {describe_failure(error)}")
 
     async def _read(self, stream: aiohttp.ClientWebSocketResponse, on_change: Callable[[], None]) -> None:
         current = None
@@ -113,3 +127,9 @@ class AgentLink:
             self.error = f"the agent there is {status.id}"
             return
         self.status, self.error, self._heard_s = status, None, time.monotonic()
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status in (400, 403, 404, 409, 503):
+        raise StokerError(msgspec.json.decode(await response.read(), type=dict[str, str]).get("error"))
+    response.raise_for_status()
