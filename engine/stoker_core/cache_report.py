@@ -39,7 +39,7 @@ class TierReport(Struct):
     capacity_bytes: int = 0  # 0 when the tier is off
     hit_tokens: int = 0  # of new prompts
     active_bytes: int = 0  # in use by a running request; below the device, being read
-    leased_bytes: int = 0  # kept only for another worker to pull
+    leased_bytes: int = 0  # held, but by no request: for another worker to pull, or leaked
     written_bytes: int = 0  # came down into it; for the device, newly named blocks
     read_bytes: int = 0  # went up from it, or out to a peer
     evicted_blocks: int = 0
@@ -49,9 +49,11 @@ class TierReport(Struct):
     declined_tokens: int = 0  # it held them, but computing them was faster
     warning: str | None = None
     full: bool = False  # its volume has no room, so writes bypass it
-    volume_free_bytes: int | None = None
+    volume_free_bytes: int | None = None  # of several, on the fullest
     write_errors: int = 0
-    checksum_failures: int = 0  # among `failed_reads`
+    checksum_failures: int = 0  # among `failed_reads`: altered, cut short or gone
+    rejoining: bool = False  # it was full, and its writes are still held back
+    leaked_bytes: int = 0  # of `leased_bytes`
 
 
 class Tiers(Struct):
@@ -80,6 +82,11 @@ class LeaseReport(Struct, frozen=True):
     blocks: int
     expired: bool  # past its time, yet still held
     owner_gone: bool  # whoever was to release it is no longer connected
+
+
+class Reclaimed(Struct, frozen=True):
+    blocks: int  # those that a copy is using follow when it ends
+    leases: int
 
 
 class KvReport(Struct):

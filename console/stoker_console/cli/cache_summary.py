@@ -20,6 +20,7 @@ from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
 _OF_THE_WHOLE_STORE = ("used_bytes", "capacity_bytes", "evicted_blocks")
+_NOT_SUMS = ("warning", "full", "rejoining", "volume_free_bytes")
 _MOST_HOLDERS = 4
 
 
@@ -102,7 +103,7 @@ def _totals(workers: list[WorkerStatus], gateways: list[RoutingReport]) -> Total
 def _tier(name: TierName, reports: list[KvReport], prompt_tokens: int) -> TierFigures:
     tiers = [kv.tiers[name] for kv in reports]
     figures = {
-        key: sum(getattr(tier, key) for tier in tiers) for key in TierReport.__struct_fields__ if key != "warning"
+        key: sum(getattr(tier, key) for tier in tiers) for key in TierReport.__struct_fields__ if key not in _NOT_SUMS
     }
     if name is TierName.CLUSTER:
         figures |= {key: max((getattr(tier, key) for tier in tiers), default=0) for key in _OF_THE_WHOLE_STORE}
@@ -110,6 +111,9 @@ def _tier(name: TierName, reports: list[KvReport], prompt_tokens: int) -> TierFi
     return replace(
         total,
         warning=next((tier.warning for tier in tiers if tier.warning), None),
+        full=any(tier.full for tier in tiers),
+        rejoining=any(tier.rejoining for tier in tiers),
+        volume_free_bytes=min((t.volume_free_bytes for t in tiers if t.volume_free_bytes is not None), default=None),
         reusable_bytes=max(0, total.used_bytes - total.active_bytes - total.leased_bytes),
         hit_rate=_ratio(total.hit_tokens, prompt_tokens),
         mean_survival_s=_ratio(total.evicted_idle_s, total.evicted_blocks) or None,  # the store does not say

@@ -20,6 +20,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._guards: Counter[int] = Counter()
         self.guarded_reusable = 0
+        self.total_references = 0
         self.now_s = 0.0
         self.on_change: Callable[[bytes], None] = lambda _: None
         self.published_blocks = self.evicted_blocks = 0
@@ -65,6 +66,7 @@ class BlockPool:
         blocks = [self._empty.pop() for _ in range(count)]
         for block in blocks:
             self._references[block] = 1
+        self.total_references += count
         return blocks
 
     def retain(self, blocks: Sequence[int]) -> None:
@@ -73,8 +75,10 @@ class BlockPool:
                 del self._reusable[block]
                 self.guarded_reusable -= block in self._guards
             self._references[block] += 1
+        self.total_references += len(blocks)
 
     def release(self, blocks: Sequence[int]) -> None:
+        self.total_references -= len(blocks)
         # Last block first: a prefix's tail is useless without its head, so it must be evicted sooner.
         for block in reversed(blocks):
             assert self._references[block] > 0, f"block {block} was released twice"

@@ -22,6 +22,15 @@ class CacheListener(Protocol):
         """The block has come to the device, or gone from it."""
 
 
+class Hold(Protocol):
+    """One reference to each of its blocks."""
+
+    blocks: Blocks
+
+    def release(self) -> None:
+        """Safe to repeat."""
+
+
 class KvCache:
     """A block has the same name in every group's pool, and is cached only while all of them have it."""
 
@@ -31,6 +40,8 @@ class KvCache:
         self.pools = [BlockPool(block_count) for _ in kv_format.layout]
         self.listeners: list[CacheListener] = []
         self.now_s = 0.0
+        self.holds: dict[Hold, None] = {}  # all that have blocks, oldest first
+        self.copying: set[Hold] = set()  # of those, the pins under which a copy is running
 
     def __contains__(self, name: bytes) -> bool:
         return all(name in pool for pool in self.pools)
@@ -95,13 +106,14 @@ class Guard:
 
 
 class Pin:
-    """Keeps blocks from being reused, whatever becomes of the request they came from."""
+    """Keeps blocks from being reused, whatever becomes of the request they came from. A copy runs inside its `with`."""
 
     def __init__(self, cache: KvCache, blocks: Blocks) -> None:
         self._cache = cache
         self.blocks = blocks
         for pool, group_blocks in zip(cache.pools, blocks, strict=True):
             pool.retain(group_blocks)
+        cache.holds[self] = None
 
     def part(self, first: int, count: int) -> "Pin":
         return Pin(self._cache, [group_blocks[first : first + count] for group_blocks in self.blocks])
@@ -110,11 +122,14 @@ class Pin:
         for pool, group_blocks in zip(self._cache.pools, self.blocks, strict=True):
             pool.release(group_blocks)
         self.blocks = [[] for _ in self.blocks]
+        self._cache.holds.pop(self, None)
 
     def __enter__(self) -> Blocks:
+        self._cache.copying.add(self)
         return self.blocks
 
     def __exit__(self, *_: object) -> None:
+        self._cache.copying.discard(self)
         self.release()
 
 
@@ -170,6 +185,7 @@ class BlockTable:
             pool.retain(blocks)
             blocks += pool.allocate(fresh)
         self.blocks = found
+        self._cache.holds[self] = None
         self._published = hits
         self._note_use()
         return hits * self._block_size
@@ -208,6 +224,7 @@ class BlockTable:
                 pool.refresh(self._chain[: self._published])
         self._note_use()
         self.blocks, self._published, self._has_twins = [[] for _ in self.blocks], 0, False
+        self._cache.holds.pop(self, None)
 
     def _publish_range(self, first: int, end: int) -> None:
         for pool, blocks in zip(self._cache.pools, self.blocks, strict=True):

@@ -1,11 +1,14 @@
 """Blocks kept for another worker to pull."""
 
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice, takewhile
 
+from stoker_core.cache_report import LeaseReport
 from stoker_core.scheduling.cache import Pin
 
 LEASE_S = 30.0
+REPORTED_LEASES = 3
 
 
 class LeaseError(Exception):
@@ -32,13 +35,24 @@ class Leases:
     def __contains__(self, lease_id: str) -> bool:
         return lease_id in self._leases
 
-    @property
-    def next_expiry_s(self) -> float | None:
-        return next((lease.expires_at_s for lease in self._leases.values()), None)
+    def next_expiry_s(self, after_s: float) -> float | None:
+        return next((lease.expires_at_s for lease in self._leases.values() if lease.expires_at_s > after_s), None)
 
-    def blocks(self) -> Counter[int]:
-        """How many leases hold each block of the first cache group."""
-        return Counter(block for lease in self._leases.values() for block in lease.pin.blocks[0])
+    def pins(self, now_s: float) -> list[Pin]:
+        """Of those that have time left."""
+        return [lease.pin for lease in self._leases.values() if lease.expires_at_s > now_s]
+
+    def oldest(self, now_s: float, has_owner: Callable[[str], bool]) -> list[LeaseReport]:
+        return [
+            LeaseReport(
+                lease_id,
+                round(now_s - lease.expires_at_s + LEASE_S, 1),
+                len(lease.pin.blocks[0]),
+                expired=lease.expires_at_s <= now_s,
+                owner_gone=not has_owner(lease_id),
+            )
+            for lease_id, lease in islice(self._leases.items(), REPORTED_LEASES)
+        ]
 
     def grant(self, lease_id: str, pin: Pin, fingerprint: bytes, now_s: float) -> None:
         self._leases[lease_id] = _Lease(pin, fingerprint, now_s + LEASE_S)
@@ -59,12 +73,18 @@ class Leases:
             lease.pin.release()
 
     def expire(self, now_s: float) -> list[str]:
-        expired = []
-        for lease_id, lease in self._leases.items():
-            if lease.expires_at_s > now_s:
-                break
-            expired.append(lease_id)
+        expired = self._overdue(now_s)
         for lease_id in expired:
             self.release(lease_id)
         self.expired += len(expired)
         return expired
+
+    def revoke_overdue(self, now_s: float) -> list[str]:
+        """For when expiry has failed: no pull can use them any more, and their blocks are left to the audit."""
+        overdue = self._overdue(now_s)
+        for lease_id in overdue:
+            del self._leases[lease_id]
+        return overdue
+
+    def _overdue(self, now_s: float) -> list[str]:
+        return list(takewhile(lambda lease_id: self._leases[lease_id].expires_at_s <= now_s, self._leases))

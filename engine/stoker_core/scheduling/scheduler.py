@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 
 from stoker_core.protocol import Output, Submit
-from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.cache import BlockTable, KvCache
 from stoker_core.scheduling.fetch import Fetch, Restore, Stores
 from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
 from stoker_core.scheduling.prompt_share import is_due, share_out
@@ -65,6 +65,10 @@ class Scheduler:
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._running or request_id in self._waiting
+
+    def tables(self) -> list[BlockTable]:
+        """Of the sequences that run, or that a plan in flight still uses."""
+        return [each.table for each in self._in_slot.values() if not each.ended or each.plans_in_flight]
 
     def add(self, request: Submit) -> None:
         sequence = self._waiting[request.request_id] = Sequence(request, self._cache, next(self._arrivals))

@@ -47,6 +47,7 @@ class WorkerApi:
         self.app.router.add_put("/v1/duty", self._set_duty)
         self.app.router.add_put("/v1/cache/budget", self._set_budget)
         self.app.router.add_post("/v1/cache/trim", self._trim)
+        self.app.router.add_post("/v1/cache/reclaim", self._reclaim)
         self.app.router.add_post("/v1/load", self._allow_loading)
         self.app.router.add_get("/v1/text-files", self._text_files)
         self.app.router.add_get("/v1/requests", self._requests)
@@ -99,6 +100,9 @@ class WorkerApi:
         """It goes on if the agent stops waiting."""
         await asyncio.shield(self._require_loaded().service.trim(await _body(request, Trim)))
         return await self._report(request)
+
+    async def _reclaim(self, _: web.Request) -> web.Response:
+        return json_response(self._require_loaded().service.reclaim())
 
     async def _allow_loading(self, request: web.Request) -> web.Response:
         self._may_load.set()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from stoker_core.cache_report import KvReport, TierName, Tiers, Trim
+from stoker_core.cache_report import KvReport, Reclaimed, TierName, Tiers, Trim
 from stoker_core.cost import StepRecorder, StepShape
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import (
@@ -31,7 +31,8 @@ from stoker_core.protocol import (
     Welcome,
 )
 from stoker_core.report import Capacity, WorkerReport
-from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.audit import count_leaked, take_back
+from stoker_core.scheduling.cache import Hold, KvCache
 from stoker_core.scheduling.fetch import Fetch, Restore
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import Leases
@@ -142,6 +143,24 @@ class WorkerService:
         self._cache.set_time(self._now_s())
         await self.tiers.trim(trim)
 
+    def reclaim(self) -> Reclaimed:
+        """Take back leaked blocks, once nothing that comes late can read or write them."""
+        now_s, cache = self._now_s(), self._cache
+        self._expire_leases(now_s)
+        held_blocks, revoked = cache.held_blocks, self._leases.revoke_overdue(now_s)
+        for lease_id in revoked:
+            self._owners.pop(lease_id, None)
+        for request_id, fetch in self._fetches.items():
+            if request_id not in self._scheduler:
+                fetch.cancel()
+        cache.set_time(now_s)
+        take_back(cache, self._rightful_holds(now_s))
+        self._wake.set()
+        reclaimed = Reclaimed(held_blocks - cache.held_blocks, len(revoked))
+        if reclaimed.blocks or revoked:
+            log.error("reclaimed %d leaked blocks; overdue leases: %s", reclaimed.blocks, revoked[:8] or "none")
+        return reclaimed
+
     def set_duty(self, duty: Duty) -> None:
         if duty != self._duty:
             log.info("now %s and %s", duty.role, duty.availability)
@@ -155,18 +174,16 @@ class WorkerService:
             tasks.create_task(self._watchdog.run())
             tasks.create_task(self.tiers.run())
             while True:
-                self._wake.clear()
                 began_s = self._now_s()
                 self._cache.set_time(began_s)
-                for lease_id in self._leases.expire(self._now_s()):
-                    log.warning("the lease of %s expired", lease_id)
-                    del self._owners[lease_id]
+                self._expire_leases(began_s)
+                self._wake.clear()
                 plan = self._scheduler.schedule(self._config.limits.step_tokens[self._duty.role])
                 for fetch in self._scheduler.take_fetches():
                     task = self._fetches[fetch.request_id] = tasks.create_task(self._fetch(fetch))
                     task.add_done_callback(partial(self._end_fetch, fetch))
                 if plan is None:
-                    await self._sleep_until_needed()
+                    await self._sleep_until_needed(began_s)
                     continue
                 if plan.trial_of:
                     self._owners[plan.trial_of](TrialBegins(plan.trial_of))
@@ -209,7 +226,10 @@ class WorkerService:
 
     def _kv_report(self) -> KvReport:
         cache, counters, peers = self._cache, self._scheduler.counters, self.tiers.peer_report()
-        device = device_report(cache, self._leases, counters.hit_tokens)
+        now_s = self._now_s()
+        self._expire_leases(now_s)  # first, or one that fell due during a long step would pass for a leak
+        leaked_blocks = count_leaked(cache, self._rightful_holds(now_s))
+        device = device_report(cache, self._leases.pins(now_s), leaked_blocks, counters.hit_tokens)
         lower = self.tiers.tier_reports(takes_prompts=counters.prompt_tokens > 0)
         return KvReport(
             total_blocks=cache.block_count,
@@ -225,7 +245,18 @@ class WorkerService:
             prompt_tokens=counters.prompt_tokens,
             token_bytes=cache.format.block_bytes // cache.format.block_size,
             budget=self.tiers.budget,
+            oldest_leases=self._leases.oldest(now_s, lambda lease_id: self._owners.get(lease_id) in self._clients),
+            leaked_blocks=leaked_blocks,
         )
+
+    def _rightful_holds(self, now_s: float) -> list[Hold]:
+        return [*self._scheduler.tables(), *self._leases.pins(now_s), *self._cache.copying]
+
+    def _expire_leases(self, now_s: float) -> None:
+        for lease_id in self._leases.expire(now_s):
+            log.warning("the lease of %s expired", lease_id)
+            self._owners.pop(lease_id, None)
+            self._wake.set()
 
     def _on_unguard(self) -> None:
         if self._scheduler.queued or self._scheduler.running:
@@ -324,8 +355,8 @@ class WorkerService:
         del self._fetches[fetch.request_id]
         self._wake.set()
 
-    async def _sleep_until_needed(self) -> None:
-        expiry_s = self._leases.next_expiry_s
+    async def _sleep_until_needed(self, swept_s: float) -> None:
+        expiry_s = self._leases.next_expiry_s(swept_s)
         with suppress(TimeoutError):
             async with asyncio.timeout_at(expiry_s):
                 await self._wake.wait()

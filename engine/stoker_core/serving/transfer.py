@@ -118,9 +118,9 @@ class BlockMover:
         except LeaseError as error:
             raise TransferError(str(error)) from error
         try:
-            yield pin.blocks
+            with pin as blocks:
+                yield blocks
         finally:
-            pin.release()
             self.on_unpin()
         self.sent_bytes += request.block_count * self.block_bytes
 

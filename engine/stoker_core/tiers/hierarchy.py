@@ -135,6 +135,8 @@ class Hierarchy:
         name = tier.name
         if tier.opening:
             return f"the {name} tier is still opening, and gives no hits until it has"
+        if report.rejoining:
+            return None  # it lags on purpose
         if self._pumps[name].lagging:
             remedy = ": check the disk, and kv_disk_write_per_s" if name is TierName.DISK else ""
             return f"blocks leave memory before the {name} tier can take them{remedy}"

@@ -30,6 +30,7 @@ class HostTier:
 
     shared = False
     opening = False
+    bypassed = False
 
     def __init__(
         self, memory: HostMemory, block_bytes: int, default_bytes: int, name: TierName = TierName.HOST

@@ -48,6 +48,9 @@ class Pump:
     def offer(self, chain: Sequence[bytes], first: int, end: int) -> None:
         if not self._tier.enabled:
             return
+        if self._tier.bypassed:
+            self.dropped_blocks += sum(not self._has(name) for name in chain[first:end])
+            return
         for index in range(first, end):
             name = chain[index]
             if self._has(name):
@@ -63,7 +66,7 @@ class Pump:
 
     def offer_again(self, chain: Sequence[bytes]) -> None:
         """A prefix can stay hot on the device for so long that this tier evicts it, and its tails would be orphans."""
-        first = len(chain) if self._tier.enabled else 0
+        first = len(chain) if self._tier.enabled and not self._tier.bypassed else 0
         while first and not self._has(chain[first - 1]):
             first -= 1
         self.offer(chain, first, len(chain))

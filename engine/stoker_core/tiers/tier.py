@@ -43,6 +43,10 @@ class Tier(Protocol):
     def usable(self) -> bool:
         """False while it is off, or cannot be reached. It is then neither read nor written."""
 
+    @property
+    def bypassed(self) -> bool:
+        """It has no room. It is still read, but no block waits for it."""
+
     def __contains__(self, name: bytes) -> bool:
         """From the moment `write` returns, if it took the block."""
 

@@ -44,6 +44,7 @@ _OWNER_FAILED = "a storage process does not answer"
 class ClusterTier:
     name = TierName.CLUSTER
     shared = True
+    bypassed = False
     enabled = True
 
     def __init__(self, master: str, host: str, block_bytes: int, wire: WireChoice) -> None:
@@ -161,6 +162,7 @@ class ClusterTier:
             evicted_blocks=counts.evicted_blocks,
             dropped_blocks=counts.dropped_blocks,
             failed_reads=counts.failed_reads,
+            checksum_failures=counts.checksum_failures,
             warning=self._warning(),
         )
 
@@ -288,6 +290,7 @@ class ClusterTier:
             self._known.clear()  # it has lost more than this worker thought
         if reply.error or reply.outcomes[count] is not Outcome.ABSENT:
             self._counts.failed_reads += 1
+            self._counts.checksum_failures += not reply.error and reply.outcomes[count] is Outcome.DAMAGED
         if Outcome.DAMAGED in reply.outcomes:
             self._warn("the cluster cache returned a damaged block, which was removed")
         return count

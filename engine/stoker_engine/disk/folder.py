@@ -7,6 +7,7 @@ under the volume's lock. Everything here blocks, so it runs on the volume's writ
 import errno
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -49,6 +50,7 @@ class Listing(NamedTuple):
 class Grant(NamedTuple):
     allowed_bytes: int  # what the folder must shrink to, or may grow to
     claimed_bytes: int  # more than that until it has shrunk
+    workers: int = 1  # that write to the volume
 
 
 class _Others(NamedTuple):
@@ -107,7 +109,11 @@ class Folder:
             claimed_bytes = allowed_bytes if used_bytes <= allowed_bytes else before_bytes
             if claimed_bytes != recorded_bytes:
                 _write_claim(self.path, claimed_bytes)
-        return Grant(allowed_bytes, claimed_bytes)
+        return Grant(allowed_bytes, claimed_bytes, others.live_workers + 1)
+
+    def free_bytes(self) -> int:
+        """Of the whole volume, as far as this user may take them."""
+        return shutil.disk_usage(self._root).free
 
     def wipe(self) -> bool:
         """Delete every segment. False asks for another call."""

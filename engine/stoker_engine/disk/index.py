@@ -82,6 +82,10 @@ class BlockIndex:
         self._places[name] = segment.number * MAX_SLOTS + slot
         segment.live += 1
 
+    def buffer_again(self, name: bytes, block: memoryview) -> None:
+        self._unplace(name)
+        self.buffered[name] = block
+
     def remove(self, name: bytes) -> None:
         self.lru.remove(name)
         self._unplace(name)

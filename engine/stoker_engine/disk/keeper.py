@@ -91,6 +91,7 @@ class Keeper:
             self.progress.set()
             if not (self._stopping or self._suspects or self._flush_is_due()):
                 times_s = [self._flush_at_s, *(volume.check_at_s for volume in self._volumes)]
+                times_s += [volume.measure_at_s for volume in self._volumes if self._limits.slots]
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(min((at_s for at_s in times_s if at_s is not None), default=None)):
                         await self._wake.wait()
@@ -112,7 +113,7 @@ class Keeper:
         self.has_checked = True
         if trim:
             keep_blocks, done = trim
-            await self._trim_to(keep_blocks)
+            await self._trim_to(keep_blocks, limits)
             done.set()
         if self._flush_is_due():
             await self._writer.flush()
@@ -120,6 +121,9 @@ class Keeper:
             self._flush_at_s = None
         if self._suspects:
             await self._scrub(min(self._suspects, key=lambda segment: segment.serial), limits)
+        for volume in self._volumes if limits.slots else ():
+            if volume.measure_at_s <= now_s:
+                await volume.measure(limits)
 
     def _flush_is_due(self) -> bool:
         waiting = len(self._index.buffered)
@@ -132,11 +136,12 @@ class Keeper:
         opened = {volume: segments for volume, segments in zip(volumes, found, strict=True) if segments is not None}
         loading = self._index.loading(segment for segments in opened.values() for segment in segments)
         for segment in set(await in_turns(loading)):
-            self._on_failure(1, damage_warning(segment.volume))
+            self._note_damage(segment.volume)
         for volume in opened:
             if not volume.loaded:
                 volume.problem = None
-            volume.loaded, volume.paused = True, False
+            volume.loaded = True
+            await volume.resume(limits)
             with suppress(VolumeError):
                 await self._writer.fit(volume)
 
@@ -164,7 +169,7 @@ class Keeper:
         segments = []
         for stored in found:
             if stored.damaged:
-                self._on_failure(1, damage_warning(volume))
+                self._note_damage(volume)
             segment = Segment(volume, stored.serial, stored.size_bytes)
             if stored.block_bytes == self._block_bytes:
                 segment.entries += stored.entries
@@ -187,7 +192,7 @@ class Keeper:
         await self._forget(volume)
         with suppress(VolumeError):
             await volume.repeat(partial(volume.folder.leave, limits.cap_bytes))
-            volume.problem, volume.must_wipe = None, False
+            volume.problem, volume.must_wipe, volume.full = None, False, False
 
     async def _hand_over(self) -> None:
         """Leave the folders, whole, to the process that replaces this one."""
@@ -201,15 +206,23 @@ class Keeper:
         for volume in self._volumes:
             await self._forget(volume)
 
-    async def _trim_to(self, keep_blocks: int) -> None:
+    async def _trim_to(self, keep_blocks: int, limits: Limits) -> None:
         await in_turns(self._index.evicting_to(keep_blocks))
         for volume in self._volumes:
             volume.must_wipe |= not keep_blocks
             if volume.loaded:
                 with suppress(VolumeError):
                     await self._wipe_if_asked(volume)
-                    await self._writer.compact(volume)
+                    await (self._relieve(volume, limits) if volume.full else self._writer.compact(volume))
                     await self._writer.fit(volume)
+
+    async def _relieve(self, volume: Volume, limits: Limits) -> None:
+        await self._writer.make_way(volume)
+        volume.yields = volume.expects_room = True
+        await volume.claim(limits, new_segments=2)
+        volume.paused = False  # for the blocks that are carried forward
+        await self._writer.squeeze(volume)
+        await volume.resume(limits)
 
     async def _wipe_if_asked(self, volume: Volume) -> None:
         if volume.must_wipe:
@@ -217,8 +230,12 @@ class Keeper:
             await volume.repeat(volume.folder.wipe)
             volume.must_wipe = False
 
+    def _note_damage(self, volume: Volume) -> None:
+        volume.checksum_failures += 1
+        self._on_failure(1, damage_warning(volume))
+
     def _note_loss(self, segment: Segment) -> None:
-        self._on_failure(1, damage_warning(segment.volume))
+        self._note_damage(segment.volume)
         self._suspects.update(sorted(segment.volume.segments, key=lambda each: each.serial)[:1])
         self._suspect(segment)
 

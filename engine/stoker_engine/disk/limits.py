@@ -12,6 +12,9 @@ MAX_BUFFER_BYTES = 64 * MIB
 MAX_BUFFER_BLOCKS = 4096
 BATCH_BYTES = 8 * MIB
 MAX_BATCH_BLOCKS = 1024  # the most pieces that one system call takes
+REJOIN_S = 60.0
+_DOUBLING_S = 10.0
+_FIRST_REJOIN_BYTES_PER_S = 16 * MIB
 
 
 class Limits(NamedTuple):
@@ -42,6 +45,12 @@ class Limits(NamedTuple):
 def least_bytes(block_bytes: int) -> int:
     """What one block takes on a volume."""
     return FOLDER_BYTES + segment_bytes(1, block_bytes)
+
+
+def rejoin_bytes_per_s(share_bytes: int, block_bytes: int, since_s: float) -> int:
+    """Slow at first, so that whatever filled the volume cannot at once push out the blocks that were kept."""
+    first_bytes_per_s = max(min(share_bytes // 256, _FIRST_REJOIN_BYTES_PER_S), block_bytes)
+    return first_bytes_per_s << int(since_s // _DOUBLING_S)
 
 
 def _blocks_in(size_bytes: int, block_bytes: int, most: int) -> int:

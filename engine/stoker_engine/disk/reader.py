@@ -104,6 +104,7 @@ class Reader:
         for name in set(names):
             self._index.remove(name)
         if names:
+            span.segment.volume.checksum_failures += len(names)
             self._on_failure(len(names), damage_warning(span.segment.volume))
             self._on_damage(span.segment)
 

@@ -13,7 +13,15 @@ from stoker_engine.disk.files import aligned_memory
 from stoker_engine.disk.format import NAME_BYTES
 from stoker_engine.disk.index import BlockIndex
 from stoker_engine.disk.keeper import Keeper
-from stoker_engine.disk.limits import MAX_BATCH_BLOCKS, MIB, Limits, WriteRate, least_bytes
+from stoker_engine.disk.limits import (
+    MAX_BATCH_BLOCKS,
+    MIB,
+    REJOIN_S,
+    Limits,
+    WriteRate,
+    least_bytes,
+    rejoin_bytes_per_s,
+)
 from stoker_engine.disk.volume import READ_DEADLINE_S, Volume
 
 READS_AT_ONCE = 8
@@ -38,13 +46,14 @@ class DiskTier:
         self._block_bytes = block_bytes
         self._budget = budget
         self._clock = clock
-        self._volumes = [Volume(directory, worker_id) for directory in dict.fromkeys(dirs)]
+        self._volumes = [Volume(directory, worker_id, self._rejoin) for directory in dict.fromkeys(dirs)]
         self._limits = Limits.of(budget, len(self._volumes), block_bytes)
         self._rate = WriteRate(budget.disk_write_bytes_per_s, block_bytes, clock())
         self._index = BlockIndex(clock)
         self._keeper = Keeper(self._volumes, self._index, block_bytes, self._limits, self._note_failure, self._spend)
         self._read_turns = asyncio.Semaphore(READS_AT_ONCE)
         self._read_blocks = min(max(MAX_READ_BYTES // block_bytes, 1), MAX_BATCH_BLOCKS)
+        self._rejoined_s: float | None = None
         self._active_bytes = 0
         self._written_bytes = 0
         self._read_bytes = 0
@@ -63,6 +72,10 @@ class DiskTier:
     def usable(self) -> bool:
         return self.enabled and any(volume.loaded and not volume.reads.hung for volume in self._volumes)
 
+    @property
+    def bypassed(self) -> bool:
+        return self.enabled and all(volume.full and volume.paused for volume in self._volumes)
+
     def __contains__(self, name: bytes) -> bool:
         return name in self._index.lru
 
@@ -73,7 +86,7 @@ class DiskTier:
         self._index.lru.touch(chain, self._clock())
 
     async def room(self) -> int:
-        while not (blocks := min(self._buffer_room(), self._rate.blocks(self._clock()))):
+        while not (blocks := min(self._buffer_room(), self._paced_blocks())):
             self._keeper.progress.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._rate.wait_s(self._clock()) if self._buffer_room() else None):
@@ -126,7 +139,8 @@ class DiskTier:
         await self._keeper.trim(keep_bytes // self._block_bytes)
 
     def report(self) -> TierReport:
-        lru = self._index.lru
+        lru, volumes = self._index.lru, self._volumes if self.enabled else []
+        full = any(volume.full for volume in volumes)
         return TierReport(
             used_bytes=len(lru) * self._block_bytes,
             capacity_bytes=min(self._budget.disk_bytes, self._budget.node_disk_bytes) if self._limits.slots else 0,
@@ -137,6 +151,11 @@ class DiskTier:
             evicted_idle_s=lru.evicted_idle_s,
             failed_reads=self._failed_reads,
             warning="; ".join(self._warnings()) or None,
+            full=full,
+            rejoining=bool(volumes) and not full and self._rejoining_s() is not None,
+            volume_free_bytes=min((v.disk_free_bytes for v in volumes if v.disk_free_bytes is not None), default=None),
+            write_errors=sum(volume.write_errors for volume in self._volumes),
+            checksum_failures=sum(volume.checksum_failures for volume in self._volumes),
         )
 
     async def run(self, on_change: Callable[[bytes], None]) -> None:
@@ -161,6 +180,21 @@ class DiskTier:
     def _buffer_room(self) -> int:
         writable = self.enabled and any(volume.writable for volume in self._volumes)
         return max(self._limits.buffer_blocks - len(self._index.buffered), 0) if writable else 0
+
+    def _rejoin(self) -> None:
+        self._rejoined_s = self._clock()
+
+    def _rejoining_s(self) -> float | None:
+        since_s = REJOIN_S if self._rejoined_s is None else self._clock() - self._rejoined_s
+        return since_s if since_s < REJOIN_S else None
+
+    def _paced_blocks(self) -> int:
+        bytes_per_s = self._budget.disk_write_bytes_per_s
+        if (since_s := self._rejoining_s()) is not None:
+            ramp_bytes_per_s = rejoin_bytes_per_s(self._budget.disk_bytes, self._block_bytes, since_s)
+            bytes_per_s = min(bytes_per_s or ramp_bytes_per_s, ramp_bytes_per_s)
+        self._rate.change(bytes_per_s, self._clock())
+        return self._rate.blocks(self._clock())
 
     def _spend(self, blocks: int) -> None:
         self._rate.spend(blocks, self._clock())

@@ -1,13 +1,16 @@
 """One of the tier's directories: its threads, its segments, and what is wrong with it."""
 
 import asyncio
+import errno
 import logging
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from stoker_core.host import expand_home
-from stoker_engine.disk.folder import Folder, FolderInUseError, Grant
+from stoker_engine.disk.folder import Folder, FolderInUseError, Grant, NodeFullError
 from stoker_engine.disk.format import ENTRY_BYTES, FOLDER_BYTES
 from stoker_engine.disk.limits import Limits
 from stoker_engine.disk.threads import Threads
@@ -17,6 +20,7 @@ READ_DEADLINE_S = 5.0
 WRITE_DEADLINE_S = 10.0
 RETRY_S = 5.0
 LOCK_RETRY_S = 0.1
+MEASURE_S = 5.0
 
 _log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -46,7 +50,8 @@ class Segment:
 
 
 class Volume:
-    def __init__(self, directory: str, worker_id: str) -> None:
+    def __init__(self, directory: str, worker_id: str, on_rejoin: Callable[[], None]) -> None:
+        self._on_rejoin = on_rejoin
         self.directory = directory
         self.folder = Folder(expand_home(directory), worker_id)
         self.reads = Threads(READ_THREADS, READ_DEADLINE_S)
@@ -59,6 +64,12 @@ class Volume:
         self.must_wipe = False
         self.problem: str | None = None  # stands until a write succeeds
         self.check_at_s: float | None = 0.0  # by the event loop's clock
+        self.measure_at_s = 0.0
+        self.disk_free_bytes: int | None = None  # by the file system
+        self.full = False
+        self.expects_room = False  # free space will show when it is no longer full, as it does not under a quota
+        self.yields = False  # it was trimmed while full, and since then keeps within the volume's free space
+        self.write_errors = self.checksum_failures = 0
 
     @property
     def writable(self) -> bool:
@@ -84,6 +95,7 @@ class Volume:
         try:
             return await self.writes.run(function)
         except (OSError, ValueError) as error:  # the second is for a path that no system call takes
+            self.write_errors += not isinstance(error, FolderInUseError | NodeFullError)
             self.pause(error)
             raise VolumeError from error
 
@@ -97,8 +109,44 @@ class Volume:
         used_bytes = self.used_bytes
         wanted_bytes = min(used_bytes + new_segments * limits.segment_bytes, limits.share_bytes)
         self.grant = await self.repeat(lambda: self.folder.claim(used_bytes, wanted_bytes, limits.cap_bytes))
+        if self.yields:
+            await self.measure(limits)
+            if (spare_bytes := self._spare_bytes(limits)) is not None and spare_bytes < self.free_bytes:
+                self.grant = self.grant._replace(allowed_bytes=used_bytes + spare_bytes)
+
+    async def measure(self, limits: Limits) -> None:
+        self.measure_at_s = asyncio.get_running_loop().time() + MEASURE_S
+        free_bytes = None
+        with suppress(OSError, ValueError):
+            free_bytes = await self.writes.run(self.folder.free_bytes)
+        self.disk_free_bytes = free_bytes
+        self.expects_room |= self.full and not self.has_room(limits)
+
+    def has_room(self, limits: Limits, segments: int = 1) -> bool:
+        spare_bytes = self._spare_bytes(limits)
+        return spare_bytes is None or spare_bytes >= segments * limits.segment_bytes
+
+    async def resume(self, limits: Limits) -> None:
+        """Let writes be tried again, unless it is full and they would surely fail."""
+        if self.full:
+            await self.measure(limits)
+            if not self.has_room(limits):
+                self.pause(no_space())
+                return
+            if self.expects_room:
+                self.note_sound()
+        self.paused = False
+
+    def note_sound(self) -> None:
+        if self.full:
+            _log.info("%s has room again", self.directory)
+            self._on_rejoin()
+        self.problem, self.full, self.expects_room = None, False, False
 
     def pause(self, error: Exception) -> None:
+        lacks_room = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        if lacks_room and not self.full and not isinstance(error, NodeFullError):
+            self.full, self.disk_free_bytes, self.measure_at_s = True, None, 0.0
         problem = f"not writing to {self.directory}: {getattr(error, 'strerror', None) or error}"
         if problem != self.problem:
             _log.warning("%s", problem)
@@ -111,3 +159,12 @@ class Volume:
         self.loaded = False
         self.reads.close()
         return self.writes.close(self.folder.close)
+
+    def _spare_bytes(self, limits: Limits) -> int | None:
+        """Less what every worker's open segment may yet take, and one segment for blocks that are carried forward."""
+        reserve_bytes = (self.grant.workers + 1) * limits.segment_bytes
+        return None if self.disk_free_bytes is None else self.disk_free_bytes - reserve_bytes
+
+
+def no_space() -> OSError:
+    return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

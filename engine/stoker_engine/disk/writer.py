@@ -14,7 +14,9 @@ from stoker_engine.disk.format import segment_bytes
 from stoker_engine.disk.index import BlockIndex, in_turns
 from stoker_engine.disk.limits import Limits
 from stoker_engine.disk.reader import Reader
-from stoker_engine.disk.volume import Segment, Volume, VolumeError
+from stoker_engine.disk.volume import Segment, Volume, VolumeError, no_space
+
+_SQUEEZED_SEGMENTS = 4  # of room: for the buffer's blocks, the open segment and the next, so that none evicts
 
 
 class Writer:
@@ -73,6 +75,25 @@ class Writer:
                     self.seal()
             await volume.claim(self._limits, new_segments=1)
 
+    async def make_way(self, volume: Volume) -> None:
+        """On a full volume nothing can be carried forward, so the emptiest segments' blocks wait in the buffer."""
+        self.seal(volume)
+        wanted_slots = sum(segment.slots for segment in volume.segments) - self._limits.slots
+        await self._delete_empty(volume)
+        while volume.segments and sum(segment.slots for segment in volume.segments) > wanted_slots:
+            victim = min(volume.segments, key=lambda segment: segment.live)
+            await self._lift(victim)
+            await self._delete(victim)
+
+    async def squeeze(self, volume: Volume) -> None:
+        """Compact, and go on with fuller segments for as long as the volume lacks room."""
+        for segment in sorted(self._sealed([volume]), key=lambda segment: segment.live - segment.slots):
+            await volume.measure(self._limits)
+            is_tight = not volume.has_room(self._limits, _SQUEEZED_SEGMENTS)
+            is_worth = segment.sparse or (is_tight and segment.live < segment.slots)
+            if is_worth and not segment.foreign and await self._carry(segment):
+                await self._delete(segment)
+
     async def compact(self, volume: Volume) -> None:
         """Give back the room of segments that are at most half live, and evict nothing."""
         if self._head and self._head.sparse:
@@ -101,7 +122,7 @@ class Writer:
             if not await self._free_segment(volumes):
                 for volume in self._volumes:
                     if volume.writable:
-                        volume.pause(NodeFullError())
+                        volume.pause(NodeFullError() if volume.has_room(self._limits) else no_space())
                 return
             if self._open_head():
                 return
@@ -126,7 +147,8 @@ class Writer:
             await in_turns(self._index.forgetting(head))
             self._on_loss(head)
             return
-        self._head, volume.problem = head, None
+        self._head = head
+        volume.note_sound()
         head.entries += entries
         for slot, name in enumerate(names, first_slot):
             if name in self._index.lru:
@@ -145,7 +167,7 @@ class Writer:
         if victim.live:
             victim = (await in_turns(self._evicting_until_sparse(victim, set(sealed))))[-1]
         if not await self._carry(victim):
-            await in_turns(self._evicting_until_empty(victim))
+            victim = (await in_turns(self._evicting_until_one_is_empty(set(sealed))))[-1]
         await self._delete(victim)
         return True
 
@@ -159,10 +181,14 @@ class Writer:
             yield None
         yield victim
 
-    def _evicting_until_empty(self, victim: Segment) -> Iterator[None]:
+    def _evicting_until_one_is_empty(self, candidates: set[Segment]) -> Iterator[Segment | None]:
+        """Whichever is first: to empty a chosen one, which may hold the hottest block, could take them all."""
+        victim = min(candidates, key=lambda segment: segment.live)
         while victim.live:
-            self._index.evict()
+            if (segment := self._index.evict()) and not segment.live and segment in candidates:
+                victim = segment
             yield None
+        yield victim
 
     async def _carry(self, segment: Segment) -> bool:
         """Copy its live blocks forward. They are read from the old place until they are whole in the new one."""
@@ -183,6 +209,16 @@ class Writer:
                 self._on_carry(len(kept))
                 await self._append(head, kept, [blocks[name] for name in kept])
         return not segment.live
+
+    async def _lift(self, segment: Segment) -> None:
+        names = await self._index.names_in(segment)
+        for start in range(0, len(names), self._limits.batch_blocks):
+            batch = names[start : start + self._limits.batch_blocks]
+            memory, missed = await self._reader.fetch(batch)
+            for name, block in zip(batch, each_block([memory], self._block_bytes), strict=True):
+                if name not in missed and name in self._index.lru:
+                    self._index.buffer_again(name, block)
+        await in_turns(self._index.forgetting(segment))
 
     async def _create_within_claim(self) -> Segment | None:
         for volume in self._volumes:

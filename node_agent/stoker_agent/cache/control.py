@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 
 from stoker_agent.cache.capacity import disk_shortage, memory_shortage, shortage
+from stoker_agent.cache.reclaim import reclaim
 from stoker_agent.cache.restarts import DeviceResizer
 from stoker_agent.node import Node
 from stoker_agent.placement import with_sizes
@@ -16,6 +17,7 @@ from stoker_agent.worker_process import POLL_TIMEOUT_S, WorkerProcess
 from stoker_agent.workers import CHANGING_POLL_S, POLL_S, by
 from stoker_core.cache_report import TierBudget, TierName, Trim
 from stoker_core.errors import StokerError
+from stoker_fleet.action import Action
 from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
 from stoker_fleet.cache_change import TRIM_TIMEOUT_S, CacheChange, CacheOrder, CacheVerb
 from stoker_fleet.client import FleetClient
@@ -75,6 +77,9 @@ class CacheControl:
             how = f" to {change.keep_share * 100:g}%" if change.verb is CacheVerb.TRIM else ""
             self._journal(order, f"{change.verb} of the {what}{how}")
             await self._trim(change, worker_ids)
+
+    async def reclaim(self, action: Action) -> None:
+        await reclaim(self._node, self._session, action)
 
     async def _resize(self, order: CacheOrder, worker_ids: list[str]) -> None:
         node, tier, size_bytes = self._node, order.change.tier, order.change.size_bytes

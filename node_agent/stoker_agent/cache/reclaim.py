@@ -1,0 +1,59 @@
+"""Has workers take back their leaked KV blocks, and journals what they found."""
+
+import asyncio
+
+import aiohttp
+import msgspec
+
+from stoker_agent.node import Node
+from stoker_agent.worker_process import POLL_TIMEOUT_S, WorkerProcess
+from stoker_agent.workers import by
+from stoker_core.cache_report import Reclaimed
+from stoker_core.errors import StokerError
+from stoker_fleet.action import Action
+from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
+from stoker_fleet.state import SERVING_STATES
+
+
+async def reclaim(node: Node, session: aiohttp.ClientSession, action: Action) -> None:
+    """A worker that fails keeps no other from it. Raises `StokerError`, naming each that did."""
+    subject = action.worker or action.node
+    if action.node != node.id:
+        raise StokerError(f"{node.id} has no {subject!r}")
+    if action.worker:
+        node.worker(action.worker).check_incarnation(action.incarnation)
+    processes = [
+        (worker_id, process)
+        for worker_id in ([action.worker] if action.worker else node.workers)
+        for process in node.worker(worker_id).generations.processes
+        if process.state in SERVING_STATES
+    ]
+    if not processes:
+        raise StokerError(f"nothing is serving on {subject}, so it holds no KV")
+
+    async def reclaim_on(worker_id: str, process: WorkerProcess) -> str | None:
+        try:
+            found = await _ask(session, process)
+        except LINK_ERRORS as error:
+            return f"{worker_id}: {describe_failure(error)}"
+        if found.blocks or found.leases:
+            node.store.journal(worker_id, _describe(found), action.actor)
+        return None
+
+    node.store.journal(subject, f"reclaim asked for{by(action.actor)}", action.actor)
+    failures = await asyncio.gather(*(reclaim_on(*pair) for pair in processes))
+    node.announce()
+    if any(failures):
+        raise StokerError("; ".join(filter(None, failures)))
+
+
+async def _ask(session: aiohttp.ClientSession, process: WorkerProcess) -> Reclaimed:
+    async with asyncio.timeout(POLL_TIMEOUT_S), session.post(f"{process.url}/v1/cache/reclaim") as reply:
+        reply.raise_for_status()
+        return msgspec.json.decode(await reply.read(), type=Reclaimed)
+
+
+def _describe(found: Reclaimed) -> str:
+    blocks = f"{found.blocks:,} leaked KV block{'s' * (found.blocks != 1)}"
+    leases = f" and {found.leases:,} expired lease{'s' * (found.leases != 1)}" if found.leases else ""
+    return f"reclaimed {blocks}{leases}; a leak is a bug, so please report it"
