@@ -1,6 +1,7 @@
 """The contract between a node agent and the processes it starts."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import signal
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 LISTENER_FD_VARIABLE = "STOKER_LISTENER_FD"  # the agent binds the port, so the address is known before the start
 FAILURE_FILE_VARIABLE = "STOKER_FAILURE_FILE"  # where a process leaves the one line that says why it gave up
+DUMP_FILE_VARIABLE = "STOKER_DUMP_FILE"  # where it writes its threads' stacks, on `DUMP_SIGNAL`
+DUMP_SIGNAL = signal.SIGWINCH  # ignored by default, so it cannot kill a process that is not listening yet
 
 TransportChoice = Literal["auto", "mooncake", "tcp"]
 WireChoice = Literal["auto", "rdma", "nvlink", "tcp"]  # what Mooncake is asked to use
@@ -76,9 +79,17 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], ConnectionResetError))
 
 
+def dump_stacks_on_signal() -> None:
+    """The handler is in C, so it runs even while a thread holds the GIL."""
+    with suppress(KeyError, OSError):
+        descriptor = os.open(os.environ[DUMP_FILE_VARIABLE], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
+
+
 def run_child(spec_type: type[Spec], serve: Callable[[Spec, socket.socket, str], Coroutine[Any, Any, None]]) -> None:
     """The whole life of a supervised process: call `serve(spec, listener, token)` until SIGTERM, then exit."""
     configure_logging()
+    dump_stacks_on_signal()
     spec = msgspec.json.decode(sys.argv[1], type=spec_type)
     listener = socket.socket(fileno=int(os.environ.pop(LISTENER_FD_VARIABLE)))
     listener.set_inheritable(False)

@@ -29,6 +29,7 @@ class Generations:
         """`duty` is that of whichever process is not leaving."""
         self._spec = spec
         self.budget = spec.kv_budget  # for the next process to start
+        self.halt: str | None = None  # why none may be started
         self._duty = duty
         self._node = node
         self._session = session
@@ -153,6 +154,7 @@ class Generations:
             settings=settings,
             host=self._spec.host,
             generation=posting.generation,
+            halt=lambda: self.halt,
         )
         return WorkerProcess(program, lambda: self._duty_of(posting.generation), self._node, self._session)
 

@@ -9,8 +9,12 @@ from typing import Protocol
 import msgspec
 from aiohttp import web
 
-from stoker_fleet.state import HostStatus
+from stoker_fleet.state import GpuStatus, HostStatus
 from stoker_fleet.stored import SourceFacts, StoreStatus
+
+
+class Journal(Protocol):
+    def __call__(self, subject: str, text: str, actor: str | None = None) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Hooks:
     """How a machine tells its agent of what happens."""
 
     on_change: Callable[[], None]
-    journal: Callable[[str, str], None]  # subject, text
+    journal: Journal
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Launch:
     mark: str  # by which a later agent finds the process
     log_file: Path
     failure_file: Path
+    dump_file: Path | None = None  # where it writes its stacks when asked
 
 
 class Process(Protocol):
@@ -46,6 +51,12 @@ class Process(Protocol):
         """Say how it ended."""
 
     async def stop(self) -> None: ...
+
+    def ask_for_stacks(self) -> str:
+        """It writes them to its `dump_file`, if it can. Returns what the system says of its threads."""
+
+    def remains(self) -> list[int]:
+        """The ids of the processes of its group that have not ended."""
 
 
 class ModelStore(Protocol):
@@ -79,7 +90,14 @@ class Machine(Protocol):
     @property
     def models(self) -> ModelStore: ...
 
+    @property
+    def boot_id(self) -> str:
+        """Changes when the host restarts."""
+
     def status(self) -> HostStatus: ...
+
+    def gpus(self) -> list[GpuStatus]:
+        """As last read. Never waits for the driver."""
 
     def idle_gpus(self) -> list[str]:
         """Healthy ones that nothing is using, as the "cuda:N" by which a worker would name them."""

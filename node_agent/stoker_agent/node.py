@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import aiohttp
+from msgspec.structs import replace
 
 from stoker_agent.cluster_cache.parts import ManagedPart, cluster_parts
 from stoker_agent.gateway import ManagedGateway
@@ -26,7 +27,7 @@ from stoker_fleet.config import FleetConfig, NodeEntry
 from stoker_fleet.incident import Incident
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.orders import AddWorker
-from stoker_fleet.state import NodeStatus, WorkerStatus
+from stoker_fleet.state import GpuStatus, HostStatus, NodeStatus, WorkerStatus
 from stoker_fleet.timeline import RecorderStatus
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Node:
         self.gateway = ManagedGateway(spec, self._context, session) if spec else None
         self._cluster_parts = cluster_parts(fleet, entry, self._context, session)
         self.lead_status: Callable[[], LeadStatus | None] = lambda: None
+        self.judged_gpu: Callable[[GpuStatus], GpuStatus] = lambda gpu: gpu  # this and the next are the GPU guard's
+        self.before_uncordon: Callable[[str | None], None] = lambda worker_id: None  # raises `StokerError` to refuse
         self.incidents: list[Incident] = []  # as its duties last set them
         self.recorder = RecorderStatus()
         self._group: asyncio.TaskGroup | None = None
@@ -90,6 +93,9 @@ class Node:
             raise StokerError(f"{self.id} has no {worker_id!r}")
         return self.workers[worker_id]
 
+    def workers_on(self, gpu: GpuStatus) -> list[str]:
+        return self._placements(self.machine.gpus()).get(gpu.device, [])
+
     def add_worker(self, order: AddWorker, actor: str) -> None:
         if self._group is None or self.stop_wanted.is_set():
             raise StokerError(f"the agent of {self.id} is starting or stopping")
@@ -107,17 +113,18 @@ class Node:
 
     def status(self) -> NodeStatus:
         workers = [worker.status() for worker in self.workers.values()]
+        host = self._host()
         return NodeStatus(
             id=self.id,
             pid=os.getpid(),
             at=time.time(),
-            host=self.machine.status(),
+            host=host,
             gateway=self.gateway.status() if self.gateway else None,
             workers=workers,
             traffic=self.gateway.traffic if self.gateway else [],
             events=list(self.store.events),
             cordoned=self.store.availability(self.id) is not Availability.OPEN,
-            spare_devices=self._spare_devices(workers),
+            spare_devices=self._spare_devices(workers, host.gpus),
             store=self.machine.models.status(),
             releases=list(self.store.releases.values()),
             sources=self.roster.origins,
@@ -145,10 +152,27 @@ class Node:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _spare_devices(self, workers: list[WorkerStatus]) -> list[str]:
+    def _host(self) -> HostStatus:
+        host = self.machine.status()
+        placed = self._placements(host.gpus)
+        gpus = [replace(self.judged_gpu(gpu), workers=placed.get(gpu.device, [])) for gpu in host.gpus]
+        return replace(host, gpus=gpus)
+
+    def _placements(self, gpus: list[GpuStatus]) -> dict[str | None, list[str]]:
+        """The workers' ids, by device."""
+        visible = sum(gpu.device is not None for gpu in gpus)
+        placed: dict[str | None, list[str]] = {}
+        for worker_id, worker in self.workers.items():
+            if device := worker.device_among(visible):
+                placed.setdefault(device, []).append(worker_id)
+        return placed
+
+    def _spare_devices(self, workers: list[WorkerStatus], gpus: list[GpuStatus]) -> list[str]:
         """A GPU looks idle while its worker is loading or down."""
-        taken = {worker.device for worker in workers}
-        return [] if None in taken else [device for device in self.machine.idle_gpus() if device not in taken]
+        if any(worker.device is None and not worker.halted for worker in workers):
+            return []
+        taken = {gpu.device for gpu in gpus if gpu.workers or gpu.recovery.needs_a_person}
+        return [device for device in self.machine.idle_gpus() if device not in taken]
 
     async def _run_worker(self, worker_id: str) -> None:
         await self.workers[worker_id].run()

@@ -4,15 +4,20 @@ import asyncio
 import os
 import signal
 import subprocess
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+from stoker_core.launch import DUMP_SIGNAL
 
 MARK_VARIABLE = "STOKER_PROCESS_MARK"
 STOP_GRACE_S = 5.0
 _WATCH_S = 0.2
 _STOPPING_WATCH_S = 0.02
+_MOST_DESCRIBED = 16  # processes of a group, and kinds of thread in each
 
 
 class ProcessGroup:
@@ -56,9 +61,49 @@ class ProcessGroup:
                 await asyncio.wait_for(self.wait(_STOPPING_WATCH_S), STOP_GRACE_S)
                 return
 
+    def ask_for_stacks(self) -> str:
+        lines = [line for pid in self.remains()[:_MOST_DESCRIBED] for line in _described(pid)]
+        self._signal(DUMP_SIGNAL)
+        return "\n".join(lines)
+
+    def remains(self) -> list[int]:
+        try:
+            os.killpg(self.pid, 0)
+        except (ProcessLookupError, PermissionError):
+            return []
+        found = []
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                if os.getpgid(pid) == self.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    found.append(pid)
+        return found
+
     def _signal(self, number: signal.Signals) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
+
+
+def _described(pid: int) -> list[str]:
+    """As the kernel sees it, which needs nothing of the process: it may be stopped, or stuck in a driver."""
+    try:
+        status = psutil.Process(pid).status()
+    except psutil.Error:
+        return []
+    threads = Counter(filter(None, map(_thread_state, Path(f"/proc/{pid}/task").glob("*"))))
+    cause = ", by a signal or a debugger" if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP) else ""
+    kinds = [f"  {count} x {state}" for state, count in threads.most_common(_MOST_DESCRIBED)]
+    return [f"Process {pid} is {status}{cause}. Its threads:", *kinds]
+
+
+def _thread_state(folder: Path) -> str | None:
+    with suppress(OSError, IndexError):
+        name, _, rest = (folder / "stat").read_text(errors="replace").partition("(")[2].rpartition(")")
+        state = f"{name}, state {rest.split()[0]}"
+        with suppress(OSError):
+            if (call := (folder / "wchan").read_text()) not in ("", "0"):
+                state += f", in {call}"
+        return state
+    return None
 
 
 def find_members(marks: Iterable[str]) -> dict[str, list[psutil.Process]]:

@@ -12,23 +12,27 @@ from aiohttp import web
 from stoker_agent.gpus import idle_devices
 from stoker_agent.machine import Launch, ModelStore, Process
 from stoker_agent.processes import MARK_VARIABLE, ProcessGroup, find_survivors
-from stoker_agent.telemetry import HostMonitor
+from stoker_agent.telemetry import HostMonitor, boot_id
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.errors import StokerError
-from stoker_core.launch import FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
-from stoker_fleet.state import HostStatus
+from stoker_core.launch import DUMP_FILE_VARIABLE, FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
+from stoker_fleet.state import GpuStatus, HostStatus
 
 
 class RealMachine:
     def __init__(self, models: ModelStore) -> None:
         self.models = models
+        self.boot_id = boot_id()
         self._host = HostMonitor()
 
     def status(self) -> HostStatus:
         return self._host.status()
 
+    def gpus(self) -> list[GpuStatus]:
+        return self._host.gpus()
+
     def idle_gpus(self) -> list[str]:
-        return idle_devices(self._host.gpus(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+        return idle_devices(self._host.gpus())
 
     def start(self, launch: Launch) -> Process:
         return start_process(launch)
@@ -46,6 +50,7 @@ def start_process(launch: Launch) -> ProcessGroup:
         TOKEN_VARIABLE: launch.token,
         LISTENER_FD_VARIABLE: str(launch.listener.fileno()),
         FAILURE_FILE_VARIABLE: str(launch.failure_file),
+        DUMP_FILE_VARIABLE: str(launch.dump_file or os.devnull),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as NVML counts, so that `cuda:N` is the GPU that the console shows
     }
     with launch.log_file.open("ab") as log_file:

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from stoker_agent.machine import Launch, Machine, Process
+from stoker_agent.stacks import StackKeeper
 from stoker_agent.store import NodeStore, ProcessRecord
 from stoker_core.errors import StokerError
 from stoker_core.network import http_url, listen
@@ -25,6 +26,9 @@ MAX_LOG_BYTES = 16 * 2**20  # and one older file of that size
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 30.0
 _STEADY_AFTER_S = 60.0
+_HALTED_WATCH_S = 0.5
+_REMAINS_WAIT_S = 10.0
+_REMAINS_WATCH_S = 0.05
 
 
 class Backoff:
@@ -48,6 +52,7 @@ class Program:
     host: str
     port: int = 0
     generation: int = 0  # several may run at once under one name, and share its log
+    halt: Callable[[], str | None] = lambda: None  # why it must not be started, unless an operator asks
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,8 @@ class Supervisor:
         self._log_file = node.directory / f"{program.name}.log"
         self.name = f"{program.name}+{program.generation}" if program.generation else program.name
         self._failure_file = node.directory / f"{self.name}.failure"
+        self._dump_file = node.directory / f"{self.name}.dump"
+        self.stacks = StackKeeper(program.name, self._dump_file, self._log_file, self._journal)
         self.record = node.store.processes().get(self.name)
         self.process: Process | None = None
         self.started_s = time.monotonic()
@@ -83,13 +90,16 @@ class Supervisor:
 
     async def run(self) -> None:
         """Until cancelled, which leaves the process running."""
-        backoff = Backoff()
+        backoff, asked = Backoff(), False
         while True:
+            if not (self.process or asked):
+                await self._wait_while_halted()
             self.started_s = time.monotonic()
             try:
                 self.process = self.process or self._start()
                 self._node.on_change()
                 ending = await self.process.wait()
+                await self._see_off(self.process)
                 self.error = self._last_words() or f"{ending}; see {self._log_file}"
             except (StokerError, OSError) as error:
                 self.error = str(error)
@@ -99,17 +109,21 @@ class Supervisor:
                 self.error, backoff = None, Backoff()
             else:
                 self.crashes += 1
-                self._journal(f"down, restarting in {pause_s:g} s: {self.error}")
+                plan = "and halted" if self._program.halt() else f"restarting in {pause_s:g} s"
+                self._journal(f"down, {plan}: {self.error}")
                 self._node.on_change()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._restart_wanted.wait(), pause_s)
+            asked = self._restart_wanted.is_set()
             self._restart_wanted.clear()
 
     async def restart(self) -> None:
         """Replace the process now, with no pause."""
         self._restart_wanted.set()
-        if self.process:
-            await self.process.stop()
+        if process := self.process:
+            await process.stop()
+            if process.alive:
+                self._journal(f"process {process.pid} outlives SIGKILL, so it is stuck in the kernel or a driver")
 
     async def stop(self) -> None:
         """Call it once `run` is cancelled."""
@@ -119,6 +133,7 @@ class Supervisor:
         self.process = None
         with suppress(StokerError, OSError):
             self._failure_file.unlink(missing_ok=True)
+            self._dump_file.unlink(missing_ok=True)
             self._node.store.forget_process(self.name)
 
     def trim_log(self) -> None:
@@ -130,12 +145,32 @@ class Supervisor:
                 finally:
                     os.truncate(self._log_file, 0)
 
+    async def _wait_while_halted(self) -> None:
+        while (reason := self._program.halt()) and not self._restart_wanted.is_set():
+            self.error = reason
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HALTED_WATCH_S):
+                    await self._restart_wanted.wait()
+            self.error = None
+        self._restart_wanted.clear()
+
+    async def _see_off(self, process: Process) -> None:
+        """The next process sizes its KV by the memory that is free, so all of the last one must have gone."""
+        deadline_s = time.monotonic() + _REMAINS_WAIT_S
+        while (remains := process.remains()) and time.monotonic() < deadline_s:
+            await asyncio.sleep(_REMAINS_WATCH_S)
+        self.stacks.save_late_answer(process.pid)
+        if remains:
+            self._journal(f"processes {remains[:8]} outlive SIGKILL, and may still hold memory")
+        elif self._restart_wanted.is_set():
+            self._journal(f"process {process.pid} and all of its group are gone, so their memory is free")
+
     def _start(self) -> Process:
         program = self._program
         self._failure_file.unlink(missing_ok=True)
         with listen(program.host, program.port) as listener:
             mark = self._record_start(http_url(program.host, listener.getsockname()[1]))
-            files = (self._log_file, self._failure_file)
+            files = (self._log_file, self._failure_file, self._dump_file)
             process = self._node.machine.start(
                 Launch(program.module, program.spec(), listener, self._node.token, mark, *files)
             )

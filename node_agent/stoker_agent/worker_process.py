@@ -131,6 +131,10 @@ class WorkerProcess:
             if process is self.supervisor.process:
                 self._hear(process.pid, report)
 
+    async def save_stacks(self) -> None:
+        if process := self.supervisor.process:
+            await self.supervisor.stacks.save(process, self.stall_reason)
+
     async def allow_loading(self) -> None:
         with suppress(*LINK_ERRORS):
             await self._call("POST", f"{self.url}/v1/load")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from stoker_agent.worker_process import WorkerProcess
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability, Duty, Role
+from stoker_fleet.config import AGENT_ID
 from stoker_fleet.operation import AUTOPILOT
 from stoker_fleet.orders import Assign
 from stoker_fleet.state import SERVING_STATES, Pin, State, WorkerStatus
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 POLL_S = 1.0
 CHANGING_POLL_S = 0.15
 RESTART_STALLED_AFTER_S = 30.0
+RESTART_CORDONED_AFTER_S = 900.0  # a cordon keeps a stalled process for whoever wants to debug it
 
 
 class ManagedWorker:
@@ -38,6 +41,7 @@ class ManagedWorker:
         self.generations = Generations(spec, self._duty, node, session)
         self._wake = asyncio.Event()
         self._stalled_since_s: float | None = None
+        self._stalled_at = 0.0  # the same, as Unix time
         self._replaced_incarnation = 0
 
     async def run(self) -> None:
@@ -67,6 +71,24 @@ class ManagedWorker:
     async def stop(self) -> None:
         await self.generations.stop()
 
+    def device_among(self, gpu_count: int) -> str | None:
+        """Where it runs, or would by the worker's own rule if it has yet to say."""
+        return self._device or (f"cuda:{self._spec.peer_index % gpu_count}" if gpu_count else None)
+
+    @property
+    def started_at(self) -> float:
+        """Unix time; never, while it has no process."""
+        shown = self.generations.shown
+        if shown is None or shown.supervisor.process is None:
+            return math.inf
+        return time.time() - (time.monotonic() - shown.supervisor.started_s)
+
+    def halt(self, reason: str | None) -> None:
+        """With a reason it is cordoned, and a process that ends is not replaced. None lifts that."""
+        if reason != self.generations.halt:
+            self.generations.halt = reason
+            self._wake.set()
+
     def check_incarnation(self, incarnation: int | None) -> None:
         if incarnation is not None and self._incarnation() not in (0, incarnation):
             raise StokerError(f"{self._spec.id} has restarted since; look again and repeat the change")
@@ -86,7 +108,7 @@ class ManagedWorker:
         elif pin:
             raise StokerError(f"an operator has {pin} {self._spec.id}")
         self._node.store.set_role(self._spec.id, self._spec.role, role)
-        self._node.store.journal(self._spec.id, f"role changed from {self._role} to {role}{by(actor)}")
+        self._node.store.journal(self._spec.id, f"role changed from {self._role} to {role}{by(actor)}", actor)
         self._role = role
 
     def set_pin(self, pin: Pin | None) -> None:
@@ -120,8 +142,10 @@ class ManagedWorker:
             pin=record.pin,
             added_by=record.addition.actor if record.addition else None,
             device=self._device,
+            restart_at=self._stalled_at + self._patience_s() if self._stalled_since_s else None,
         )
-        return _with_process(status, shown) if shown else status
+        status = _with_process(status, shown) if shown else status
+        return replace(status, halted=True, error=halt) if (halt := self.generations.halt) else status
 
     def _is_changing(self) -> bool:
         """Worth watching closely."""
@@ -130,36 +154,44 @@ class ManagedWorker:
         return bool(unsettled or record.succession or record.leaving or record.retiring or self._pending_restart())
 
     async def _restart_if_due(self, process: WorkerProcess) -> None:
+        if not process.incarnation or self._incarnation() == self._replaced_incarnation:
+            return
         state, now_s = process.state, time.monotonic()
         if state is State.STALLED and self._stalled_since_s is None:
             self._node.store.journal(self._spec.id, f"stalled: {process.stall_reason}")
+            self._stalled_since_s, self._stalled_at = now_s, time.time()
             self._node.on_change()
-        self._stalled_since_s = (self._stalled_since_s or now_s) if state is State.STALLED else None
-        if not process.incarnation or self._incarnation() == self._replaced_incarnation:
-            return
+            await process.save_stacks()
+            self._node.on_change()
+        self._stalled_since_s = self._stalled_since_s if state is State.STALLED else None
         if restart := self._pending_restart():
             report = process.report
             not_told_yet = state in SERVING_STATES and report and not report.availability.sheds_streams
             if (state is State.DRAINING or not_told_yet) and time.time() < restart.deadline:
                 return
-            reason = "as asked"
-        elif self._stalled_since_s and now_s - self._stalled_since_s > RESTART_STALLED_AFTER_S:
-            reason = f"after {RESTART_STALLED_AFTER_S:g} s of stall"
+            reason, actor = "as asked", None  # the journal has who did
+        elif self._stalled_since_s and now_s - self._stalled_since_s > self._patience_s():
+            reason, actor = f"after {self._patience_s():g} s of stall", AGENT_ID
             process.supervisor.crashes += 1
         else:
             self._node.store.forget_restart(self._spec.id)
             return
-        self._node.store.journal(self._spec.id, f"restarting {reason}")
-        self._replaced_incarnation = self._incarnation()
+        self._node.store.journal(self._spec.id, f"restarting {reason}", actor)
+        self._replaced_incarnation, self._stalled_since_s = self._incarnation(), None
         await process.supervisor.restart()
+
+    def _patience_s(self) -> float:
+        kept = self._node.store.availability(self._spec.id) is Availability.CORDONED
+        return RESTART_CORDONED_AFTER_S if kept else RESTART_STALLED_AFTER_S
 
     def _incarnation(self) -> int:
         shown = self.generations.shown
         return self.generations.record.earlier_incarnations + (shown.incarnation if shown else 0)
 
     def _held(self) -> Availability:
-        """The stricter of the worker's own hold and its node's."""
-        holds = map(self._node.store.availability, (self._spec.id, self._node_id))
+        """The stricter of the worker's own hold and its node's. A halt is a cordon too."""
+        holds = [self._node.store.availability(subject) for subject in (self._spec.id, self._node_id)]
+        holds += [Availability.CORDONED] if self.generations.halt else []
         return max(holds, key=list(Availability).index)
 
     def _pending_restart(self) -> PendingRestart | None:
@@ -189,4 +221,5 @@ def _with_process(status: WorkerStatus, shown: WorkerProcess) -> WorkerStatus:
         memory_bytes=process.memory_bytes if process else None,
         report=report,
         rates=shown.rates,
+        stacks_file=str(stacks_file) if (stacks_file := shown.supervisor.stacks.file) else None,
     )

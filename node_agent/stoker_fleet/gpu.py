@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+GPU_GUARD = "the GPU guard"  # the actor of the cordons that an agent makes by itself
+
 
 class Recovery(StrEnum):
     """What NVIDIA advises after an Xid, from least to most."""
@@ -15,12 +17,26 @@ class Recovery(StrEnum):
     RESET_GPU = "reset the GPU"
     RESTART_HOST = "restart the host"
 
+    @property
+    def rank(self) -> int:
+        return list(Recovery).index(self)
+
+    @property
+    def needs_a_person(self) -> bool:
+        """Before the GPU can be used again. Its agent cordons and halts its workers."""
+        return self in (Recovery.RESET_GPU, Recovery.RESTART_HOST)
+
 
 class Xid(Struct, frozen=True):
     code: int
     at: float  # Unix time
     meaning: str
     recovery: Recovery
+
+
+class GpuProcess(Struct, frozen=True):
+    pid: int  # the host's, which differs inside a container
+    memory_bytes: int | None
 
 
 class GpuStatus(Struct, frozen=True):
@@ -44,5 +60,18 @@ class GpuStatus(Struct, frozen=True):
     nvlinks: int | None = None
     nvlinks_up: int | None = None
     nvlink_errors: int | None = None
-    xids: list[Xid] = []  # the last few, oldest first
+    xids: list[Xid] = []  # the latest of each code, oldest first
     recovery: Recovery = Recovery.NONE  # what it needs now
+    fault: str | None = None  # why it needs that, such as "Xid 79, fallen off the bus"
+    lost: bool = False  # the driver cannot reach it
+    driver_verdict: Recovery | None = None
+    device: str | None = None  # "cuda:N", as a worker names it; None if workers cannot see it
+    pci_address: str | None = None
+    memory_reserved_bytes: int | None = None  # the driver's part of `memory_used_bytes`
+    energy_j: float | None = None  # since the driver loaded
+    processes: list[GpuProcess] = []
+
+    @property
+    def key(self) -> str:
+        """Indices shift when a GPU goes missing."""
+        return self.uuid or f"#{self.index}"

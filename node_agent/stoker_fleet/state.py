@@ -87,6 +87,7 @@ class WorkerStatus(Struct, frozen=True):
     device: str | None = None  # known even while it is loading or down, unless it is yet to choose one
     halted: bool = False  # its agent no longer restarts it, because its GPU needs a person; `error` says why
     stacks_file: str | None = None  # on its node: where its threads stood when it last stalled
+    restart_at: float | None = None  # Unix time at which its agent will restart it, if it is still stalled
 
 
 class GatewayReport(Struct, frozen=True):
@@ -127,6 +128,7 @@ class HostStatus(Struct, frozen=True):
     gpus: list[GpuStatus] = []
     no_gpu_reason: str | None = None
     simulated: bool = False
+    xid_gap: str | None = None  # which Xids its agent would miss, and why
 
 
 class NodeStatus(Struct, frozen=True):

@@ -153,9 +153,11 @@ def test_gpu_error(fleet, undisturbed):
     with streams(fleet, undisturbed) as victim:
         before = workers(fleet)[victim]
         fleet.fault("gpu-error", victim)
-        eventually(lambda: journal(fleet, victim).count("fallen off the bus") >= 2)
+        eventually(lambda: workers(fleet)[victim]["halted"])
     broken = [f"cuda:{gpu['index']}" for gpu in node(fleet, before["node"])["host"]["gpus"] if gpu["error"]]
     assert broken == [before["report"]["device"]]
+    fleet.fault("clear")
+    assert fleet.run("uncordon", victim, "--yes").returncode == 0
 
 
 def test_failing_transfers(fleet, undisturbed):
@@ -201,6 +203,7 @@ def test_stall(fleet, undisturbed):
     # On a slow host its stream may have ended before the fault came, and an idle worker does not stall.
     eventually(lambda: "stalled: " in journal(fleet, victim) or ask_all(fleet) != undisturbed)
     assert workers(fleet)[victim]["state"] == "stalled"
+    assert "in execute" in Path(eventually(lambda: workers(fleet)[victim]["stacks_file"])).read_text()
 
 
 @pytest.mark.full

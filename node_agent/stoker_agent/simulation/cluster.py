@@ -155,7 +155,7 @@ class _Cluster:
         else:
             host.machine.inject(kind, target)
         what = "simulated faults cleared" if kind is FaultKind.CLEAR else f"simulated {kind} injected"
-        host.machine.journal(target, f"{what} by {fault.actor}")
+        host.machine.journal(target, f"{what} by {fault.actor}", fault.actor)
 
 
 async def _first_of(*waits: Awaitable[object]) -> None:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 FAULTS_PATH = "/v1/simulation/faults"
 SLOW_STEP_FACTOR = 4
 SLOW_TRANSFER_FACTOR = 100
+THROTTLED_STEP_FACTOR = 2
 AGENT_RESTART_S = 3.0
 
 
@@ -19,6 +20,9 @@ class FaultKind(StrEnum):
     SLOW_TRANSFERS = "slow-transfers"
     FAILING_TRANSFERS = "failing-transfers"
     GPU_ERROR = "gpu-error"
+    ECC_ERROR = "ecc-error"
+    OVERHEAT = "overheat"
+    NVLINK_ERROR = "nvlink-error"
     AGENT_CRASH = "agent-crash"
     LOST_NODE = "lost-node"
     CLEAR = "clear"
@@ -35,10 +39,13 @@ EFFECTS = {
     FaultKind.SLOW: f"Steps take {SLOW_STEP_FACTOR} times as long, until cleared.",
     FaultKind.SLOW_TRANSFERS: f"KV takes {SLOW_TRANSFER_FACTOR} times as long to arrive or leave, until cleared.",
     FaultKind.FAILING_TRANSFERS: "No KV arrives or leaves, until cleared.",
-    FaultKind.GPU_ERROR: "The GPU falls off the bus: its processes die and none can start on it, until cleared.",
+    FaultKind.GPU_ERROR: "Xid 79, the GPU falls off the bus: its processes die and none can start, until cleared.",
+    FaultKind.ECC_ERROR: "Xid 48, uncorrected ECC error: its processes die and the GPU needs a reset, until cleared.",
+    FaultKind.OVERHEAT: f"The GPU throttles, and steps take {THROTTLED_STEP_FACTOR} times as long, until cleared.",
+    FaultKind.NVLINK_ERROR: "Xid 74: one of the GPU's NVLinks is down, until cleared.",
     FaultKind.AGENT_CRASH: f"The agent dies. Its workers go on, and a new agent adopts them in {AGENT_RESTART_S:g} s.",
     FaultKind.LOST_NODE: "The agent, the workers and any gateway of the node are gone, until cleared.",
-    FaultKind.CLEAR: "Its faults end.",
+    FaultKind.CLEAR: "Its faults end. A worker that its agent cordoned stays so, until `stoker uncordon`.",
 }
 
 

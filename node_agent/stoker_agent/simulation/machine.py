@@ -1,6 +1,7 @@
 """A simulated host with eight GPUs. It outlives its agents, as a real one does."""
 
 import asyncio
+import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -14,15 +15,16 @@ from stoker_agent.simulation.fabric import Fabric
 from stoker_agent.simulation.faults import FaultKind
 from stoker_agent.simulation.gpu import Gpu
 from stoker_agent.simulation.store import SimulatedStore
-from stoker_agent.simulation.worker import GPU_FAILURE, SimulatedWorker, Surroundings
+from stoker_agent.simulation.worker import ECC_FAILURE, GPU_FAILURE, SimulatedWorker, Surroundings
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_fleet.config import SIMULATED_GPUS_PER_NODE
-from stoker_fleet.state import HostStatus
+from stoker_fleet.state import GpuStatus, HostStatus
 
 _CORES = 64
 _MEMORY_BYTES = 2**40
 _SYSTEM_BYTES = 12 * 2**30
+_GPU_FAULTS = (FaultKind.GPU_ERROR, FaultKind.ECC_ERROR, FaultKind.OVERHEAT, FaultKind.NVLINK_ERROR)
 
 
 class SimulatedMachine:
@@ -30,6 +32,7 @@ class SimulatedMachine:
         self, node_id: str, directory: Path, gpu_type: GpuType, fabric: Fabric, routes: list[web.RouteDef]
     ) -> None:
         self.models = SimulatedStore(node_id, directory, fabric.slowdown, Hooks(self._announce, self.journal))
+        self.boot_id = secrets.token_hex(8)
         self._node_id = node_id
         self._gpus = [Gpu(node_id, index, gpu_type) for index in range(SIMULATED_GPUS_PER_NODE)]
         self._fabric = fabric
@@ -38,7 +41,7 @@ class SimulatedMachine:
         self._processes: dict[str, Process] = {}  # by mark
         self._gpu_of: dict[str, Gpu] = {}  # by worker id, as of its last start
         self._faults: set[tuple[str, FaultKind]] = set()  # of a worker, or of the node and so of all its workers
-        self._unjournalled: list[tuple[str, str]] = []
+        self._unjournalled: list[tuple[str, str, str | None]] = []
 
     def attach(self, hooks: Hooks) -> "SimulatedMachine":
         self._hooks = hooks
@@ -51,7 +54,7 @@ class SimulatedMachine:
         self.models.close()
 
     def status(self) -> HostStatus:
-        gpus = [gpu.status() for gpu in self._gpus]
+        gpus = self.gpus()
         busy_cores = 0.3 + sum(gpu.utilisation_percent or 0 for gpu in gpus) / 100  # a worker keeps one core busy
         return HostStatus(
             hostname=f"{self._node_id}.simulated",
@@ -62,6 +65,9 @@ class SimulatedMachine:
             gpus=gpus,
             simulated=True,
         )
+
+    def gpus(self) -> list[GpuStatus]:
+        return [gpu.status() for gpu in self._gpus]
 
     def idle_gpus(self) -> list[str]:
         return [gpu.device for gpu in self._gpus if gpu.idle]
@@ -85,22 +91,19 @@ class SimulatedMachine:
     def has_run(self, worker_id: str) -> bool:
         return worker_id in self._gpu_of
 
-    def journal(self, subject: str, text: str) -> None:
+    def journal(self, subject: str, text: str, actor: str | None = None) -> None:
         if self._hooks:
-            self._hooks.journal(subject, text)
+            self._hooks.journal(subject, text, actor)
             self._hooks.on_change()
         else:
-            self._unjournalled = [(subject, text)]  # only the last, for the agent that comes next
+            self._unjournalled = [(subject, text, actor)]  # only the last, for the agent that comes next
 
     def inject(self, kind: FaultKind, target: str) -> None:
         """`target` is this node, or a worker that it `has_run`."""
         workers = self._workers(target)
-        if kind is FaultKind.GPU_ERROR:
+        if kind in _GPU_FAULTS:
             for gpu in self._gpus_under(target):
-                gpu.lost = True
-            for worker in self._workers():
-                if worker.gpu.lost:
-                    worker.kill(GPU_FAILURE)
+                self._break(gpu, kind)
         elif kind is FaultKind.STALL:
             for worker in workers:
                 worker.stalled = True
@@ -117,10 +120,22 @@ class SimulatedMachine:
         for worker in self._workers(target):
             worker.stalled = False
         for gpu in self._gpus_under(target):
-            gpu.lost = False
+            gpu.mend()
 
     async def power_off(self) -> None:
         await asyncio.gather(*(process.stop() for process in self._processes.values() if process.alive))
+        self.boot_id = secrets.token_hex(8)
+
+    def _break(self, gpu: Gpu, kind: FaultKind) -> None:
+        if kind is FaultKind.OVERHEAT:
+            gpu.overheated = True
+        elif kind is FaultKind.NVLINK_ERROR:
+            gpu.drop_a_link()
+        else:
+            (gpu.fall_off_the_bus if kind is FaultKind.GPU_ERROR else gpu.flip_two_bits)()
+            for worker in self._workers():
+                if worker.gpu is gpu:
+                    worker.kill(GPU_FAILURE if gpu.lost else ECC_FAILURE)
 
     def _start_worker(self, launch: Launch, spec: WorkerSpec) -> SimulatedWorker:
         device = f"cuda:{spec.peer_index % len(self._gpus)}" if spec.device == "auto" else spec.device

@@ -5,6 +5,7 @@ import itertools
 import logging
 import secrets
 import socket
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from stoker_agent.machine import Launch
 from stoker_agent.simulation import costs, language
 from stoker_agent.simulation.executor import SimulatedExecutor, kv_format
 from stoker_agent.simulation.fabric import Fabric, Port, SimulatedLane
-from stoker_agent.simulation.faults import SLOW_STEP_FACTOR, FaultKind
+from stoker_agent.simulation.faults import SLOW_STEP_FACTOR, THROTTLED_STEP_FACTOR, FaultKind
 from stoker_agent.simulation.gpu import Gpu
 from stoker_agent.simulation.logs import log_file
 from stoker_agent.simulation.sources import Defect, defect_of, version_of
@@ -35,6 +36,7 @@ from stoker_core.serving.transfer import staging_bytes
 log = logging.getLogger(__name__)
 
 GPU_FAILURE = "CUDA error: the GPU has fallen off the bus (simulated)"
+ECC_FAILURE = "CUDA error: uncorrectable ECC error encountered (simulated)"
 _CHUNK_TOKENS = 512
 _RESIDENT_BYTES = 3 * 2**30
 _CLOSING_S = 0.001  # aiohttp takes 0 for no limit
@@ -66,6 +68,7 @@ class SimulatedWorker:
         self._defect = defect_of(spec.source)
         self._cost = costs.cost_model(around.gpu.kind, around.fabric.slowdown)
         self._steps = 0
+        self._hung_at = ""
         self._ending = "exited with status 0"
         listener = launch.listener.dup()
         self._task = asyncio.create_task(self._run(listener))
@@ -86,6 +89,15 @@ class SimulatedWorker:
     async def stop(self) -> None:
         self._end()
         await self.wait()
+
+    def ask_for_stacks(self) -> str:
+        if self._launch.dump_file:
+            with suppress(OSError):
+                self._launch.dump_file.write_text(self._hung_at)
+        return f"Process {self.pid} is simulated: it is a task, and has no threads."
+
+    def remains(self) -> list[int]:
+        return [self.pid] if self.alive else []
 
     def kill(self, last_words: str | None = None) -> None:
         if self.alive:
@@ -137,7 +149,7 @@ class SimulatedWorker:
         service = _ScaledService(
             ServiceConfig(spec.id, spec.model, self._version.id, kv, kv_blocks, limits, address, chunk_bytes),
             Duty(spec.role, spec.availability),
-            SimulatedExecutor(kv, kv_blocks, self.gpu, self._step_s, lambda: self.stalled),
+            SimulatedExecutor(kv, kv_blocks, self.gpu, self._step_s, self._hangs),
             PeerSource(lambda: SimulatedLane(around.fabric, port)),
             simulated_tiers(kv.block_bytes, byte_scale, kv_blocks, around.fabric.slowdown),
         )
@@ -166,7 +178,7 @@ class SimulatedWorker:
             raise StokerError(f"the model does not fit in {free_bytes / 2**30:.1f} GiB of {self.gpu.device}")
         room_bytes = int(free_bytes * memory_plan.GPU_USABLE_SHARE) - fixed_bytes
         kv_blocks = memory_plan.kv_blocks(model_kv, room_bytes, self._spec.kv_device_bytes, wanted_tokens)
-        held.enter_context(self.gpu.holding(fixed_bytes + kv_blocks * model_kv.block_bytes))
+        held.enter_context(self.gpu.holding(self.pid, fixed_bytes + kv_blocks * model_kv.block_bytes))
         return kv_blocks
 
     async def _load(self, api: WorkerApi) -> None:
@@ -186,7 +198,13 @@ class SimulatedWorker:
         if self._defect is Defect.CRASH and self._steps > _STEPS_BEFORE_A_CRASH:
             raise StokerError("CUDA error: an illegal memory access was encountered (simulated)")
         slow = self._defect is Defect.SLOW or self._around.suffers(FaultKind.SLOW)
-        return self._cost.step_s(shape) * (SLOW_STEP_FACTOR if slow else 1)
+        factor = (SLOW_STEP_FACTOR if slow else 1) * (THROTTLED_STEP_FACTOR if self.gpu.overheated else 1)
+        return self._cost.step_s(shape) * factor
+
+    def _hangs(self) -> bool:
+        if self.stalled:
+            self._hung_at = "Its step (most recent call last):\n" + "".join(traceback.format_stack(limit=4)[:-1])
+        return self.stalled
 
 
 class _ScaledService(WorkerService):
