@@ -1,0 +1,142 @@
+"""The incidents screen: the list, and the selected one with its fix."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from stoker_console.formatting import UNKNOWN, count, duration, percent
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
+from stoker_console.ui.drawing.lines import Line, beside, clip, fit, fit_centre, joined, text, window, wrapped
+from stoker_console.ui.drawing.palette import BRAND, GOOD, MUTED, STRONG, WARNING
+from stoker_console.ui.drawing.table import table
+from stoker_console.ui.figures.fleet import FleetFigures
+from stoker_console.ui.figures.workers import Worker
+from stoker_console.ui.panels.incident import incident_table, lasted, story, timeline_lines, tone, triage_words
+from stoker_console.ui.panels.marks import counted, role_mark, state_mark, utc_moment
+from stoker_fleet.incident import Incident, IncidentKind
+from stoker_fleet.incident_text import can_be_applied, kind_name
+from stoker_fleet.view import FleetView
+
+_TWO_COLUMNS_FROM = 140
+_STORY_ROWS = 14  # what an incident usually needs, with its frame
+_WATCHED = {
+    "Workers": (IncidentKind.STALLED_WORKER, IncidentKind.CRASH_LOOP, IncidentKind.GPU_FAULT),
+    "Nodes": (IncidentKind.LOST_NODE, IncidentKind.LEAD_DOWN, IncidentKind.GATEWAY_DOWN),
+    "Traffic": (IncidentKind.TRAFFIC_SHIFT, IncidentKind.SLOW_TRANSFER, IncidentKind.BAD_CANARY),
+    "KV": (IncidentKind.KV_PRESSURE, IncidentKind.LEAKED_LEASES),
+    "Cache": (IncidentKind.HIT_RATE_COLLAPSE, IncidentKind.FULL_DISK),
+}
+
+
+@dataclass(frozen=True)
+class Board:
+    fleet: FleetFigures
+    known: Sequence[Incident]
+    listed: Sequence[Incident]  # those that pass the filter, in order
+    selected: int
+    marks: Container[object]
+    may_act: bool
+    problem: str | None  # why older incidents may be missing
+
+
+def board_lines(board: Board, width: int, height: int) -> list[Line]:
+    view, inner = board.fleet.view, width - FRAME_COLUMNS
+    top = (text("Incidents", STRONG), _tally(board.known))
+    warning = clip(text(f"▲ older ones may be missing: {board.problem}", WARNING), inner - 12) if board.problem else []
+    if not board.listed:
+        body = [text("No incident matches the filter.", MUTED)] if board.known else _calm(view, inner, height)
+        return box(body, width, height, top, (warning, []))
+    rows = min(len(board.listed), max(2, min(height // 3, height - _STORY_ROWS) - FRAME_ROWS - 1))
+    shown = window(len(board.listed), board.selected, rows)
+    marked = any(incident.id in board.marks for incident in board.listed)
+    heading, *drawn = incident_table(board.listed[shown.start : shown.stop], view.at, inner - 2 * marked)
+    lines: list[Line] = [[] for _ in board.listed]
+    for index, line in zip(shown, drawn, strict=True):
+        lines[index] = fit(text("●" * (board.listed[index].id in board.marks), BRAND), 2 * marked) + line
+    listed = list_box(
+        [fit([], 2 * marked) + heading, *lines], board.selected, width, rows + FRAME_ROWS + 1, top, warning
+    )
+    return listed + _detail(board, board.listed[board.selected], width, max(FRAME_ROWS, height - len(listed)))
+
+
+def _tally(incidents: Sequence[Incident]) -> Line:
+    still_open = [incident for incident in incidents if incident.closed_at is None]
+    closed = len(incidents) - len(still_open)
+    first = text(f"{len(still_open)} open", tone(still_open[0]) + STRONG) if still_open else text("none open", GOOD)
+    return joined([first, text(f"{closed} closed" if closed else "", MUTED)], 40) if incidents else []
+
+
+def _detail(board: Board, incident: Incident, width: int, height: int) -> list[Line]:
+    if width < _TWO_COLUMNS_FROM:
+        return _story_box(board, incident, width, height, with_history=True)
+    side = width * 2 // 5
+    inner, wanted = side - FRAME_COLUMNS, {*incident.workers, incident.subject}
+    workers = [each for each in board.fleet.workers if each.status.id in wanted or each.status.node in wanted]
+    rows = min(len(workers), height // 2 - FRAME_ROWS - 1)
+    below: list[Line] = []
+    if rows > 0:
+        more = text(f"{rows} of {len(workers)}" if rows < len(workers) else "", MUTED) if rows < len(workers) else []
+        title = text("Its workers now", STRONG)
+        below = box(_worker_table(workers[:rows], inner), side, rows + FRAME_ROWS + 1, (title, []), ([], more))
+    room = height - len(below)
+    timeline = timeline_lines(incident, inner)
+    timeline += [] if incident.changed_before else [[], text("No change is on record just before it.", MUTED)]
+    above = box(timeline[FRAME_ROWS - room :], side, room, (text("Timeline", STRONG), text("UTC", MUTED)))
+    return beside(_story_box(board, incident, width - side, height, with_history=False), above + below)
+
+
+def _story_box(board: Board, incident: Incident, width: int, height: int, with_history: bool) -> list[Line]:
+    now, inner = board.fleet.view.at, width - FRAME_COLUMNS
+    body, whole = story(incident, inner, height - FRAME_ROWS, with_history)
+    if incident.closed_at is None:
+        state = text(f"open for {lasted(incident, now)}", tone(incident))
+    else:
+        state = text(f"closed {utc_moment(incident.closed_at)[5:]} after {lasted(incident, now)}", GOOD)
+    names = [text(kind_name(incident.kind), STRONG), text(incident.subject or "", STRONG)]
+    title = joined([text(incident.id, BRAND + STRONG), *names], inner * 3 // 5)
+    hints = [_key("A", "previews the fix")] if board.may_act and _is_fixable(incident) else []
+    hints += [] if whole else [_key("d", "shows all")]
+    hint = joined(hints, inner // 2)
+    held = joined([text(words, MUTED) for words in triage_words(incident, now)], inner // 2)
+    return box(body, width, height, (title, state), (hint, held))
+
+
+def _is_fixable(incident: Incident) -> bool:
+    return incident.closed_at is None and can_be_applied(incident.remedy)
+
+
+def _key(key: str, meaning: str) -> Line:
+    return text(key, BRAND + STRONG) + text(f" {meaning}", MUTED)
+
+
+def _worker_table(workers: Sequence[Worker], width: int) -> list[Line]:
+    def row(worker: Worker) -> list[Line]:
+        report = None if worker.node.stale else worker.status.report
+        figures = [UNKNOWN] * 3
+        if report:
+            held = report.kv.held_blocks / report.kv.total_blocks if report.kv.total_blocks else None
+            figures = [count(report.running), count(report.queued), percent(held)]
+        named = [text(worker.status.id), text(worker.status.node, MUTED), role_mark(worker), state_mark(worker)]
+        return named + [text(figure) for figure in figures]
+
+    headings = ["WORKER", "NODE", "ROLE", "STATE", "RUN", "QUEUE", "KV"]
+    return table(headings, [row(worker) for worker in workers], width, right=(4, 5, 6))
+
+
+def _calm(view: FleetView, width: int, height: int) -> list[Line]:
+    """It reassures only as far as the agents are heard."""
+    stale = [node for node in view.nodes if node.stale]
+    if not stale:
+        verdict = text("✓ No incidents", GOOD + STRONG)
+        reach = f"{counted(len(view.workers), 'worker')} on {counted(len(view.nodes), 'node')}"
+        detail = f"The agents watch {reach}, whether or not a console is open."
+    else:
+        ages_s = [node.age_s for node in stale if node.age_s is not None]
+        verdict = text("? No incident is known", WARNING + STRONG)
+        detail = f"{len(stale)} of {counted(len(view.nodes), 'agent')} cannot be heard"
+        detail += f", for {duration(max(ages_s))} now." if ages_s else "."
+    watched = [
+        [text(area, MUTED), joined([text(kind_name(k)) for k in kinds], width)] for area, kinds in _WATCHED.items()
+    ]
+    rows = [[], *table(["", ""], watched, width)[1:]]
+    lines = [fit_centre(line, width) for line in (verdict, [], *wrapped(detail, width, MUTED), *rows)]
+    return [[]] * max(0, (height - FRAME_ROWS - len(lines)) // 2) + lines
