@@ -17,6 +17,7 @@ AGENT_ID = "agent"
 CACHE_MASTER_ID = "cache-master"
 CACHE_STORAGE_ID = "cache-storage"
 DEFAULT_DISK_WRITE_BYTES_PER_S = 500 * 10**6  # for a node: well below an NVMe drive's speed, to spare its endurance
+MIN_HISTORY_BYTES = 4 * 2**20
 SIMULATED_GPUS_PER_NODE = 8
 WILDCARD_HOSTS = ("0.0.0.0", "::")
 MIN_SLOWDOWN, DEFAULT_SLOWDOWN, MAX_SLOWDOWN = 0.05, 3.0, 100.0

@@ -1,7 +1,6 @@
 """Finds, reads and writes fleet files."""
 
 import codecs
-import difflib
 import math
 import os
 import re
@@ -20,46 +19,18 @@ from stoker_core.host import expand_home
 from stoker_core.mooncake import LENDING_UNIT_BYTES
 from stoker_core.network import http_url, is_loopback
 from stoker_fleet import config
-from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, GatewayEntry, ModelEntry, NodeEntry
+from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, ModelEntry, NodeEntry, WebhookEntry
+from stoker_fleet.fleet_file_errors import explain, line_of
 from stoker_fleet.sizes import parse_size
-from stoker_fleet.view import Targets
+from stoker_fleet.webhook_urls import PAGERDUTY_URL, check_url, check_webhook, masked, webhook_name
 
 FLEET_VARIABLE = "STOKER_FLEET"
 FILE_NAME = "fleet.toml"
 _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
 _KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus", "wire", "routing"}
+_KEYWORD_KEYS |= {"format", "min_severity"}
 _RESERVED_IDS = (config.GATEWAY_ID, config.AGENT_ID, config.CACHE_MASTER_ID, config.CACHE_STORAGE_ID)
-_TABLES: dict[str, type[msgspec.Struct]] = {
-    "$": FleetConfig,
-    "targets": Targets,
-    "autopilot": config.AutopilotEntry,
-    "simulation": config.SimulationEntry,
-    "cluster_cache": config.ClusterCacheEntry,
-    "models": ModelEntry,
-    "nodes": NodeEntry,
-    "gateway": GatewayEntry,
-    "workers": config.WorkerEntry,
-}
-_HINTS = {
-    "role": "prefill, decode or mixed",
-    "mode": "off, advise or act",
-    "gpus": "a list of h100 and a100",
-    "transport": "auto, mooncake or tcp",
-    "wire": "auto, rdma, nvlink or tcp",
-    "routing": "cache or round_robin",
-    "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
-    "device": "auto, cpu or cuda:N",
-    "kernels": "auto, reference, cpu or triton",
-    "kv_dtype": "float32, float16 or bfloat16",
-    "id": "up to 63 letters, digits, '.', '_' and '-', starting with a letter or digit",
-}
-_HOMES = {  # of keys that are easy to put in the wrong table
-    **dict.fromkeys(("kv_device", "kv_host"), "under [[nodes.workers]]"),
-    **dict.fromkeys(("kv_disk", "kv_disk_dirs", "kv_disk_write_per_s"), "under [[nodes]], above that node's workers"),
-    "routing": "under [nodes.gateway]",
-    "wire": "at the top, above every table",
-}
 
 
 class FleetFileError(StokerError):
@@ -84,34 +55,39 @@ def load_fleet(path: Path) -> FleetConfig:
     try:
         raw = _tidy(tomllib.loads(text), "")
         _check_version(raw.get("version"))
-        fleet = _complete(
-            msgspec.convert(raw, FleetConfig, strict=False, dec_hook=_decode_size), path.absolute().parent
-        )
+        fleet = msgspec.convert(raw, FleetConfig, strict=False, dec_hook=_decode_size)
+        _check_paging(fleet)
+        fleet = _complete(fleet, path.absolute().parent)
         _check_references(fleet)
         _check_cluster_cache(fleet)
     except msgspec.ValidationError as error:
-        raise FleetFileError(f"{path}: {_explain(error)}") from error
+        raise FleetFileError(f"{path}: {explain(error)}") from error
     except tomllib.TOMLDecodeError as error:
-        raise FleetFileError(f"{path}: {error}{_line_of(error, text)}") from error
+        raise FleetFileError(f"{path}: {error}{line_of(error, text)}") from error
     except (ValueError, RecursionError, OSError) as error:
         raise FleetFileError(f"{path}: {error}") from error
     return fleet
 
 
 def as_plain_data(fleet: FleetConfig) -> Any:
+    """For showing: a webhook's URL is cut after its host."""
+    webhooks = tuple(replace(each, url=each.url and masked(each.url)) for each in fleet.webhooks)
+    return _builtins(replace(fleet, webhooks=webhooks))
+
+
+def _builtins(fleet: FleetConfig) -> Any:
     return msgspec.json.decode(msgspec.json.encode(fleet, enc_hook=int))
 
 
 def save_fleet(fleet: FleetConfig, path: Path, comment: str) -> None:
     draft = path.with_suffix(".tmp")
-    draft.write_text(f"# {comment}\n{tomli_w.dumps(_without_none(as_plain_data(fleet)))}", "utf-8")
+    draft.write_text(f"# {comment}\n{tomli_w.dumps(_without_none(_builtins(fleet)))}", "utf-8")
     draft.replace(path)
 
 
 def read_secrets(path: str) -> list[str]:
     """One a line; blank lines and `#` comments are skipped."""
-    lines = [line.strip() for line in _read_text(Path(path)).splitlines()]
-    secrets = [line for line in lines if line and not line.startswith("#")]
+    secrets = _meant_lines(path)
     if not secrets or not all(re.fullmatch(rf"[!-~]{{{_MIN_SECRET_LENGTH},512}}", secret) for secret in secrets):
         raise FleetFileError(
             f"{path} must hold secrets of {_MIN_SECRET_LENGTH} to 512 ASCII characters without spaces, one a line"
@@ -124,6 +100,33 @@ def read_token(fleet: FleetConfig) -> str:
     if others:
         raise FleetFileError(f"{fleet.token_file} must hold one token, not {1 + len(others)}")
     return token
+
+
+def read_webhook(entry: WebhookEntry) -> tuple[str, str | None]:
+    """Its URL, and its key if it has one."""
+    url = entry.url or PAGERDUTY_URL
+    if entry.url_file:
+        url = _read_one_line(entry.url_file, "URL")
+        try:
+            check_url(url)
+        except ValueError as error:
+            raise FleetFileError(f"{entry.url_file}: {error}") from None
+    key = _read_one_line(entry.key_file, "key") if entry.key_file else None
+    if key and not re.fullmatch(r"[A-Za-z0-9._~+/-]{1,4096}=*", key):
+        raise FleetFileError(f"{entry.key_file} must hold the key alone, without a name, quotes or spaces")
+    return url, key
+
+
+def _read_one_line(path: str, what: str) -> str:
+    lines = _meant_lines(path)
+    if len(lines) != 1:
+        raise FleetFileError(f"{path} must hold one {what} on one line, and has {len(lines)} lines")
+    return lines[0]
+
+
+def _meant_lines(path: str) -> list[str]:
+    lines = [line.strip() for line in _read_text(Path(path)).splitlines()]
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def _read_text(path: Path) -> str:
@@ -150,7 +153,8 @@ def _tidy(value: Any, key: str) -> Any:
         return [_tidy(item, key) for item in value]
     if isinstance(value, str):
         if any(unicodedata.category(character) == "Cc" for character in value.strip()):
-            raise ValueError(f"{key} holds a control character: {value!r}")
+            shown = "" if key in ("url", "url_file", "key_file") else f": {value!r}"  # a webhook's may be a secret
+            raise ValueError(f"{key} holds a control character{shown}")
         return value.strip().lower().replace("-", "_") if key in _KEYWORD_KEYS else value.strip()
     return value
 
@@ -164,29 +168,6 @@ def _check_version(version: object) -> None:
 
 def _decode_size(_: type, value: object) -> ByteCount:
     return ByteCount(parse_size(str(value)))
-
-
-def _line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
-    """Escaped, because the culprit is often a curly quote or a no-break space from a web page."""
-    place = re.search(r"at line (\d+)", str(error))
-    return ": " + ascii(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
-
-
-def _explain(error: msgspec.ValidationError) -> str:
-    problem, _, place = str(error).partition(" - at `$.")
-    place = place.removesuffix("`")
-    leaf = re.sub(r"\[\d+\]", "", place).rpartition(".")[2] or "$"
-    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
-        known = _TABLES[leaf].__struct_fields__
-        close = difflib.get_close_matches(unknown[1], known, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
-        if unknown[1] in _HOMES:
-            hint = f"it belongs {_HOMES[unknown[1]]}"
-        problem = f"unknown key {unknown[1]!r}; {hint}"
-    elif leaf in _HINTS:
-        problem = f"{problem.partition(' matching regex')[0]}; use {_HINTS[leaf]}"
-    problem = problem.replace("Object missing required field", "missing key")
-    return f"{place}: {problem}" if place else problem
 
 
 def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
@@ -209,6 +190,10 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         disk_dirs = tuple(map(absolute, node.kv_disk_dirs))
         return replace(node, url=canonical(node.url), gateway=gateway, workers=workers, kv_disk_dirs=disk_dirs)
 
+    def complete_webhook(entry: WebhookEntry) -> WebhookEntry:
+        url_file, key_file = (path and absolute(path) for path in (entry.url_file, entry.key_file))
+        return replace(entry, url_file=url_file, key_file=key_file)
+
     if cluster := fleet.cluster_cache:
         try:
             cluster = replace(cluster, master=config.canonical_address(cluster.master))
@@ -223,6 +208,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         state_dir=absolute(fleet.state_dir) if fleet.state_dir else None,
         lead=fleet.lead or fleet.nodes[0].id,
         cluster_cache=cluster,
+        webhooks=tuple(map(complete_webhook, fleet.webhooks)),
         models=models,
         nodes=tuple(map(complete_node, fleet.nodes)),
     )
@@ -259,6 +245,16 @@ def _check_references(fleet: FleetConfig) -> None:
         gateway = node.gateway
         if gateway and not gateway.api_keys_file and not is_loopback(config.host_and_port(gateway.url)[0]):
             raise ValueError(f"node {node.id}: a gateway that listens beyond loopback needs api_keys_file")
+
+
+def _check_paging(fleet: FleetConfig) -> None:
+    for number, entry in enumerate(fleet.webhooks, 1):
+        try:
+            check_webhook(entry)
+        except ValueError as error:
+            raise ValueError(f"{webhook_name(number, entry)}: {error}") from None
+    if fleet.history.max_size is not None and fleet.history.max_size < config.MIN_HISTORY_BYTES:
+        raise ValueError(f"history.max_size must be at least {config.MIN_HISTORY_BYTES // 2**20}MiB")
 
 
 def _check_cluster_cache(fleet: FleetConfig) -> None:

@@ -1,0 +1,82 @@
+"""Says what is wrong with a fleet file, in the words of its author."""
+
+import difflib
+import re
+import tomllib
+
+import msgspec
+
+from stoker_fleet import config
+from stoker_fleet.view import Targets
+
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "$": config.FleetConfig,
+    "targets": Targets,
+    "autopilot": config.AutopilotEntry,
+    "simulation": config.SimulationEntry,
+    "cluster_cache": config.ClusterCacheEntry,
+    "webhooks": config.WebhookEntry,
+    "history": config.HistoryEntry,
+    "models": config.ModelEntry,
+    "nodes": config.NodeEntry,
+    "gateway": config.GatewayEntry,
+    "workers": config.WorkerEntry,
+}
+_HINTS = {
+    "role": "prefill, decode or mixed",
+    "mode": "off, advise or act",
+    "gpus": "a list of h100 and a100",
+    "transport": "auto, mooncake or tcp",
+    "wire": "auto, rdma, nvlink or tcp",
+    "routing": "cache or round_robin",
+    "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
+    "device": "auto, cpu or cuda:N",
+    "kernels": "auto, reference, cpu or triton",
+    "kv_dtype": "float32, float16 or bfloat16",
+    "webhooks": "up to 8 tables, each headed [[webhooks]]",
+    "format": "plain, slack or pagerduty",
+    "min_severity": "warning or critical",
+    "keep_hours": "a number of hours from 1 to 2160",
+    "id": "up to 63 letters, digits, '.', '_' and '-', starting with a letter or digit",
+}
+_HOMES = {  # of keys that are easy to put in the wrong table
+    **dict.fromkeys(("kv_device", "kv_host"), "under [[nodes.workers]]"),
+    **dict.fromkeys(("kv_disk", "kv_disk_dirs", "kv_disk_write_per_s"), "under [[nodes]], above that node's workers"),
+    "routing": "under [nodes.gateway]",
+    **dict.fromkeys(("keep_hours", "max_size"), "under [history]"),
+    **dict.fromkeys(
+        ("routing_key", "integration_key", "key"), "in a file of its own, which a webhook's key_file names"
+    ),
+    "wire": "at the top, above every table",
+}
+
+
+def line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Escaped, because the culprit is often a curly quote or a no-break space from a web page."""
+    place = re.search(r"at line (\d+)", str(error))
+    if not place:
+        return ""
+    *above, line = text.split("\n")[: int(place[1])]
+    table = next((each for each in reversed(above) if each.lstrip().startswith("[")), "")
+    if "webhook" in (table + line).lower() and not line.lstrip().startswith("["):  # the value may be a secret
+        key = re.match(r"(\s*\w{1,20}\s*=)?", line)
+        assert key is not None
+        line = key[0] + re.sub(r"[A-Za-z0-9]", "*", line[key.end() :])
+    return ": " + ascii(line[:120])
+
+
+def explain(error: msgspec.ValidationError) -> str:
+    problem, _, place = str(error).partition(" - at `$.")
+    place = place.removesuffix("`")
+    leaf = re.sub(r"\[\d+\]", "", place).rpartition(".")[2] or "$"
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
+        known = _TABLES[leaf].__struct_fields__
+        close = difflib.get_close_matches(unknown[1], known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
+        if unknown[1] in _HOMES:
+            hint = f"it belongs {_HOMES[unknown[1]]}"
+        problem = f"unknown key {unknown[1]!r}; {hint}"
+    elif leaf in _HINTS:
+        problem = f"{problem.partition(' matching regex')[0]}; use {_HINTS[leaf]}"
+    problem = problem.replace("Object missing required field", "missing key")
+    return f"{place}: {problem}" if place else problem
