@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from stoker_console.doctor import agents, gpus, rounds
 from stoker_console.doctor.disks import check_disks
 from stoker_console.doctor.network import check_rdma
-from stoker_console.doctor.software import check_compiler, check_mooncake
+from stoker_console.doctor.software import check_compiler, check_mooncake, check_webhooks
 from stoker_fleet.checkup import About
-from stoker_fleet.config import ByteCount, FleetConfig, NodeEntry, WorkerEntry
+from stoker_fleet.config import ByteCount, FleetConfig, NodeEntry, WebhookEntry, WorkerEntry
 from stoker_fleet.gpu import GpuStatus
 
 NODE = NodeEntry("a", "http://127.0.0.1:1")
@@ -111,6 +111,11 @@ def test_a_mooncake_that_cannot_load_fails_only_a_fleet_that_needs_it(tmp_path, 
 def test_a_missing_compiler(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc -O2")
     assert told(check_compiler()).startswith("warning compiler: there is no no-such-cc")
+
+
+def test_a_webhook_whose_secret_is_not_on_this_host(tmp_path):
+    fleet = replace(FLEET, webhooks=(WebhookEntry("slack", url_file=str(tmp_path / "slack")),))
+    assert told(check_webhooks(fleet)).startswith("failed webhooks: cannot read")
 
 
 def test_disks_are_timed_and_left_as_they_were(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from stoker_console.doctor.disks import check_disks
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.doctor.gpus import check_gpus, cuda_of_torch
 from stoker_console.doctor.network import check_ports, check_rdma, nodes_here
-from stoker_console.doctor.software import check_compiler, check_mooncake
+from stoker_console.doctor.software import check_compiler, check_mooncake, check_webhooks
 from stoker_core.errors import StokerError
 from stoker_fleet.checkup import installed_versions
 from stoker_fleet.client import FleetClient, fleet_session
@@ -33,6 +33,7 @@ async def examine(fleet: FleetConfig | None, timed: bool) -> AsyncIterator[Findi
         "compiler": check_compiler,
         "RDMA": lambda: check_rdma(_SYSFS, fleet, resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]),
         "Mooncake": lambda: check_mooncake(fleet),
+        "webhooks": lambda: check_webhooks(fleet),
         "disk": lambda: check_disks(fleet, real_nodes, timed),
     }
     for name, check in checks.items():

@@ -1,4 +1,4 @@
-"""What workers need installed."""
+"""What a host needs installed."""
 
 import os
 import shlex
@@ -8,8 +8,10 @@ import sys
 from collections.abc import Iterator
 
 from stoker_console.doctor.finding import Finding, Verdict
+from stoker_core.errors import StokerError
 from stoker_core.network import is_loopback
 from stoker_fleet.config import FleetConfig, host_and_port
+from stoker_fleet.fleet_file import read_webhook
 
 _MOONCAKE_DEADLINE_S = 20
 _LOAD_MOONCAKE = """
@@ -57,6 +59,17 @@ def check_mooncake(fleet: FleetConfig | None) -> Iterator[Finding]:
         yield Finding("Mooncake", Verdict.WARNING, f"{detail}, so KV moves over the built-in TCP transport", fix)
     else:
         yield Finding("Mooncake", Verdict.SKIPPED, f"{detail}; this fleet does not use it")
+
+
+def check_webhooks(fleet: FleetConfig | None) -> Iterator[Finding]:
+    """Any agent may have to page, when the lead is down."""
+    for number, entry in enumerate(fleet.webhooks if fleet else (), 1):
+        try:
+            read_webhook(entry)
+        except StokerError as error:
+            yield Finding("webhooks", Verdict.FAILED, str(error), "copy the webhook's secret files to every host")
+        else:
+            yield Finding("webhooks", Verdict.OK, f"{number} ({entry.format}): `stoker incidents test-page` tries it")
 
 
 def spans_hosts(fleet: FleetConfig) -> bool:

@@ -35,6 +35,7 @@ from stoker_fleet.config import (
     NodeEntry,
     RoutingChoice,
     SimulationEntry,
+    WebhookEntry,
     WorkerEntry,
 )
 from stoker_fleet.fleet_file import FILE_NAME, load_fleet, save_fleet
@@ -79,6 +80,7 @@ class LocalOptions:
     targets: Targets
     autopilot: AutopilotMode
     simulation: SimulationEntry | None
+    webhook_url: str | None = None
 
 
 @dataclass(frozen=True)
@@ -212,6 +214,7 @@ def _describe(
         cluster_cache=cluster,
         targets=options.targets,
         autopilot=AutopilotEntry(options.autopilot),
+        webhooks=(WebhookEntry(url=options.webhook_url),) if options.webhook_url else (),
         simulation=options.simulation,
         models=(ModelEntry(str(source.absolute()) if is_path else options.source, options.name),),
         nodes=nodes,
