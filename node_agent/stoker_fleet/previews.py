@@ -1,6 +1,7 @@
 """Previews that the client words itself: what goes straight to one node, and what needs no planning."""
 
 import shlex
+from collections.abc import Sequence
 
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action, Verb
@@ -10,7 +11,11 @@ from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
 RESTART_DRAIN_S = 60.0
+DISRUPTIVE_VERBS = (Verb.CORDON, Verb.DRAIN, Verb.RESTART)
 
+Subject = tuple[str, WorkerStatus | None]  # a node's id, and one of its workers or else all of them
+
+_MOST_NAMES = 8
 _AUTOPILOT_EFFECTS = {
     AutopilotMode.OFF: ["It gives no advice and changes nothing"],
     AutopilotMode.ADVISE: ["It says what it would change, and changes nothing"],
@@ -40,48 +45,105 @@ def preview_role_change(fleet: FleetView, worker: WorkerStatus, role: Role) -> P
     return Preview(f"{worker.id}: {worker.role} → {role}", effects, empty_pool_warning(after), command)
 
 
+def subjects_by_name(fleet: FleetView) -> dict[str, Subject]:
+    subjects: dict[str, Subject] = {node.id: (node.id, None) for node in fleet.nodes}
+    return subjects | {worker.id: (worker.node, worker) for worker in fleet.workers}
+
+
 def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus | None) -> tuple[Action, Preview]:
     """For `worker`, or with none, for every worker of the node."""
-    subject = worker.id if worker else node_id
-    targets = [each for each in fleet.workers if each.id == subject or (not worker and each.node == node_id)]
-    models = list(dict.fromkeys(each.model for each in targets))
-    others = [w for w in fleet.workers if w.model in models and w.state is State.READY and w not in targets]
-    losing = dict.fromkeys(each.model for each in targets if each.state is State.READY)
-    stranded = next((model for model in losing if not any(other.model == model for other in others)), None)
-    running = sum(each.report.running + each.report.queued for each in targets if each.report)
-    on_disk = any(each.report.kv.tiers.disk.used_bytes for each in targets if each.report)
+    (action,), preview = plan_actions(fleet, verb, [(node_id, worker)])
+    return action, preview
 
-    sizes = {role: sum(other.role is role for other in others) for role in Role}
-    effects = {
-        Verb.UNCORDON: ["It takes new requests again, and its share ramps up"],
-        Verb.PIN: ["Neither the autopilot nor a rebalance changes its role, and scaling does not retire it"],
-        Verb.UNPIN: ["The autopilot may move it again"],
-        Verb.CORDON: ["It takes no new requests until it is uncordoned", _running(running, "finish in place")],
-        Verb.DRAIN: [
-            "It takes no new requests until it is uncordoned",
-            _running(running, "finish in place" if stranded else "move with their KV if there is room"),
-        ],
-        Verb.RESTART: [
-            _running(running, "pause, then go on" if stranded else f"get {RESTART_DRAIN_S:g} s to move or finish"),
-            "Its cache in memory is lost; what is on disk stays" if on_disk else "Its cache is lost",
-        ],
-    }[verb]
+
+def plan_actions(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> tuple[list[Action], Preview]:
+    """All at once, so the capacity left is what remains without any of them."""
+    whole_nodes = {node_id for node_id, worker in subjects if worker is None}
+    by_name = {w.id if w else node_id: (node_id, w) for node_id, w in subjects if not (w and node_id in whole_nodes)}
+    targets = [each for each in fleet.workers if each.id in by_name or each.node in whole_nodes]
+    others = _others_ready(fleet, targets)
+    stranded = stranded_model(fleet, targets)
+    # With nowhere for streams to go, or no step to move them, a drain would only keep requests waiting for longer.
+    drains = not stranded and not all(each.state is State.STALLED for each in targets)
+
+    effects = _effects(verb, targets, stranded, drains)
     warning, name_to_type = None, None
-    if verb in (Verb.CORDON, Verb.DRAIN, Verb.RESTART):
+    if verb in DISRUPTIVE_VERBS:
+        sizes = {role: sum(other.role is role for other in others) for role in Role}
         effects.append(f"Capacity {'meanwhile' if verb is Verb.RESTART else 'left'}: {describe_pools(sizes)}")
         warning = empty_pool_warning(sizes)
         if stranded and verb is Verb.RESTART:
             warning = f"No other worker serves {stranded}, so its requests will wait"
         elif stranded:
             warning, name_to_type = f"No worker will be left to serve {stranded}", stranded
+    if verb is Verb.RECLAIM and any(each.report and each.report.kv.leaked_blocks for each in targets):
+        warning = "A leak is a bug in Stoker: please report it, with `stoker export`"
+    touched = {node_id for node_id, _ in by_name.values()}
+    if silent := [node.id for node in fleet.nodes if node.id in touched and node.stale]:
+        silence = f"{_some(silent)} {'is' if len(silent) == 1 else 'are'} not answering, so this may not get through"
+        warning = f"{warning}. {silence}" if warning else silence
 
-    # With nowhere for streams to go, a drain would only keep new requests waiting for longer.
-    drain_s = RESTART_DRAIN_S if verb is Verb.RESTART and not stranded else 0.0
-    action = Action(
-        verb, node_id, worker.id if worker else None, worker.incarnation or None if worker else None, drain_s
-    )
-    summary = f"{verb.capitalize()} {subject}" + ("" if worker else f" ({', '.join(each.id for each in targets)})")
-    return action, Preview(summary, effects, warning, shlex.join(["stoker", verb.value, subject]), name_to_type)
+    drain_s = RESTART_DRAIN_S if verb is Verb.RESTART and drains else 0.0
+    actions = [
+        Action(verb, node_id, worker.id if worker else None, worker.incarnation or None if worker else None, drain_s)
+        for node_id, worker in by_name.values()
+    ]
+    summary = f"{'Reclaim the leaked KV of' if verb is Verb.RECLAIM else verb.capitalize()} {_some(list(by_name))}"
+    if whole_nodes:
+        summary += f" ({_some([each.id for each in targets]) or 'no workers'})"
+    return actions, Preview(summary, effects, warning, shlex.join(["stoker", verb.value, *by_name]), name_to_type)
+
+
+def stranded_model(fleet: FleetView, targets: Sequence[WorkerStatus]) -> str | None:
+    """One that only `targets` serve."""
+    served = {other.model for other in _others_ready(fleet, targets)}
+    return next((each.model for each in targets if each.state is State.READY and each.model not in served), None)
+
+
+def _others_ready(fleet: FleetView, targets: Sequence[WorkerStatus]) -> list[WorkerStatus]:
+    ids, models = {each.id for each in targets}, {each.model for each in targets}
+    return [each for each in fleet.workers if each.model in models and each.state is State.READY and each.id not in ids]
+
+
+def _effects(verb: Verb, targets: list[WorkerStatus], stranded: str | None, drains: bool) -> list[str]:
+    reports = [each.report for each in targets if each.report]
+    running = sum(report.running + report.queued for report in reports)
+    it = "Each" if len(targets) > 1 else "It"
+    closed = f"{it} takes no new requests until it is uncordoned"
+    if verb is Verb.RESTART:
+        fate = "pause, then go on" if stranded else "go on elsewhere, or end in an error"
+        cache = "Each worker's cache" if len(targets) > 1 else "Its cache"
+        on_disk = any(report.kv.tiers.disk.used_bytes for report in reports)
+        return [
+            *(["A stalled worker's stacks are saved first"] if any(w.state is State.STALLED for w in targets) else []),
+            _running(running, f"get {RESTART_DRAIN_S:g} s to move or finish" if drains else fate),
+            f"{cache} in memory is lost; what is on disk stays" if on_disk else f"{cache} is lost",
+        ]
+    if verb is Verb.RECLAIM:
+        leaked, total = sum(r.kv.leaked_blocks for r in reports), sum(r.kv.total_blocks for r in reports)
+        freed = f"Leaked blocks ({leaked:,} of {total:,}) return to the pool, with no restart"
+        return [
+            freed if leaked else "No leaked block is reported now, so it may free none",
+            "Expired leases are revoked first, so a late pull is refused and recomputes",
+            _running(running, "and live leases are untouched"),
+        ]
+    halted = [each.id for each in targets if each.halted]
+    stay = [f"Halted for a GPU fault, and so still cordoned: {_some(halted)}"] if halted else []
+    return {
+        Verb.UNCORDON: [f"{it} takes new requests again, and its share ramps up", *stay],
+        Verb.PIN: ["Neither the autopilot nor a rebalance changes its role, and scaling does not retire it"],
+        Verb.UNPIN: ["The autopilot may move it again"],
+        Verb.CORDON: [closed, _running(running, "finish in place")],
+        Verb.DRAIN: [
+            closed,
+            _running(running, "finish in place" if stranded else "move with their KV if there is room"),
+        ],
+    }[verb]
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def preview_autopilot(now: AutopilotMode, mode: AutopilotMode) -> Preview:

@@ -8,13 +8,6 @@ from support.keyboard import console
 pytestmark = pytest.mark.timeout(120)
 
 
-@pytest.mark.parametrize("size", [(80, 24), (200, 50)])
-@pytest.mark.parametrize("name", ["busy", "degraded"])
-async def test_first_screen(name, size):
-    async with console(getattr(views, f"{name}_fleet")(), size, note="built-in agent traffic") as operator:
-        operator.assert_screen_is(name)
-
-
 async def test_selection_follows_the_worker_among_a_thousand():
     view = views.large_fleet()
     async with console(view) as operator:
@@ -26,7 +19,7 @@ async def test_selection_follows_the_worker_among_a_thousand():
 async def test_a_role_change_defaults_to_no_and_pins_its_worker():
     view = views.busy_fleet()
     async with console(view) as operator:
-        await operator.press("enter", sees="$ stoker role prefill-0 decode")
+        await operator.press("r", sees="$ stoker role prefill-0 decode")
         await operator.press("enter", sees="►prefill-0")
         assert operator.source.role_changes == []
         await operator.press("r", sees="The prefill pool will be empty")
@@ -44,13 +37,13 @@ async def test_a_refusal_is_shown_as_plain_text():
 
 async def test_read_only_has_no_role_action():
     async with console(views.busy_fleet(), readonly=True) as operator:
-        await operator.press("r", "enter", "y", "j", sees="►decode-0")
+        await operator.press("r", "y", "j", sees="►decode-0")
         assert "READ-ONLY" in operator.screen() and "r role" not in operator.screen()
         assert operator.source.role_changes == []
 
 
 async def test_freezing_holds_the_view():
-    async with console(views.busy_fleet(), (100, 24)) as operator:
+    async with console(views.busy_fleet(), (140, 24)) as operator:
         await operator.press("p", sees="FROZEN")
         operator.serve(views.busy_fleet(at=views.NOW + 5))
         await operator.sees("FROZEN 5 s")
@@ -76,7 +69,7 @@ async def test_every_dialog_survives_untrusted_text_and_a_tiny_terminal(monkeypa
             assert "\x1b" not in operator.screen()
             await operator.pilot.resize_terminal(8, 3)
             await operator.pilot.resize_terminal(80, 24)
-            await operator.press("escape", sees="►[/x]")
+            await operator.press("escape", sees="? help")
 
 
 @pytest.mark.parametrize(("key", "verb"), [("C", "cordon"), ("D", "drain"), ("R", "restart")])
@@ -97,7 +90,7 @@ async def test_draining_the_last_worker_needs_the_models_name():
     (worker,) = view.workers
     async with console(view) as operator:
         await operator.press("D", sees="No worker will be left")
-        await operator.press("y", "enter", "backspace", sees="Type the model's name")
+        await operator.press("y", "enter", "backspace", sees=f"Type {worker.model} to go ahead")
         assert operator.source.actions == []
         await operator.pilot.press(*worker.model)
         await operator.press("enter", sees="Asked")

@@ -72,9 +72,9 @@ async def test_the_reload_form_names_a_bad_field_and_outlives_a_refusal():
         await operator.press("%", "enter", sees="no [/such] model")
         operator.source.refusal = None
         await operator.press("y", "enter", sees="a/q1")
-        await operator.press("enter", sees=ASKED)
-        await operator.press("y", sees="#9")
-        assert operator.source.submitted == [(Reload("chat", "a/q1", 0.05), None)]
+        await operator.press("enter", sees="Type chat to go ahead")
+        await operator.burst("chat\n", sees="#9")
+        assert operator.source.submitted == [(Reload("chat", "a/q1", 0.05), "chat")]
 
 
 async def test_keys_that_arrive_in_one_burst_each_reach_their_own_field():
@@ -89,8 +89,9 @@ async def test_keys_that_arrive_in_one_burst_each_reach_their_own_field():
 
 async def test_rollback_scale_and_move_reach_the_lead():
     async with console(views.led_fleet()) as operator:
+        await operator.press("3", "B", sees="Type chat to go ahead")
+        await operator.burst("chat\n", sees="X cancel")
         for key, opens, typed in (
-            ("B", ASKED, []),
             ("S", "6 now", ["7", "down", *"mixed", "enter"]),
             ("M", "w-6", ["enter"]),
         ):
@@ -99,12 +100,12 @@ async def test_rollback_scale_and_move_reach_the_lead():
             await operator.press(*typed, sees=ASKED)
             await operator.press("y", sees="X cancel")
         operator.source.name_to_type = "chat"
-        await operator.press("escape", sees="r role")
+        await operator.press("1", sees="►w-0")
         await operator.press("M", sees="Which model should w-0 serve?")
-        await operator.press("enter", sees="Type the model's name")
+        await operator.press("enter", sees="to go ahead")
         await operator.press("enter", *"chat", "enter", sees="X cancel")
         assert operator.source.submitted == [
-            (Rollback("chat"), None),
+            (Rollback("chat"), "chat"),
             (Scale("chat", 7, Role.MIXED), None),
             (Move("chat", "w-6"), None),
             (Move("code", "w-0"), "chat"),
@@ -142,7 +143,7 @@ async def test_read_only_has_no_changing_key_on_any_screen():
     async with console(views.led_fleet(reloading=True), (120, 40), readonly=True) as operator:
         for number in "12345":
             await operator.pilot.press(number)
-            for key in [*"rCDRPMLBSXAaTF", *(["enter"] if number in "12" else [])]:
+            for key in [*"rCDRPMLBSXAaTF", *(["enter"] if number in "2" else [])]:
                 await operator.pilot.press(key)
                 assert not operator.app.screen.is_modal, (number, key)
         await operator.press("?", sees="the operation in full")
@@ -169,7 +170,7 @@ async def test_the_selection_survives_workers_coming_and_going():
     async with console(views.led_fleet()) as operator:
         await operator.press("G", sees="►w-6")
         operator.serve(views.fleet(views.node(workers=[views.worker("added"), *workers[4:]])))
-        await operator.until(lambda screen: "added" in screen and "►w-6" in screen)
+        await operator.until(lambda screen: "4 of 4" in screen and "►w-6" in screen)
         await operator.press("p", sees="FROZEN")
         operator.serve(views.fleet(views.node(workers=[])))
         await operator.press("P", sees="w-6 has left the fleet")

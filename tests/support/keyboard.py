@@ -1,8 +1,12 @@
 """Presses keys on the console, and reads its screen. Set UPDATE_SCREENS=1 to rewrite the stored screens."""
 
 import os
+import time
 from contextlib import asynccontextmanager
 from pathlib import Path
+
+from textual.events import Key
+from textual.keys import _character_to_key
 
 from stoker_console.ui.app import ConsoleApp
 from stoker_fleet.client import connect
@@ -10,6 +14,8 @@ from stoker_fleet.fleet_file import load_fleet
 from support import fleet_views as views
 
 _SCREENS = Path(__file__).parents[1] / "console" / "screens"
+_PATIENCE_S = float(os.environ.get("SCREEN_PATIENCE_S", 110))
+_CONTROL_KEYS = {"\n": "enter", "\t": "tab", "\x1b": "escape", " ": "space", "\x10": "ctrl+p", "\x7f": "backspace"}
 
 
 class Operator:
@@ -20,8 +26,10 @@ class Operator:
         return "".join(strip.text.rstrip() + "\n" for strip in self.app.screen._compositor.render_strips())
 
     async def until(self, condition):
-        """Waits on what is shown, not on time; pytest's timeout ends a wait that never does."""
+        """Waits on what is shown, not on time. A wait that never ends fails with the screen."""
+        deadline_s = time.monotonic() + _PATIENCE_S
         while not condition(self.screen()):
+            assert time.monotonic() < deadline_s, f"gave up waiting, at:\n{self.screen()}"
             await self.pilot.pause(0.02)
 
     async def sees(self, phrase):
@@ -29,6 +37,13 @@ class Operator:
 
     async def press(self, *keys, sees):
         await self.pilot.press(*keys)
+        await self.sees(sees)
+
+    async def burst(self, typed, *, sees):
+        """All at once, as keys arrive over ssh. "\\n" is Enter, "\\t" Tab and "\\x1b" Esc. Far quicker than `press`."""
+        for character in typed:
+            self.app.post_message(Key(_CONTROL_KEYS.get(character) or _character_to_key(character), character))
+        await self.pilot.pause()
         await self.sees(sees)
 
     def assert_screen_is(self, name):
@@ -55,7 +70,7 @@ async def console(view, size=(80, 24), **options):
 async def live_console(fleet_file, size=(120, 40), **options):
     """On a running fleet."""
     async with (
-        connect(load_fleet(fleet_file)) as client,
+        connect(load_fleet(fleet_file), options.get("readonly", False)) as client,
         client.following(),
         ConsoleApp(client, **options).run_test(size=size, notifications=True) as pilot,
     ):

@@ -1,4 +1,4 @@
-"""`stoker cordon`, `uncordon`, `drain`, `restart`, `pin` and `unpin`."""
+"""`stoker cordon`, `uncordon`, `drain`, `restart`, `pin`, `unpin` and `reclaim`."""
 
 import asyncio
 from collections.abc import Callable
@@ -24,9 +24,10 @@ from stoker_console.cli.common import (
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability
 from stoker_fleet.action import Action, Verb
+from stoker_fleet.agents import each, listed
 from stoker_fleet.client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.previews import plan_action
+from stoker_fleet.previews import Subject, plan_actions, subjects_by_name
 from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
 from stoker_fleet.view import FleetView
 
@@ -39,13 +40,14 @@ _HELP = {
     Verb.RESTART: "Drain a worker, or each worker of a node, and start it anew.",
     Verb.PIN: "Keep a worker, or each worker of a node, in its role.",
     Verb.UNPIN: "Hand a pinned or moved worker, or each worker of a node, back to the autopilot.",
+    Verb.RECLAIM: "Free the KV blocks that a worker, or each worker of a node, has leaked. Nothing restarts.",
 }
 
 
 def action_command(verb: Verb) -> Callable[..., None]:
     def command(
         context: typer.Context,
-        target: Annotated[str, typer.Argument(help="The id of a worker or a node.")],
+        targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help="The id of a worker or a node.")],
         fleet: FleetOption = None,
         dry_run: DryRunOption = False,
         yes: YesOption = False,
@@ -56,13 +58,13 @@ def action_command(verb: Verb) -> Callable[..., None]:
         config = fleet_of(context, fleet)
         view = asyncio.run(read_fleet(config))
         require_an_agent(view)
-        action, preview = plan_action(view, verb, *_find(view, target))
+        actions, preview = plan_actions(view, verb, _find(view, targets))
         show_preview(preview, as_json)
         if not dry_run:
             confirm_preview(preview, yes, typed_name)
-            asyncio.run(_carry_out(config, action, wait=not no_wait))
+            asyncio.run(_carry_out(config, actions, wait=not no_wait))
         if as_json:
-            print_json({"action": verb, "target": target, "dry_run": dry_run})
+            print_json({"action": verb, "target": targets[0], "targets": targets, "dry_run": dry_run})
         else:
             print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
 
@@ -70,23 +72,30 @@ def action_command(verb: Verb) -> Callable[..., None]:
     return command
 
 
-def _find(view: FleetView, target: str) -> tuple[str, WorkerStatus | None]:
-    subjects: dict[str, tuple[str, WorkerStatus | None]] = {node.id: (node.id, None) for node in view.nodes}
-    subjects |= {worker.id: (worker.node, worker) for worker in view.workers}
-    if target not in subjects:
-        raise unknown_name("worker or node", target, subjects)
-    return subjects[target]
+def _find(view: FleetView, targets: list[str]) -> list[Subject]:
+    subjects = subjects_by_name(view)
+    for target in targets:
+        if target not in subjects:
+            raise unknown_name("worker or node", target, subjects)
+    return [subjects[target] for target in targets]
 
 
-async def _carry_out(config: FleetConfig, action: Action, wait: bool) -> None:
+async def _carry_out(config: FleetConfig, actions: list[Action], wait: bool) -> None:
+    verb = actions[0].verb
     async with connect(config) as client:
-        await client.act(action)
+        taken, failures = await each(client.act(action) for action in actions)
+        if failures:
+            raise StokerError((f"only {len(taken)} of {len(actions)} were asked: " if taken else "") + listed(failures))
         with suppress(TimeoutError):
             async with asyncio.timeout(_RESULT_WAIT_S):
-                while wait and not _is_done(await client.refresh(), action):
+                while wait and (actions := _unfinished(await client.refresh(), actions)):
                     await asyncio.sleep(_POLL_S)
                 return
-    raise StokerError(f"the {action.verb} has not finished after {_RESULT_WAIT_S:g} s; its node is still at it")
+    raise StokerError(f"the {verb} has not finished after {_RESULT_WAIT_S:g} s; its node is still at it")
+
+
+def _unfinished(view: FleetView, actions: list[Action]) -> list[Action]:
+    return [action for action in actions if not _is_done(view, action)]
 
 
 def _is_done(view: FleetView, action: Action) -> bool:
@@ -94,12 +103,13 @@ def _is_done(view: FleetView, action: Action) -> bool:
     workers = [worker for worker in node.workers if action.worker in (None, worker.id)]
     if node.error:
         return False
-    if action.verb in (Verb.PIN, Verb.UNPIN):
+    if action.verb in (Verb.PIN, Verb.UNPIN, Verb.RECLAIM):
         return True
     if action.verb is Verb.RESTART:
         return all(_has_restarted(view, worker) for worker in workers)
     if action.verb is Verb.UNCORDON:
-        return all(worker.restart_pending or worker.state not in (State.CORDONED, State.DRAINING) for worker in workers)
+        waited_for = [worker for worker in workers if not (worker.restart_pending or worker.halted)]
+        return all(worker.state not in (State.CORDONED, State.DRAINING) for worker in waited_for)
     for worker in workers:
         if not worker.cordoned:
             raise StokerError(f"{worker.id} was uncordoned before the {action.verb} had finished")

@@ -45,7 +45,7 @@ from stoker_fleet.view import Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAX_WORKERS = 64  # of each role
-_MAX_SIMULATED_WORKERS = 256
+_MAX_SIMULATED_WORKERS = 1024
 _ROLE_OPTIONS = "--prefill, --decode, --mixed"
 
 

@@ -19,18 +19,26 @@ class Listing(Generic[Row]):
         self.sort: str | None = None  # None: the order that the rows come in
         self.reverse = False
         self.marks: set[Hashable] = set()
+        self.counts: tuple[int, int] | None = None  # of the rows last arranged: shown, and all
 
     def arrange(self, rows: Iterable[Row]) -> list[Row]:
         """Give it every row: marks on any others are forgotten."""
         shown = list(rows)
+        total = len(shown)
         if self.marks:
             self.marks &= set(map(self.identity, shown))
         if wanted := self.filter.removeprefix("!").casefold().split():
             inverted = self.filter.startswith("!")
             shown = [row for row in shown if all(map(self._words(row).casefold().__contains__, wanted)) != inverted]
+        self.counts = len(shown), total
         if self.sort:
             shown.sort(key=self.sorts[self.sort])
         return shown[::-1] if self.reverse else shown
+
+    def next_sort(self) -> None:
+        orders = [None, *self.sorts]
+        self.sort = orders[(orders.index(self.sort) + 1) % len(orders) if self.sort in orders else 0]
+        self.reverse = False
 
     def is_marked(self, row: Row) -> bool:
         return self.identity(row) in self.marks

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from stoker_console.formatting import plain
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
-from stoker_console.ui.drawing.lines import Line, clip, joined, space, text, wrapped
+from stoker_console.ui.drawing.lines import Line, clip, hanging, joined, space, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.warnings import FleetWarning
 from stoker_console.ui.panels.marks import counted, utc_clock
+from stoker_fleet.incident import Incident
 from stoker_fleet.state import Event
 
 _PAGE_EVENTS = 200
@@ -52,6 +53,16 @@ def notices_page(fleet: FleetFigures, width: int) -> list[Line]:
         for index, row in enumerate(wrapped(f"{_subject(event.subject)} {event.text}", width - 9)):
             lines.append((space(9) if index else text(f"{utc_clock(event.at)} ", MUTED)) + row)
     return lines
+
+
+def manual_remedy(incident: Incident, width: int) -> list[Line]:
+    """Of an incident that no key can fix."""
+    lines = [*wrapped(incident.summary, width, STRONG), []]
+    for label, words in (("Cause", incident.cause), ("Impact", incident.impact), ("To do", incident.remedy.text)):
+        lines += hanging(text(label.ljust(8), MUTED), words, width) if words else []
+    if command := incident.remedy.command:
+        lines += [[], *hanging(text("$ ", MUTED), command, width, MUTED)]
+    return [*lines, [], *wrapped("The console cannot do this for you. Nothing was changed.", width, MUTED)]
 
 
 def _message(warning: FleetWarning) -> str:

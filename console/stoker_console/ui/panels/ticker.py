@@ -1,4 +1,4 @@
-"""The lines under the header: a lead that is down, running operations and advice, or else the last change."""
+"""The lines under the header: an incident, a lead that is down, running operations and advice, or the last change."""
 
 from stoker_console.formatting import duration
 from stoker_console.ui.drawing.bars import meter
@@ -16,6 +16,7 @@ from stoker_console.ui.figures.lead import (
 from stoker_console.ui.panels.header import Session
 from stoker_console.ui.panels.marks import CHANGING, progress_mark
 from stoker_console.ui.panels.operation import operation_mark
+from stoker_fleet.incident import Incident, Severity
 from stoker_fleet.operation import Advice, LeadStatus, Operation, OperationState
 from stoker_fleet.view import FleetView
 
@@ -36,11 +37,22 @@ def ticker(view: FleetView, session: Session, width: int) -> list[Line]:
         parts = [text(f"▲ {problem}", BAD + STRONG), text("operations wait", BAD), text("serving goes on", MUTED)]
         return [fit(space() + joined(parts, width - 2), width)]
     lines = [_progress(operation, view.at, width - 2) for operation in running_operations(view)]
-    offered = not (session.readonly or session.printed)
+    offered = not (session.readonly or session.printed or view.open_incidents)  # then `A` applies a remedy
     lines += [_advice(view, each, offered and not index, width - 2) for index, each in enumerate(advice_of(view))]
     if view.lead and not lines:
         lines = [_at_rest(view.lead, view.at, width - 2)]
     return [fit(space() + line, width) for line in lines[:_MOST_ROWS]]
+
+
+def incident_line(incident: Incident, view: FleetView, offered: bool, width: int) -> Line:
+    """`offered` says that `A` would apply this one's remedy."""
+    style, remedy = BAD if incident.severity is Severity.CRITICAL else WARNING, incident.remedy
+    left = text(f" ▲ {incident.summary}", style + STRONG)
+    right = text(f" {duration(max(1, int(view.at - incident.opened_at)))}", MUTED)
+    if offered:
+        has_fix = remedy.action or remedy.change or remedy.cache_change
+        right += text("  A", BRAND + STRONG) + text(" fix" if has_fix else " what to do", MUTED)
+    return spread(joined([left, text(remedy.text, MUTED)], width - width_of(right) - 2), right + space(), width)
 
 
 def _progress(operation: Operation, now: float, width: int) -> Line:

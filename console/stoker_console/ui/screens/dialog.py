@@ -3,8 +3,11 @@
 from typing import TypeVar
 
 from textual.app import ComposeResult
+from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widget import Widget
+
+from stoker_console.formatting import plain
 
 Answer = TypeVar("Answer")
 
@@ -30,7 +33,7 @@ class Dialog(ModalScreen[Answer]):
         yield self._frame
 
     def on_mount(self) -> None:
-        self._frame.border_title = " · ".join(filter(None, (self._heading, self.app.sub_title)))
+        self._frame.border_title = Content(plain(" · ".join(filter(None, (self._heading, self.app.sub_title)))))
         self.redraw()
 
     def on_resize(self) -> None:

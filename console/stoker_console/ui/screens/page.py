@@ -19,13 +19,15 @@ class Page(Dialog[None]):
         Binding("escape,q,enter", "dismiss", id="page.close"),
         Binding("k", "scroll_text(-1)", id="page.up"),
         Binding("j", "scroll_text(1)", id="page.down"),
+        Binding("g", "scroll_text(-1000000)", id="page.top"),
+        Binding("G", "scroll_text(1000000)", id="page.bottom"),
     ]
 
     def __init__(self, title: str, lines: Callable[[int], list[Line]], widest_columns: int = _WIDEST_COLUMNS) -> None:
         """`lines` takes the width of the text."""
         self._lines = lines
         self._text = LinesView()
-        super().__init__(VerticalScroll(self._text), title, "esc closes", widest_columns)
+        super().__init__(VerticalScroll(self._text), title, "↑↓ scroll · esc closes", widest_columns)
 
     def on_mount(self) -> None:
         self.set_interval(_REFRESH_S, self.redraw)

@@ -25,9 +25,9 @@ class PickDialog(Dialog[str | None]):
         Binding("escape,q", "answer(False)", id="pick.close"),
     ]
 
-    def __init__(self, title: str, question: str, options: Mapping[str, Line]) -> None:
+    def __init__(self, title: str, question: str, options: Mapping[str, Line], enter: str = "enter previews") -> None:
         self._body = LinesView()
-        super().__init__(Vertical(self._body), title, "↑↓ choose · enter previews · esc cancels")
+        super().__init__(Vertical(self._body), title, f"↑↓ choose · {enter} · esc cancels")
         self._question, self._options = question, list(options.items())
         self._index = 0
 

@@ -4,21 +4,23 @@ from collections.abc import Awaitable, Callable
 
 from textual.widgets import Button, Input
 
-from stoker_console.ui.drawing.lines import Line, hanging, text
-from stoker_console.ui.drawing.palette import BAD, MUTED
+from stoker_console.formatting import plain
+from stoker_console.ui.drawing.lines import Line, clip, hanging, text
+from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG
 from stoker_console.ui.screens.confirm import ConfirmDialog, preview_lines
 from stoker_core.errors import StokerError
 from stoker_fleet.preview import Preview
 
 _OTHER_ROWS = 6  # border, padding and answers
-_INPUT_ROWS = 2
+_INPUT_ROWS = 3
+_LONGEST_NAME_CHARS = 5000
 
 
 class PreviewDialog(ConfirmDialog):
     """Given a way to ask for the preview, it opens at once, and takes no Yes until the answer is on screen."""
 
     def __init__(self, title: str, yes_label: str, preview: Preview | Callable[[], Awaitable[Preview]]) -> None:
-        self._typed = Input(placeholder="Type the model's name to go ahead", compact=True, disabled=True)
+        self._typed = Input(compact=True, disabled=True, max_length=_LONGEST_NAME_CHARS)
         super().__init__(title, yes_label, "esc cancels", [self._typed])
         self._typed.display = False
         self._yes.disabled = True
@@ -34,7 +36,7 @@ class PreviewDialog(ConfirmDialog):
 
     def on_input_changed(self, event: Input.Changed) -> None:
         if self.preview and self.preview.name_to_type:
-            self._yes.disabled = event.value.strip() != self.preview.name_to_type
+            self._yes.disabled = event.value.strip() != plain(self.preview.name_to_type).strip()
 
     def on_input_submitted(self) -> None:
         self.action_answer(True)
@@ -42,7 +44,10 @@ class PreviewDialog(ConfirmDialog):
     def question(self, width: int) -> list[Line]:
         if self.preview:
             most_rows = self.app.size.height - _OTHER_ROWS - (_INPUT_ROWS if self.preview.name_to_type else 0)
-            return preview_lines(self.preview, width, most_rows=most_rows)
+            lines = preview_lines(self.preview, width, most_rows=most_rows)
+            if name := self.preview.name_to_type:
+                lines += [[], text("Type ") + clip(text(name, BRAND + STRONG), width - 18) + text(" to go ahead:")]
+            return lines
         if self.refusal is not None:
             return [*hanging(text("× ", BAD), self.refusal, width, BAD)[:12], [], text("Nothing was changed.", MUTED)]
         return [text("Asking the lead what this would do…", MUTED)]
@@ -61,6 +66,7 @@ class PreviewDialog(ConfirmDialog):
         if preview.name_to_type:
             self._frame.border_subtitle = "enter confirms · esc cancels"
             self._typed.display, self._typed.disabled = True, False
+            self._body.styles.margin = 0
             self._typed.focus()
         else:
             self._frame.border_subtitle = "y confirms · esc cancels"

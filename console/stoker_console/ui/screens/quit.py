@@ -8,13 +8,18 @@ from stoker_fleet.view import FleetView
 
 
 class QuitDialog(ConfirmDialog):
-    def __init__(self, view: FleetView) -> None:
+    def __init__(self, view: FleetView, other: str | None = None) -> None:
+        """`other` is the context on screen, if that is not the fleet which stops."""
         super().__init__("Stop the fleet?", "Yes, stop it")
+        self._name, self._other = view.name, other
         self._workers = len(view.workers)
         self._active = sum(gateway.report.active for gateway in view.gateways if gateway.report)
 
     def question(self, width: int) -> list[Line]:
         lines = wrapped(f"Quitting stops the gateway and {counted(self._workers, 'worker')}.", width)
+        if self._other:
+            which = f"That is {self._name}, which this console started. {self._other} runs on."
+            lines += wrapped(which, width)
         if self._active:
             lines += wrapped(f"▲ {counted(self._active, 'request')} in flight", width, WARNING)
         return lines
