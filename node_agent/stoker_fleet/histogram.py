@@ -29,6 +29,12 @@ class Histogram(Struct, array_like=True):
                 return _SMALLEST_S * math.pow(_GROWTH, bucket - 0.5)
         return None
 
+    def share_above(self, seconds: float) -> float | None:
+        """Of what was recorded. A bucket counts by its middle, as for a percentile."""
+        edge = math.log(max(seconds, _SMALLEST_S) / _SMALLEST_S, _GROWTH) + 0.5
+        total = self.total
+        return sum(count for bucket, count in self.counts.items() if bucket > edge) / total if total else None
+
     @classmethod
     def merged(cls, histograms: Iterable["Histogram"]) -> "Histogram":
         counts: dict[int, int] = {}

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from stoker_console.ui.snapshot import render_once
 from support import fleet_views as views
+from support.first_screen import hurt_fleet
 
 
 def printed(view, width=100):
@@ -23,11 +24,12 @@ def printed(view, width=100):
         (views.large_fleet(8), ["GPU7", "NVIDIA H100"]),
         (views.loading_fleet(), ["downloading", "43% of 257 MiB", "no GPU: no NVIDIA driver"]),
         (views.busy_fleet(age_s=42.0), ["STALE 42 s", "42 s old", "was ready 42 s ago", "no recent report"]),
-        (views.fleet(views.node(workers=[views.worker()])), ["the decode pool does both jobs"]),
+        (views.fleet(views.node(workers=[views.worker()])), ["decode does both jobs"]),
         (views.fleet(views.unheard_node(error="refused")), ["UNREACHABLE", "unreachable: refused"]),
         (views.led_fleet(simulated=True), ["SIMULATED", "ADVICE", "decode ◆"]),
         (views.led_fleet(reloading=True), ["#4  Reload chat", "retiring", "1 being replaced"]),
         (views.fleet(), ["no workers"]),
+        (hurt_fleet(), ["4 open", "decode-3 STALLED", "Hit rate fell", "restart decode-3", "canary at 10%"]),
     ],
 )
 def test_says_what_is_so(view, phrases):

@@ -10,7 +10,7 @@ from stoker_console.cli.autopilot import autopilot_lines
 from stoker_console.cli.cache_summary import cluster_cache_problems
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
-from stoker_console.formatting import UNKNOWN, size
+from stoker_console.formatting import UNKNOWN, duration, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
@@ -21,7 +21,7 @@ from stoker_fleet.view import FleetView, NodeView
 
 
 def status(context: typer.Context, fleet: FleetOption = None, as_json: JsonOption = False) -> None:
-    """Show the nodes, gateways, models, workers and running operations."""
+    """Show the nodes, gateways, models, workers, running operations and open incidents."""
     view = asyncio.run(read_fleet(fleet_of(context, fleet)))
     if as_json:
         print_json(
@@ -31,6 +31,7 @@ def status(context: typer.Context, fleet: FleetOption = None, as_json: JsonOptio
                 "workers": [_worker_json(worker) for worker in view.workers],
                 "models": view.lead.models if view.lead else [],
                 "operations": running_operations(view),
+                "incidents": view.open_incidents,
                 "autopilot": view.lead.autopilot if view.lead else None,
                 "simulated": is_simulated(view),
                 "warnings": _warnings(view),
@@ -79,12 +80,17 @@ def _worker_json(worker: WorkerStatus) -> dict[str, Any]:
         "pin": worker.pin,
         "replacement": worker.replacement,
         "retiring": worker.retiring,
+        "halted": worker.halted,
+        "stacks_file": worker.stacks_file,
         "speculation": {"drafted_tokens": 0, "accepted_tokens": 0},  # no worker drafts
     }
 
 
 def _warnings(view: FleetView) -> list[str]:
     lines = [f"{node.id} at {node.url}: {node.error}" for node in view.nodes if node.error]
+    for node in view.nodes:
+        if node.status and node.status.recorder.error:
+            lines.append(f"{node.id}: history is not being recorded: {node.status.recorder.error}")
     if problem := lead_problem(view):
         lines.append(problem)
     for gateway in view.gateways:
@@ -119,6 +125,15 @@ def _print_status(view: FleetView) -> None:
     rows = [[text(cell) for cell in _worker_cells(worker)] for worker in view.workers]
     output.draw([[], *table(headings, rows, UNFOLDED_COLUMNS, right=range(5, 10))])
     output.say(*(f"! {line}" for line in _warnings(view)))
+    output.say(*_incidents(view))
+
+
+def _incidents(view: FleetView) -> list[str]:
+    lines = []
+    for incident in view.open_incidents:
+        age = duration(max(1, int(view.at - incident.opened_at)))
+        lines.append(f"! incident {incident.id} ({incident.severity}, open for {age}): {incident.summary}")
+    return [*lines, "`stoker incidents` has their causes and remedies"] if lines else []
 
 
 def _wires(view: FleetView) -> list[str]:
@@ -144,7 +159,7 @@ def _worker_cells(worker: WorkerStatus) -> list[str]:
     if (report := worker.report) and not report.loading:
         counts = (report.running, report.queued, report.prefilled_tokens, report.generated_tokens)
         figures = [*(f"{count:,}" for count in counts), size(report.kv.tiers.device.used_bytes)]
-    notes = [worker.pin, "retiring" if worker.retiring else None]
+    notes = [worker.pin, "retiring" if worker.retiring else None, "restarts halted" if worker.halted else None]
     if replacement := worker.replacement:
         how = f"failed: {replacement.error}" if replacement.error else replacement.progress.phase
         notes.append(f"replacement {replacement.version} {how}")

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from rich.style import Style
+
 from stoker_console.ui.drawing.lines import Line, clip, fit, restyled, space, text, width_of, window
 from stoker_console.ui.drawing.palette import BRAND, FAINT, MUTED, SELECTED
 
@@ -12,9 +14,11 @@ Captions = tuple[Line, Line]  # left and right; the right one is left out when b
 _NO_CAPTIONS: Captions = ([], [])
 
 
-def box(body: Sequence[Line], width: int, height: int, top: Captions, bottom: Captions = _NO_CAPTIONS) -> list[Line]:
-    rows = [framed(body[index] if index < len(body) else [], width) for index in range(height - FRAME_ROWS)]
-    return [top_edge(top, width), *rows, bottom_edge(bottom, width)]
+def box(
+    body: Sequence[Line], width: int, height: int, top: Captions, bottom: Captions = _NO_CAPTIONS, frame: Style = FAINT
+) -> list[Line]:
+    rows = [framed(body[index] if index < len(body) else [], width, frame) for index in range(height - FRAME_ROWS)]
+    return [top_edge(top, width, frame), *rows, bottom_edge(bottom, width, frame)]
 
 
 def list_box(
@@ -31,20 +35,20 @@ def list_box(
     return drawn
 
 
-def framed(line: Line, width: int) -> Line:
-    return text("│ ", FAINT) + fit(line, width - FRAME_COLUMNS) + text(" │", FAINT)
+def framed(line: Line, width: int, frame: Style = FAINT) -> Line:
+    return text("│ ", frame) + fit(line, width - FRAME_COLUMNS) + text(" │", frame)
 
 
-def top_edge(captions: Captions, width: int) -> Line:
-    return text("╭", FAINT) + _rule(captions, width - 2) + text("╮", FAINT)
+def top_edge(captions: Captions, width: int, frame: Style = FAINT) -> Line:
+    return text("╭", frame) + _rule(captions, width - 2, frame) + text("╮", frame)
 
 
-def bottom_edge(captions: Captions, width: int) -> Line:
-    return text("╰", FAINT) + _rule(captions, width - 2) + text("╯", FAINT)
+def bottom_edge(captions: Captions, width: int, frame: Style = FAINT) -> Line:
+    return text("╰", frame) + _rule(captions, width - 2, frame) + text("╯", frame)
 
 
-def _rule(captions: Captions, width: int) -> Line:
+def _rule(captions: Captions, width: int, frame: Style) -> Line:
     left, right = (space() + clip(caption, width - 2) + space() if caption else [] for caption in captions)
     if width_of(left) + width_of(right) > width:
         right = []
-    return left + text("─" * (width - width_of(left) - width_of(right)), FAINT) + right
+    return left + text("─" * (width - width_of(left) - width_of(right)), frame) + right

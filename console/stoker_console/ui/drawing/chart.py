@@ -47,7 +47,7 @@ def chart(bars: Sequence[Bar], height: int, ceiling: float, gradient: Gradient, 
                 cells.append(("_", RED[2] if bar.alarming else gradient[0]))
             else:
                 cells.append(backdrop)
-        lines.append(_merged(cells))
+        lines.append(merged(cells))
     return lines
 
 
@@ -57,7 +57,7 @@ def stacked_chart(
     """One column per stack of layers, from the floor up. None is a gap."""
     styles = [[gradient[_shade(row, height, gradient)] for gradient in layers] for row in range(height)]
     columns = [_stacked_column(stack, ceiling, styles) for stack in stacks]
-    return [_merged([column[row] for column in columns]) for row in reversed(range(height))]
+    return [merged([column[row] for column in columns]) for row in reversed(range(height))]
 
 
 def axis(height: int, ceiling: float, label: Callable[[float], str]) -> list[Line]:
@@ -101,7 +101,8 @@ def _eighths(value: float | None, ceiling: float, height: int) -> int:
     return max(1, round(min(value / ceiling, 1.0) * height * 8)) if value else 0
 
 
-def _merged(cells: Sequence[tuple[str, Style]]) -> Line:
+def merged(cells: Sequence[tuple[str, Style]]) -> Line:
+    """One glyph for each cell, in as few segments as their styles allow."""
     line: Line = []
     for _, run in groupby(cells, key=lambda cell: id(cell[1])):  # comparing styles themselves is slow
         glyphs, styles = zip(*run, strict=True)

@@ -3,8 +3,11 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
+from stoker_fleet.histogram import Histogram
 from stoker_fleet.state import State
+from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 from stoker_fleet.view import FleetView
 
@@ -14,19 +17,50 @@ _SHORTEST_CHART_S = 15
 _WIDEST_BAR_COLUMNS = 4
 
 
-@dataclass(frozen=True)
 class Period:
-    """Traffic summed over `seconds` whole seconds in which a gateway was measuring."""
+    """Traffic over `seconds` whole seconds in which a gateway was measuring. Only what is asked for is merged."""
 
-    seconds: int
-    total: TrafficSample
+    def __init__(self, seconds: int, samples: list[TrafficSample]) -> None:
+        self.seconds, self.samples = seconds, samples
+        self._phases: dict[Phase, Histogram] = {}
 
-    def per_s(self, amount: int) -> float | None:
-        return amount / self.seconds if self.seconds else None
+    @cached_property
+    def total(self) -> TrafficSample:
+        return TrafficSample.merged(self.samples)
+
+    @cached_property
+    def ttft(self) -> Histogram:
+        return _merged([sample.ttft for sample in self.samples])
+
+    @cached_property
+    def inter_token(self) -> Histogram:
+        return _merged([sample.inter_token for sample in self.samples])
+
+    def phase(self, phase: Phase) -> Histogram:
+        if phase not in self._phases:
+            self._phases[phase] = _merged([sample.phases[phase] for sample in self.samples if phase in sample.phases])
+        return self._phases[phase]
+
+    @property
+    def errors(self) -> int:
+        return sum(sample.rejected + sample.failed for sample in self.samples)
+
+    @property
+    def ended(self) -> int:
+        """Requests, other than those that their clients gave up."""
+        return self.errors + sum(sample.completed for sample in self.samples)
+
+    @property
+    def error_share(self) -> float | None:
+        return self.errors / ended if (ended := self.ended) else None
 
     @property
     def cache_hit_share(self) -> float | None:
-        return self.total.cached_tokens / self.total.prompt_tokens if self.total.prompt_tokens else None
+        prompt_tokens = sum(sample.prompt_tokens for sample in self.samples)
+        return sum(sample.cached_tokens for sample in self.samples) / prompt_tokens if prompt_tokens else None
+
+    def per_s(self, amount: int) -> float | None:
+        return amount / self.seconds if self.seconds else None
 
 
 @dataclass(frozen=True)
@@ -71,6 +105,11 @@ class Traffic:
         self.waiting = sum(report.waiting for report in reports) if reports else None
         self.window = self._period(self.end_s - WINDOW_S, self.end_s)
 
+    @cached_property
+    def earlier(self) -> Period:
+        """All that is known from before the window."""
+        return self._period(self.start_s, self.end_s - WINDOW_S)
+
     def time_scale(self, columns: int) -> TimeScale:
         """Zoomed in while the fleet is young, so that the first seconds already fill some of the chart."""
         columns = max(columns, 1)
@@ -94,4 +133,8 @@ class Traffic:
     def _period(self, start_s: int, end_s: int) -> Period:
         seconds = range(max(start_s, self.start_s), min(end_s, self.end_s))
         samples = [sample for second in seconds for sample in self._samples.get(second, ())]
-        return Period(len(seconds), samples[0] if len(samples) == 1 else TrafficSample.merged(samples))
+        return Period(len(seconds), samples)
+
+
+def _merged(histograms: list[Histogram]) -> Histogram:
+    return histograms[0] if len(histograms) == 1 else Histogram.merged(histograms)

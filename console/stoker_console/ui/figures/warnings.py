@@ -56,6 +56,8 @@ def _reported(node: NodeView) -> Iterator[FleetWarning]:
             yield _failure("gateway", gateway.state, gateway.error)
         elif gateway.report:
             yield from (FleetWarning("gateway", text) for text in gateway.report.warnings)
+    if node.status and (error := node.status.recorder.error):
+        yield FleetWarning(node.id, f"history is not being recorded: {error}")
     for worker in node.workers:
         yield from _of_worker(worker)
     for process in node.status.cluster_cache if node.status else ():

@@ -1,7 +1,8 @@
 """Workers with the age of what is known of them, and their sums by pool."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from stoker_core.cache_report import KvReport
 from stoker_core.protocol import Role
@@ -9,24 +10,32 @@ from stoker_core.report import WorkerReport
 from stoker_fleet.state import Replacement, State, WorkerRates, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
+_SILENT_STATES = (State.LOADING, State.DOWN)
+_FAILING_STATES = (State.STALLED, State.DOWN)
+_STATES_WORST_FIRST = (*_FAILING_STATES, State.LOADING, State.DRAINING, State.CORDONED, State.READY)
+_CROWDED_SHARE = 0.75
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class Worker:
     status: WorkerStatus
     node: NodeView
+    reporting: bool = field(init=False)  # whether its figures describe the present
+    ready: bool = field(init=False)
+    failing: bool = field(init=False)
+    report: WorkerReport | None = field(init=False)
+    rates: WorkerRates | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        status, live = self.status, not self.node.stale
+        self.reporting = live and status.state not in _SILENT_STATES
+        self.ready = live and status.state is State.READY
+        self.failing = live and status.state in _FAILING_STATES
+        self.report, self.rates = (status.report, status.rates) if self.reporting else (None, None)
 
     @property
-    def reporting(self) -> bool:
-        """Whether its figures describe the present."""
-        return not self.node.stale and self.status.state not in (State.LOADING, State.DOWN)
-
-    @property
-    def ready(self) -> bool:
-        return not self.node.stale and self.status.state is State.READY
-
-    @property
-    def report(self) -> WorkerReport | None:
-        return self.status.report if self.reporting else None
+    def identity(self) -> tuple[str, int]:
+        return self.status.id, self.status.incarnation
 
     @property
     def incoming(self) -> Replacement | None:
@@ -34,15 +43,15 @@ class Worker:
         replacement = self.status.replacement
         return replacement if replacement and not replacement.error and not self.node.stale else None
 
-    @property
-    def rates(self) -> WorkerRates | None:
-        return self.status.rates if self.reporting else None
-
 
 @dataclass(frozen=True)
 class KvShares:
     held: float
     reusable: float
+
+    @property
+    def crowded(self) -> bool:
+        return self.held >= _CROWDED_SHARE
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,30 @@ class Pool:
 def list_workers(view: FleetView) -> list[Worker]:
     """In the fleet's own order, which no change of role or load disturbs."""
     return [Worker(status, node) for node in view.nodes for status in node.workers]
+
+
+def searched_words(worker: Worker) -> str:
+    status = worker.status
+    state = "stale" if worker.node.stale else status.state
+    flags = {"halted": status.halted, "retiring": status.retiring, "cordoned": status.cordoned}
+    words = (status.id, status.node, status.model, status.version, status.role, state, status.pin, status.error)
+    return " ".join(filter(None, (*words, *(flag for flag, is_set in flags.items() if is_set))))
+
+
+def _most_first(figure: Callable[[Worker], float | None]) -> Callable[[Worker], float]:
+    """Unknown comes last."""
+    return lambda worker: 1.0 if (amount := figure(worker)) is None else -amount
+
+
+SORTS: dict[str, Callable[[Worker], Any]] = {
+    "busy": _most_first(lambda worker: worker.rates.busy_share if worker.rates else None),
+    "queue": _most_first(lambda worker: worker.report.queued if worker.report else None),
+    "KV": _most_first(lambda w: w.report.kv.held_blocks / max(w.report.kv.total_blocks, 1) if w.report else None),
+    "tok/s": _most_first(lambda worker: tokens_per_s(worker.rates) if worker.rates else None),
+    "restarts": _most_first(lambda worker: worker.status.restarts),
+    "state": lambda worker: (worker.ready, _STATES_WORST_FIRST.index(worker.status.state)),
+    "role": lambda worker: list(Role).index(worker.status.role),
+}
 
 
 def tokens_per_s(rates: WorkerRates) -> float:

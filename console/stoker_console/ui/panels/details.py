@@ -60,6 +60,8 @@ def _changes(worker: Worker) -> list[str]:
     if incoming := worker.incoming:
         successor = short_version(incoming.version) if incoming.model == status.model else incoming.model
         changes.append(f"being replaced by {successor}")
+    if status.halted:
+        changes.append("restarts halted")
     if status.leaving:
         changes.append(f"{status.leaving} replaced, still finishing streams")
     if status.pin:
@@ -75,7 +77,12 @@ def _problems(worker: Worker) -> list[tuple[str, bool]]:
     """Each message, and whether it is severe."""
     report = worker.status.report
     errors = [(error, True) for error in (worker.node.error, worker.status.error) if error]
-    return errors + [(warning, False) for warning in (worker_warnings(report) if report else ())]
+    if worker.status.halted:
+        errors.append(("halted: its agent no longer restarts it", True))
+    warnings = worker_warnings(report) if report else []
+    if worker.status.stacks_file:
+        warnings.append(f"stacks of its last stall: {worker.status.stacks_file} on {worker.node.id}")
+    return errors + [(warning, False) for warning in warnings]
 
 
 def _grids(worker: Worker, width: int) -> list[list[Line]]:

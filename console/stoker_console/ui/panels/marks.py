@@ -35,6 +35,8 @@ _STATE_MARKS = {
 def state_mark(worker: Worker) -> Line:
     if worker.node.stale:
         return text("? stale" if worker.node.status else "? unknown", palette.WARNING)
+    if worker.status.halted and worker.status.state is State.DOWN:
+        return text("× halted", palette.BAD)
     if worker.status.retiring and worker.status.state in SERVING_STATES:
         return text("◑ retiring", CHANGING)
     glyph, style = _STATE_MARKS[worker.status.state]

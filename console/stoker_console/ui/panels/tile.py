@@ -1,19 +1,33 @@
 """The shape that every traffic tile shares: a few figures over a history chart."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rich.style import Style
 
 from stoker_console.formatting import duration
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
 from stoker_console.ui.drawing.chart import AXIS_COLUMNS, Bar, axis, chart, round_ceiling
-from stoker_console.ui.drawing.lines import Line, beside, fit, fit_centre, text, widest_that_fits, width_of
-from stoker_console.ui.drawing.palette import GREY, MUTED, STRONG, TEXT, WARNING, Gradient, accent
+from stoker_console.ui.drawing.digits import big_figure
+from stoker_console.ui.drawing.lines import (
+    Line,
+    beside,
+    figure,
+    fit,
+    fit_centre,
+    fit_right,
+    spread,
+    text,
+    widest_that_fits,
+    width_of,
+)
+from stoker_console.ui.drawing.palette import BAD, FAINT, GREY, MUTED, STRONG, TEXT, WARNING, Gradient, accent
 from stoker_console.ui.figures.traffic import Period, Traffic
 from stoker_console.ui.panels.marks import stale_mark
 
-_AXIS_FROM_COLUMNS = 34
+_ROOMY_COLUMNS = 32
+_HEADLINE_FROM_ROWS = 7  # inside the frame
+_HEADROOM = 1.1
 
 
 @dataclass(frozen=True)
@@ -25,69 +39,77 @@ class Stat:
 
 @dataclass(frozen=True)
 class Tile:
-    titles: Sequence[str]  # longest first
-    stats: Sequence[Stat]  # most important first
+    titles: Sequence[str]  # longest first, as are `verdicts` and `footnotes`
+    headline: Stat  # in large figures, where there is room
+    stats: Sequence[Stat]  # three at most, the most important first
     gradient: Gradient
     plotted: str  # what the bars are
     bar: Callable[[Period], Bar]
     scale_label: Callable[[float], str]
     smoothing_s: int = 1
-    ceiling: float | None = None  # None follows the data
     target: float | None = None
-    footnote: Line = field(default_factory=list)
+    verdicts: Sequence[Line] = ([],)
+    footnotes: Sequence[Line] = ([],)
+    alarming: bool = False
 
 
 def draw_tile(tile: Tile, traffic: Traffic, width: int, height: int) -> list[Line]:
-    inner = width - FRAME_COLUMNS
-    stale = traffic.stale_for_s is not None
-    stats = _stats(tile.stats, inner, stale)
-    has_axis = inner >= _AXIS_FROM_COLUMNS
-    columns = inner - AXIS_COLUMNS if has_axis else inner
-    rows = height - FRAME_ROWS - len(stats)
+    inner, rows, stale = width - FRAME_COLUMNS, height - FRAME_ROWS, traffic.stale_for_s is not None
+    roomy = inner >= _ROOMY_COLUMNS
+    stats = _headline(tile, inner, stale) if roomy and rows >= _HEADLINE_FROM_ROWS else _stats(tile.stats, inner, stale)
+    columns = inner - AXIS_COLUMNS if roomy else inner
+    plot = _plot(tile, traffic, columns, rows - len(stats), has_axis=roomy)
 
+    verdicts = [[]] if stale else tile.verdicts
+    titles = [text(title, accent(tile.gradient) + STRONG) for title in tile.titles]
+    title = widest_that_fits(titles, inner - width_of(verdicts[-1]) - 2)
+    top = (title, widest_that_fits(verdicts, inner - width_of(title) - 2))
+    if traffic.stale_for_s is not None:
+        footnote = stale_mark(traffic.stale_for_s)
+    else:
+        footnote = text("partial", WARNING) if traffic.partial else widest_that_fits(tile.footnotes, inner)
+    span = duration(traffic.time_scale(columns).span_s)
+    captions = [text(f"{tile.plotted} over {span}", MUTED), text(f"-{span}", MUTED)]
+    bottom = (footnote, widest_that_fits(captions, inner - width_of(footnote) - 2) if traffic.window.seconds else [])
+    return box(stats + plot, width, height, top, bottom, BAD if tile.alarming and not stale else FAINT)
+
+
+def bars_of(traffic: Traffic, bar: Callable[[Period], Bar], columns: int, smoothing_s: int) -> list[Bar]:
+    """One for each column, oldest first."""
     scale = traffic.time_scale(columns)
-    bars = [bar for bar in map(tile.bar, traffic.history(scale, tile.smoothing_s)) for _ in range(scale.bar_columns)]
-    bars = [Bar(None)] * (columns - len(bars)) + bars
+    bars = [each for each in map(bar, traffic.history(scale, smoothing_s)) for _ in range(scale.bar_columns)]
+    return [Bar(None)] * (columns - len(bars)) + bars
+
+
+def _plot(tile: Tile, traffic: Traffic, columns: int, rows: int, *, has_axis: bool) -> list[Line]:
+    stale = traffic.stale_for_s is not None
+    bars = bars_of(traffic, tile.bar, columns, tile.smoothing_s)
     values = [bar.value for bar in bars if bar.value is not None]
-    ceiling = tile.ceiling or round_ceiling(max(values, default=0.0))
+    ceiling = round_ceiling(_HEADROOM * max(values, default=0.0))
     # A target far above the data would flatten the bars, so it is drawn only once they come near it.
     mark = tile.target if tile.target and tile.target <= 2 * ceiling and values else None
     ceiling = round_ceiling(max(ceiling, mark or 0.0))
     plot = chart(bars, rows, ceiling, GREY if stale else tile.gradient, mark)
     if not values and rows > 1:
-        plot[(rows - 1) // 2] = fit_centre(text("no data yet" if not stale else "no data", MUTED), columns)
-    if has_axis:
-        plot = beside(axis(rows, ceiling, tile.scale_label if values else lambda _: ""), plot)
-
-    window = _window(traffic, roomy=has_axis)
-    titles = [text(title, accent(tile.gradient) + STRONG) for title in tile.titles]
-    title = widest_that_fits(titles, inner - width_of(window) - 2)
-    span = duration(scale.span_s)
-    if has_axis:
-        captions = [text(f"{tile.plotted} over {span}", MUTED), text(f"-{span}", MUTED)]
-        bottom = (widest_that_fits(captions, inner - width_of(tile.footnote) - 2), tile.footnote)
-    elif tile.footnote:
-        bottom = (tile.footnote, [])
-    else:
-        bottom = (text(f"-{span}", MUTED), text(f"↑{tile.scale_label(ceiling)}", MUTED) if values else [])
-    top = (title, window) if not stale or width_of(title + window) + 2 <= inner else (title, [])
-    return box(stats + plot, width, height, top, (window, []) if stale and not top[1] else bottom)
+        plot[(rows - 1) // 2] = fit_centre(text("no data" if stale else "no data yet", MUTED), columns)
+    return beside(axis(rows, ceiling, tile.scale_label if any(values) else lambda _: ""), plot) if has_axis else plot
 
 
-def _window(traffic: Traffic, *, roomy: bool) -> Line:
-    if traffic.stale_for_s is not None:
-        return stale_mark(traffic.stale_for_s)
-    if not traffic.window.seconds:
-        return []
-    window = f"{'last ' if roomy else ''}{traffic.window.seconds} s"
-    if traffic.partial:
-        return text(f"{window}, partial" if roomy else "part", WARNING)
-    return text(window, MUTED)
+def _value(stat: Stat, stale: bool) -> Line:
+    return text(stat.value, MUTED if stale else stat.style + STRONG)
+
+
+def _headline(tile: Tile, width: int, stale: bool) -> list[Line]:
+    headline = tile.headline
+    style = MUTED if stale else accent(tile.gradient) if headline.style is TEXT else headline.style
+    digits = big_figure(headline.value, headline.label, style)
+    stats = [text(stat.label, MUTED) + fit_right(_value(stat, stale), 7) for stat in tile.stats]
+    return [spread(row, stats[at] if at < len(stats) else [], width) for at, row in enumerate(digits)]
 
 
 def _stats(stats: Sequence[Stat], width: int, stale: bool) -> list[Line]:
-    """On one row where they all fit, else labels above values."""
-    values = [text(stat.value, MUTED if stale else stat.style + STRONG) for stat in stats]
+    """On one row where they all fit, else labels above values, else one under the other."""
+    values = [_value(stat, stale) for stat in stats]
     labels = [text(stat.label, MUTED) for stat in stats]
     # Judged by the widest that a value gets, so that the layout does not flip as figures change.
     if sum(len(stat.label) + 10 for stat in stats) <= width:
@@ -95,6 +117,8 @@ def _stats(stats: Sequence[Stat], width: int, stale: bool) -> list[Line]:
             fit(label + text(" ") + value, width_of(label) + 10) for label, value in zip(labels, values, strict=True)
         ]
         return beside(*([cell] for cell in cells))
+    if sum(len(stat.label) + 1 for stat in stats[:2]) > width + 1:
+        return [figure(stat.value, stat.label, MUTED if stale else stat.style + STRONG) for stat in stats[:2]]
     if width < 7 * len(stats):
         values = [text(value[0].text.replace(" ", ""), value[0].style or TEXT) for value in values]
     needs = [max(width_of(label), width_of(value)) + 1 for label, value in zip(labels, values, strict=True)]

@@ -1,55 +1,69 @@
-"""The traffic tiles: latency, throughput, requests and cache hits."""
+"""The top row, which says who is hurt: latency against its targets, errors, throughput, and the cache."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from rich.style import Style
 
 from stoker_console.formatting import count, duration, percent
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.chart import Bar
-from stoker_console.ui.drawing.lines import Line, beside, figure, fit, joined, space, split_width, text
+from stoker_console.ui.drawing.lines import Line, beside, split_width, text
+from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.traffic import Period, Traffic
+from stoker_console.ui.panels.tiers import tiers_tile
 from stoker_console.ui.panels.tile import Stat, Tile, draw_tile
 from stoker_fleet.histogram import Histogram
 
 _FIVE_TILES_FROM_COLUMNS = 118
-_TWO_ROWS_FROM_ROWS = 16
+_TWO_ROWS_FROM_ROWS = 20
 _NEAR_TARGET_SHARE = 0.8
 
 
 def traffic_tiles(fleet: FleetFigures, width: int, height: int) -> list[Line]:
     traffic, targets = fleet.traffic, fleet.view.targets
-    ttft = _latency(
-        ("Time to first token", "TTFT"), lambda period: period.total.ttft, traffic, targets.ttft_ms, palette.AMBER
-    )
-    inter_token = _latency(
-        ("Inter-token latency", "Inter-token", "ITL"),
-        lambda period: period.total.inter_token,
-        traffic,
-        targets.inter_token_ms,
-        palette.BLUE,
-    )
-    throughput, requests, cache = _throughput(traffic.window), _requests(traffic), _cache(traffic.window)
+    ttft = _latency(("Time to first token", "TTFT"), lambda each: each.ttft, traffic, targets.ttft_ms, palette.AMBER)
+    titles = ("Inter-token latency", "Inter-token", "ITL")
+    inter_token = _latency(titles, lambda each: each.inter_token, traffic, targets.inter_token_ms, palette.BLUE)
+    requests, throughput = _requests(traffic), _throughput(traffic)
 
     def row(tiles: Sequence[Tile], weights: Sequence[int], rows: int) -> list[Line]:
+        """A weight beyond the tiles is the cache's."""
         widths = split_width(width, weights)
-        return beside(*(draw_tile(tile, traffic, each, rows) for tile, each in zip(tiles, widths, strict=True)))
+        drawn = [draw_tile(tile, traffic, each, rows) for tile, each in zip(tiles, widths, strict=False)]
+        return beside(*drawn, *(tiers_tile(fleet, each, rows) for each in widths[len(tiles) :]))
 
     if height >= _TWO_ROWS_FROM_ROWS:
         upper = row((ttft, inter_token), (1, 1), height - height // 2)
-        return upper + row((throughput, requests, cache), (1, 1, 1), height // 2)
+        return upper + row((requests, throughput), (1, 1, 1), height // 2)
     if width >= _FIVE_TILES_FROM_COLUMNS:
-        return row((ttft, inter_token, throughput, requests, cache), (25, 25, 23, 26, 21), height)
-    return [*row((ttft, inter_token, throughput, cache), (21, 21, 20, 18), height - 1), _requests_line(traffic, width)]
+        return row((ttft, inter_token, requests, throughput), (25, 25, 25, 21, 25), height)
+    return row((ttft, inter_token, _errors(traffic)), (21, 21, 16, 22), height)
+
+
+def complaints(fleet: FleetFigures) -> list[str]:
+    """What clients would say of the last minute, worst first."""
+    window, targets, found = fleet.traffic.window, fleet.view.targets, []
+    if fleet.traffic.stale_for_s is not None:
+        return []
+    if window.errors:
+        found.append(f"{percent(window.error_share)} of requests fail or are rejected")
+    for name, histogram, target_ms in (
+        ("TTFT", window.ttft, targets.ttft_ms),
+        ("inter-token latency", window.inter_token, targets.inter_token_ms),
+    ):
+        if target_ms and against_target(histogram.percentile_s(90), target_ms / 1000) is BAD:
+            found.append(f"{name} is over its target")
+    return found + [f"{phase} is slow" for phase in fleet.slow_phases]
 
 
 def against_target(latency_s: float | None, target_s: float | None) -> Style:
     if latency_s is None or target_s is None:
-        return palette.TEXT
+        return TEXT
     if latency_s > target_s:
-        return palette.BAD
-    return palette.WARNING if latency_s > _NEAR_TARGET_SHARE * target_s else palette.GOOD
+        return BAD
+    return WARNING if latency_s > _NEAR_TARGET_SHARE * target_s else GOOD
 
 
 def _latency(
@@ -63,79 +77,81 @@ def _latency(
 
     def bar(period: Period) -> Bar:
         p90_s = histogram(period).percentile_s(90)
-        return Bar(p90_s, alarming=against_target(p90_s, target_s) is palette.BAD)
+        return Bar(p90_s, alarming=against_target(p90_s, target_s) is BAD)
 
-    latencies_s = {rank: histogram(traffic.window).percentile_s(rank) for rank in (50, 90, 99)}
-    stats = [Stat(f"p{rank}", duration(each), against_target(each, target_s)) for rank, each in latencies_s.items()]
-    footnote: Line = []
-    if target_s is not None and bar(traffic.window).alarming:
-        footnote = text(f"▲ p90 > {duration(target_s)}", palette.BAD)
-    elif target_s is not None:
-        footnote = text(f"target {duration(target_s)}", palette.MUTED)
-    return Tile(titles, stats, gradient, "p90", bar, duration, target=target_s, footnote=footnote)
-
-
-def _throughput(window: Period) -> Tile:
-    stats = [
-        Stat("output", count(window.per_s(window.total.output_tokens))),
-        Stat("prompt", count(window.per_s(window.total.prompt_tokens))),
-    ]
-    return Tile(
-        ("Throughput, tokens/s", "Tokens/s"),
-        stats,
-        palette.TEAL,
-        "output",
-        lambda period: Bar(period.per_s(period.total.output_tokens)),
-        count,
-        smoothing_s=5,
-    )
+    latencies = histogram(traffic.window)
+    style = against_target(latencies.percentile_s(90), target_s)
+    # The target is for p90, so a tail above it is worth a look and no more.
+    tail_style = WARNING if against_target(latencies.percentile_s(99), target_s) is BAD else TEXT
+    styles = {50: TEXT, 90: style, 99: BAD if style is BAD else tail_style}
+    stats = [Stat(f"p{rank}", duration(latencies.percentile_s(rank)), each) for rank, each in styles.items()]
+    verdicts: list[Line] = [[]]
+    footnotes = [text(f"target {duration(target_s)}" if target_s else "no target", MUTED)]
+    if style is BAD and target_s:
+        verdicts = [text(words, BAD + STRONG) for words in ("▲ over target", "▲ over")]
+        late = percent(latencies.share_above(target_s))
+        footnotes = [text(f"{late} {words} {duration(target_s)}", BAD) for words in ("take over", "over", ">")]
+    elif style is not TEXT:
+        wordings = ("● on target", "● ok") if style is GOOD else ("◐ near target", "◐ near")
+        verdicts = [text(words, style) for words in wordings]
+    headline = Stat("p90", stats[1].value, TEXT if style is GOOD else style)
+    return Tile(titles, headline, stats, gradient, "p90", bar, duration, 1, target_s, verdicts, footnotes, style is BAD)
 
 
 def _requests(traffic: Traffic) -> Tile:
     window = traffic.window
+    amounts = {"rejected": window.total.rejected, "failed": window.total.failed}
     stats = [
-        Stat("done/s", count(window.per_s(window.total.completed))),
-        Stat("active", count(traffic.active)),
-        Stat("waiting", count(traffic.waiting), palette.WARNING if traffic.waiting else palette.TEXT),
+        Stat(label, count(each if window.seconds else None), BAD if each else TEXT) for label, each in amounts.items()
     ]
-
-    def bar(period: Period) -> Bar:
-        return Bar(period.per_s(period.total.completed), alarming=period.total.rejected + period.total.failed > 0)
-
-    footnote = joined(_errors(window), 40, "  ")
-    return Tile(("Requests",), stats, palette.VIOLET, "done/s", bar, count, smoothing_s=10, footnote=footnote)
-
-
-def _cache(window: Period) -> Tile:
-    stats = [
-        Stat("hit rate", percent(window.cache_hit_share)),
-        Stat("tok/s", count(window.per_s(window.total.cached_tokens))),
-    ]
+    share, rate = percent(window.error_share), count(window.per_s(window.ended))
+    if window.errors:
+        verdicts = [text(f"▲ {share}{words}", BAD + STRONG) for words in (" errors", "")]
+    else:
+        verdicts = [text(words, GOOD) for words in ("● no errors", "● ok")] if window.ended else [[]]
     return Tile(
-        ("Prefix cache", "Cache"),
-        stats,
-        palette.GREEN,
-        "hit rate",
-        lambda period: Bar(period.cache_hit_share),
-        percent,
+        ("Requests",),
+        Stat("a second", rate),
+        [*stats, Stat("cancelled", count(window.total.cancelled if window.seconds else None))],
+        palette.VIOLET,
+        "requests/s",
+        lambda period: Bar(period.per_s(period.ended), alarming=period.errors > 0),
+        count,
         smoothing_s=5,
-        ceiling=1.0,
+        verdicts=verdicts,
+        footnotes=[text(f"{rate} req/s", MUTED)],
+        alarming=window.errors > 0,
     )
 
 
-def _errors(window: Period) -> list[Line]:
-    return [
-        figure(
-            count(amount if window.seconds else None), label, palette.BAD + palette.STRONG if amount else palette.TEXT
-        )
-        for amount, label in ((window.total.rejected, "rejected"), (window.total.failed, "failed"))
+def _errors(traffic: Traffic) -> Tile:
+    """The requests' tile where it is narrow. Its chart lies flat while all is well."""
+    window, tile = traffic.window, _requests(traffic)
+    return replace(
+        tile,
+        titles=("Errors",),
+        plotted="errors/s",
+        bar=lambda period: Bar(period.per_s(period.errors), alarming=period.errors > 0),
+        verdicts=[tile.verdicts[-1], *([text(percent(window.error_share), BAD + STRONG)] if window.errors else [])],
+    )
+
+
+def _throughput(traffic: Traffic) -> Tile:
+    window = traffic.window
+    output = count(window.per_s(window.total.output_tokens))
+    stats = [
+        Stat("output", output),
+        Stat("prompt", count(window.per_s(window.total.prompt_tokens))),
+        Stat("streams", count(traffic.active)),
     ]
-
-
-def _requests_line(traffic: Traffic, width: int) -> Line:
-    """The Requests tile's figures, where there is no room for a fifth tile."""
-    stale = traffic.stale_for_s is not None
-    tile = _requests(traffic)
-    parts = [figure(stat.value, stat.label, palette.MUTED if stale else stat.style) for stat in tile.stats]
-    title = space(2) + text("Requests  ", palette.accent(tile.gradient) + palette.STRONG)
-    return fit(title + joined([*parts, *_errors(traffic.window)], width - 12), width)
+    return Tile(
+        ("Throughput, tokens/s", "Tokens/s"),
+        Stat("output", output),
+        stats,
+        palette.TEAL,
+        "output",
+        lambda period: Bar(period.per_s(sum(sample.output_tokens for sample in period.samples))),
+        count,
+        smoothing_s=5,
+        footnotes=[text(f"last {window.seconds} s", MUTED) if window.seconds else []],
+    )

@@ -25,6 +25,8 @@ from stoker_console.ui.panels.marks import (
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.state import State, WorkerRates
 
+MARK = "*"
+
 _SHORTEST_KV_BAR_COLUMNS = 24  # before optional columns are added
 
 
@@ -80,7 +82,7 @@ _FIGURES = (
 
 class WorkerRows:
     def __init__(self, fleet: FleetFigures, width: int) -> None:
-        self.workers = fleet.workers
+        self._workers = fleet.workers
         self.width = width
         self._gap = 1 if width < 100 else 2
         self._identity = _identity_columns(fleet, width)
@@ -91,38 +93,53 @@ class WorkerRows:
                 break
             self._figures.append(column)
         self._kv_width = self._rest_width - self._total_width(self._figures)
+        self._drawn: dict[str, Line] = {}
+        self.head = self._head()
 
-    def head(self) -> list[Line]:
+    def rows(
+        self, workers: Sequence[Worker], shown: range, selected: int | None, is_marked: Callable[[Worker], bool]
+    ) -> list[Line]:
+        """Blank past the last worker. The right edge has the scroll position."""
+        thumb, lines = _thumb(shown, len(workers)), []
+        for index in shown:
+            body: Line = []
+            chosen = marked = False
+            if index < len(workers):
+                body, chosen, marked = self._row(workers[index]), index == selected, is_marked(workers[index])
+            elif index == 0:
+                body = text("no worker matches the filter" if self._workers else "no workers", MUTED)
+            body = (text("►", BRAND) if chosen else space()) + fit(body, self.width - FRAME_COLUMNS) + space()
+            left = text(MARK, BRAND + STRONG) if marked else text("│", FAINT)
+            right = text("┃", BRAND) if index - shown.start in thumb else text("│", FAINT)
+            lines.append(left + (restyled(body, SELECTED) if chosen else body) + right)
+        return lines
+
+    def _head(self) -> list[Line]:
         """The top edge and the column headings."""
         legend = [figure(SOLID, "held"), figure(HOLLOW, "reusable"), figure(EMPTY, "free")]
         headings = self._cells([*self._identity, *self._figures], lambda column: text(column.heading, MUTED))
         headings += fit(text("KV CACHE", MUTED), self._kv_width - 4) + text("HELD", MUTED)
         return [top_edge((self._title(), joined(legend, self.width, "  ")), self.width), framed(headings, self.width)]
 
-    def row(self, index: int, *, selected: bool = False, thumb: bool = False) -> Line:
-        """Blank past the last worker. `thumb` draws the scroll position into the frame."""
-        body: Line = []
-        if index < len(self.workers):
-            worker = self.workers[index]
-            body = self._cells(self._identity, lambda column: column.cell(worker))
-            if worker.reporting and worker.status.state is not State.STALLED:
-                body += self._cells(self._figures, lambda column: column.cell(worker))
-                body += _replacement(worker, self._kv_width) or self._kv_bar(worker)
+    def _row(self, worker: Worker) -> Line:
+        """Kept, since every key draws the visible rows again."""
+        if worker.status.id not in self._drawn:
+            line = self._cells(self._identity, lambda column: column.cell(worker))
+            if worker.reporting and not worker.failing:
+                line += self._cells(self._figures, lambda column: column.cell(worker))
+                line += _replacement(worker, self._kv_width) or self._kv_bar(worker)
             else:
-                body += _why_idle(worker, self._rest_width)
-        elif index == 0:
-            body = text("no workers", MUTED)
-        body = (text("►", BRAND) if selected else space()) + fit(body, self.width - FRAME_COLUMNS) + space()
-        right_edge = text("┃", BRAND) if thumb else text("│", FAINT)
-        return text("│", FAINT) + (restyled(body, SELECTED) if selected else body) + right_edge
+                line += _why_idle(worker, self._rest_width)
+            self._drawn[worker.status.id] = line
+        return self._drawn[worker.status.id]
 
     def _title(self) -> Line:
-        states = Counter("stale" if worker.node.stale else worker.status.state.value for worker in self.workers)
+        states = Counter("stale" if worker.node.stale else worker.status.state for worker in self._workers)
         styles = {"ready": MUTED, "down": BAD, "stalled": BAD}
         tallies = [text(f"{amount:,} {state}", styles.get(state, WARNING)) for state, amount in sorted(states.items())]
-        if replacing := sum(bool(worker.incoming) for worker in self.workers):
+        if replacing := sum(bool(worker.incoming) for worker in self._workers):
             tallies.append(text(f"{replacing:,} being replaced", CHANGING))
-        pins = Counter(worker.status.pin for worker in self.workers)
+        pins = Counter(worker.status.pin for worker in self._workers)
         tallies += [text(f"{mark} {pins[pin]:,} {pin}", MUTED) for pin, mark in PIN_MARKS.items() if pins[pin]]
         return joined([text("Workers", STRONG), *tallies], self.width - FRAME_COLUMNS)
 
@@ -136,15 +153,23 @@ class WorkerRows:
         kv = kv_shares([worker.report.kv]) if worker.report else None
         if kv is None:
             return text(UNKNOWN, MUTED)
-        crowded = kv.held >= 0.75
-        style = pressure(kv.held) if crowded else ROLE_STYLES[worker.status.role]
-        held = fit_right(text(percent(kv.held), style if crowded else TEXT), 5)
+        style = pressure(kv.held) if kv.crowded else ROLE_STYLES[worker.status.role]
+        held = fit_right(text(percent(kv.held), style if kv.crowded else TEXT), 5)
         return stacked_meter(kv.held, kv.reusable, max(0, self._kv_width - 5), style) + held
+
+
+def _thumb(shown: range, total: int) -> range:
+    height, hidden = len(shown), total - len(shown)
+    if hidden <= 0:
+        return range(0)
+    length = max(1, height * height // total)
+    top = round((height - length) * min(1, shown.start / hidden))
+    return range(top, top + length)
 
 
 def _identity_columns(fleet: FleetFigures, width: int) -> list[_Column]:
     def named(heading: str, name: Callable[[Worker], str], most_columns: int) -> _Column:
-        longest = max((cell_len(name(worker)[:most_columns]) for worker in fleet.workers), default=0)
+        longest = max((cell_len(each[:most_columns]) for each in set(map(name, fleet.workers))), default=0)
         columns = max(len(heading), min(longest, most_columns))
         return _Column(heading, columns, lambda worker: text(name(worker)), numeric=False)
 

@@ -1,0 +1,58 @@
+"""The cache in one tile: what each tier serves, and how full it is."""
+
+from stoker_console.formatting import UNKNOWN, percent, size
+from stoker_console.ui.drawing import palette
+from stoker_console.ui.drawing.bars import meter
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
+from stoker_console.ui.drawing.chart import Bar, chart
+from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, space, text, widest_that_fits, width_of
+from stoker_console.ui.drawing.palette import BAD, MUTED, STRONG, TEXT
+from stoker_console.ui.figures.cache import PEERS, CacheFigures, fill_share, hit_share, tier_of
+from stoker_console.ui.figures.fleet import FleetFigures
+from stoker_console.ui.panels.cache.marks import source_style
+from stoker_console.ui.panels.tile import bars_of
+from stoker_core.cache_report import TierName
+from stoker_fleet.cache_history import CacheSample
+
+_MOST_WORKERS_FOR_A_MINUTE = 32  # a larger fleet has hits enough in its last seconds, and far more history to add up
+_SIZES_FROM_COLUMNS = 32
+_SMOOTHING_S = 5
+
+
+def tiers_tile(fleet: FleetFigures, width: int, height: int) -> list[Line]:
+    inner, rows = width - FRAME_COLUMNS, height - FRAME_ROWS
+    cache = CacheFigures(fleet)
+    hits = (cache.recent if len(fleet.workers) <= _MOST_WORKERS_FOR_A_MINUTE else None) or cache.now
+    body = [_tier(cache, name, hits, inner) for name in TierName]
+    if rows > len(body) and (from_peers := hit_share(hits, PEERS)):
+        body.append(fit(text(PEERS, source_style(PEERS)), 7) + fit_right(text(percent(from_peers), STRONG), 4))
+    if rows > len(body):
+        body.insert(0, space(7) + fit_right(text("HITS", MUTED), 4) + fit(text(" FILL", MUTED), inner - 11))
+        bottom: tuple[Line, Line] = ([], [])
+    else:
+        bottom = (text("hits", MUTED), text("fill", MUTED))
+    if rows - len(body) >= 2:
+        bars = bars_of(fleet.traffic, lambda period: Bar(period.cache_hit_share), inner, _SMOOTHING_S)
+        stale = fleet.traffic.stale_for_s is not None
+        body += chart(bars, rows - len(body), 1.0, palette.GREY if stale else palette.GREEN, None)
+        bottom = ([], text("hit rate", MUTED))
+    share = hit_share(hits) if cache.now or fleet.traffic.stale_for_s else fleet.traffic.window.cache_hit_share
+    total = figure(percent(share), "hits", MUTED if share is None else STRONG)
+    titles = [text(title, palette.accent(palette.GREEN) + STRONG) for title in ("Prefix cache", "Cache")]
+    return box(body, width, height, (widest_that_fits(titles, inner - width_of(total) - 2), total), bottom)
+
+
+def _tier(cache: CacheFigures, name: TierName, hits: CacheSample | None, width: int) -> Line:
+    if (tier := tier_of(cache.now, name)) is None:
+        return fit(text(name, MUTED), 7) + fit_right(text("off" if cache.is_off(name) else UNKNOWN, MUTED), 4)
+    share = hit_share(hits, name)
+    served = fit_right(text(percent(share), MUTED if share is None else STRONG), 4)
+    # A cache at its size is doing its job. One whose volume has no room is not.
+    bypassed = name is TierName.DISK and any(report.tiers.disk.full for report in cache.reports)
+    fill = fit_right(text("FULL", BAD + STRONG) if bypassed else text(percent(fill_share(tier)), TEXT), 4)
+    if width >= _SIZES_FROM_COLUMNS:
+        fill += fit_right(text(size(tier.capacity_bytes), MUTED), 8)
+    left = fit(text(name, source_style(name)), 7 if width > 18 or TierName.CLUSTER in cache.tiers else 6)
+    left += served + space()
+    bar_width = max(0, width - width_of(left + fill))
+    return left + meter(fill_share(tier), bar_width, BAD if bypassed else source_style(name)) + fill
