@@ -1,6 +1,5 @@
 """An operator's names for fleet files."""
 
-import codecs
 import fcntl
 import os
 import re
@@ -89,8 +88,7 @@ def editing_contexts() -> Iterator[Contexts]:
 def _parse(data: bytes, folder: Path) -> Contexts:
     if len(data) > _MOST_BYTES:
         raise ValueError(f"it is over {_MOST_BYTES // 2**20} MiB")
-    text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    raw = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    raw = tomllib.loads(data.decode("utf-8-sig"))
     if raw.get("version", _VERSION) != _VERSION:
         raise ValueError(f"it is version {raw['version']!r}, and this Stoker reads version {_VERSION}")
     contexts = msgspec.convert(raw, Contexts)

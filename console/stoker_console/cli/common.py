@@ -13,6 +13,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from stoker_console.contexts import context_in_use, default_fleet_file
 from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_fleet.config import ByteCount, FleetConfig
@@ -23,7 +24,7 @@ from stoker_fleet.view import FleetView
 
 FleetOption = Annotated[
     Path | None,
-    typer.Option("--fleet", metavar="FILE", help="The fleet file. Else $STOKER_FLEET, else the one `up` wrote."),
+    typer.Option("--fleet", metavar="FILE", help="The fleet file. Else $STOKER_FLEET, the context, or `up`'s."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
@@ -53,7 +54,16 @@ def _checked_size(text: str) -> ByteCount:
 
 
 def fleet_of(context: typer.Context, given: Path | None) -> FleetConfig:
-    return load_fleet(find_fleet_file(given or context.obj.fleet))
+    return load_fleet(fleet_file_of(context, given))
+
+
+def fleet_file_of(context: typer.Context, given: Path | None) -> Path:
+    """A context that was chosen long ago is easily forgotten, so its use is said."""
+    if named := given or context.obj.fleet:
+        return find_fleet_file(named)
+    if name := context_in_use():
+        complain(f"using context {name}")
+    return default_fleet_file()
 
 
 def accept_signals() -> None:

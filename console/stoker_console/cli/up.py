@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import unicodedata
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, get_args
@@ -18,18 +18,20 @@ from stoker_agent.cache.capacity import require_room
 from stoker_agent.simulation.costs import default_targets
 from stoker_agent.simulation.sources import DEFAULT_SOURCE
 from stoker_console.cli.common import accept_signals, has_terminal, size_option
-from stoker_console.cli.console import print_first_screen, show_console, stop_on_signals
+from stoker_console.cli.console import (
+    AsciiOption,
+    ThemeOption,
+    checked_looks,
+)
+from stoker_console.cli.serving import Serving, serve
 from stoker_console.formatting import size
-from stoker_console.load.closed_loop import run_traffic
 from stoker_console.load.profiles import Profile
-from stoker_console.local.agents import LocalAgents
 from stoker_console.local.layout import DEFAULT_PORT, CacheOptions, LocalFleet, LocalOptions, claim_local_fleet
-from stoker_console.local.startup import StartupProgress, wait_until_serving
+from stoker_console.local.startup import StartupProgress
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import expand_home
 from stoker_core.mooncake import LENDING_UNIT_BYTES, load_transfer_engine, master_program
 from stoker_core.protocol import Role
-from stoker_fleet.client import FleetClient, connect
 from stoker_fleet.config import (
     DEFAULT_SLOWDOWN,
     MAX_SLOWDOWN,
@@ -42,6 +44,7 @@ from stoker_fleet.config import (
 from stoker_fleet.fleet_file import default_state_dir
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
+from stoker_fleet.webhook_urls import check_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAX_WORKERS = 64  # of each role
@@ -72,6 +75,14 @@ def _checked_address(text: str) -> str:
         return canonical_address(_checked_text(text, "--kv-cluster-master").strip())
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
+
+
+def _checked_url(text: str) -> str:
+    try:
+        check_url(text.strip())
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    return text.strip()
 
 
 def _count_option(role: str) -> object:
@@ -146,6 +157,11 @@ def up(
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="No console; serve this long, print the first screen, and stop."),
     ] = None,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", parser=_checked_url, help="Post incidents to it, as plain JSON.")
+    ] = None,
+    theme: ThemeOption = None,
+    ascii: AsciiOption = False,
 ) -> None:
     """Start a fleet on this host and open the console. By default it has one prefill and one decode worker."""
     simulation = _simulation(simulate, gpus, slowdown)
@@ -169,9 +185,13 @@ def up(
         targets=Targets(ttft_ms or targets.ttft_ms, inter_token_ms or targets.inter_token_ms),
         autopilot=autopilot,
         simulation=simulation,
+        webhook_url=webhook,
     )
+    serving = Serving(traffic, headless or not has_terminal(), duration, theme, ascii)
+    if serving.draws:
+        checked_looks(theme, ascii)
     with ExitStack() as stack:
-        asyncio.run(_run(_prepare(options, stack), traffic, headless or not has_terminal(), duration))
+        asyncio.run(serve(_prepare(options, stack), serving))
 
 
 def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
@@ -256,34 +276,3 @@ def _check_cache(cache: CacheOptions, simulated: bool) -> None:
         raise typer.BadParameter(
             "it needs --kv-cluster: blocks reach the SSD through that memory", param_hint="--kv-cluster-ssd"
         )
-
-
-async def _run(fleet: LocalFleet, traffic: Profile | None, headless: bool, duration_s: float | None) -> None:
-    stop = stop_on_signals()
-    async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, client.following():
-        if not await wait_until_serving(client, agents, stop):
-            return
-        running = asyncio.create_task(run_traffic(fleet.gateway_url, client.view(), traffic)) if traffic else None
-        if running:  # it ends only by failing, and a demo that has silently stopped is worse than one that says why
-            running.add_done_callback(lambda _: stop.set())
-        note = f"built-in {traffic} traffic" if traffic else None
-        try:
-            if headless or duration_s is not None:
-                await _serve_unattended(fleet, client, stop, duration_s, note)
-            else:
-                await show_console(client, stop, note=note, owns_fleet=True)
-        finally:
-            if running:
-                running.cancel()
-                with suppress(asyncio.CancelledError):
-                    await running
-
-
-async def _serve_unattended(
-    fleet: LocalFleet, client: FleetClient, stop: asyncio.Event, duration_s: float | None, note: str | None
-) -> None:
-    print(f"ready {fleet.gateway_url}", flush=True)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(stop.wait(), duration_s)
-    if not stop.is_set():
-        print_first_screen(await client.refresh(), note)

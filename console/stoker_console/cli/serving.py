@@ -1,0 +1,68 @@
+"""What `stoker up` does once its fleet is laid out: start it, load it, and show it."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from stoker_console.cli.console import checked_looks, print_first_screen, show_console, stop_on_signals
+from stoker_console.connections import Connections
+from stoker_console.load.closed_loop import run_traffic
+from stoker_console.load.profiles import Profile
+from stoker_console.local.agents import LocalAgents
+from stoker_console.local.layout import LocalFleet
+from stoker_console.local.startup import wait_until_serving
+from stoker_fleet.client import FleetClient, connect
+
+
+@dataclass(frozen=True)
+class Serving:
+    traffic: Profile | None
+    headless: bool
+    duration_s: float | None
+    theme: str | None
+    ascii: bool
+
+    @property
+    def draws(self) -> bool:
+        return not self.headless or self.duration_s is not None
+
+    @property
+    def note(self) -> str | None:
+        return f"built-in {self.traffic} traffic" if self.traffic else None
+
+
+async def serve(fleet: LocalFleet, serving: Serving) -> None:
+    stop, traffic = stop_on_signals(), serving.traffic
+    async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, client.following():
+        if not await wait_until_serving(client, agents, stop):
+            return
+        running = asyncio.create_task(run_traffic(fleet.gateway_url, client.view(), traffic)) if traffic else None
+        if running:  # it ends only by failing, and a demo that has silently stopped is worse than one that says why
+            running.add_done_callback(lambda _: stop.set())
+        try:
+            unattended = serving.headless or serving.duration_s is not None
+            await (_serve_unattended if unattended else _serve_on_screen)(fleet, client, stop, serving)
+        finally:
+            if running:
+                running.cancel()
+                with suppress(asyncio.CancelledError):
+                    await running
+
+
+async def _serve_on_screen(fleet: LocalFleet, client: FleetClient, stop: asyncio.Event, serving: Serving) -> None:
+    from stoker_console.ui.app import ConsoleApp
+
+    looks = checked_looks(serving.theme, serving.ascii)
+    async with Connections(client, fleet.file) as connections:
+        app = ConsoleApp(client, note=serving.note, owns_fleet=True, looks=looks, connections=connections)
+        await show_console(app, stop)
+
+
+async def _serve_unattended(fleet: LocalFleet, client: FleetClient, stop: asyncio.Event, serving: Serving) -> None:
+    print(f"ready {fleet.gateway_url}", flush=True)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(stop.wait(), serving.duration_s)
+    if not stop.is_set():
+        from stoker_console.ui.panels.header import Session
+
+        print_first_screen(await client.refresh(), Session(serving.note), checked_looks(serving.theme, serving.ascii))
