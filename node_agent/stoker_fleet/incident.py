@@ -10,6 +10,11 @@ from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.event import Event
 from stoker_fleet.operation import Actor, Change
 
+MAX_NOTES = 20  # of one incident
+FIND_PATH = "/v1/read/incidents"
+TRIAGE_PATH = "/v1/incidents/triage"
+TEST_PAGE_PATH = "/v1/incidents/test-page"
+
 
 class IncidentKind(StrEnum):
     TRAFFIC_SHIFT = "traffic_shift"
@@ -66,6 +71,8 @@ class Incident(Struct, frozen=True):
     silenced_until: float | None = None  # Unix time
     notes: list[Note] = []
     reported_by: str = ""  # the node that keeps it
+    scope: str = ""  # what tells it from others of its kind; `subject` may change while it is open
+    joined: str | None = None  # the incident that it was closed in favour of
 
 
 class TriageVerb(StrEnum):
@@ -98,3 +105,8 @@ def most_pressing_first(incident: Incident) -> tuple[bool, bool, bool, float]:
         incident.severity is not Severity.CRITICAL,
         -incident.opened_at,
     )
+
+
+def was_open_in(incident: Incident, query: IncidentsQuery) -> bool:
+    began_in_time = query.until is None or incident.opened_at <= query.until
+    return began_in_time and (incident.closed_at is None or incident.closed_at >= query.since)

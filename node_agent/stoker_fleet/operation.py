@@ -47,7 +47,10 @@ class Reload(_Change, frozen=True):
 
 
 class Rollback(_Change, frozen=True):
+    """During a rollout, this calls it off."""
+
     drain_s: _Seconds = 300.0
+    away_from: _Text | None = None  # refuse if this version has been withdrawn since
 
 
 class Move(_Change, frozen=True):
@@ -122,6 +125,7 @@ class Operation(Struct):
     cancelled_by: str | None = None
     steps: list[Step] = []
     canary: list[CanarySide] = []  # the old version, then the new
+    canary_fault: str | None = None  # what speaks against the new version so far
 
     def skip_the_rest(self) -> None:
         for step in self.steps:

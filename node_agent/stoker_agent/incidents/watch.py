@@ -1,16 +1,125 @@
 """Opens and closes incidents, whether or not a console is open."""
 
+import asyncio
+import logging
+import time
+
 from aiohttp import web
+from msgspec.structs import replace
 
 from stoker_agent.duty import Post
+from stoker_agent.endpoint import endpoint
+from stoker_agent.incidents.archive import Archive
+from stoker_agent.incidents.casebook import Casebook
+from stoker_agent.incidents.deputy import PULSE_PATH, Deputy, Pulse
+from stoker_agent.incidents.pager import Pager
+from stoker_agent.workers import by
+from stoker_fleet.agents import each
+from stoker_fleet.diagnosis.diagnosis import Diagnosis
+from stoker_fleet.diagnosis.report import TRIAGE_PREFIX
+from stoker_fleet.incident import FIND_PATH, TEST_PAGE_PATH, TRIAGE_PATH, Incident, IncidentKind, IncidentsQuery, Triage
+from stoker_fleet.operation import Actor
+
+log = logging.getLogger(__name__)
+
+LOOK_EVERY_S = 1.0
+_MAX_CPU_SHARE = 0.03  # of one core; on a fleet so large that a look takes longer, the looks get rarer
+_LONGEST_PAUSE_S = 5.0
+_FAREWELL_PATH = "/v1/incidents/farewell"
+_FAREWELL_TIMEOUT_S = 1.0
 
 
 class IncidentWatch:
     def __init__(self, post: Post) -> None:
-        self._post = post
+        self._post, self._node = post, post.node
+        journal = post.node.store.journal
+        self._pager = Pager(post.fleet, journal)
+        self._archive = Archive(post.directory)
+        self._cases = Casebook(self._archive, self._pager.page, journal, time.time())
+        self._diagnosis = Diagnosis(post.node.id, self._cases.new_id)
+        self._deputy = None if post.leads else Deputy(post.node.id, post.client, self._cases.new_id)
+        self._last_failure = ""
+        self._trouble: str | None = None
+        # What this node kept in another part has nobody left to judge it. The present lead opens it anew if it holds.
+        orphans = [each for each in self._cases.open_incidents if (each.kind is IncidentKind.LEAD_DOWN) == post.leads]
+        self._orphans = [replace(each, closed_at=time.time()) for each in orphans]
+        self._node.incidents = self._cases.for_status(time.time())
 
     def routes(self) -> list[web.RouteDef]:
-        return []
+        return [
+            endpoint(FIND_PATH, IncidentsQuery, self._find),
+            endpoint(PULSE_PATH, None, self._pulse),
+            endpoint(TRIAGE_PATH, Triage, self._triage),
+            endpoint(TEST_PAGE_PATH, Actor, self._send_test_page),
+            endpoint(_FAREWELL_PATH, str, self._hear_farewell),
+        ]
 
     async def run(self) -> None:
-        pass
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._pager.run())
+                self._record(self._orphans)
+                while True:
+                    await asyncio.sleep(await self._look())
+        finally:
+            self._cases.save()
+            self._archive.close()
+            if self._node.stop_wanted.is_set():
+                await self._say_farewell()
+
+    async def _look(self) -> float:
+        """Returns how long to pause."""
+        began_s = time.thread_time()
+        try:
+            if self._deputy:
+                changed = await self._deputy.look(next(iter(self._cases.open_incidents), None))
+                # It may have been triaged while the deputy was asking around.
+                now_open = {each.id: each for each in self._cases.open_incidents}
+                self._record([replace(now_open.get(each.id, each), closed_at=each.closed_at) for each in changed])
+                return self._deputy.pause_s(reporting=bool(self._cases.open_incidents))
+            self._record(self._diagnosis.look(self._post.client.view(), self._cases.open_incidents))
+        except Exception as error:
+            if repr(error) != self._last_failure:
+                log.exception("looking for incidents met a bug")
+            self._last_failure = repr(error)
+        return min(_LONGEST_PAUSE_S, max(LOOK_EVERY_S, (time.thread_time() - began_s) / _MAX_CPU_SHARE))
+
+    def _record(self, changed: list[Incident]) -> None:
+        self._cases.record(changed, time.time())
+        if (trouble := self._archive.trouble) and not self._trouble:
+            self._node.store.journal(self._node.id, f"incidents are not being saved: {trouble}")
+        self._trouble = trouble
+        if (shown := self._cases.for_status(time.time())) != self._node.incidents:
+            self._node.incidents = shown
+            self._node.announce()
+
+    async def _find(self, query: IncidentsQuery) -> list[Incident]:
+        return self._cases.find(query)
+
+    async def _pulse(self, _: None) -> Pulse:
+        deputy = self._deputy
+        return Pulse(deputy is None or deputy.hears_lead, deputy is not None and bool(self._cases.open_incidents))
+
+    async def _triage(self, triage: Triage) -> object:
+        self._cases.triage(triage, time.time())
+        self._record([])
+        return {}
+
+    async def _send_test_page(self, actor: str) -> list[str]:
+        self._node.store.journal(self._node.id, f"{TRIAGE_PREFIX}test page asked for{by(actor)}", actor)
+        return await self._pager.send_test_page()
+
+    async def _say_farewell(self) -> None:
+        """To whoever would report this node's silence. A crash says none, which is how the two are told apart."""
+        fleet = self._post.fleet
+        watchers = [node.id for node in fleet.nodes if node.id != fleet.lead] if self._post.leads else [fleet.lead]
+        link = self._post.client.link
+        await each(link(node_id).post(_FAREWELL_PATH, self._node.id, _FAREWELL_TIMEOUT_S) for node_id in watchers)
+
+    async def _hear_farewell(self, node_id: str) -> object:
+        fleet = self._post.fleet
+        if self._deputy and node_id == fleet.lead:
+            self._deputy.note_farewell()
+        elif any(node.id == node_id for node in fleet.nodes):
+            self._diagnosis.memory.note_farewell(node_id, time.time())
+        return {}

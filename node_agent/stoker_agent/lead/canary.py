@@ -1,5 +1,6 @@
 """Compares a new version's traffic with the old one's."""
 
+import math
 from collections.abc import Iterable
 
 from stoker_fleet.histogram import Histogram
@@ -11,6 +12,9 @@ _MIN_FAILURES = 2
 _FAILURE_MARGIN = 0.02
 _MIN_COMPARED = 5  # answers on each side
 _CUT_SHORT_MARGIN = 0.5
+# A running canary is judged twice a second, which gives chance many tries.
+_MIN_COMPARED_MEANWHILE = 20
+_STANDARD_ERRORS = 3.5
 # A p90 must be this many times the old one, and this many seconds more. A canary's cache is cold, which tells on TTFT.
 _SLOWER_TTFT = (3.0, 0.5)
 _SLOWER_INTER_TOKEN = (2.0, 0.02)
@@ -45,6 +49,22 @@ def verdict(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
         return "it answered no request, so nothing speaks for it"
     if min(old.answered, new.answered) < _MIN_COMPARED:
         return None
+    return _slowness(old, new, targets) or _cut_offs(old, new)
+
+
+def suspicion(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
+    """What `verdict` would say now, if chance does not explain it. It pages a person, and undoes nothing."""
+    slowness = _slowness(old, new, targets) if min(old.answered, new.answered) >= _MIN_COMPARED_MEANWHILE else None
+    if cut_offs := _cut_offs(old, new):
+        before, after = old.cut_short_share or 0.0, new.cut_short_share or 0.0
+        pooled = (before * old.completed + after * new.completed) / (old.completed + new.completed)
+        standard_error = math.sqrt(pooled * (1 - pooled) * (1 / old.completed + 1 / new.completed))
+        if after - before >= _STANDARD_ERRORS * standard_error:
+            return cut_offs
+    return slowness
+
+
+def _slowness(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
     for name, before_s, after_s, (factor, margin_s), target_ms in (
         (
             "inter-token latency",
@@ -57,6 +77,10 @@ def verdict(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
     ):
         if before_s and after_s and after_s > max(before_s * factor, before_s + margin_s, (target_ms or 0) / 1000):
             return f"its p90 {name} is {after_s * 1000:,.0f} ms, against {before_s * 1000:,.0f} ms"
+    return None
+
+
+def _cut_offs(old: CanarySide, new: CanarySide) -> str | None:
     before, after = old.cut_short_share or 0.0, new.cut_short_share or 0.0
     if min(old.completed, new.completed) >= _MIN_COMPARED and after > before + _CUT_SHORT_MARGIN:
         return f"{after:.0%} of its answers ran into their length limit, against {before:.0%}"

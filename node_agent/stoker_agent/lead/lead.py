@@ -8,12 +8,13 @@ from typing import assert_never
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.ledger import Ledger
-from stoker_agent.lead.operations import Operations
+from stoker_agent.lead.operations import Journal, Operations
 from stoker_agent.lead.pilot import Pilot
 from stoker_agent.lead.plans import Shrinkage
 from stoker_agent.lead.proposal import Proposal
 from stoker_agent.lead.propose_pools import propose_rebalance, propose_scale
-from stoker_agent.lead.propose_weights import propose_move, propose_reload, propose_rollback
+from stoker_agent.lead.propose_weights import propose_move, propose_reload, propose_rollback, propose_withdrawal
+from stoker_agent.lead.replacing import Replacer
 from stoker_agent.lead.upkeep import keep_up
 from stoker_core.errors import StokerError
 from stoker_fleet.client import FleetClient
@@ -43,15 +44,14 @@ _UPKEEP_S = 1.0
 
 
 class Lead:
-    def __init__(
-        self, client: FleetClient, ledger: Ledger, on_change: Callable[[], None], journal: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, client: FleetClient, ledger: Ledger, on_change: Callable[[], None], journal: Journal) -> None:
         self._config = client.config
         self._crew = Crew(client)
         self._ledger = ledger
         self._on_change = on_change
         self._journal = journal
         self._operations = Operations(self._crew, ledger, on_change, journal)
+        self._replacer = Replacer(self._crew, self._operations, ledger, journal)
         self._pilot = Pilot(client.config, self)
         self._started = asyncio.Event()
         self._error: str | None = None
@@ -70,6 +70,7 @@ class Lead:
                 self._started.set()
                 while self._highest_epoch() <= self._crew.epoch:
                     await keep_up(self._crew, self._operations)
+                    self._replacer.look()
                     await asyncio.sleep(_UPKEEP_S)
                 piloting.cancel()
             self._error = "a later lead has taken over; check that every node has the same fleet file"
@@ -79,7 +80,7 @@ class Lead:
             self._error = self._error or "its agent is stopping"
             self._started.set()
             await self._operations.suspend()
-        self._journal(self._config.lead, f"no longer leads: {self._error}")
+        self._journal(self._config.lead, f"no longer leads: {self._error}", None)
 
     def status(self) -> LeadStatus:
         models = [self._model_status(model.name) for model in self._config.models]
@@ -116,7 +117,7 @@ class Lead:
     async def switch_autopilot(self, switch: AutopilotSwitch) -> None:
         await self._check()
         self._ledger.change_settings(autopilot=(self._config.autopilot.mode, switch.mode))
-        self._journal(AUTOPILOT, f"set to {switch.mode} by {switch.actor}")
+        self._journal(AUTOPILOT, f"set to {switch.mode} by {switch.actor}", switch.actor)
         self._on_change()
 
     async def history(self, query: HistoryQuery) -> list[Operation]:
@@ -157,8 +158,10 @@ class Lead:
 
     async def _propose(self, change: Change, actor: str) -> Proposal:
         await self._check(change.model)
-        self._operations.check_free([change.model])
         crew = self._crew
+        if isinstance(change, Rollback) and (under_way := self._operations.rollout(change.model)):
+            return propose_withdrawal(crew, change, *under_way)
+        self._operations.check_free([change.model])
         match change:
             case Rebalance():
                 roles = self._pilot.choose_roles(change, by_autopilot=actor == AUTOPILOT)

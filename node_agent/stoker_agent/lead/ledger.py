@@ -28,6 +28,7 @@ class Settings(Struct, frozen=True):
     epoch: int = 0
     autopilot: tuple[AutopilotMode, AutopilotMode] | None = None  # the fleet file's, and an operator's in its place
     ceilings: dict[str, int] = {}  # by model
+    replacements: dict[str, int] = {}  # for each halted worker, the operation that was begun to stand in for it
 
 
 class Ledger:
@@ -85,7 +86,7 @@ def abandon_operations(directory: Path, now: float) -> None:
     """For a fleet that starts anew. The history stays."""
     if (directory / LEDGER_FILE).exists():
         with open_ledger(directory) as ledger:
-            ledger.change_settings(autopilot=None, ceilings={})
+            ledger.change_settings(autopilot=None, ceilings={}, replacements={})
             for operation, _ in ledger.unfinished():
                 operation.end(OperationState.CANCELLED, now)
                 operation.cause = "the fleet was started anew"

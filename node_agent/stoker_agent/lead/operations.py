@@ -9,20 +9,21 @@ import msgspec
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.ledger import Ledger
-from stoker_agent.lead.plans import Growth, Plan, Seat
+from stoker_agent.lead.plans import Growth, Plan, Seat, Withdrawal
 from stoker_agent.lead.proposal import Proposal
+from stoker_agent.lead.rollout import Rollout
 from stoker_agent.lead.run import Run
 from stoker_core.errors import StokerError
 from stoker_fleet.control import MAX_OPERATIONS, recent_operations
-from stoker_fleet.operation import Change, Operation, OperationState
+from stoker_fleet.operation import Change, Operation, OperationState, Reload
 
 log = logging.getLogger(__name__)
 
+Journal = Callable[[str, str, str | None], None]  # a subject, a text, and who asked for it
+
 
 class Operations:
-    def __init__(
-        self, crew: Crew, ledger: Ledger, on_change: Callable[[], None], journal: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, crew: Crew, ledger: Ledger, on_change: Callable[[], None], journal: Journal) -> None:
         self._crew = crew
         self._ledger = ledger
         self._on_change = on_change
@@ -51,8 +52,18 @@ class Operations:
     def holder(self, model: str) -> Operation | None:
         return next((run.operation for run in self._runs.values() if model in run.operation.models), None)
 
-    def check_free(self, models: list[str]) -> None:
+    def rollout(self, model: str) -> tuple[Operation, Rollout] | None:
+        """The reload that a rollback would call off."""
+        operation = self.holder(model)
+        if operation is None or operation.cause or not isinstance(operation.change, Reload):
+            return None
+        plan = self._plans[operation.id]
+        return (operation, plan) if isinstance(plan, Rollout) else None
+
+    def check_free(self, models: list[str], plan: Plan | None = None) -> None:
         for model in models:
+            if isinstance(plan, Withdrawal) and (found := self.rollout(model)) and found[0].id == plan.rollout_id:
+                continue
             if other := self.holder(model):
                 raise StokerError(
                     f"operation {other.id} on {model} is under way ({other.summary}, by {other.actor}); "
@@ -77,14 +88,16 @@ class Operations:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def begin(self, change: Change, proposal: Proposal, actor: str, reason: str | None = None) -> Operation:
-        self.check_free(proposal.models)
+        self.check_free(proposal.models, proposal.plan)
         summary, steps = proposal.preview.summary, proposal.plan.steps()
         operation = Operation(
             self._ledger.next_id(), change, proposal.models, actor, summary, time.time(), reason, steps=steps
         )
         self._ledger.save(operation, proposal.plan)
         self._add(operation, proposal.plan)
-        self._note(operation, f"begun by {actor}: {summary}" + (f" ({reason})" if reason else ""))
+        self._note(operation, f"begun by {actor}: {summary}" + (f" ({reason})" if reason else ""), actor)
+        if isinstance(proposal.plan, Withdrawal):
+            self.cancel(proposal.plan.rollout_id, actor)
         self.resume()
         return operation
 
@@ -101,7 +114,7 @@ class Operations:
             operation.cancelled_by = actor
             operation.cause = f"cancelled by {actor}"
             run.save()
-        self._note(operation, f"cancelled by {actor}")
+        self._note(operation, f"cancelled by {actor}", actor)
         if stage := self._stages.get(operation_id):
             stage.cancel()
 
@@ -156,6 +169,6 @@ class Operations:
         log.error("operation %d met a bug", operation.id, exc_info=error)
         return f"{type(error).__name__}: {error}"
 
-    def _note(self, operation: Operation, text: str) -> None:
-        self._journal(operation.change.model, f"operation {operation.id} {text}")
+    def _note(self, operation: Operation, text: str, actor: str | None = None) -> None:
+        self._journal(operation.change.model, f"operation {operation.id} {text}", actor)
         self._on_change()

@@ -11,7 +11,7 @@ from stoker_agent.lead.run import Run, together
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_core.report import Progress
-from stoker_fleet.operation import Step, StepState
+from stoker_fleet.operation import OperationState, Step, StepState
 from stoker_fleet.orders import AddWorker, Retire, SetRole
 from stoker_fleet.state import SERVING_STATES, NodeStatus, State
 from stoker_fleet.stored import Version
@@ -141,7 +141,37 @@ class Reassignment(Struct, tag=True):
             await together(map(Placing(run, *self.former, self.drain_s, back=True).place, self.targets))
 
 
-Plan = Reshuffle | Growth | Shrinkage | Reassignment | Rollout
+class Withdrawal(Struct, tag=True):
+    """A rollback that finds a rollout under way. That is cancelled as this begins, and undoes itself."""
+
+    model: str
+    rollout_id: int
+
+    def steps(self) -> list[Step]:
+        return [Step(self.model, f"undo operation {self.rollout_id}")]
+
+    async def carry_out(self, run: Run) -> None:
+        def undone(status: NodeStatus) -> bool | None:
+            operations = status.lead.operations if status.lead else []
+            rollout = next((each for each in operations if each.id == self.rollout_id), None)
+            if rollout is None or rollout.ended_at is None:
+                return None
+            if rollout.state is OperationState.DONE:
+                raise StokerError(f"operation {rollout.id} had just finished; roll back again")
+            if (release := run.crew.release(self.model)) and release.candidate:
+                raise StokerError(f"operation {rollout.id} was not undone: {rollout.cause}")
+            return True
+
+        async def wait(_: Step) -> None:
+            await run.crew.until(run.crew.config.lead, undone)
+
+        _require_all([await run.step(self.model, self.steps()[0].text, wait)])
+
+    async def undo(self, run: Run) -> None:
+        """A rollout that has been called off stays so."""
+
+
+Plan = Reshuffle | Growth | Shrinkage | Reassignment | Rollout | Withdrawal
 
 
 def _require_all(done: list[bool]) -> None:

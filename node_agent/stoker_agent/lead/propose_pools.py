@@ -10,7 +10,7 @@ from stoker_agent.lead.plans import Growth, Reshuffle, RoleMove, Seat, Shrinkage
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.operation import AUTOPILOT, Rebalance, Scale
+from stoker_fleet.operation import AUTOPILOT, LEAD, Rebalance, Scale
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews import describe_pools, empty_pool_warning
 from stoker_fleet.state import NodeStatus, Pin, State, WorkerStatus
@@ -81,6 +81,8 @@ def propose_scale(crew: Crew, change: Scale, actor: str, booked: list[Seat]) -> 
 def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str, booked: list[Seat]) -> list[Seat]:
     wanted, view = change.workers - len(workers), crew.view()
     nodes = [node.status for node in view.nodes if node.status and not node.stale and not node.status.cordoned]
+    if actor == LEAD:  # it replaces a halted worker, whose host may be about to restart
+        nodes = [node for node in nodes if not any(worker.halted for worker in node.workers)]
     has_gpus = any(status.host.gpus for status in crew.statuses())
     places = list(
         islice(

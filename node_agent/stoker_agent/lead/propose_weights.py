@@ -6,12 +6,12 @@ import shlex
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.fit import fit, gib, load_s
 from stoker_agent.lead.placing import Target, Wanted
-from stoker_agent.lead.plans import Reassignment
+from stoker_agent.lead.plans import Reassignment, Withdrawal
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
 from stoker_agent.lead.rollout import Rollout, Trial
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.operation import Move, Reload, Rollback
+from stoker_fleet.operation import Move, Operation, Reload, Rollback
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews import describe_pools, empty_pool_warning
 from stoker_fleet.state import State, WorkerStatus
@@ -39,6 +39,7 @@ async def propose_reload(crew: Crew, change: Reload) -> Proposal:
 
 def propose_rollback(crew: Crew, change: Rollback) -> Proposal:
     release = crew.release(change.model)
+    _check_still_served(change, (release.candidate or release.current) if release else None)
     # If a rollout could not be undone, its old version is still called current, and that is the one to go back to.
     target = (release.current if release.candidate else release.previous) if release else None
     if target is None:
@@ -48,6 +49,31 @@ def propose_rollback(crew: Crew, change: Rollback) -> Proposal:
         plan.old = release.candidate
     summary = f"Roll {change.model} back to version {target.id}"
     return _rollout_proposal(crew, plan, summary, f"It came from {target.source}", ["rollback"])
+
+
+def propose_withdrawal(crew: Crew, change: Rollback, operation: Operation, rollout: Rollout) -> Proposal:
+    _check_still_served(change, rollout.new)
+    old, workers = rollout.old, crew.workers(change.model)
+    warm = sum(worker.version == old.id and worker.state is State.READY for worker in workers)
+    changed = [worker for worker in workers if worker.version != old.id]
+    in_canary = rollout.trial is not None and not rollout.trial.passed
+    effects = [
+        f"Calls off operation {operation.id}, which {operation.actor} began",
+        f"New requests go to version {old.id} at once: it is still warm on {counted(warm, 'worker')}"
+        if in_canary or not changed
+        else f"Both versions serve until the workers are back; {old.id} is still warm on {counted(warm, 'worker')}",
+        f"Going back to it: {counted(len(changed), 'worker')}",
+        f"Their running requests ({running(changed)}) finish on the new version; no KV crosses versions",
+    ]
+    summary, warning = f"Roll {change.model} back to version {old.id}", f"This ends the rollout of {change.model}"
+    preview = Preview(summary, effects, warning, command(crew, change.model, "rollback"), change.model)
+    return Proposal(preview, Withdrawal(change.model, operation.id), [change.model])
+
+
+def _check_still_served(change: Rollback, newest: Version | None) -> None:
+    """Or a rollback that comes just after the lead's own would go back one version too far."""
+    if change.away_from and (newest is None or newest.id != change.away_from):
+        raise StokerError(f"{change.model} has left version {change.away_from} already")
 
 
 async def propose_move(crew: Crew, change: Move) -> Proposal:

@@ -102,9 +102,9 @@ class Rollout(Struct, tag=True):
             ]
             run.operation.canary = before, after = [canary.side(each.id, traffic) for each in (self.old, new)]
             over = time.monotonic() >= end_s
-            fault = canary.early_verdict(before, after) or (
-                over and canary.verdict(before, after, run.crew.config.targets)
-            )
+            targets = run.crew.config.targets
+            fault = canary.early_verdict(before, after) or (canary.verdict(before, after, targets) if over else None)
+            run.operation.canary_fault = fault or (None if over else canary.suspicion(before, after, targets))
             if fault:
                 raise StokerError(f"the canary failed: {fault}")
             if over:
