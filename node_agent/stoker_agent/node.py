@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stoker_agent.cluster_cache.parts import ManagedPart, cluster_parts
 from stoker_agent.gateway import ManagedGateway
+from stoker_agent.host_trend import TrendKeeper
 from stoker_agent.keeper import Keeper
 from stoker_agent.machine import Hooks, Machine
 from stoker_agent.placement import gateway_spec
@@ -62,6 +63,7 @@ class Node:
         self.before_uncordon: Callable[[str | None], None] = lambda worker_id: None  # raises `StokerError` to refuse
         self.incidents: list[Incident] = []  # as its duties last set them
         self.recorder = RecorderStatus()
+        self._trend = TrendKeeper()
         self._group: asyncio.TaskGroup | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self.stop_wanted = stop_wanted
@@ -156,7 +158,7 @@ class Node:
         host = self.machine.status()
         placed = self._placements(host.gpus)
         gpus = [replace(self.judged_gpu(gpu), workers=placed.get(gpu.device, [])) for gpu in host.gpus]
-        return replace(host, gpus=gpus)
+        return replace(host, gpus=gpus, trend=self._trend.hear(host, time.monotonic()))
 
     def _placements(self, gpus: list[GpuStatus]) -> dict[str | None, list[str]]:
         """The workers' ids, by device."""

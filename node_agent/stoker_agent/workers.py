@@ -134,6 +134,7 @@ class ManagedWorker:
             state=State.LOADING,
             incarnation=self._incarnation(),
             cordoned=self._held() is not Availability.OPEN,
+            drained=self._held() is Availability.DRAINING,
             restart_pending=self._pending_restart() is not None,
             version=record.current.version.id if record.current.version else None,
             replacement=self.generations.replacement,

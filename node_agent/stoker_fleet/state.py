@@ -29,6 +29,8 @@ class State(StrEnum):
 
 
 SERVING_STATES = (State.READY, State.CORDONED, State.DRAINING)
+TREND_STEP_S = 2
+TREND_SAMPLES = 60
 
 
 class WorkerRates(Struct, frozen=True):
@@ -86,6 +88,7 @@ class WorkerStatus(Struct, frozen=True):
     crashes: int = 0  # restarts of this version that no operator asked for, under this agent
     device: str | None = None  # known even while it is loading or down, unless it is yet to choose one
     halted: bool = False  # its agent no longer restarts it, because its GPU needs a person; `error` says why
+    drained: bool = False  # an operator asked for its drain, or its node's; true whatever its state
     stacks_file: str | None = None  # on its node: where its threads stood when it last stalled
     restart_at: float | None = None  # Unix time at which its agent will restart it, if it is still stalled
 
@@ -119,6 +122,14 @@ class ClusterProcess(Struct, frozen=True):
     error: str | None = None
 
 
+class HostTrend(Struct, frozen=True):
+    """A sample every `TREND_STEP_S`, oldest first."""
+
+    cpu_percent: list[int | None] = []
+    ram_percent: list[int | None] = []
+    gpu_percent: list[int | None] = []  # the mean of its GPUs' utilisation
+
+
 class HostStatus(Struct, frozen=True):
     hostname: str  # nodes of a local fleet share one
     cores: int
@@ -129,6 +140,7 @@ class HostStatus(Struct, frozen=True):
     no_gpu_reason: str | None = None
     simulated: bool = False
     xid_gap: str | None = None  # which Xids its agent would miss, and why
+    trend: HostTrend = HostTrend()
 
 
 class NodeStatus(Struct, frozen=True):

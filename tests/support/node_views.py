@@ -1,6 +1,7 @@
 """Views of hosts with GPUs, well and unwell."""
 
 import dataclasses
+import math
 
 from msgspec.structs import replace
 
@@ -8,7 +9,7 @@ from stoker_agent.xids import xid_of
 from stoker_core.cache_report import TierReport, Tiers
 from stoker_core.protocol import Role
 from stoker_fleet.gpu import GPU_GUARD, GpuProcess, GpuStatus, Recovery
-from stoker_fleet.state import Event, HostStatus
+from stoker_fleet.state import TREND_SAMPLES, Event, HostStatus, HostTrend
 from support import fleet_views as views
 from support.fleet_views import GIB, NOW
 
@@ -42,13 +43,33 @@ def gpu(number, worker=None):
     )
 
 
+def with_trend(host):
+    """Ending at its figures of now, with a gap."""
+
+    def series(latest, swing):
+        ages = reversed(range(TREND_SAMPLES))
+        return [None if 20 <= age < 23 else round(latest + swing * math.sin(age / 4)) for age in ages]
+
+    ram_percent = 100 * host.memory_used_bytes / host.memory_total_bytes
+    gpu_percent = series(68, 25) if host.gpus else []
+    return replace(host, trend=HostTrend(series(host.cpu_percent, 10), series(ram_percent, 1), gpu_percent))
+
+
+def workstation():
+    """What `make demo` shows."""
+    view = views.busy_fleet()
+    return dataclasses.replace(
+        view, nodes=tuple(changed(each, host=with_trend(each.status.host)) for each in view.nodes)
+    )
+
+
 def gpu_node(index, worker_count=8, **options):
     workers = [gpu_worker(8 * index + slot) for slot in range(worker_count)]
     gpus = [gpu(8 * index + slot, workers[slot] if slot < worker_count else None) for slot in range(8)]
     host = HostStatus(
         f"gpu-{index}.rack-1", 64, 14.0 + index * 7 % 30, (200 + index * 90 % 700) * GIB, 1024 * GIB, gpus
     )
-    return views.node(f"node-{index}", workers, on=host, **options)
+    return views.node(f"node-{index}", workers, on=with_trend(host), **options)
 
 
 def changed(node, **changes):
@@ -80,8 +101,7 @@ def broken_node(index=0):
 def rack(size=6):
     odd = [broken_node(), gpu_node(1), changed(gpu_node(2), cordoned=True)]
     odd += [gpu_node(3, age_s=42.0, error="connection refused")]
-    view = views.fleet(*odd, *map(gpu_node, range(len(odd), size)), name="rack-1")
-    return dataclasses.replace(view, lead_id="node-0")
+    return views.fleet(*odd, *map(gpu_node, range(len(odd), size)), name="rack-1")
 
 
 def hostile_rack(nasty):

@@ -77,7 +77,7 @@ def gpu_trouble(gpu: GpuStatus) -> Trouble | None:
 
 def node_troubles(node: NodeView) -> list[Trouble]:
     """Worst first."""
-    found = [Trouble(node.error, f"Its agent does not answer: {node.error}", True)] if node.error else []
+    found = [Trouble("no answer", f"Its agent does not answer: {node.error}", True)] if node.error else []
     for gpu in gpus_of(node):
         if trouble := gpu_trouble(gpu):
             name = f"GPU {gpu.index}"

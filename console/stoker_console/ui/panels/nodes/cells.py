@@ -20,7 +20,7 @@ _PARTS = (
     ("KV", HOLLOW, palette.accent(palette.TEAL)),
     ("overhead", "━", palette.accent(palette.AMBER)),
 )
-_ROOMY_COLUMNS = 110
+_ROOM_TO_GROW_COLUMNS = 6
 _WARM_C, _HOT_C = 80, 88
 
 
@@ -37,7 +37,7 @@ class Column(Generic[Row]):
 def tabulate(columns: Sequence[Column[Row]], rows: Sequence[Row], width: int) -> list[Line]:
     """The headings, then the rows."""
     shown = [column for column in columns if width >= column.from_columns]
-    gap = 2 if width >= _ROOMY_COLUMNS else 1
+    gap = 2 if width >= sum(column.width + 2 for column in shown) + _ROOM_TO_GROW_COLUMNS else 1
     spare = max(0, width - sum(column.width + gap for column in shown) + gap)
     shares = max(1, sum(column.grows for column in shown))
     sized = [(column, column.width + spare * column.grows // shares) for column in shown]

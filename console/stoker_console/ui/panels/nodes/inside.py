@@ -46,7 +46,7 @@ def journal_box(node: NodeView, width: int, height: int) -> list[Line]:
         if len(body) >= height - FRAME_ROWS:
             break
         lead = text(f"{utc_clock(event.at)} ", MUTED)
-        body += hanging(lead, f"{event.subject}: {event.text}", width - FRAME_COLUMNS, TEXT if event.actor else MUTED)
+        body += hanging(lead, f"{event.subject}: {event.text}", width - FRAME_COLUMNS, STRONG if event.actor else TEXT)
     nothing = text("nothing has happened yet" if node.status else UNKNOWN, MUTED)
     return box(body or [nothing], width, height, (text("Journal", STRONG), text("UTC", MUTED)))
 
@@ -102,7 +102,7 @@ def _gpu_columns(node: NodeView, now: float, width: int) -> list[Column[GpuStatu
         Column("TEMP", 4, lambda gpu, _: cells.temperature(gpu.temperature_c), right=True),
         Column("ECC", 7 if width >= 100 else 3, _ecc, right=True, from_columns=70),
         Column("LINKS", 5, _links, right=True, from_columns=70),
-        Column("LAST XID", 14, lambda gpu, _: _last_xid(gpu, now), from_columns=140),
+        Column("LAST XID", 15, lambda gpu, _: _last_xid(gpu, now), from_columns=140),
         Column("HEALTH", 22 if width >= 110 else 11, _health),
     ]
 
@@ -128,7 +128,7 @@ def _links(gpu: GpuStatus, _: int) -> Line:
 def _last_xid(gpu: GpuStatus, now: float) -> Line:
     if not gpu.xids:
         return text("none", MUTED)
-    return text(str(gpu.xids[-1].code), WARNING) + text(f" {duration(now - gpu.xids[-1].at)} ago", MUTED)
+    return text(str(gpu.xids[-1].code), WARNING) + text(f", {duration(now - gpu.xids[-1].at)} ago", MUTED)
 
 
 def _health(gpu: GpuStatus, width: int) -> Line:

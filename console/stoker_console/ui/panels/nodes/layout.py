@@ -6,11 +6,13 @@ from stoker_console.ui.drawing.lines import Line, beside
 from stoker_console.ui.figures.nodes import gpus_of
 from stoker_console.ui.panels.nodes.inside import gpus_box, journal_box, workers_box
 from stoker_console.ui.panels.nodes.node_list import LIST_FRAME_ROWS, nodes_box
+from stoker_console.ui.panels.nodes.trend import trend_boxes
 from stoker_fleet.view import FleetView, NodeView
 
 _SIDE_BY_SIDE_FROM_COLUMNS = 150
 _FEWEST_LISTED = 3
 _SHORTEST_BOX_ROWS = LIST_FRAME_ROWS + 1
+_SHORTEST_CHART_ROWS, _TALLEST_CHART_ROWS = 5, 18
 _USUAL_FOOT_ROWS = LIST_FRAME_ROWS + 8
 
 
@@ -30,18 +32,21 @@ def nodes_body(
     node, height = nodes[selected], height - list_rows
     if height - inside_rows < _SHORTEST_BOX_ROWS:
         inside_rows = height
-    if not gpus_of(node):
-        lines += workers_box(node, width, inside_rows)
-        return lines + (journal_box(node, width, height - inside_rows) if height > inside_rows else [])
-    return lines + gpus_box(node, view.at, width, inside_rows) + _foot(node, width, height - inside_rows)
+    inside = gpus_box(node, view.at, width, inside_rows) if gpus_of(node) else workers_box(node, width, inside_rows)
+    return lines + inside + _foot(node, width, height - inside_rows)
 
 
 def _foot(node: NodeView, width: int, height: int) -> list[Line]:
+    """Whichever fit of the charts, the journal, and the workers if the GPUs took their place."""
     if height <= 0:
         return []
+    lines = []
     workers_rows = LIST_FRAME_ROWS + max(1, len(node.workers))
-    if height >= workers_rows + 2 * _SHORTEST_BOX_ROWS:
-        return workers_box(node, width, workers_rows) + journal_box(node, width, height - workers_rows)
-    if width >= _SIDE_BY_SIDE_FROM_COLUMNS:
-        return beside(workers_box(node, width // 2, height), journal_box(node, width - width // 2, height))
-    return workers_box(node, width, height) if height >= workers_rows else journal_box(node, width, height)
+    beside_journal = bool(gpus_of(node)) and width >= _SIDE_BY_SIDE_FROM_COLUMNS
+    chart_rows = min(height - (workers_rows if beside_journal else _SHORTEST_CHART_ROWS), height * 3 // 5)
+    if chart_rows >= _SHORTEST_CHART_ROWS:
+        lines = trend_boxes(node, width, min(chart_rows, _TALLEST_CHART_ROWS))
+    height -= len(lines)
+    if beside_journal:
+        return lines + beside(workers_box(node, width // 2, height), journal_box(node, width - width // 2, height))
+    return lines + journal_box(node, width, height)
