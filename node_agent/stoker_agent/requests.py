@@ -28,11 +28,14 @@ def record_action(node: Node, action: Action) -> None:
     elif action.verb is Verb.UNCORDON:
         if action.worker and store.availability(node.id) is not Availability.OPEN:
             raise StokerError(f"its whole node is cordoned: run `stoker uncordon {node.id}`")
+        node.before_uncordon(action.worker)  # refuses while its GPU needs a person
         for each in {subject, *workers}:
             store.set_availability(each, Availability.OPEN)
+    elif action.verb not in (Verb.CORDON, Verb.DRAIN):
+        raise StokerError(f"{action.verb} cannot be recorded for later")
     elif store.availability(subject) is not Availability.DRAINING:  # a cordon must not call off a drain
         store.set_availability(subject, Availability.DRAINING if action.verb is Verb.DRAIN else Availability.CORDONED)
-    store.journal(subject, f"{action.verb} asked for{by(action.actor)}")
+    store.journal(subject, f"{action.verb} asked for{by(action.actor)}", action.actor)
 
 
 def record_order(node: Node, order: Order) -> None:
@@ -60,14 +63,15 @@ def _follow(node: Node, instruction: Instruction, actor: str) -> None:
         case AddWorker():
             if instruction.worker not in node.workers:
                 node.add_worker(instruction, actor)
-                node.store.journal(instruction.worker, f"added on {instruction.device}{by(actor)}")
+                node.store.journal(instruction.worker, f"added on {instruction.device}{by(actor)}", actor)
             elif node.workers[instruction.worker].status().model != instruction.model:
                 raise StokerError(f"{node.id} already has a {instruction.worker}, of another model")
         case Retire():
             worker = node.workers.get(instruction.worker)
             if worker and worker.generations.record.retiring == instruction.undo:
                 worker.set_retiring(not instruction.undo)
-                node.store.journal(instruction.worker, f"{'kept' if instruction.undo else 'told to retire'}{by(actor)}")
+                what = "kept" if instruction.undo else "told to retire"
+                node.store.journal(instruction.worker, f"{what}{by(actor)}", actor)
         case _:
             assert_never(instruction)
 

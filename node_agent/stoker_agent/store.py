@@ -47,6 +47,8 @@ _OPTIONAL_TABLES = """
         subject TEXT NOT NULL, tier TEXT NOT NULL, configured INTEGER, size INTEGER NOT NULL,
         PRIMARY KEY (subject, tier)
     );
+    CREATE TABLE IF NOT EXISTS actors (event INTEGER PRIMARY KEY, actor TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL);
 """
 
 Record = TypeVar("Record")
@@ -80,8 +82,7 @@ class Resized:
 class NodeStore:
     def __init__(self, database: Database) -> None:
         self._database = database
-        newest = database.query("SELECT * FROM events ORDER BY id DESC LIMIT ?", [MAX_EVENTS])
-        self.events = deque(reversed([Event(**row) for row in newest]), maxlen=MAX_EVENTS)
+        self.events = deque(self.saved_events(0, MAX_EVENTS), maxlen=MAX_EVENTS)
         self._holds = {subject: Availability(value) for subject, value in database.execute("SELECT * FROM holds")}
         self._restarts = {worker: PendingRestart(*rest) for worker, *rest in database.execute("SELECT * FROM restarts")}
         sizes = database.execute("SELECT * FROM sizes")
@@ -89,6 +90,7 @@ class NodeStore:
         self.workers = _read_records(database, "workers", WorkerRecord)
         self.releases = _read_records(database, "releases", Release)
         self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
+        self._settings: str | None = database.execute("SELECT max(settings) FROM settings").fetchone()[0]
 
     def role(self, worker_id: str, configured: Role) -> Role:
         """An operator's choice holds until the fleet file gives that worker another role."""
@@ -185,8 +187,24 @@ class NodeStore:
         try:
             self._write("INSERT INTO events VALUES (?, ?, ?, ?)", event.id, event.at, subject, text)
             self._write("DELETE FROM events WHERE id <= ?", event.id - _KEPT_EVENTS)
+            if actor:
+                self._write("INSERT OR REPLACE INTO actors VALUES (?, ?)", event.id, actor)
+                self._write("DELETE FROM actors WHERE event <= ?", event.id - _KEPT_EVENTS)
         except StokerError as error:
             log.warning("%s", error)
+
+    def saved_events(self, after_id: int, count: int) -> list[Event]:
+        """The newest `count` of them, oldest first. Raises `sqlite3.Error`."""
+        columns = "id, at, subject, text, actor FROM events LEFT JOIN actors ON event = id"
+        rows = self._database.query(f"SELECT {columns} WHERE id > ? ORDER BY id DESC LIMIT ?", [after_id, count])
+        return [Event(**row) for row in rows][::-1]
+
+    def exchange_settings(self, settings: str) -> str | None:
+        """Remembers what the fleet file says now, and returns what it said the last time."""
+        before, self._settings = self._settings, settings
+        if before != settings:
+            self._write("INSERT OR REPLACE INTO settings VALUES (0, ?)", settings)
+        return before
 
     def _write(self, statement: str, *values: object) -> None:
         try:

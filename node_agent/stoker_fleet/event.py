@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+FLEET_FILE = "fleet file"  # the actor of a change that an agent found there as it started
+
 
 class Event(Struct, frozen=True, omit_defaults=True):
     """A start, an exit, a role change."""

@@ -1,0 +1,98 @@
+"""Keeps secrets out of what leaves the fleet: those that its files hold, and whatever looks like one."""
+
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from stoker_core.auth import readonly_token
+from stoker_core.errors import StokerError
+from stoker_fleet.config import FleetConfig
+from stoker_fleet.fleet_file import as_plain_data, read_token
+from stoker_fleet.history.frames import decode, inflate, pack
+from stoker_fleet.timeline import TimelineEntry
+
+HIDDEN = "[hidden]"
+_SHORTEST_SECRET_CHARS = 8
+_LARGEST_FILE_BYTES = 2**20
+_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_PATTERNS = [  # the group stays, and the rest is hidden; each begins with plain text, which is quick to search for
+    re.compile(pattern)
+    for pattern in (
+        r"(://)[^\s/\"]{1,512}(?=@)",  # a user and a password
+        r"(://[^\s?#\"]{1,2000}[?#])[^\s\"'`]+",  # signatures and keys travel in the query
+        r"(hooks\.slack\.com/)[^\s\"'`]+",
+        r"(Bearer )[^\s\"'`]{8,}",
+        r"(hf_)[A-Za-z0-9]{20,}",
+    )
+]
+
+
+def secrets_of(fleet: FleetConfig) -> list[str]:
+    """Those that this host can read."""
+    found = [os.environ.get(name, "") for name in _SECRET_VARIABLES] + [hook.url or "" for hook in fleet.webhooks]
+    for file in set(_secret_files(as_plain_data(fleet))):
+        with suppress(OSError, ValueError):
+            if Path(file).is_file():
+                with Path(file).open(errors="replace") as lines:
+                    found += [line.strip() for line in lines.readlines(_LARGEST_FILE_BYTES) if line[0] != "#"]
+    with suppress(StokerError):
+        found.append(readonly_token(read_token(fleet)))
+    found += [url.split("/", 3)[3] for url in found if "://" in url and url.count("/") > 2]
+    return [secret for secret in found if len(secret) >= _SHORTEST_SECRET_CHARS]
+
+
+class Scrubber:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets = sorted(set(secrets), key=len, reverse=True)
+        self._in_json = [msgspec.json.encode(secret).decode()[1:-1] for secret in self._secrets]
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, HIDDEN)
+        for pattern in _PATTERNS:
+            text = pattern.sub(rf"\1{HIDDEN}", text)
+        return text
+
+    def entry(self, entry: TimelineEntry) -> TimelineEntry:
+        actor = entry.actor and self.text(entry.actor)
+        return replace(entry, subject=self.text(entry.subject), text=self.text(entry.text), actor=actor)
+
+    def packed(self, packed: bytes) -> bytes:
+        """Of a frame. Raises `DamagedError`."""
+        json = inflate(packed)
+        text = json.decode(errors="replace")
+        if any(each in text for each in self._in_json) or any(pattern.search(text) for pattern in _PATTERNS):
+            return pack(self.data(decode(json, object)))
+        return packed
+
+    def data(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._key(key): self.data(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [self.data(each) for each in value]
+        return self.text(value) if isinstance(value, str) else value
+
+    def _key(self, key: str) -> str:
+        return key if key.isidentifier() and key not in self._secrets else self.text(key)
+
+
+def fingerprint(secret: str) -> str:
+    """Enough to tell that it changed, and too little to test a guess against."""
+    return f"{HIDDEN} {zlib.crc32(secret.encode()) & 0xFFFF:04x}"
+
+
+def _secret_files(settings: Any) -> Iterator[str]:
+    """Every key of the fleet file that ends in `_file` names one."""
+    if isinstance(settings, list):
+        for each in settings:
+            yield from _secret_files(each)
+    elif isinstance(settings, dict):
+        for key, value in settings.items():
+            yield from [value] if key.endswith("_file") and isinstance(value, str) else _secret_files(value)
