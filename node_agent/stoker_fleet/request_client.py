@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import TypeVar
 
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink
+from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink, UnreachableError
 from stoker_fleet.agents import Agents, each, listed, operator_name
 from stoker_fleet.control import READ_PREFIX
 from stoker_fleet.state import State
@@ -70,7 +70,12 @@ class RequestClient:
     async def _gather(
         self, path: str, body: object, answer_type: type[list[Item]]
     ) -> tuple[list[Item], list[StokerError]]:
-        answers, failures = await each(link.ask(path, body, answer_type) for link in self._gateways())
+        """An agent that is known to be away would hold up every answer, so it is asked only if all are."""
+        links = self._gateways()
+        asked = [link for link in links if not link.error] or links
+        answers, failures = await each(link.ask(path, body, answer_type) for link in asked)
+        away = (link for link in links if link not in asked)
+        failures += [UnreachableError(f"cannot reach {link.node_id} at {link.url}: {link.error}") for link in away]
         if not answers:
             raise StokerError(f"no gateway answers: {listed(failures)}")
         return [item for answer in answers for item in answer], failures

@@ -11,6 +11,7 @@ from stoker_fleet.routes import RouteRecord
 
 WINDOW_S = 60  # of a `TraceReport`
 MAX_FOUND = 1000  # requests in one answer
+SHORT_ID_CHARS = 8  # of the start of a key, which is enough to find its request
 ANY = "*"  # in place of a worker, in a total of paths
 
 # A gateway's routes for its own agent.
@@ -82,7 +83,7 @@ class Selection(StrEnum):
 class RequestsQuery(Struct, frozen=True, forbid_unknown_fields=True):
     which: Selection = Selection.LIVE
     count: Annotated[int, Meta(ge=1, le=MAX_FOUND)] = 200
-    request_id: Annotated[str, Meta(max_length=128)] = ""  # an `id` or a `key`, live or ended, whatever `which` is
+    request_id: Annotated[str, Meta(max_length=128)] = ""  # an `id` or the start of a `key`; `which` is then ignored
 
 
 def selected(records: Iterable[RequestRecord], query: RequestsQuery) -> list[RequestRecord]:

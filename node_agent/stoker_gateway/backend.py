@@ -45,6 +45,7 @@ def too_long(detail: str, param: str = "prompt") -> RequestError:
 class Chat:
     messages: list[dict[str, object]]  # as a chat template takes them, with `content` as one string
     template_variables: dict[str, object] = field(default_factory=dict)
+    plain_text: str | None = None  # to continue instead, if the model has no chat template
 
 
 Prompt = Chat | str | list[int]

@@ -35,11 +35,14 @@ class NativeBackend:
         shape = None
         for _ in range(_MAX_VERSIONS_TRIED):
             model = await self._find(request)
-            job = _job(request, model, await self._tokenize(model, request.prompt))
+            prompt = request.prompt
+            if isinstance(prompt, Chat) and prompt.plain_text and not model.codec.takes_chats:
+                prompt = prompt.plain_text
+            job = _job(request, model, await self._tokenize(model, prompt))
             request.trace.prompt_tokens = len(job.prompt)
             shape = shape or self._tally.arrival(job)
             # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
-            text = TextStream(model.codec, [] if isinstance(request.prompt, Chat) else job.prompt, request.stop)
+            text = TextStream(model.codec, [] if isinstance(prompt, Chat) else job.prompt, request.stop)
             answer = _Answer(model, text, len(job.prompt))
             with suppress(SupersededError), self._tally.attempt(job, shape) as progress:
                 async with aclosing(self._dispatcher.run(job)) as stream:

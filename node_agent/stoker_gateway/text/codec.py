@@ -27,6 +27,7 @@ class TextCodec:
         special_tokens = _named_special_tokens(tokenizer_config, _json_object(files, "special_tokens_map.json"))
         _add_declared_tokens(self._tokenizer, tokenizer_config, special_tokens)
         self._template = ChatTemplate(files, tokenizer_config, special_tokens)
+        self.takes_chats = self._template.usable
 
         added_tokens = self._tokenizer.get_added_tokens_decoder()
         self._added_token_ids = frozenset(added_tokens)

@@ -32,6 +32,10 @@ class ChatTemplate:
         except (jinja2.TemplateError, SyntaxError, ValueError, RecursionError) as error:
             self._problem = f"This model's chat template is broken ({error})"
 
+    @property
+    def usable(self) -> bool:
+        return self._template is not None
+
     def render(self, chat: Chat) -> str:
         if self._template is None:
             raise RequestError(400, f"{self._problem}, so it cannot take `messages`.", param="messages")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from stoker_fleet.tracing import (
     MAX_FOUND,
+    SHORT_ID_CHARS,
     WINDOW_S,
     Outcome,
     Phase,
@@ -103,8 +104,8 @@ class RequestBook:
 
     def find(self, query: RequestsQuery) -> list[RequestRecord]:
         if wanted := query.request_id:
-            live = [self._snapshot(each) for each in self._live.values() if wanted in (each.id, each.key)]
-            ended = {r.key: r for r in (*self._recent, *self._ended_slow(SLOWEST_KEPT_S)) if wanted in (r.id, r.key)}
+            live = [self._snapshot(each) for each in self._live.values() if _is_called(each, wanted)]
+            ended = {r.key: r for r in (*self._recent, *self._ended_slow(SLOWEST_KEPT_S)) if _is_called(r, wanted)}
             return selected([*live, *ended.values()], query)
         if query.which is Selection.LIVE:
             return [self._snapshot(live) for live in islice(self._live.values(), query.count)]
@@ -159,3 +160,7 @@ class RequestBook:
             tenant=live.tenant,
             longest_wait_s=round(live.longest_wait_by(live.trace.began_s + elapsed_s), 5),
         )
+
+
+def _is_called(request: LiveRequest | RequestRecord, name: str) -> bool:
+    return name in (request.id, request.key) or (len(name) >= SHORT_ID_CHARS and request.key.startswith(name))

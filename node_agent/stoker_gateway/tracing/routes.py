@@ -63,7 +63,7 @@ async def _body_of(request: web.Request, body_type: type[Body]) -> Body:
 
 def _generation(trial: Trial) -> GenerationRequest:
     """Greedy, so that two tries can be compared."""
-    prompt = trial.prompt if trial.raw else Chat([{"role": "user", "content": trial.prompt}])
+    prompt = trial.prompt if trial.raw else Chat([{"role": "user", "content": trial.prompt}], plain_text=trial.prompt)
     sampling = Sampling(temperature=0.0)
     return GenerationRequest(new_request_id(), trial.model, prompt, sampling, trial.max_tokens, tenant=OPERATOR_TENANT)
 

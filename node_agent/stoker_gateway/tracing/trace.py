@@ -58,7 +58,8 @@ class Trace:
         if not self._pulled:
             self._split_queue(span.start_s + (queued_s or 0.0))
         if span.phase is Phase.TRANSFER:  # it told of no pull
-            self._open = Span(Phase.DECODE, span.worker, (self._open or span).start_s, None, "its KV was already here")
+            note = _noted(span.note, "its KV was already here")
+            self._open = Span(Phase.DECODE, span.worker, (self._open or span).start_s, None, note)
         if hands_off:
             return
         if span.phase is Phase.PREFILL:
@@ -69,12 +70,12 @@ class Trace:
         self._why_moving = why
 
     def hand_off(self, sender: str, receiver: str, *, pulls: bool) -> None:
-        why = f", moved because {self._why_moving}" if self._why_moving else ""
+        why = self._why_moving and f"moved because {self._why_moving}"
         self._pair, self._why_moving, self._pulled = (sender, receiver), None, False
         if pulls:
-            self._begin(Phase.TRANSFER, receiver, f"from {sender}{why}", sender=sender)
+            self._begin(Phase.TRANSFER, receiver, why, sender=sender)
         else:
-            self._begin(Phase.PREFILL, receiver, f"recomputes: {sender} has another KV format{why}")
+            self._begin(Phase.PREFILL, receiver, _noted(why, f"recomputes: {sender} has another KV format"))
         self._count(Phase.PREFILL)
 
     def end_pull(self, pull: Pull) -> None:
@@ -83,7 +84,7 @@ class Trace:
         self._pulled = True
         self._on_pull(*self._pair, pull)
         self._split_queue(self.elapsed_s - pull.seconds)
-        note = f"{span.note}, failed: {pull.error}"[:_MAX_NOTE_CHARS] if pull.error else span.note
+        note = _noted(span.note, f"failed: {pull.error}") if pull.error else span.note
         start_s = (self._open or span).start_s
         self._open = Span(span.phase, span.worker, start_s, None, note, span.sender, pull.moved_bytes)
         if pull.error:
@@ -130,3 +131,7 @@ class Trace:
             if phase in self._seconds and phase not in self._counted:
                 self._counted.add(phase)
                 self._on_phase(phase, self._seconds[phase])
+
+
+def _noted(earlier: str | None, note: str) -> str:
+    return (f"{earlier}; {note}" if earlier else note)[:_MAX_NOTE_CHARS]

@@ -1,0 +1,27 @@
+"""What cancelling requests would do, in the words that the console and the command line share."""
+
+import shlex
+from collections.abc import Sequence
+
+from stoker_console.formatting import duration
+from stoker_fleet.preview import Preview
+from stoker_fleet.tracing import RequestRecord
+
+_MOST_LISTED = 5
+
+
+def preview_cancel(records: Sequence[RequestRecord]) -> Preview:
+    first, more = records[0], len(records) - _MOST_LISTED
+    effects = [*map(_describe, records[:_MOST_LISTED]), *([f"and {more} more"] if more > 0 else [])]
+    return Preview(
+        f"Cancel request {first.id}" if len(records) == 1 else f"Cancel {len(records)} requests",
+        [*effects, "The work stops and its KV is freed. The client gets error 499, request_cancelled"],
+        None,
+        shlex.join(["stoker", "requests", "--cancel", *(record.key for record in records)]),
+    )
+
+
+def _describe(record: RequestRecord) -> str:
+    place = f"in {record.spans[-1].phase} on {record.spans[-1].worker or 'the gateway'}" if record.spans else "running"
+    progress = f"{duration(record.elapsed_s)} old, {record.output_tokens:,} tokens sent"
+    return f"{record.key[:8]} of {record.tenant}: {place}, {progress}"

@@ -1,0 +1,1 @@
+"""Requests, their timelines, the transfer grid and the prompt box."""
