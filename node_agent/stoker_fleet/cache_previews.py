@@ -94,7 +94,9 @@ def _trim(change: CacheChange, workers: list[_Serving]) -> tuple[str, list[str]]
     for tier in tiers:
         keep = [change.kept_bytes(each.kv.tiers[tier].used_bytes) for each in workers]
         effects.append(_loss(tier, workers, keep))
-    effects.append(_what_stays(tiers, workers))
+    effects += [_hit_loss(change, tiers, workers), _what_stays(tiers, workers)]
+    if TierName.DISK in tiers and any(each.kv.tiers.disk.full for each in workers):
+        effects.append("The full disk tier rejoins over a minute, and then keeps within its volume's free space")
     what = f"the {' and '.join(tiers) if len(tiers) < 3 else 'device, host and disk'} {_plural(len(tiers), 'tier')}"
     if change.verb is CacheVerb.FLUSH:
         return f"Flush {what} of {subject}", effects
@@ -152,6 +154,21 @@ def _loss(tier: TierName, workers: list[_Serving], keep_bytes: list[int]) -> str
     line = f"{tier.capitalize()}: "
     line += f"{about_size(going)} of {about_size(used)} goes ({tokens:,} tokens)" if going else "nothing goes"
     return line + (f"; requests hold {about_size(held)}, which stays" if held else "")
+
+
+def _hit_loss(change: CacheChange, tiers: list[TierName], workers: list[_Serving]) -> str:
+    """The estimate takes cold blocks to be hit as often as hot ones, so it errs on the high side."""
+    prompt_tokens = sum(each.kv.prompt_tokens for each in workers)
+    share = sum(each.kv.tiers[tier].hit_tokens for each in workers for tier in tiers) / max(prompt_tokens, 1)
+    source = "this tier has" if len(tiers) == 1 else "these tiers have"
+    if not share:
+        return f"Expected loss of hits: none, since {source} served no prompt so far"
+    if change.verb is CacheVerb.FLUSH:
+        return f"Expected loss of hits: up to the {share:.1%} of prompt tokens that {source} served so far"
+    return (
+        f"Expected loss of hits: about {share * (1 - change.keep_share):.1%} of prompt tokens, "
+        f"of the {share:.1%} that {source} served so far; the hottest prefixes stay"
+    )
 
 
 def _what_stays(emptied: list[TierName], workers: list[_Serving]) -> str:

@@ -6,14 +6,16 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from stoker_console.cli.cache_summary import print_summary, summarize
 from stoker_console.ui.drawing.lines import width_of
 from stoker_console.ui.figures.cache import PEERS, CacheFigures, hit_share, survival_s
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.panels.cache.layout import CacheScene, cache_body
-from stoker_console.ui.panels.cache.lists import Requests
+from stoker_console.ui.panels.cache.lists import Requests, WorkerRows
 from stoker_console.ui.panels.cache.page import cache_page, requests_page
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
+from stoker_fleet.action import Verb
 from stoker_fleet.cache_change import CacheChange, CacheVerb
 from stoker_fleet.cache_history import CacheSample, TierSample
 from support import cache_views
@@ -30,7 +32,14 @@ def scene(view, selected=0, records=()):
     fleet = FleetFigures(view)
     whole = CacheFigures(fleet)
     shown = CacheFigures(fleet, fleet.workers[selected - 1]) if selected else whole
-    return CacheScene(whole, shown, selected, Requests(records), prefers_prefixes=bool(selected % 2))
+    return CacheScene(
+        whole,
+        shown,
+        selected,
+        Requests(records),
+        prefers_prefixes=bool(selected % 2),
+        rows=WorkerRows([None, *fleet.workers]),
+    )
 
 
 def words(lines):
@@ -94,7 +103,12 @@ def test_every_size_is_filled_exactly_whatever_the_text():
     hostile = views.fleet(dataclasses.replace(node, id=nasty, status=status, workers=tuple(status.workers)))
     records = views.with_every_text(cache_views.route_records(count=3), nasty)
     young, large = cache_views.cached_fleet(2, [DEVICE, DISK], age_s=12), cache_views.cached_fleet(256)
-    for view in (hostile, young, large, cache_views.troubled_fleet(), views.fleet()):
+    paged = cache_views.paged_fleet()
+    first, second = paged.nodes
+    traces = replace(first.status.gateway.report.traces, computed_by_tenant={nasty: 5})
+    gateway = replace(first.status.gateway, report=replace(first.status.gateway.report, traces=traces))
+    paged = views.fleet(cache_views.with_status(first, gateway=gateway), dataclasses.replace(second, id=nasty))
+    for view in (hostile, young, large, cache_views.troubled_fleet(), paged, views.fleet()):
         for selected in {0, len(view.workers)}:
             drawn = scene(view, selected, records)
             for width, height in [(80, 20), *((chance.randint(50, 240), chance.randint(20, 70)) for _ in range(4))]:
@@ -113,6 +127,70 @@ async def test_the_screen(size):
         operator.assert_screen_is("cache")
 
 
+@pytest.mark.parametrize("size", [(80, 24), (200, 50)])
+async def test_the_screen_with_a_leak_and_a_full_disk_and_with_nothing(size):
+    async with console(cache_views.paged_fleet(), size) as operator:
+        await operator.burst(":kv\n", sees="none yet")
+        for fact in ("9 min old, expired, its peer is gone", "FULL", "8 KiB free · 12 write errors", "tenant key-2"):
+            assert fact in operator.screen()
+        operator.assert_screen_is("cache_paged")
+        operator.serve(views.loading_fleet())
+        await operator.sees("Device n/a")
+        operator.assert_screen_is("cache_empty")
+
+
+async def test_a_filter_narrows_to_expired_leases_and_the_remedy_is_the_selected_workers():
+    async with console(cache_views.paged_fleet()) as operator:
+        await operator.burst(":kv\n/expired\n", sees="Hit rate · w-1")
+        assert "w-0" not in operator.screen() and "88% ownerless" in operator.screen()
+        await operator.press("j", "A", sees="$ stoker reclaim w-5")
+        await operator.press("escape", "escape", "g", "L", sees="$ stoker reclaim")
+        assert operator.source.actions == []
+        await operator.pilot.press("y")
+        await operator.until(lambda _: len(operator.source.actions) == 2)
+        assert {(each.verb, each.worker) for each in operator.source.actions} == {
+            (Verb.RECLAIM, w) for w in ("w-1", "w-5")
+        }
+        await operator.press("j", "space", sees="*►w-0")
+        await operator.press("L", sees="nothing to reclaim")
+
+
+@pytest.mark.parametrize("readonly", [False, True])
+async def test_the_details_lead_to_the_remedy_unless_read_only(readonly):
+    async with console(cache_views.paged_fleet(), readonly=readonly) as operator:
+        operator.app.screen.desk.go("Cache", "node-1")
+        await operator.sees("Hit rate · w-4")
+        await operator.press("enter", sees="full, bypassed")
+        assert ("A  Trim the disk tier" in operator.screen()) != readonly
+        await operator.press("A", sees="Hit rate · w-4" if readonly else "Expected loss of hits: about 4.0%")
+        assert ("Yes, trim" in operator.screen()) != readonly
+
+
+def test_a_large_fleets_history_fills_in_over_a_few_views():
+    view, settled = cache_views.cached_fleet(600, [DEVICE]), {}
+    figures = [CacheFigures(FleetFigures(view), settled=settled) for _ in range(4)]
+    assert [each.recent_s for each in figures] == [40, 60, 60, 60]
+    one_node = CacheFigures(FleetFigures(cache_views.cached_fleet(4, [DEVICE])))
+    expected = [150 * sample.tiers[DEVICE].active_bytes for sample in one_node.series(60)]
+    assert [sample.tiers[DEVICE].active_bytes for sample in figures[-1].series(60)] == pytest.approx(expected)
+
+
+def test_the_command_line_has_the_same_facts(capsys):
+    view = cache_views.paged_fleet()
+    print_summary(view, summary := summarize(view, None))
+    printed = capsys.readouterr().out
+    for fact in (
+        "3.5 GiB ownerless",
+        "Oldest lease: on w-1, 9 min old, expired, its peer is gone",
+        "Disk of node-1: FULL and bypassed, 8 KiB free, 12 write errors, 4 checksum failures",
+        "tenant key-2 writes most",
+        "w-5 has leaked 900 KV blocks: run `stoker reclaim w-5`",
+    ):
+        assert fact in printed
+    assert summary.total.tiers[DISK].full and summary.total.tiers[DISK].volume_free_bytes == 8192
+    assert not summarize(view, "w-0").ownership.ownerless_bytes
+
+
 async def test_selecting_a_worker_narrows_the_screen_and_its_pages():
     async with console(cache_views.cached_fleet()) as operator:
         operator.source.records = cache_views.route_records()
@@ -126,7 +204,7 @@ async def test_selecting_a_worker_narrows_the_screen_and_its_pages():
         operator.serve(cache_views.cached_fleet(2))
         operator.source.refusal = StokerError("no gateway answers")
         await operator.press("escape", "v", "1", "5", sees="× no gateway answers")
-        assert "Hit rate · fleet · 2 workers" in operator.screen()
+        assert "Hit rate · w-1" in operator.screen()
 
 
 async def test_changes_are_checked_previewed_and_default_to_no():
@@ -134,7 +212,7 @@ async def test_changes_are_checked_previewed_and_default_to_no():
         await operator.press("5", sees="S resize")
         await operator.press("F", sees="Flush the cache of every worker")
         await operator.press("enter", sees="$ stoker cache flush")
-        await operator.press("enter", sees="S resize")
+        await operator.press("escape", sees="S resize")
         await operator.press("j", "S", sees="Resize the cache of w-0")
         await operator.press(*"disk", "enter", sees="Size: '' is not a size")
         await operator.press("tab", "0", "enter", sees="$ stoker cache resize node-0 --tier disk")

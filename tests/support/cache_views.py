@@ -6,11 +6,15 @@ import random
 
 from msgspec.structs import replace
 
-from stoker_core.cache_report import KvReport, PeerReport, TierBudget, TierName, TierReport, Tiers
+from stoker_core.cache_report import KvReport, LeaseReport, PeerReport, TierBudget, TierName, TierReport, Tiers
 from stoker_core.protocol import Role
+from stoker_fleet.action import Action, Verb
+from stoker_fleet.cache_change import CacheChange, CacheVerb
 from stoker_fleet.cache_history import CacheRecorder, sample_between
+from stoker_fleet.incident import Incident, IncidentKind, Remedy, Severity
 from stoker_fleet.routes import Bid, HotPrefix, Misses, Reason, RouteRecord, RoutingReport
 from stoker_fleet.state import ClusterProcess, State
+from stoker_fleet.tracing import TraceReport
 from support import fleet_views as views
 from support.fleet_views import GIB, MIB, NOW
 
@@ -43,6 +47,7 @@ def kv_at(age_s, tiers, phase=0):
             read_bytes=counter(read, 23),
             evicted_blocks=evicted,
             evicted_idle_s=evicted * survival_s,
+            volume_free_bytes=310 * GIB if name is TierName.DISK else None,
         )
     return KvReport(
         1024,
@@ -53,6 +58,7 @@ def kv_at(age_s, tiers, phase=0):
         prompt_tokens=1000 * age_s,
         token_bytes=128 * 1024,
         budget=TierBudget(6 * GIB, 25 * GIB, 100 * GIB),
+        oldest_leases=[LeaseReport("req-31", 0.2, 50, expired=False, owner_gone=False)],
     )
 
 
@@ -122,6 +128,46 @@ def troubled_fleet():
     master = ClusterProcess("cache-master", State.DOWN, error="exited with status 1")
     lost = dataclasses.replace(second, age_s=42.0, error="connection refused")
     return views.fleet(with_status(first, workers=workers, cluster_cache=[master]), lost, name="staging")
+
+
+def paged_fleet():
+    """w-1 and w-5 have leaked, and node-1's disk is full."""
+
+    def changed(worker, name, figures, **kv_figures):
+        kv, now = worker.report.kv, worker.rates.cache
+        kv = replace(kv, tiers=replace(kv.tiers, **{name: replace(kv.tiers[name], **figures)}), **kv_figures)
+        sizes = {key: value for key, value in figures.items() if key in now.tiers[name]._fields}
+        now = replace(now, tiers=now.tiers | {name: now.tiers[name]._replace(**sizes)})
+        return replace(worker, report=replace(worker.report, kv=kv), rates=replace(worker.rates, cache=now))
+
+    def leaking(worker, age_s):
+        figures = {"active_bytes": 0, "leased_bytes": 1800 * MIB, "leaked_bytes": 1800 * MIB}
+        leases = [LeaseReport(f"req-{age_s + n}", age_s - n, 300, expired=True, owner_gone=True) for n in range(3)]
+        return changed(worker, TierName.DEVICE, figures, leaked_blocks=900, oldest_leases=leases)
+
+    def incident(id, kind, subject, summary, remedy):
+        return Incident(id, kind, Severity.WARNING, subject, summary, NOW - 200, "made up", remedy)
+
+    def reclaim(node, worker):
+        remedy = Remedy(f"Reclaim the blocks of {worker}", action=Action(Verb.RECLAIM, node, worker))
+        return incident(
+            f"leak-{worker}", IncidentKind.LEAKED_LEASES, worker, f"{worker} has leaked 88% of its KV", remedy
+        )
+
+    first, second = cached_fleet().nodes
+    full = {"full": True, "volume_free_bytes": 8192, "write_errors": 3, "checksum_failures": 1, "written_bytes": 0}
+    ours, theirs = list(first.workers), [changed(worker, TierName.DISK, full) for worker in second.workers]
+    ours[1], theirs[1] = leaking(ours[1], 540), leaking(theirs[1], 100)
+    gateway, traces = first.status.gateway, TraceReport(computed_by_tenant={"key-1": 900, "key-2": 410_000})
+    trim = Remedy("Trim the disk tier", cache_change=CacheChange(CacheVerb.TRIM, "node-1", TierName.DISK))
+    incidents = [
+        reclaim("node-0", "w-1"),
+        reclaim("node-1", "w-5"),
+        incident("disk", IncidentKind.FULL_DISK, "node-1", "The disk of node-1 is full", trim),
+    ]
+    gateway = replace(gateway, report=replace(gateway.report, traces=traces))
+    first = with_status(first, workers=ours, gateway=gateway, incidents=incidents)
+    return views.fleet(first, with_status(second, workers=theirs), name="staging")
 
 
 def with_status(node, **changes):

@@ -1,5 +1,6 @@
 """What `stoker cache` reports. Counts run from each worker's start, and misses from each gateway's."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,9 +12,11 @@ from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.formatting import UNKNOWN, duration, percent, size
 from stoker_console.ui.drawing.lines import Line, text
 from stoker_console.ui.drawing.table import table
+from stoker_console.ui.figures import cache_health
 from stoker_console.ui.figures.cache import CacheFigures
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import is_simulated
+from stoker_console.ui.figures.workers import Worker, list_workers
 from stoker_core.cache_report import KvReport, PeerReport, TierName, TierReport
 from stoker_fleet.routes import MAX_HOT_PREFIXES, HotPrefix, Misses, Reason, RoutingReport
 from stoker_fleet.state import State, WorkerStatus
@@ -22,6 +25,7 @@ from stoker_fleet.view import FleetView
 _OF_THE_WHOLE_STORE = ("used_bytes", "capacity_bytes", "evicted_blocks")
 _NOT_SUMS = ("warning", "full", "rejoining", "volume_free_bytes")
 _MOST_HOLDERS = 4
+_MOST_LEASES = 6
 
 
 class TierFigures(TierReport):
@@ -59,6 +63,10 @@ class CacheSummary(Struct):
     routing: Routing
     simulated: bool
     warnings: list[str]
+    ownership: cache_health.Ownership | None
+    oldest_leases: list[cache_health.WorkerLease]
+    disks: list[cache_health.NodeDisk]
+    top_writer: cache_health.TopWriter | None
 
 
 def summarize(view: FleetView, target: str | None) -> CacheSummary:
@@ -71,6 +79,7 @@ def summarize(view: FleetView, target: str | None) -> CacheSummary:
         max((gateway.indexed_blocks for gateway in gateways), default=0),
         sum(gateway.resyncs for gateway in gateways),
     )
+    listed = [each for each in list_workers(view) if target in (None, each.node.id, each.status.id)]
     return CacheSummary(
         target,
         _totals(workers, gateways),
@@ -78,7 +87,11 @@ def summarize(view: FleetView, target: str | None) -> CacheSummary:
         _hot_prefixes(view, {worker.id for worker in workers} if target else None),
         routing,
         is_simulated(view),
-        _warnings(view, workers),
+        _warnings(view, workers) + [_leak(each) for each in listed if cache_health.leaked_blocks(each)],
+        cache_health.ownership(listed),
+        cache_health.oldest_leases(listed, _MOST_LEASES),
+        cache_health.node_disks(listed),
+        cache_health.top_writer(view),
     )
 
 
@@ -141,6 +154,28 @@ def _warnings(view: FleetView, workers: list[WorkerStatus]) -> list[str]:
     return lines + cluster_cache_problems(view)
 
 
+def _leak(worker: Worker) -> str:
+    name, blocks = worker.status.id, cache_health.leaked_blocks(worker)
+    return f"{name} has leaked {blocks:,} KV blocks: run `{shlex.join(['stoker', 'reclaim', name])}`"
+
+
+def _health(summary: CacheSummary) -> list[str]:
+    lines = []
+    if held := summary.ownership:
+        lines.append(
+            f"Device KV: {size(held.active_bytes)} active, {size(held.awaiting_transfer_bytes)} awaiting transfer, "
+            f"{size(held.reusable_bytes)} reusable, {size(held.ownerless_bytes)} ownerless"
+        )
+    lines += [f"Oldest lease: on {it.worker}, {cache_health.lease_words(it.lease)}" for it in summary.oldest_leases[:1]]
+    troubled = [d for d in summary.disks if d.full or d.rejoining or d.write_errors or d.checksum_failures]
+    for disk in troubled or [disk for disk in summary.disks[:1] if disk.volume_free_bytes is not None]:
+        state = ["FULL and bypassed"] if disk.full else ["rejoining"] if disk.rejoining else []
+        lines.append(f"Disk of {disk.node}: {', '.join(state + cache_health.disk_words(disk))}")
+    if summary.top_writer and summary.disks:
+        lines.append(f"Across the fleet, {cache_health.writer_words(summary.top_writer)}")
+    return lines
+
+
 def print_summary(view: FleetView, summary: CacheSummary) -> None:
     output, total = Output(), summary.total
     output.label_if_simulated(view)
@@ -152,7 +187,7 @@ def print_summary(view: FleetView, summary: CacheSummary) -> None:
     output.draw([[], *_tier_table(total)])
     if len(summary.workers) > 1:
         output.draw([[], *_worker_table(summary.workers)])
-    output.say("", _misses(total.misses), *_troubles(total))
+    output.say("", *_health(summary), _misses(total.misses), *_troubles(total))
     if summary.routing.policies and summary.target is None:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.routing.reasons.items())
         output.say(f"Routing by {' and '.join(summary.routing.policies)}; what decided: {reasons or 'nothing yet'}")

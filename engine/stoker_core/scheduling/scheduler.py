@@ -63,7 +63,7 @@ class Scheduler:
     def queued(self) -> int:
         return len(self._waiting)
 
-    def __contains__(self, request_id: str) -> bool:
+    def __contains__(self, request_id: object) -> bool:
         return request_id in self._running or request_id in self._waiting
 
     def tables(self) -> list[BlockTable]:

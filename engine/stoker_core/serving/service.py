@@ -5,7 +5,6 @@ import logging
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from stoker_core.cache_report import KvReport, Reclaimed, TierName, Tiers, Trim
 from stoker_core.cost import StepRecorder, StepShape
@@ -33,22 +32,15 @@ from stoker_core.protocol import (
 from stoker_core.report import Capacity, WorkerReport
 from stoker_core.scheduling.audit import count_leaked, take_back
 from stoker_core.scheduling.cache import Hold, KvCache
-from stoker_core.scheduling.fetch import Fetch, Restore
+from stoker_core.scheduling.fetch import Fetch
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import Leases
 from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.scheduler import Scheduler
 from stoker_core.scheduling.sequence import Sequence
 from stoker_core.serving.executor import Executor
-from stoker_core.serving.transfer import (
-    CHUNK_BYTES,
-    BlockMover,
-    Chunk,
-    ChunkRequest,
-    KvSource,
-    TransferError,
-    staging_bytes,
-)
+from stoker_core.serving.fetches import Fetches
+from stoker_core.serving.transfer import CHUNK_BYTES, BlockMover, Chunk, ChunkRequest, KvSource, staging_bytes
 from stoker_core.serving.watchdog import Watchdog
 from stoker_core.tiers.device import device_report
 from stoker_core.tiers.hierarchy import Hierarchy, LowerTiers
@@ -82,7 +74,6 @@ class WorkerService:
         self._duty = duty
         self._executor = executor
         self._watchdog = Watchdog(lambda: executor.progress, self._on_stall_change)
-        self._source = source
         self._cache = KvCache(config.kv_format, config.kv_blocks)
         self._leases = Leases()
         self._wake = asyncio.Event()
@@ -94,12 +85,13 @@ class WorkerService:
         self._clients: set[Client] = set()
         self._welcoming: set[Client] = set()
         self._owners: dict[str, Client] = {}  # of each request and lease
-        self._fetches: dict[str, asyncio.Task[None]] = {}
         self._now_s = asyncio.get_running_loop().time
         self._busy_s = 0.0
         self._step_started_s: float | None = None
-        self._failed_transfers = 0
         self._recorder = StepRecorder()
+        self._fetches = Fetches(
+            config.kv_format, self.mover, source, self.tiers.restorer, self._recorder, self._on_pull, self._wake.set
+        )
 
     def connect(self, client: Client) -> None:
         self._clients.add(client)
@@ -150,9 +142,7 @@ class WorkerService:
         held_blocks, revoked = cache.held_blocks, self._leases.revoke_overdue(now_s)
         for lease_id in revoked:
             self._owners.pop(lease_id, None)
-        for request_id, fetch in self._fetches.items():
-            if request_id not in self._scheduler:
-                fetch.cancel()
+        self._fetches.cancel_all_but(self._scheduler)
         cache.set_time(now_s)
         take_back(cache, self._rightful_holds(now_s))
         self._wake.set()
@@ -180,8 +170,7 @@ class WorkerService:
                 self._wake.clear()
                 plan = self._scheduler.schedule(self._config.limits.step_tokens[self._duty.role])
                 for fetch in self._scheduler.take_fetches():
-                    task = self._fetches[fetch.request_id] = tasks.create_task(self._fetch(fetch))
-                    task.add_done_callback(partial(self._end_fetch, fetch))
+                    self._fetches.start(fetch, tasks)
                 if plan is None:
                     await self._sleep_until_needed(began_s)
                     continue
@@ -239,7 +228,7 @@ class WorkerService:
             expired_leases=self._leases.expired,
             received_bytes=self.mover.received_bytes + peers.read_bytes,
             sent_bytes=self.mover.sent_bytes + self.tiers.sent_bytes,
-            failed_transfers=self._failed_transfers,
+            failed_transfers=self._fetches.failed_transfers,
             tiers=Tiers(device, **{name.value: report for name, report in lower.items()}),
             peers=peers,
             prompt_tokens=counters.prompt_tokens,
@@ -301,8 +290,7 @@ class WorkerService:
         self._cache.set_time(self._now_s())
         self._scheduler.abort(request_id)
         self._leases.release(request_id)
-        if fetch := self._fetches.get(request_id):
-            fetch.cancel()
+        self._fetches.cancel(request_id)
         self._wake.set()
 
     def _on_finish(self, sequence: Sequence, output: Output) -> None:
@@ -324,36 +312,10 @@ class WorkerService:
         for client, batch in batches.items():
             client(Outputs(batch))
 
-    async def _fetch(self, fetch: Fetch | Restore) -> None:
-        restorer = self.tiers.restorer
-        if isinstance(fetch, Restore):
-            await restorer.restore(fetch)
-            return
-        await restorer.restore_from_host(fetch.by_name())
-        if fetch.missing_blocks and not await self._pull(fetch):
-            await restorer.restore(fetch.by_name())
-
-    async def _pull(self, fetch: Fetch) -> bool:
-        kv_format, began_s, first_block, failure = self._cache.format, self._now_s(), fetch.next_block, None
-        tokens = fetch.missing_blocks * kv_format.block_size
-        try:
-            await self.mover.bring_in(fetch, self._source)
-            self._recorder.add_fetch(tokens, self._now_s() - began_s)
-        except TransferError as error:
-            self._failed_transfers += 1
-            log.warning("computing %d blocks of %s here: %s", fetch.missing_blocks, fetch.request_id, error)
-            failure = str(error) or "the transfer failed"
-        moved_bytes = (fetch.next_block - first_block) * kv_format.block_bytes * self.byte_scale
-        fetch.record(pull := Pull(self._now_s() - began_s, moved_bytes, failure))
+    def _on_pull(self, fetch: Fetch, pull: Pull) -> None:
+        fetch.record(pull := Pull(pull.seconds, pull.moved_bytes * self.byte_scale, pull.error))
         if owner := self._owners.get(fetch.request_id):
             owner(Outputs([], {fetch.request_id: pull}))
-        return failure is None
-
-    def _end_fetch(self, fetch: Fetch | Restore, _: object) -> None:
-        # A callback, because a task that is cancelled before it starts runs none of its own code.
-        fetch.end()
-        del self._fetches[fetch.request_id]
-        self._wake.set()
 
     async def _sleep_until_needed(self, swept_s: float) -> None:
         expiry_s = self._leases.next_expiry_s(swept_s)

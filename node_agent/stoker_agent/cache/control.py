@@ -148,5 +148,6 @@ class CacheControl:
             await reply.read()
 
     def _journal(self, order: CacheOrder, what: str) -> None:
-        self._node.store.journal(order.change.target or self._node.id, f"{what} asked for{by(order.actor)}")
+        subject = order.change.target or self._node.id
+        self._node.store.journal(subject, f"{what} asked for{by(order.actor)}", order.actor)
         self._node.announce()

@@ -1,7 +1,7 @@
-"""On PYTHONPATH, this gives real workers a bug that leaks leases, or a small volume, as $STOKER_TEST_FAULTS says.
+"""On PYTHONPATH, this gives real workers a bug that leaks leases, or a small volume.
 
-While the file `leaky` is there, a lease that is granted is never released and never expires; it is overdue after 2 s.
-`volume-bytes` holds the size of the folder `volume`.
+While the file $STOKER_TEST_LEAKY is there, a lease that is granted is never released and never expires; it is overdue
+after 2 s. The folder $STOKER_TEST_VOLUME holds at most $STOKER_TEST_VOLUME_BYTES.
 """
 
 import os
@@ -36,8 +36,7 @@ def leak_leases(switch):
 if "stoker_engine" in sys.orig_argv:
     import small_volume
 
-    _faults = Path(os.environ["STOKER_TEST_FAULTS"])
-    if (_faults / "leaky").exists():
-        leak_leases(_faults / "leaky")
-    if (_faults / "volume-bytes").exists():
-        small_volume.limit(_faults / "volume", lambda: int((_faults / "volume-bytes").read_text()))
+    if _switch := os.environ.get("STOKER_TEST_LEAKY"):
+        leak_leases(Path(_switch))
+    if _volume := os.environ.get("STOKER_TEST_VOLUME"):
+        small_volume.limit(_volume, lambda: int(os.environ["STOKER_TEST_VOLUME_BYTES"]))

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import dropwhile
 from typing import Literal
 
+from stoker_console.ui.figures import cache_health
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.traffic import WINDOW_S
 from stoker_console.ui.figures.warnings import FleetWarning, warnings_of
@@ -17,8 +19,12 @@ from stoker_fleet.view import NodeView
 
 PEERS: Literal["peers"] = "peers"
 Source = TierName | Literal["peers"]
+Slots = dict[int, CacheSample | None]  # by Unix time in `SAMPLE_S`
 
 _SLOTS = 60
+_UNSETTLED_SLOTS = 2  # the newest, which a report on its way may still change
+_SAMPLES_AT_ONCE = 12_000  # added up for one view; a larger fleet's history fills in over the next
+_LISTED_LEASES = 6
 _SHORTEST_CHART_SLOTS = 15
 _SMOOTHING_SLOTS = 4
 _WIDEST_BAR_COLUMNS = 4
@@ -52,8 +58,10 @@ def tier_of(sample: CacheSample | None, name: TierName) -> TierSample | None:
 class CacheFigures:
     """Sums over the workers that are reporting; None when none is."""
 
-    def __init__(self, fleet: FleetFigures, worker: Worker | None = None) -> None:
+    def __init__(self, fleet: FleetFigures, worker: Worker | None = None, settled: Slots | None = None) -> None:
+        """`settled` keeps the sums of past slots from one view of a fleet to the next."""
         self.fleet, self.worker = fleet, worker
+        self._settled = {} if settled is None else settled
         self.workers = [worker] if worker else fleet.workers
         self._rates = [rates for each in self.workers if (rates := each.rates) and rates.cache]
         self.reporting = len(self._rates)
@@ -62,7 +70,24 @@ class CacheFigures:
         self.sources: list[Source] = [*self.tiers, PEERS] if self.now else []
         self._series: dict[int, list[CacheSample | None]] = {}
 
-    @property
+    @cached_property
+    def ownership(self) -> cache_health.Ownership | None:
+        return cache_health.ownership(self.workers)
+
+    @cached_property
+    def leaking(self) -> list[Worker]:
+        return list(filter(cache_health.leaked_blocks, self.workers))
+
+    @cached_property
+    def leases(self) -> list[cache_health.WorkerLease]:
+        """The oldest few."""
+        return cache_health.oldest_leases(self.workers, _LISTED_LEASES)
+
+    @cached_property
+    def disks(self) -> list[cache_health.NodeDisk]:
+        return cache_health.node_disks(self.workers)
+
+    @cached_property
     def reports(self) -> list[KvReport]:
         return [report.kv for each in self.workers if (report := each.report)]
 
@@ -70,7 +95,7 @@ class CacheFigures:
     def warnings(self) -> list[FleetWarning]:
         return warnings_of(self.worker.status, self.worker.node) if self.worker else self.fleet.warnings
 
-    @property
+    @cached_property
     def wires(self) -> list[str]:
         return sorted({report.wire for each in self.workers if (report := each.report) and report.wire})
 
@@ -154,17 +179,26 @@ class CacheFigures:
     @cached_property
     def _history(self) -> list[CacheSample | None]:
         """One for each slot of `SAMPLE_S`, from the first that is known."""
-        first = self._end_slot - _SLOTS
-        slots: list[list[CacheSample]] = [[] for _ in range(_SLOTS)]
+        slots = range(self._end_slot - _SLOTS, self._end_slot)
+        sums = {slot: self._settled[slot] for slot in slots[:-_UNSETTLED_SLOTS] if slot in self._settled}
+        most = max(_SAMPLES_AT_ONCE // max(len(self._rates), 1), 2 * _UNSETTLED_SLOTS)
+        sums |= self._add_up([slot for slot in reversed(slots) if slot not in sums][:most])
+        self._settled.clear()
+        self._settled |= {slot: sums[slot] for slot in slots[:-_UNSETTLED_SLOTS] if slot in sums}
+        return list(dropwhile(lambda sample: sample is None, map(sums.get, slots)))
+
+    def _add_up(self, slots: list[int]) -> Slots:
+        """`slots` run from the newest."""
+        members: dict[int, list[CacheSample]] = {slot: [] for slot in slots}
         for rates in self._rates:
-            end = _SLOTS
-            for sample in reversed(rates.cache_history):
-                start = max(0, min(sample.second // SAMPLE_S - first, end))
-                for slot in slots[start:end] if sample.tiers else ():
-                    slot.append(sample)
-                end = start
-        known_from = next((index for index, slot in enumerate(slots) if slot), _SLOTS)
-        return [_over_workers(slot) for slot in slots[known_from:]]
+            samples = reversed(rates.cache_history)
+            sample = next(samples, None)
+            for slot in slots:
+                while sample and sample.second // SAMPLE_S > slot:
+                    sample = next(samples, None)
+                if sample and sample.tiers:
+                    members[slot].append(sample)
+        return {slot: _over_workers(each) for slot, each in members.items()}
 
 
 def _over_workers(samples: Sequence[CacheSample]) -> CacheSample | None:

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from stoker_console.ui.drawing.lines import Line, beside, column_of, fit, space, spread, text
 from stoker_console.ui.drawing.palette import MUTED
 from stoker_console.ui.figures.cache import CacheFigures
-from stoker_console.ui.panels.cache.lists import LIST_FRAME_ROWS, Requests, prefixes_box, requests_box, workers_box
+from stoker_console.ui.panels.cache.lists import (
+    LIST_FRAME_ROWS,
+    Requests,
+    WorkerRows,
+    prefixes_box,
+    requests_box,
+    workers_box,
+)
 from stoker_console.ui.panels.cache.summary import SHORT_SUMMARY_ROWS, TALL_SUMMARY_ROWS, misses_box, summary_box
 from stoker_console.ui.panels.cache.tiers import (
     SHORTEST_TIER_ROWS,
@@ -29,9 +36,10 @@ _ROWS_PER_WARNING = 14
 class CacheScene:
     fleet: CacheFigures
     shown: CacheFigures  # the fleet's again, or the selected worker's
-    selected: int  # 0 is the fleet
+    selected: int  # of `rows`
     requests: Requests
     prefers_prefixes: bool  # where only one of the two lists fits
+    rows: WorkerRows
 
 
 def cache_body(scene: CacheScene, width: int, height: int) -> list[Line]:
@@ -49,23 +57,26 @@ def _warnings(cache: CacheFigures, width: int, rows: int) -> list[Line]:
 
 def _narrow(scene: CacheScene, width: int, height: int) -> list[Line]:
     """Rows are shared out by the fleet's figures, so that the list stays put as the selection moves."""
-    spare = height - SHORT_SUMMARY_ROWS - brief_rows(scene.fleet)
+    spare = height - SHORT_SUMMARY_ROWS - brief_rows(scene.fleet, width)
     wanted = max(min(LIST_FRAME_ROWS + len(scene.fleet.workers) + 1, height // 4), _USUAL_LIST_ROWS)
     rows = max(wanted if spare - wanted >= TALL_SUMMARY_ROWS - SHORT_SUMMARY_ROWS else spare, _SHORTEST_LIST_ROWS)
+    rows = max(rows, min(_SHORTEST_LIST_ROWS + 1, spare + len(scene.fleet.tiers)))  # at the cost of the tiers' flows
     left = width * 19 // 40
-    lists = beside(workers_box(scene.fleet, scene.selected, left, rows), _one_list(scene, width - left, rows))
+    lists = beside(
+        workers_box(scene.fleet, scene.rows, scene.selected, left, rows), _one_list(scene, width - left, rows)
+    )
     return _stack(scene.shown, width, height - rows, with_misses=True) + lists
 
 
 def _wide(scene: CacheScene, width: int, height: int) -> list[Line]:
     cache, side = scene.shown, max(44, width * 3 // 8)
-    misses_rows = min(max(_summary_rows(scene.fleet, height), TALL_SUMMARY_ROWS), height // 4)
+    misses_rows = min(max(_summary_rows(scene.fleet, width - side, height), TALL_SUMMARY_ROWS), height // 4)
     lines = misses_box(cache, side, misses_rows) if misses_rows >= TALL_SUMMARY_ROWS else []
     stack = _stack(cache, width - side, height, with_misses=not lines)
     free = height - len(lines)
     both = free >= _BOTH_LISTS_FROM_ROWS
     workers_rows = min(LIST_FRAME_ROWS + len(scene.fleet.workers) + 1, free * 2 // 5 if both else free // 2)
-    lines += workers_box(scene.fleet, scene.selected, side, max(workers_rows, _SHORTEST_LIST_ROWS))
+    lines += workers_box(scene.fleet, scene.rows, scene.selected, side, max(workers_rows, _SHORTEST_LIST_ROWS))
     if both:
         lines += prefixes_box(cache, side, min(LIST_FRAME_ROWS + MAX_HOT_PREFIXES, (height - len(lines)) * 4 // 9))
         lines += requests_box(cache, scene.requests, side, height - len(lines))
@@ -81,8 +92,8 @@ def _one_list(scene: CacheScene, width: int, height: int) -> list[Line]:
 
 
 def _stack(cache: CacheFigures, width: int, height: int, *, with_misses: bool) -> list[Line]:
-    rows = _summary_rows(cache, height)
-    tiers = tier_boxes(cache, width, height - rows) if _has_boxes(cache, height) else brief_tiers(cache, width)
+    rows = _summary_rows(cache, width, height)
+    tiers = (tier_boxes if _has_boxes(cache, height) else brief_tiers)(cache, width, height - rows)
     return summary_box(cache, width, rows, with_misses=with_misses) + tiers
 
 
@@ -91,9 +102,9 @@ def _has_boxes(cache: CacheFigures, height: int) -> bool:
     return bool(cache.tiers) and height >= needed
 
 
-def _summary_rows(cache: CacheFigures, height: int) -> int:
+def _summary_rows(cache: CacheFigures, width: int, height: int) -> int:
     if not _has_boxes(cache, height):
-        return max(SHORT_SUMMARY_ROWS, height - brief_rows(cache))
+        return max(SHORT_SUMMARY_ROWS, height - brief_rows(cache, width))
     height -= absent_rows(cache)
     spare = height - max(TALL_SUMMARY_ROWS, height // 5)
     tier_rows = max(SHORTEST_TIER_ROWS, min(spare // len(cache.tiers), TALLEST_TIER_ROWS))

@@ -15,8 +15,10 @@ from stoker_console.ui.drawing.lines import Line, fit, fit_right, joined, space,
 from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.cache import PEERS, CacheFigures, Source, hit_share, tier_of
+from stoker_console.ui.figures.workers import Worker
 from stoker_console.ui.panels.cache.marks import CAUSES, by_cause, fill_bar, hits_bar, known, source_style
 from stoker_console.ui.panels.marks import ROLE_STYLES, stale_mark, state_mark, utc_clock
+from stoker_console.ui.panels.workers import MARK
 from stoker_core.cache_report import TierName
 from stoker_fleet.routes import HotPrefix, Reason, RouteRecord
 
@@ -52,8 +54,15 @@ class Requests:
         return [each for each in reversed(self.records or ()) if worker_id in (None, each.chosen.worker, each.decode)]
 
 
-def workers_box(fleet: CacheFigures, selected: int, width: int, height: int) -> list[Line]:
-    """The fleet is the first row. Only the rows in sight are worked out."""
+@dataclass(frozen=True)
+class WorkerRows:
+    workers: Sequence[Worker | None]  # None is the fleet
+    is_marked: Callable[[Worker], bool] = lambda _: False
+    note: str = "↑↓ narrows"
+
+
+def workers_box(fleet: CacheFigures, listed: WorkerRows, selected: int, width: int, height: int) -> list[Line]:
+    """Only the rows in sight are worked out."""
     inner, workers = width - FRAME_COLUMNS, fleet.workers
     name_columns = min(max([6, *(cell_len(each.status.id[:40]) for each in workers)]), inner // 3)
     tiers = [name for name in fleet.tiers if name is not TierName.CLUSTER] or [TierName.DEVICE]
@@ -78,16 +87,26 @@ def workers_box(fleet: CacheFigures, selected: int, width: int, height: int) -> 
         for each in tiers:
             tier = tier_of(cache.now, each)
             absent = text("off" if cache.is_off(each) else UNKNOWN, MUTED)
-            line += space() + (fill_bar(each, tier, bar_columns) if tier else fit(absent, bar_columns))
+            if each is TierName.DISK and (full := sum(disk.full for disk in cache.disks)):
+                line += space() + fit(
+                    text(f"{full} FULL" if len(cache.disks) > 1 else "FULL", BAD + STRONG), bar_columns
+                )
+            else:
+                line += space() + (fill_bar(cache, each, tier, bar_columns) if tier else fit(absent, bar_columns))
         return line
 
     heading = fit(text("WORKER", MUTED), name_columns) + fit_right(text("HITS", MUTED), 5) + space(hits_columns)
     for name in tiers:
         heading += space() + fit(text(name.upper(), MUTED), bar_columns)
-    rows: list[Line] = [[]] * (len(workers) + 1)
-    for index in window(len(rows), selected, height - LIST_FRAME_ROWS):
-        rows[index] = row(CacheFigures(fleet.fleet, workers[index - 1]) if index else fleet)
-    return list_box([heading, *rows], selected, width, height, (text("Workers", STRONG), text("↑↓ narrows", MUTED)))
+    rows: list[Line] = [[]] * len(listed.workers)
+    shown = window(len(rows), selected, height - LIST_FRAME_ROWS)
+    for index in shown:
+        rows[index] = row(CacheFigures(fleet.fleet, worker) if (worker := listed.workers[index]) else fleet)
+    lines = list_box([heading, *rows], selected, width, height, (text("Workers", STRONG), text(listed.note, MUTED)))
+    for at, index in enumerate(shown, 2):
+        if (worker := listed.workers[index]) and listed.is_marked(worker):
+            lines[at] = [*text(MARK, BRAND + STRONG), lines[at][0].split_cells(1)[1], *lines[at][1:]]
+    return lines
 
 
 def prefixes_box(cache: CacheFigures, width: int, height: int, hint: str = "") -> list[Line]:

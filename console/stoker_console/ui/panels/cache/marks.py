@@ -17,7 +17,7 @@ from stoker_core.cache_report import TierName
 from stoker_fleet.cache_history import CacheSample, TierSample
 from stoker_fleet.routes import Misses
 
-LEASED, DOWN, UP, IN = "▣", "▼", "▲", "◄"
+LEASED, OWNERLESS, DOWN, UP, IN = "▣", "×", "▼", "▲", "◄"
 FILL_LEGEND = ((SOLID, "active"), (LEASED, "leased"), (HOLLOW, "reusable"), (EMPTY, "free"))
 
 GRADIENTS: dict[Source, palette.Gradient] = {
@@ -59,9 +59,11 @@ def fill_styles(name: TierName) -> tuple[Style, Style, Style]:
     return GRADIENTS[name][3], palette.BRAND, GRADIENTS[name][1]
 
 
-def fill_bar(name: TierName, tier: TierSample, width: int) -> Line:
-    shares = [part / tier.capacity_bytes for part in fill_parts(tier)]
-    return parts_bar(list(zip(shares, (SOLID, LEASED, HOLLOW), fill_styles(name), strict=True)), width)
+def fill_bar(cache: CacheFigures, name: TierName, tier: TierSample, width: int) -> Line:
+    parts = list(zip(fill_parts(tier), (SOLID, LEASED, HOLLOW), fill_styles(name), strict=True))
+    if name is TierName.DEVICE and cache.ownership and (leaked := min(cache.ownership.ownerless_bytes, parts[1][0])):
+        parts[1:2] = [(parts[1][0] - leaked, *parts[1][1:]), (leaked, OWNERLESS, palette.BAD)]
+    return parts_bar([(amount / tier.capacity_bytes, glyph, style) for amount, glyph, style in parts], width)
 
 
 def fill_figure(tier: TierSample) -> Line:

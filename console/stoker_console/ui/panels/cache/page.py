@@ -6,9 +6,10 @@ from collections.abc import Callable
 from stoker_console.formatting import UNKNOWN, count, duration, percent, size
 from stoker_console.route_words import BECAUSE, describe_bid
 from stoker_console.ui.drawing.lines import Line, hanging, text
-from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT
+from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, MUTED, STRONG, TEXT
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.cache import CacheFigures, tier_of
+from stoker_console.ui.panels.cache.health import health_sections
 from stoker_console.ui.panels.cache.lists import Requests, prefix_lines
 from stoker_console.ui.panels.cache.marks import by_cause, fill_parts, known
 from stoker_console.ui.panels.marks import utc_clock
@@ -17,7 +18,8 @@ from stoker_core.cache_report import TierName, TierReport
 from stoker_fleet.routes import MAX_HOT_PREFIXES, RouteRecord
 
 _PAGE_REQUESTS = 20
-_SIZES = ("capacity", "active", "leased", "reusable")
+_PAGE_WARNINGS = 4  # `e` has them all
+_SIZES = ("capacity", "active", "leased or leaked", "reusable")
 _TOTALS: dict[str, tuple[Callable[[TierReport], int], Callable[[int], str]]] = {
     "tokens found": (lambda tier: tier.hit_tokens, count),
     "tokens declined": (lambda tier: tier.declined_tokens, count),
@@ -29,8 +31,10 @@ _TOTALS: dict[str, tuple[Callable[[TierReport], int], Callable[[int], str]]] = {
 _ROWS = [*_SIZES, *_TOTALS, "blocks evicted", "survived"]
 
 
-def cache_page(cache: CacheFigures, width: int) -> list[Line]:
-    lines = [_title(cache), *warning_lines(cache.warnings, width), []]
+def cache_page(cache: CacheFigures, width: int, remedy: str | None = None) -> list[Line]:
+    lines = [_title(cache), *warning_lines(cache.warnings[:_PAGE_WARNINGS], width)]
+    lines += hanging(text(" A ", BRAND + BADGE) + text(" "), remedy, width, STRONG) if remedy else []
+    lines += [[], *health_sections(cache, width)]
     lines += [*_tiers(cache, width), text("Counts run from each worker's start.", MUTED), []]
     lines += hanging(text("Wire     ", STRONG), ", ".join(cache.wires) or UNKNOWN, width)
     lines += hanging(text("Routing  ", STRONG), _routing(cache), width)

@@ -21,6 +21,7 @@ from stoker_console.ui.drawing.lines import (
 )
 from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.cache import PEERS, CacheFigures, hit_share, survival_s, tier_of
+from stoker_console.ui.panels.cache.health import lease_mark, ownership_line, tier_badge, trouble_lines
 from stoker_console.ui.panels.cache.marks import (
     DOWN,
     FILL_LEGEND,
@@ -59,24 +60,27 @@ class _Plot:
     ceiling: float | None = None
 
 
-def brief_rows(cache: CacheFigures) -> int:
-    return FRAME_ROWS + max(2 * len(cache.tiers), 1)
+def brief_rows(cache: CacheFigures, width: int) -> int:
+    troubles = sum(len(trouble_lines(cache, name, width - FRAME_COLUMNS)) for name in cache.tiers)
+    return FRAME_ROWS + 2 * len(cache.tiers) + 1 + troubles
 
 
 def absent_rows(cache: CacheFigures) -> int:
     return int(len(cache.tiers) < len(TierName))
 
 
-def brief_tiers(cache: CacheFigures, width: int) -> list[Line]:
-    """Two lines to a tier, in one box."""
-    inner = width - FRAME_COLUMNS
+def brief_tiers(cache: CacheFigures, width: int, height: int) -> list[Line]:
+    """Two lines to a tier, in one box. Where rows are short, the lowest tiers' flows give way."""
+    inner, flow_rows = width - FRAME_COLUMNS, len(cache.tiers) - (brief_rows(cache, width) - height)
     body = []
-    for name in cache.tiers:
-        body += [_flows(cache, name, inner, charted=True), _tier_line(cache, name, inner)]
-    legend = joined([figure(*entry) for entry in FILL_LEGEND], inner, "  ")
-    top = (text("Tiers", STRONG), legend)
+    for index, name in enumerate(cache.tiers):
+        body += [_flows(cache, name, inner, charted=True)] if index < flow_rows else []
+        body.append(_tier_line(cache, name, inner))
+        body += [ownership_line(cache, inner)] if name is TierName.DEVICE else []
+        body += trouble_lines(cache, name, inner)
+    top = (text("Tiers", STRONG), lease_mark(cache))
     rest = joined([_absent(cache, inner) if body else [], store_mark(cache, inner)], inner)
-    return box(body or [_absent(cache, inner)], width, brief_rows(cache), top, (rest, []))
+    return box(body or [_absent(cache, inner)], width, height, top, (rest, []))
 
 
 def tier_boxes(cache: CacheFigures, width: int, height: int) -> list[Line]:
@@ -142,14 +146,16 @@ def _tier_line(cache: CacheFigures, name: TierName, width: int) -> Line:
     tier, recent = tier_of(cache.now, name), tier_of(cache.recent, name)
     assert tier is not None
     fill = fit_right(fill_figure(tier), 5) + fit(text(f" of {size(tier.capacity_bytes)}", MUTED), 12)
-    if recent is None or not recent.evicted_blocks_per_s:
+    if badge := tier_badge(cache, name):
+        evictions = badge
+    elif recent is None or not recent.evicted_blocks_per_s:
         evictions = text("no evictions" if recent else f"evicts {UNKNOWN}", MUTED)
     else:
         evictions = text("evicts ", MUTED) + text(f"{count(recent.evicted_blocks_per_s)}/s")
         evictions += text(" after ", MUTED) + text(duration(survival_s(recent)))
-    tail = fill + (fit(evictions, 26) if width >= 70 else [])
+    tail = fill + (fit(evictions, 26) if width >= 70 else badge)
     label = fit(text(name.capitalize(), source_style(name) + STRONG), _NAME_COLUMNS)
-    return label + fill_bar(name, tier, width - _NAME_COLUMNS - width_of(tail)) + tail
+    return label + fill_bar(cache, name, tier, width - _NAME_COLUMNS - width_of(tail)) + tail
 
 
 def _tier_box(cache: CacheFigures, name: TierName, width: int, height: int) -> list[Line]:
@@ -158,7 +164,8 @@ def _tier_box(cache: CacheFigures, name: TierName, width: int, height: int) -> l
     most = max(2, (inner + _GAP_COLUMNS) // _CHART_COLUMNS)
     plots = [plot for plot in _plots(cache, name, tier) if plot.need < most]
     columns = (inner + _GAP_COLUMNS) // (len(plots) + 1) - _GAP_COLUMNS
-    rows = height - FRAME_ROWS - 2
+    troubles = trouble_lines(cache, name, inner)
+    rows = max(height - FRAME_ROWS - 2 - len(troubles), 1)
     charts = [[text("fill ", MUTED) + fill_figure(tier), *_fill_chart(cache, name, columns, rows)]]
     for plot in plots:
         label = text(f"{plot.label} ", MUTED) + known(plot.figure, STRONG)
@@ -168,15 +175,27 @@ def _tier_box(cache: CacheFigures, name: TierName, width: int, height: int) -> l
 
     title = text(name.capitalize(), source_style(name) + STRONG) + text(f" {size(tier.used_bytes)}")
     title += text(f" of {size(tier.capacity_bytes)}", MUTED)
-    notes = {TierName.DEVICE: wire_mark, TierName.CLUSTER: store_mark}
+    title = joined([title, tier_badge(cache, name)], inner, " ")
+    notes = {TierName.DEVICE: _device_note, TierName.DISK: _disk_note, TierName.CLUSTER: store_mark}
     note = notes[name](cache, inner - width_of(title) - 2) if name in notes else []
     parts = [
         text(f"{glyph} ", style) + figure(size(amount), label, TEXT if amount else MUTED)
         for (glyph, label), amount, style in zip(FILL_LEGEND, fill_parts(tier), fill_styles(name), strict=False)
-        if amount or name is TierName.DEVICE
+        if amount
     ]
+    parts = [ownership_line(cache, inner)] if name is TierName.DEVICE else parts
     bottom = (joined([_troubles(cache, name), *parts], inner, "  "), text(f"-{duration(cache.span_s(columns))}", MUTED))
-    return box([fill_bar(name, tier, inner), *body], width, height, (title, note), bottom)
+    return box([fill_bar(cache, name, tier, inner), *troubles, *body], width, height, (title, note), bottom)
+
+
+def _device_note(cache: CacheFigures, width: int) -> Line:
+    return joined([lease_mark(cache), wire_mark(cache, width)], width)
+
+
+def _disk_note(cache: CacheFigures, width: int) -> Line:
+    free = [disk.volume_free_bytes for disk in cache.disks if disk.volume_free_bytes is not None]
+    label = "free on the fullest volume" if len(free) > 1 else "free on its volume"
+    return joined([figure(size(min(free)), label)], width) if free else []
 
 
 def _plots(cache: CacheFigures, name: TierName, tier: TierSample) -> list[_Plot]:
