@@ -10,8 +10,10 @@ import pytest
 from stoker_agent.machine import Hooks, Launch
 from stoker_agent.simulation.costs import GPU_TYPES
 from stoker_agent.simulation.fabric import Fabric
+from stoker_agent.simulation.faults import FaultKind
 from stoker_agent.simulation.machine import SimulatedMachine
 from stoker_agent.simulation.store import SimulatedStore
+from stoker_core.cache_report import TierBudget
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.network import listen
@@ -101,6 +103,23 @@ async def test_a_worker_that_is_stopped_before_it_begins_leaves_no_listener(host
     await worker.process.stop()
     with pytest.raises(OSError, match="Cannot connect"):
         await host.session.get(worker.url)
+
+
+async def test_a_leak_and_a_full_disk_show_in_the_workers_own_report(host):
+    worker = host.start(kv_device_bytes=GIB, kv_budget=TierBudget(disk_bytes=GIB, node_disk_bytes=GIB))
+    await host.report_when(worker)
+    for kind in (FaultKind.LEAK, FaultKind.FULL_DISK):
+        host.machine.inject(kind, "worker")
+    kv = (await host.report_when(worker))["kv"]
+    assert kv["leaked_blocks"] == kv["held_blocks"] > kv["total_blocks"] // 2
+    assert (kv["tiers"]["disk"]["full"], kv["tiers"]["disk"]["volume_free_bytes"]) == (True, 0)
+    host.machine.clear("worker")
+    kv = (await host.report_when(worker))["kv"]
+    assert (kv["held_blocks"], kv["tiers"]["disk"]["full"]) == (0, False)
+    await worker.process.stop()
+    await host.report_when(host.start())
+    with pytest.raises(StokerError, match="no disk tier"):
+        host.machine.inject(FaultKind.FULL_DISK, "worker")
 
 
 async def test_a_simulated_process_id_is_no_real_one(host):

@@ -9,6 +9,7 @@ FAULTS_PATH = "/v1/simulation/faults"
 SLOW_STEP_FACTOR = 4
 SLOW_TRANSFER_FACTOR = 100
 THROTTLED_STEP_FACTOR = 2
+LEAKED_SHARE = 0.9
 AGENT_RESTART_S = 3.0
 
 
@@ -19,6 +20,8 @@ class FaultKind(StrEnum):
     SLOW = "slow"
     SLOW_TRANSFERS = "slow-transfers"
     FAILING_TRANSFERS = "failing-transfers"
+    LEAK = "leak"
+    FULL_DISK = "full-disk"
     GPU_ERROR = "gpu-error"
     ECC_ERROR = "ecc-error"
     OVERHEAT = "overheat"
@@ -39,6 +42,8 @@ EFFECTS = {
     FaultKind.SLOW: f"Steps take {SLOW_STEP_FACTOR} times as long, until cleared.",
     FaultKind.SLOW_TRANSFERS: f"KV takes {SLOW_TRANSFER_FACTOR} times as long to arrive or leave, until cleared.",
     FaultKind.FAILING_TRANSFERS: "No KV arrives or leaves, until cleared.",
+    FaultKind.LEAK: "Most of its free KV blocks are held by nothing, until reclaimed, cleared or restarted.",
+    FaultKind.FULL_DISK: "Its disk tier takes no more writes, until trimmed, cleared or restarted.",
     FaultKind.GPU_ERROR: "Xid 79, the GPU falls off the bus: its processes die and none can start, until cleared.",
     FaultKind.ECC_ERROR: "Xid 48, uncorrected ECC error: its processes die and the GPU needs a reset, until cleared.",
     FaultKind.OVERHEAT: f"The GPU throttles, and steps take {THROTTLED_STEP_FACTOR} times as long, until cleared.",

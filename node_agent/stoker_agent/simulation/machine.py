@@ -104,6 +104,12 @@ class SimulatedMachine:
         if kind in _GPU_FAULTS:
             for gpu in self._gpus_under(target):
                 self._break(gpu, kind)
+        elif kind is FaultKind.LEAK:
+            for worker in workers:
+                worker.leak()
+        elif kind is FaultKind.FULL_DISK:
+            if not sum(worker.fill_disk() for worker in workers):
+                raise StokerError(f"{target} has no disk tier to fill: `stoker up --kv-disk SIZE` gives it one")
         elif kind is FaultKind.STALL:
             for worker in workers:
                 worker.stalled = True
@@ -118,7 +124,7 @@ class SimulatedMachine:
             raise StokerError(f"its whole node has a fault: run `stoker fault clear {self._node_id}`")
         self._faults = {(subject, kind) for subject, kind in self._faults if target not in (subject, self._node_id)}
         for worker in self._workers(target):
-            worker.stalled = False
+            worker.mend()
         for gpu in self._gpus_under(target):
             gpu.mend()
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from stoker_agent.simulation import costs
-from stoker_core.cache_report import KvReport, TierBudget, TierName
+from stoker_core.cache_report import KvReport, TierBudget, TierName, TierReport
 from stoker_core.tiers.hierarchy import LoopMemory, LowerTiers
 from stoker_core.tiers.host import HostTier
 from stoker_core.tiers.tier import Pieces
@@ -27,6 +27,16 @@ class SimulatedTier(HostTier):
         async with super().read(names) as pieces:
             await asyncio.sleep(sum(map(len, pieces)) * self._byte_s)
             yield pieces
+
+    async def trim(self, keep_bytes: int) -> None:
+        await super().trim(keep_bytes)
+        self.bypassed = False
+
+    def report(self) -> TierReport:
+        report = super().report()
+        if self.bypassed:
+            report.full, report.volume_free_bytes, report.warning = True, 0, "the disk is full (simulated)"
+        return report
 
     def set_budget(self, budget: TierBudget) -> None:
         size_bytes = budget.disk_bytes if self.name is TierName.DISK else budget.host_bytes

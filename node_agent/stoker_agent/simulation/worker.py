@@ -14,14 +14,14 @@ from stoker_agent.machine import Launch
 from stoker_agent.simulation import costs, language
 from stoker_agent.simulation.executor import SimulatedExecutor, kv_format
 from stoker_agent.simulation.fabric import Fabric, Port, SimulatedLane
-from stoker_agent.simulation.faults import SLOW_STEP_FACTOR, THROTTLED_STEP_FACTOR, FaultKind
+from stoker_agent.simulation.faults import LEAKED_SHARE, SLOW_STEP_FACTOR, THROTTLED_STEP_FACTOR, FaultKind
 from stoker_agent.simulation.gpu import Gpu
 from stoker_agent.simulation.logs import log_file
 from stoker_agent.simulation.sources import Defect, defect_of, version_of
 from stoker_agent.simulation.store import take_time
-from stoker_agent.simulation.tiers import scale_bytes, simulated_tiers
+from stoker_agent.simulation.tiers import SimulatedTier, scale_bytes, simulated_tiers
 from stoker_core import memory_plan
-from stoker_core.cache_report import Trim
+from stoker_core.cache_report import TierName, Trim
 from stoker_core.cost import StepShape
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import CacheGroup, KvFormat
@@ -69,6 +69,8 @@ class SimulatedWorker:
         self._cost = costs.cost_model(around.gpu.kind, around.fabric.slowdown)
         self._steps = 0
         self._hung_at = ""
+        self._service: _ScaledService | None = None  # once it serves
+        self._disk: SimulatedTier | None = None
         self._ending = "exited with status 0"
         listener = launch.listener.dup()
         self._task = asyncio.create_task(self._run(listener))
@@ -98,6 +100,24 @@ class SimulatedWorker:
 
     def remains(self) -> list[int]:
         return [self.pid] if self.alive else []
+
+    def leak(self) -> None:
+        if self._service:
+            self._service.leak()
+
+    def fill_disk(self) -> bool:
+        """Returns whether it has one."""
+        if self._disk is None or not self._disk.enabled:
+            return False
+        self._disk.bypassed = True
+        return True
+
+    def mend(self) -> None:
+        self.stalled = False
+        if self._disk:
+            self._disk.bypassed = False
+        if self._service and self._service.has_leaked:
+            self._service.reclaim()
 
     def kill(self, last_words: str | None = None) -> None:
         if self.alive:
@@ -146,12 +166,16 @@ class SimulatedWorker:
         chunk_bytes = staging_bytes(kv, kv.blocks_for(_CHUNK_TOKENS) * kv.block_bytes)
         port = Port(chunk_bytes, model_kv.block_bytes, around.suffers)
         byte_scale = model_kv.block_bytes // kv.block_bytes
-        service = _ScaledService(
+        lower = simulated_tiers(kv.block_bytes, byte_scale, kv_blocks, around.fabric.slowdown)
+        self._disk = next(
+            each for each in lower.tiers if isinstance(each, SimulatedTier) and each.name is TierName.DISK
+        )
+        service = self._service = _ScaledService(
             ServiceConfig(spec.id, spec.model, self._version.id, kv, kv_blocks, limits, address, chunk_bytes),
             Duty(spec.role, spec.availability),
             SimulatedExecutor(kv, kv_blocks, self.gpu, self._step_s, self._hangs),
             PeerSource(lambda: SimulatedLane(around.fabric, port)),
-            simulated_tiers(kv.block_bytes, byte_scale, kv_blocks, around.fabric.slowdown),
+            lower,
         )
         service.byte_scale = byte_scale
         service.tiers.set_budget(spec.kv_budget)
@@ -211,6 +235,12 @@ class _ScaledService(WorkerService):
     """Reports the bytes that the simulated model's KV would take, not the few that stand in for them."""
 
     byte_scale = 1
+    has_leaked = False
+
+    def leak(self) -> None:
+        self.has_leaked = True
+        for pool in self._cache.pools:
+            pool.allocate(int(LEAKED_SHARE * pool.available))
 
     def report(self) -> WorkerReport:
         report = super().report()
