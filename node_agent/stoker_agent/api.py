@@ -17,14 +17,13 @@ from stoker_core.channel import HEARTBEAT_S
 from stoker_core.launch import json_response
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.cache_change import CacheOrder, DeviceResize
-from stoker_fleet.control import RoleChange, ShapesQuery, changes
+from stoker_fleet.control import RoleChange, ShapesQuery, StreamQuery, changes
 from stoker_fleet.orders import Order, SetRole
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.traffic import RequestShape
 
 _MAX_BODY_BYTES = 2**20  # a resize lists every worker of the fleet
 _FRESH_WAIT_S = 1.5  # for a poll; after that, the last figures serve
-_STREAM_INTERVAL_S = 1.0
 _STREAM_SPACING_S = 0.05
 
 
@@ -33,10 +32,14 @@ def control_app(node: Node, cache: CacheControl, token: str) -> web.Application:
         await _freshen(node)
         return json_response(node.status())
 
-    async def stream(request: web.Request) -> web.WebSocketResponse:
+    async def stream(request: web.Request) -> web.StreamResponse:
+        try:
+            query = msgspec.convert(dict(request.query), StreamQuery, strict=False)
+        except msgspec.ValidationError as error:
+            return json_response({"error": str(error)}, 400)
         socket = web.WebSocketResponse(heartbeat=HEARTBEAT_S, max_msg_size=_MAX_BODY_BYTES)
         await socket.prepare(request)
-        sending = asyncio.create_task(_send_changes(node, socket))
+        sending = asyncio.create_task(_send_changes(node, socket, query.refresh_s))
         try:
             async for _ in socket:  # reading is what answers pings and notices the end
                 pass
@@ -120,7 +123,7 @@ async def _freshen(node: Node) -> None:
         await asyncio.wait_for(node.poll(), _FRESH_WAIT_S)
 
 
-async def _send_changes(node: Node, socket: web.WebSocketResponse) -> None:
+async def _send_changes(node: Node, socket: web.WebSocketResponse, refresh_s: float) -> None:
     """A slow reader gets fewer messages, never a backlog: each one is computed when the last has gone."""
     sent = None
     with suppress(ConnectionError):
@@ -130,4 +133,5 @@ async def _send_changes(node: Node, socket: web.WebSocketResponse) -> None:
             sent = current
             await asyncio.sleep(_STREAM_SPACING_S)
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _STREAM_INTERVAL_S - _STREAM_SPACING_S)
+                async with asyncio.timeout(refresh_s - _STREAM_SPACING_S):
+                    await changed.wait()

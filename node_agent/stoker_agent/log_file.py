@@ -22,8 +22,8 @@ _LINE_PATIENCE_S = 2.0  # a last line with no end is taken as whole after this
 class Place:
     """Where a reader stopped. The print of the bytes before it tells whether this is still the same file."""
 
-    offset: int = 0
-    print: int = 0
+    offset: int
+    print: int
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class LogFile:
         """Raises `OSError`."""
         with _opened(self._path) as (file, end, written_at):
             lines, reached_start = self._tail(file, end, written_at, count)
-            place = _place(file, end)
+            place = self._place(file, end)
         if reached_start and len(lines) < count:
             with suppress(OSError), _opened(self._older) as (file, end, written_at):
                 before, reached_start = self._tail(file, end, written_at, count - len(lines))
@@ -49,23 +49,33 @@ class LogFile:
         whole = reached_start or len(lines) >= count
         return Reading(lines, place, None if whole else f"only its last {MOST_READ_BYTES // 2**20} MiB were read")
 
-    def since(self, place: Place) -> Reading:
-        """Raises `OSError`."""
+    def since(self, place: Place | None) -> Reading:
+        """With no `place`, from its start. Raises `OSError`."""
         with _opened(self._path) as (file, end, written_at):
-            if _place(file, place.offset) == place:
+            if place and self._place(file, place.offset) == place:
                 return self._between(file, place.offset, max(end, place.offset), written_at)
             newer = self._between(file, 0, end, written_at)
+        if place is None:
+            return newer
         with suppress(OSError), _opened(self._older) as (file, end, written_at):
-            if _place(file, place.offset) == place:
+            if place.offset == 0 or _print(file, place.offset) == place:
                 older = self._between(file, place.offset, max(end, place.offset), written_at)
                 return Reading(older.lines + newer.lines, newer.place, older.skipped or newer.skipped)
-        return Reading(newer.lines, newer.place, "it was emptied, and lines may be missing")
+        return Reading(newer.lines, newer.place, "it was emptied, and lines may be missing" if place.offset else None)
+
+    def _place(self, file: BinaryIO, offset: int) -> Place:
+        """Nothing comes before a file's start but the older file, so there the print is of that one's end."""
+        if offset:
+            return _print(file, offset)
+        with suppress(OSError), self._older.open("rb") as older:
+            return Place(0, _print(older, os.fstat(older.fileno()).st_size).print)
+        return Place(0, 0)
 
     def _between(self, file: BinaryIO, start: int, end: int, written_at: float) -> Reading:
         first = max(start, end - MOST_READ_BYTES)
         lines = self._read(file, first, end, written_at, from_a_record=first == start)
         skipped = f"{first - start:,} bytes came too fast to follow" if first > start else None
-        return Reading(lines, _place(file, end), skipped)
+        return Reading(lines, self._place(file, end), skipped)
 
     def _tail(self, file: BinaryIO, end: int, written_at: float, count: int) -> tuple[list[LogLine], bool]:
         span = _FIRST_READ_BYTES
@@ -95,7 +105,7 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, int, float]]:
         yield file, end, stat.st_mtime
 
 
-def _place(file: BinaryIO, offset: int) -> Place:
+def _print(file: BinaryIO, offset: int) -> Place:
     start = max(0, offset - _PRINT_BYTES)
     before = os.pread(file.fileno(), offset - start, start)
     return Place(start + len(before), zlib.crc32(before))

@@ -50,7 +50,8 @@ def parse_records(data: bytes, node: str, source: str, written_at: float, from_a
             records[-1].lines.append(line)
     if not from_a_record and any(record.at is not None for record in records):
         del records[: next(index for index, record in enumerate(records) if record.at is not None)]
-    at, lines = written_at, []
+    latest = next((record.at for record in reversed(records) if record.at is not None), written_at)
+    at, lines = max(written_at, latest), []  # a file's clock is coarser than a process's
     for record in reversed(records):
         at = at if record.at is None else record.at
         lines.append(LogLine(at, node, source, record.level, _bounded(record.lines), record.logger))

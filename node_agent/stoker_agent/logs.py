@@ -88,7 +88,7 @@ def read_logs(directory: Path, node: str, workers: Collection[str], query: LogQu
     for name, path in list(paths.items())[:MOST_FILES]:
         file = LogFile(path, node, wanted)
         try:
-            reading = file.last(query.count) if places is None else file.since(places.get(name, Place()))
+            reading = file.last(query.count) if places is None else file.since(places.get(name))
         except OSError as error:
             skipped.append(f"the log of {name} on {node} cannot be read: {error.strerror}")
             cursor |= {name: places[name]} if places and name in places else {}

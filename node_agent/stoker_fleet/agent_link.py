@@ -14,6 +14,7 @@ from stoker_core.channel import HEARTBEAT_S
 from stoker_core.errors import StokerError
 from stoker_fleet.control import with_changes
 from stoker_fleet.state import NodeStatus
+from stoker_fleet.view import REFRESH_S
 
 CALL_TIMEOUT_S = 5.0
 _RECONNECT_S = (0.1, 2.0)  # the first pause, and the longest
@@ -41,9 +42,10 @@ def describe_failure(error: BaseException) -> str:
 
 
 class AgentLink:
-    def __init__(self, node_id: str, url: str, session: aiohttp.ClientSession) -> None:
+    def __init__(self, node_id: str, url: str, session: aiohttp.ClientSession, refresh_s: float = REFRESH_S) -> None:
         self.node_id = node_id
         self.url = url
+        self.refresh_s = refresh_s
         self._session = session
         self.status: NodeStatus | None = None
         self.error: str | None = None
@@ -65,10 +67,11 @@ class AgentLink:
     async def follow(self, on_change: Callable[[], None]) -> None:
         """Keep `status` current until cancelled, through any number of reconnections."""
         pause_s, longest_pause_s = _RECONNECT_S
+        url = f"{self.url}/v1/stream?refresh_s={self.refresh_s:g}"
         while True:
             try:
                 async with asyncio.timeout(CALL_TIMEOUT_S):
-                    stream = await self._session.ws_connect(f"{self.url}/v1/stream", heartbeat=HEARTBEAT_S)
+                    stream = await self._session.ws_connect(url, heartbeat=HEARTBEAT_S)
                 async with stream:
                     await self._read(stream, on_change)
                 pause_s = _RECONNECT_S[0]

@@ -29,7 +29,7 @@ from stoker_fleet.preview import Preview
 from stoker_fleet.request_client import RequestClient
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import State, WorkerStatus
-from stoker_fleet.view import FleetView, NodeView
+from stoker_fleet.view import FleetView, NodeView, refresh_s_for
 
 _STOP_TIMEOUT_S = 30.0
 _PLANNING_TIMEOUT_S = 60.0  # the lead may have to ask a model hub
@@ -45,7 +45,8 @@ def fleet_session(token: str) -> aiohttp.ClientSession:
 class FleetClient:
     def __init__(self, config: FleetConfig, session: aiohttp.ClientSession) -> None:
         self.config = config
-        self._links = {node.id: AgentLink(node.id, node.url, session) for node in config.nodes}
+        refresh_s = refresh_s_for(len(config.nodes))
+        self._links = {node.id: AgentLink(node.id, node.url, session, refresh_s) for node in config.nodes}
         agents = Agents(config, self._links, self.view)
         self.requests = RequestClient(agents)
         self.logs = LogClient(agents)
@@ -171,7 +172,7 @@ class FleetClient:
 
         link = self._links[node.id]
         workers = tuple(link.status.workers if link.status else map(as_configured, node.workers))
-        return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers)
+        return NodeView(node.id, node.url, link.status, link.age_s, link.error, workers, link.refresh_s)
 
 
 @asynccontextmanager

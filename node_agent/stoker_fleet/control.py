@@ -31,6 +31,10 @@ class HistoryQuery(Struct, frozen=True, forbid_unknown_fields=True):
     before_id: Annotated[int, Meta(ge=0, le=2**62)] | None = None
 
 
+class StreamQuery(Struct, frozen=True):
+    refresh_s: Annotated[float, Meta(ge=1, le=60)] = 1.0  # between messages, while no state changes
+
+
 class ShapesQuery(Struct, frozen=True, forbid_unknown_fields=True):
     model: str
     since: float  # Unix time

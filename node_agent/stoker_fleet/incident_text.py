@@ -2,12 +2,13 @@
 
 import shlex
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from stoker_fleet.event import Event
-from stoker_fleet.incident import Incident, IncidentKind, Remedy, Triage, TriageVerb
+from stoker_fleet.incident import Incident, IncidentKind, Remedy, Triage, TriageVerb, most_pressing_first
 from stoker_fleet.preview import Preview
 
 SIMULATED_NOTICE = "SIMULATED fleet: no model runs, and no real request is affected"
@@ -40,6 +41,20 @@ def can_be_applied(remedy: Remedy) -> bool:
     return bool(remedy.action or remedy.cache_change or remedy.change)
 
 
+def in_order(older: Iterable[Incident], current: Iterable[Incident]) -> list[Incident]:
+    """Each once: the open ones, most pressing first, then the closed ones, newest first.
+
+    Of two reports the current one counts, unless it is a silent agent's word that a closed one is open.
+    """
+    known = {incident.id: incident for incident in older}
+    for incident in current:
+        if incident.closed_at is not None or known.get(incident.id, incident).closed_at is None:
+            known[incident.id] = incident
+    still_open = sorted((each for each in known.values() if each.closed_at is None), key=most_pressing_first)
+    closed = sorted((each for each in known.values() if each.closed_at is not None), key=lambda each: -each.opened_at)
+    return still_open + closed
+
+
 def is_silenced(incident: Incident, now: float) -> bool:
     return incident.closed_at is None and (incident.silenced_until or 0.0) > now
 
@@ -57,6 +72,7 @@ def ticket_lines(incident: Incident, fleet_name: str, simulated: bool) -> list[s
         "Subject": incident.subject,
         "Opened": utc_time(incident.opened_at),
         "Closed": incident.closed_at and utc_time(incident.closed_at),
+        "Continued as": incident.joined,
         "Acknowledged by": incident.acknowledged_by,
         "Impact": incident.impact,
         "Workers": ", ".join(incident.workers),
@@ -85,8 +101,8 @@ def preview_triage(incidents: list[Incident], triage: Triage) -> Preview:
         return Preview(f"Acknowledge {which}", effects, None, _command("ack", *ids))
     if triage.verb is TriageVerb.NOTE:
         effects = [f"It will read: {triage.text}", "Notes are kept with the incident, and cannot be edited."]
-        words = ["--", triage.text] if triage.text.startswith("-") else [triage.text]
-        return Preview(f"Add a note to {which}", effects, None, _command("note", *ids, *words))
+        words = f" {triage.text}" if triage.text.startswith("-") else triage.text  # or it would be an option
+        return Preview(f"Add a note to {which}", effects, None, _command("note", *ids, words))
     span = _span(triage.silence_s)
     command = _command("silence", *ids, "--for", span)
     if not triage.silence_s:

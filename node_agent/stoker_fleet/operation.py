@@ -98,6 +98,14 @@ class Step(Struct):
     phases_s: dict[str, float] = {}  # how long each phase of `progress` took
 
 
+class Probe(Struct, frozen=True):
+    """A version's greedy answer to one fixed prompt. No client's text is in it."""
+
+    text: str = ""
+    ended: bool = False  # by itself, before the probe's length limit
+    error: str | None = None
+
+
 class CanarySide(Struct, frozen=True):
     """One version's traffic during a canary."""
 
@@ -109,6 +117,7 @@ class CanarySide(Struct, frozen=True):
     mean_output_tokens: float | None
     cut_short_share: float | None  # of completed answers, those that ran into their length limit
     answered: int = 0  # those that have given a token; a long answer may outlast the canary
+    probe: Probe | None = None  # None until it has answered
 
 
 class Operation(Struct):

@@ -15,6 +15,7 @@ class Trial(Struct, frozen=True, forbid_unknown_fields=True):
     prompt: Annotated[str, Meta(min_length=1, max_length=MAX_PROMPT_CHARS)]
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_TRIAL_TOKENS)] = 128
     raw: bool = False  # text to continue, with no chat template
+    version: Annotated[str, Meta(max_length=128)] | None = None  # of the model; refused if no worker has it
 
 
 class TrialDelta(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """The fleet as one client sees it, and the interface through which the console sees and changes it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from msgspec import Struct
@@ -17,7 +18,16 @@ from stoker_fleet.sources import IncidentSource, LogSource, PastSource, RequestS
 from stoker_fleet.state import Event, GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
-STALE_AFTER_S = 3.0
+REFRESH_S = 1.0
+SLOWEST_REFRESH_S = 2.0
+_SLOWEST_FROM_NODES = 33
+_STALE_AFTER_REFRESHES = 3
+STALE_AFTER_S = _STALE_AFTER_REFRESHES * REFRESH_S
+
+
+def refresh_s_for(nodes: int) -> float:
+    """How often each agent sends its figures to a reader of the whole fleet. A change of state never waits."""
+    return SLOWEST_REFRESH_S if nodes >= _SLOWEST_FROM_NODES else REFRESH_S
 
 
 class Targets(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -35,25 +45,28 @@ class NodeView:
     age_s: float | None  # of `status`
     error: str | None  # why its agent cannot be reached; None while connected, and before the first attempt ends
     workers: tuple[WorkerStatus, ...]  # from `status`; before one arrives, the fleet file's
+    refresh_s: float = REFRESH_S  # how often a status is due
 
     @property
     def stale(self) -> bool:
-        return self.error is not None or self.age_s is None or self.age_s > STALE_AFTER_S
+        return self.error is not None or self.age_s is None or self.age_s > _STALE_AFTER_REFRESHES * self.refresh_s
 
 
 @dataclass(frozen=True)
 class FleetView:
+    """The lists that it derives are worked out once and shared, so no reader may change one."""
+
     name: str
     at: float  # Unix time
     targets: Targets
     nodes: tuple[NodeView, ...]
     lead_id: str | None = None  # the node that the fleet file names
 
-    @property
+    @cached_property
     def workers(self) -> list[WorkerStatus]:
         return [worker for node in self.nodes for worker in node.workers]
 
-    @property
+    @cached_property
     def gateways(self) -> list[GatewayStatus]:
         return [status.gateway for status in self._statuses if status.gateway]
 
@@ -62,29 +75,29 @@ class FleetView:
         """Every gateway's samples of the last `HISTORY_S`, in no order."""
         return [sample for status in self._statuses for sample in status.traffic]
 
-    @property
+    @cached_property
     def events(self) -> list[Event]:
         """Oldest first."""
         return sorted((event for status in self._statuses for event in status.events), key=lambda event: event.at)
 
-    @property
+    @cached_property
     def lead(self) -> LeadStatus | None:
         """As last heard."""
         leads = [status for status in self._statuses if status.lead]
         return max(leads, key=lambda status: status.epoch).lead if leads else None
 
-    @property
+    @cached_property
     def incidents(self) -> list[Incident]:
         """The open ones and the last few, most pressing first. Of two reports of one, the later counts."""
         statuses = sorted(self._statuses, key=lambda status: status.at)
         by_id = {incident.id: incident for status in statuses for incident in status.incidents}
         return sorted(by_id.values(), key=most_pressing_first)
 
-    @property
+    @cached_property
     def open_incidents(self) -> list[Incident]:
         return [incident for incident in self.incidents if incident.closed_at is None]
 
-    @property
+    @cached_property
     def _statuses(self) -> list[NodeStatus]:
         return [node.status for node in self.nodes if node.status]
 

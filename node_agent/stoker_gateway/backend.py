@@ -62,6 +62,7 @@ class GenerationRequest:
     ignore_eos: bool = False
     session: str | None = None  # requests that share one prefer the same workers
     public_id: str = ""  # as the client knows it, if that is not `id`
+    version: str | None = None  # of the model, and then no other will do
     tenant: str = ANONYMOUS  # a label for reports, never a secret
     trace: Trace = field(default_factory=Trace, compare=False, repr=False)
 

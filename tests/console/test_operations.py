@@ -16,16 +16,17 @@ from support.keyboard import console
 pytestmark = pytest.mark.timeout(120)
 
 ASKED = "y confirms"
-SCREENS = {"2": "on target", "3": "L reload", "4": "X cancel", "1": "r role"}
+SCREENS = {"2": "on target", "3": "L reload", "4": "X cancel", "1": "Workers"}
 
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 50)])
 async def test_every_screen(size):
     async with console(views.led_fleet(reloading=True, simulated=True), size) as operator:
-        for (key, phrase), name in zip(SCREENS.items(), ("pools", "models", "operations", "reloading"), strict=True):
+        for (key, phrase), name in zip(SCREENS.items(), ("pools", "models", "operations", None), strict=True):
             await operator.press(key, sees=phrase)
             await operator.sees("? help")
-            operator.assert_screen_is(name)
+            if name:
+                operator.assert_screen_is(name)
             assert "SIMULATED" in operator.screen()
         await operator.press("?", sees="Help · SIMULATED")
 

@@ -158,6 +158,13 @@ def test_the_grid_blames_a_receiver_and_forgives_large_pulls():
     assert (grid.heat(("p3", "d3")), grid.heat(("p4", "d4"))) == (Heat.USUAL, Heat.VERY_SLOW)
 
 
+def test_one_bad_path_between_two_good_workers_is_found():
+    log = made.small_log([])
+    for _ in range(45):
+        log.add("prefill-2", "decode-1", Pull(2.0, 8 * made.MIB))
+    assert Grid(log.every_path()).worst == ("prefill-2", "decode-1")
+
+
 def test_decoding_is_blamed_for_a_pause_and_not_for_a_long_answer():
     assert slowest_phase(made.request(3, pull_s=1.7)) is Phase.TRANSFER
     assert slowest_phase(made.request(3, pull_s=1.7, longest_wait_s=9.0)) is Phase.DECODE

@@ -8,10 +8,14 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from stoker_core.cache_report import KvReport, TierReport, Tiers
+from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_core.report import Progress, WorkerReport
+from stoker_fleet.action import Action, Verb
 from stoker_fleet.forecast import Forecast, SplitForecast
 from stoker_fleet.histogram import Histogram
+from stoker_fleet.incident import Incident, IncidentKind, Remedy, Severity
+from stoker_fleet.logs import LogPage
 from stoker_fleet.operation import (
     Advice,
     AutopilotMode,
@@ -327,6 +331,17 @@ def led_fleet(*, reloading=False, history=None, simulated=False, lead_error=None
     return FleetView("staging", NOW, Targets(ttft_ms=1000, inter_token_ms=50), (first,), first.id)
 
 
+def incident(id="i-1", remedy=None, summary="decode-0 has stalled", **changes):
+    remedy = remedy or Remedy("restart decode-0", action=Action(Verb.RESTART, "node-1", "decode-0", 1))
+    made = Incident(id, IncidentKind.STALLED_WORKER, Severity.CRITICAL, "decode-0", summary, NOW - 30, "a hang", remedy)
+    return replace(made, **changes)
+
+
+def with_incidents(view, *incidents):
+    first = dataclasses.replace(view.nodes[0], status=replace(view.nodes[0].status, incidents=list(incidents)))
+    return dataclasses.replace(view, nodes=(first, *view.nodes[1:]))
+
+
 def with_every_text(value, nasty):
     """A copy of a struct in which each string is `nasty`."""
     if isinstance(value, Struct):
@@ -336,14 +351,32 @@ def with_every_text(value, nasty):
     return nasty if type(value) is str else value
 
 
+class NothingYet:
+    """Logs, incidents and history, for a test that only passes through their screens."""
+
+    async def read(self, query):
+        return LogPage([], {}, [])
+
+    async def find(self, query):
+        return []
+
+    async def timeline(self, since, until):
+        return []
+
+
 class FakeSource:
     """Serves `current` and records what is asked. Raises `refusal` if that is set, and answers once `open` is."""
 
     def __init__(self, view):
+        from support.request_views import FakeRequests  # which imports this module
+
         self.current = view
+        self.requests = FakeRequests()
+        self.logs = self.incidents = self.past = NothingYet()
         self.role_changes, self.actions, self.submitted, self.cancelled, self.modes = [], [], [], [], []
         self.cache_changes, self.records = [], []
         self.refusal = None
+        self.unreachable = set()
         self.name_to_type = None
         self.outlook = forecast()
         self.older = []
@@ -355,6 +388,8 @@ class FakeSource:
 
     async def act(self, action):
         self.actions.append(action)
+        if action.node in self.unreachable:
+            raise StokerError(f"cannot reach {action.node}")
 
     async def set_role(self, worker, role):
         self.role_changes.append((worker, role))

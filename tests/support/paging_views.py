@@ -36,7 +36,7 @@ def stalled(**changes):
         Remedy(
             "Restart decode-0. Its stacks are saved first.",
             "stoker restart decode-0",
-            Action(Verb.RESTART, "node-0", "decode-0"),
+            Action(Verb.RESTART, "node-1", "decode-0"),
         ),
         evidence=[
             "41 requests are running, and no layer has finished for 12 s",
@@ -139,8 +139,8 @@ class FakeIncidents:
 
 
 class FakeLogs:
-    def __init__(self, lines=()):
-        self.lines, self.queries, self.gaps, self.refusal = list(lines), [], [], None
+    def __init__(self, lines=(), gaps=()):
+        self.lines, self.queries, self.gaps, self.refusal = list(lines), [], list(gaps), None
 
     async def read(self, query):
         self.queries.append(query)
@@ -153,9 +153,17 @@ class FakeLogs:
 
 
 @asynccontextmanager
-async def on_screen(tab, found=(), *, older=(), lines=(), size=(80, 24), view=None, **options):
+async def on_screen(tab, found=(), *, older=(), lines=(), gaps=(), size=(80, 24), view=None, **options):
     async with console(with_incidents(view or views.busy_fleet(), found), size, **options) as operator:
-        operator.source.incidents, operator.source.logs = FakeIncidents(older), FakeLogs(lines)
-        operator.app.go(tab)
-        await operator.sees(f"╭ {tab}")
+        operator.source.incidents, operator.source.logs = FakeIncidents(older), FakeLogs(lines, gaps)
+        if tab:
+            operator.app.go(tab)
+            await operator.sees(f"╭ {tab}")
         yield operator
+
+
+async def told(operator, typed, phrase):
+    """Types, and waits for a notification, which is then cleared so that it hides nothing."""
+    await operator.burst(typed, sees="")
+    await operator.until(lambda _: any(phrase in each.message for each in operator.app._notifications))
+    operator.app.clear_notifications()

@@ -33,7 +33,7 @@ def request(number, sender="prefill-0", receiver="decode-0", pull_s=0.004, outco
     if outcome is Outcome.RUNNING:
         spans[-1] = replace(spans[-1], end_s=None)
     arrived_at, ttft_s = views.NOW - 12 - number, spans[1].end_s
-    bids = Bid(sender, prompt - cached + 310, 310, cached), Bid("prefill-2", prompt + 120, 120)
+    bids = Bid(sender, prompt - cached + 310, 310, cached), Bid("prefill-2", prompt + 820, 820)
     route = RouteRecord(key, arrived_at, views.MODEL, prompt, cached, Misses(), Reason.CACHE, *bids, receiver)
     record = RequestRecord(key, "node-0", views.MODEL, arrived_at, outcome, prompt, cached, output, ttft_s, at_s, spans)
     longest_wait_s = max(ttft_s, spans[-1].start_s - ttft_s + 0.015)

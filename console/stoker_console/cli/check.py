@@ -10,7 +10,8 @@ from stoker_agent.placement import disk_directories, tier_budget
 from stoker_console.cli.common import JsonOption, complain, print_json, say
 from stoker_console.formatting import size
 from stoker_fleet.config import FleetConfig, NodeEntry, host_of
-from stoker_fleet.fleet_file import as_plain_data, load_fleet
+from stoker_fleet.fleet_file import FleetFileError, as_plain_data, load_fleet, read_webhook
+from stoker_fleet.webhook_urls import PAGERDUTY_URL, masked, webhook_name
 
 
 def check(file: Annotated[Path, typer.Argument(help="A fleet file.")], as_json: JsonOption = False) -> None:
@@ -26,10 +27,24 @@ def check(file: Annotated[Path, typer.Argument(help="A fleet file.")], as_json: 
             "gateway": sum(node.gateway is not None for node in config.nodes),
         }
         summary = ", ".join(_counted(count, noun) for noun, count in counts.items())
-        say([f"{file} is valid: {summary}", *_cache_plan(config)], as_json)
+        say([f"{file} is valid: {summary}", *_cache_plan(config), *_paging_plan(config)], as_json)
+    for number, webhook in enumerate(config.webhooks, 1):
+        try:
+            read_webhook(webhook)
+        except FleetFileError as error:
+            complain(f"warning: an agent on this host could not page {webhook_name(number, webhook)}: {error}")
     local = next((node for node in config.nodes if host_of(node) == "localhost"), None)
     if local and (problem := shortage(config, local)):  # of other hosts, only their agents can tell
         complain(f"warning: its agents would refuse to start here: {problem}")
+
+
+def _paging_plan(config: FleetConfig) -> list[str]:
+    lines = []
+    for number, webhook in enumerate(config.webhooks, 1):
+        where = f"the URL in {webhook.url_file}" if webhook.url_file else masked(webhook.url or PAGERDUTY_URL)
+        which = "critical incidents" if webhook.min_severity == "critical" else "every incident"
+        lines.append(f"{webhook_name(number, webhook)}: {which} to {where}")
+    return lines
 
 
 def _cache_plan(config: FleetConfig) -> list[str]:

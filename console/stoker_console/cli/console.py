@@ -82,6 +82,9 @@ def print_first_screen(view: FleetView, session: "Session", looks: "Looks") -> N
 
 async def show_console(app: "ConsoleApp", stop: asyncio.Event) -> None:
     """Until the operator quits, the terminal hangs up, or `stop` is set."""
+    from stoker_console.ui.terminal import HangUpDriver
+
+    app.driver_class = HangUpDriver
     stopping = asyncio.create_task(_until_stopped(stop))
     stopping.add_done_callback(lambda task: None if task.cancelled() else app.exit())
     try:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from textual import events
 from textual.app import App
 from textual.binding import Binding, BindingType
+from textual.screen import Screen
 from textual.widgets import Input, TextArea
 
 from stoker_console.formatting import plain
@@ -30,12 +31,12 @@ class HabitsApp(App[None]):
     ENABLE_COMMAND_PALETTE = False  # its input loses keys that are typed before it has the focus
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "filter", "filter", tooltip="filter the list; ! inverts", id="list.filter"),
+        Binding("colon", "command", "command", tooltip="type a screen's name or a command", id="app.command"),
         Binding("s", "sort", "sort", tooltip="sort by the next column", id="list.sort"),
         Binding("i", "invert", show=False, tooltip="invert the order", id="list.invert"),
         Binding("space", "mark", show=False, tooltip="mark the row, or unmark it", id="list.mark"),
         Binding("c", "copy", show=False, tooltip="copy what is selected", id="list.copy"),
-        Binding("colon", "command", "go", tooltip="type a screen's name or a command", id="app.command"),
-        Binding("ctrl+p", "palette", show=False, tooltip="search every action", id="app.palette"),
+        Binding("ctrl+p", "palette", "all actions", tooltip="search every action", id="app.palette"),
     ]
 
     desk: Desk
@@ -134,15 +135,13 @@ class HabitsApp(App[None]):
             if chosen := palette.take(event):
                 self.finish_before_next_key(self.run_action(chosen.action, chosen.namespace or self))
             return True
-        if (screen := self.shown) is None:
-            return False
-        desk = self.desk
-        if desk.bar is None:
-            if isinstance(screen.focused, Input | TextArea):
+        screen, desk = self.screen, self.desk
+        if desk.bar is None or not self.shown:
+            if isinstance(screen.focused, Input | TextArea) or not screen.is_mounted:
                 return False
             if isinstance(event, events.Key):
                 return await self._press(screen, event.key)
-            if event.text[:1] not in (":", "/"):
+            if not self.shown or event.text[:1] not in (":", "/"):
                 return False
             await self._press(screen, "colon" if event.text[0] == ":" else "slash")
             event = events.Paste(event.text[1:])
@@ -157,7 +156,7 @@ class HabitsApp(App[None]):
                 self._redraw()
         return True
 
-    async def _press(self, screen: FleetScreen, key: str) -> bool:
+    async def _press(self, screen: Screen[Any], key: str) -> bool:
         if (active := screen.active_bindings.get(key)) is None:
             return False
         if active.binding.id == "list.filter":

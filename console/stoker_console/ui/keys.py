@@ -5,6 +5,10 @@ from textual.keys import key_to_character
 
 _NAMES = {
     "escape": "Esc",
+    "slash": "/",
+    "backslash": "\\",
+    "minus": "-",
+    "plus": "+",
     "space": "Space",
     "up": "↑",
     "down": "↓",

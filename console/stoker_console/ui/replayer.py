@@ -43,7 +43,7 @@ class Replayer:
             self._owed_s += seconds
 
     def tick(self) -> None:
-        if not self._calls and (state := self.travel.state) and state.playing:
+        if not self._calls and self.travel.state:
             self._start(self.travel.tick, "Cannot play")
 
     def toggle_playing(self) -> None:

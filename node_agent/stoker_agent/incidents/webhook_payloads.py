@@ -36,11 +36,13 @@ class Page:
     def key(self) -> str:
         """The same for an incident's opening and its end, and for no other fleet's."""
         digest = hashlib.sha256(self.fleet.encode(errors="replace")).hexdigest()[:8]
-        return f"stoker-{digest}-{self.incident.id}"[:_PAGERDUTY_NAME_CHARS]
+        return _cut(f"stoker-{digest}-{self.incident.id}", _PAGERDUTY_NAME_CHARS)
 
     @property
     def state(self) -> str:
-        state = "RESOLVED" if self.resolves else "TEST" if self.is_test else self.incident.severity.upper()
+        state = "TEST" if self.is_test else self.incident.severity.upper()
+        if self.resolves:
+            state = "MERGED" if self.incident.joined else "RESOLVED"
         return f"SIMULATED {state}" if self.simulated else state
 
     @property
@@ -103,6 +105,7 @@ def slack_payload(page: Page) -> Json:
     sections = [incident.summary]
     if incident.closed_at is not None:
         sections.append(f"Open from {utc_time(incident.opened_at)} to {utc_time(incident.closed_at)}.")
+        sections += [f"It is not over: it goes on as part of {incident.joined}."] if incident.joined else []
     else:
         command = f"\n$ {incident.remedy.command}" if incident.remedy.command else ""
         sections += [f"Impact: {incident.impact}"] if incident.impact else []

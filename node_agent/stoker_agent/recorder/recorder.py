@@ -32,6 +32,7 @@ from stoker_fleet.view import FleetView, NodeView
 log = logging.getLogger(__name__)
 
 _SLOW_WRITE_S = 15.0
+_CLOSEST_FRAMES_S = 0.2
 _MOST_WAITING_READS = 32
 _MOST_CAUGHT_UP_EVENTS = 2000
 _SECRETS_FRESH_S = 60.0
@@ -51,13 +52,15 @@ class Recorder:
         self._scrubber = Scrubber(secrets_of(post.fleet))
         self._secrets_read_s = time.monotonic()
         self._waiting_reads = 0
+        self._recorded_at = time.time()
+        self._writing = False
         self._journalled: tuple[str, float] | None = None  # the last failure, and when
         self._owes_all_clear = False
         journal_fleet_changes(post.fleet, self._node.id, self._node.store, self._scrubber)
 
     def routes(self) -> list[web.RouteDef]:
         return [
-            endpoint(MOMENT_PATH, Seek, partial(self._read, self._moment)),
+            endpoint(MOMENT_PATH, Seek, self._seek),
             endpoint(TIMELINE_PATH, Stretch, partial(self._read, Reel.chronicle)),
             endpoint(TRAFFIC_PATH, Stretch, partial(self._read, Reel.traffic)),
         ]
@@ -75,6 +78,9 @@ class Recorder:
 
     async def record(self) -> None:
         """One frame. A failure is told, and never raised."""
+        if self._writing:
+            return
+        self._writing, self._recorded_at = True, time.time()
         try:
             view, earlier = self._view(), self._earlier_events()
             if all(node.status is None and node.error is None for node in view.nodes):
@@ -92,6 +98,8 @@ class Recorder:
             if self._owes_all_clear:
                 self._owes_all_clear = False
                 self._node.store.journal(self._node.id, "history is recorded again")
+        finally:
+            self._writing = False
 
     def _view(self) -> FleetView:
         if self._post.leads:
@@ -117,6 +125,12 @@ class Recorder:
         if error != last_error or (not self._owes_all_clear and now_s - last_s > _QUIET_S):
             self._journalled, self._owes_all_clear = (error, now_s), True
             node.store.journal(node.id, f"history is not being recorded: {error}")
+
+    async def _seek(self, seek: Seek) -> object:
+        """An export that ends now must show what was done a moment ago."""
+        if seek.for_export and self._recorded_at + _CLOSEST_FRAMES_S < min(seek.at, time.time()):
+            await self.record()
+        return await self._read(self._moment, seek)
 
     async def _read(self, read: Callable[[Reel, Answer], object], question: Answer) -> object:
         def on_thread() -> object:

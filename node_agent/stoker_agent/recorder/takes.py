@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from stoker_agent.recorder.tape import Take
 from stoker_fleet.event import Event
 from stoker_fleet.history.entries import event_entry, incident_entries
+from stoker_fleet.history.frames import pack_view
 from stoker_fleet.history.secrecy import Scrubber
 from stoker_fleet.history.traffic_rows import row_of
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
@@ -44,7 +45,7 @@ class Takes:
                 traffic += [row_of(status.id, sample) for sample in status.traffic if sample.second >= since]
         alerts = [entry for incident in view.incidents for entry in incident_entries(incident)]
         entries += [entry for entry in alerts if entry.key not in self._incident_keys]
-        return Take(view, self._interval_s, traffic, [scrubber.entry(entry) for entry in entries])
+        return Take(view.at, self._interval_s, *pack_view(view), traffic, [scrubber.entry(entry) for entry in entries])
 
     def written(self, view: FleetView) -> None:
         for status in (node.status for node in view.nodes if node.status):

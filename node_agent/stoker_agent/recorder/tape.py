@@ -12,11 +12,10 @@ from stoker_agent.recorder.thinning import thin
 from stoker_core.errors import StokerError
 from stoker_fleet.config import HistoryEntry
 from stoker_fleet.history.archive import TrafficRow
-from stoker_fleet.history.frames import DamagedError, pack_view
+from stoker_fleet.history.frames import DamagedError
 from stoker_fleet.history.reel import HISTORY_VERSION, SCHEMA, Reel, format_of
 from stoker_fleet.sizes import about_size
 from stoker_fleet.timeline import TimelineEntry
-from stoker_fleet.view import FleetView
 
 DEFAULT_MAX_BYTES = 2**30
 _PAGE_BYTES = 4096
@@ -33,8 +32,10 @@ _DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_E
 class Take:
     """What is new since the last one that was written."""
 
-    view: FleetView
+    at: float  # Unix time
     interval_s: float
+    frame: bytes
+    caches: bytes
     traffic: Sequence[TrafficRow]
     entries: Sequence[TimelineEntry]
 
@@ -91,8 +92,7 @@ class Tape:
     def _write(self, take: Take) -> float | None:
         if self._reel and not self.path.exists():
             self.close()
-        reel, at = self.reel(), take.view.at
-        frame, caches = pack_view(take.view)
+        reel, at, frame, caches = self.reel(), take.at, take.frame, take.caches
         rest_bytes = sum(len(row.sample) + 64 for row in take.traffic) + sum(len(e.text) + 400 for e in take.entries)
         if len(frame) + len(caches) > self._log_bytes // 2:
             needed = about_size(len(frame) + len(caches))

@@ -78,9 +78,10 @@ async def export(
     for path in paths:
         if os.path.lexists(path) and not (overwrite and path.is_file()):
             raise StokerError(f"{path} exists already, and was left as it is")
-    since, until = await _within_history(past, possible(since), possible(until))
+    first_at, since, until = await _within_history(past, possible(since), possible(until))
     scrubber = Scrubber(past.secrets())
     entries = [scrubber.entry(entry) for entry in await past.entries(Stretch(since, until))]
+    since = max(since, min([first_at, *(entry.at for entry in entries[:1])]))
     traffic = await past.traffic(Stretch(possible(since - HISTORY_S - LONGEST_ROW_S), until))
     gathered = _Gathered()
     with _drafts(paths, overwrite) as (bundle, timeline), zipfile.ZipFile(bundle, "w") as archive:
@@ -104,7 +105,9 @@ async def export(
     return Exported(*paths, since, until, len(gathered.frames), ids, impact, paths[0].stat().st_size)
 
 
-async def _within_history(past: Archive, since: float, until: float) -> tuple[float, float]:
+async def _within_history(past: Archive, since: float, until: float) -> tuple[float, float, float]:
+    """With the time of its first frame."""
+    await past.moment(Seek(until, forward=False, for_export=True))  # if that is now, the agents record it
     extent = await past.moment(Seek(0.0, for_export=True))  # before any frame, so that every agent is asked
     if extent.first_at is None or extent.last_at is None:
         raise StokerError("nothing has been recorded yet")
@@ -115,7 +118,7 @@ async def _within_history(past: Archive, since: float, until: float) -> tuple[fl
             f"nothing was recorded then: the history is from {utc_range(extent.first_at, extent.last_at)}"
         )
     # A process's start is journalled just before the first frame, and the last seconds are not in a frame yet.
-    return max(since, extent.first_at - LONGEST_ROW_S), min(until, extent.last_at + LONGEST_ROW_S)
+    return extent.first_at, max(since, extent.first_at - LONGEST_ROW_S), min(until, extent.last_at + LONGEST_ROW_S)
 
 
 async def _moments(
@@ -127,22 +130,22 @@ async def _moments(
     details = _joined([(at - _DETAIL_S[0], at + _DETAIL_S[1]) for at in marks])
     detailed_s = sum(end - start for start, end in details)
     at, count, size_bytes = since, 0, 0
+    last_at = until + SAME_MOMENT_S  # a frame that was recorded for this export is a little after its end
     while count < layout.MAX_FRAMES:
-        moment = await past.moment(Seek(at, forward=count > 0 and at < until, for_export=True))
+        moment = await past.moment(Seek(at, forward=count > 0 and at < last_at, for_export=True))
         if moment.at is None:
-            end = moment.gap[1] or (moment.gap[0] if at >= until else None)
-            if end is None or end > until or (count and end < at):
+            if moment.gap[1] is None or not at < moment.gap[1] <= last_at:
                 return
-            at = end
+            at = moment.gap[1]
             continue
-        if moment.at > until:
-            at = until
+        if moment.at > last_at > at:
+            at = last_at
             continue
         frame_bytes = len(moment.frame) + sum(len(packed) for _, packed in moment.caches)
         if (size_bytes := size_bytes + frame_bytes) > layout.MAX_FRAMES_BYTES:
             raise StokerError(f"a bundle holds at most {layout.MAX_FRAMES_BYTES >> 20} MiB: export a shorter time")
         yield moment, sum(gap < moment.at for gap in gaps)
-        count, then, end = count + 1, max(at, moment.at), min(until, moment.last_at or until)
+        count, then, end = count + 1, max(at, moment.at), min(last_at, moment.last_at or last_at)
         if then >= end:
             return
         frames = max(1, min(_FRAMES, layout.MAX_FRAMES_BYTES // 3 // frame_bytes))

@@ -44,7 +44,10 @@ class NativeBackend:
             # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
             text = TextStream(model.codec, [] if isinstance(prompt, Chat) else job.prompt, request.stop)
             answer = _Answer(model, text, len(job.prompt))
-            with suppress(SupersededError), self._tally.attempt(job, shape) as progress:
+            with (
+                suppress(SupersededError),
+                self._tally.attempt(job, shape, in_canary=request.version is None) as progress,
+            ):
                 async with aclosing(self._dispatcher.run(job)) as stream:
                     async for tokens in stream:
                         delta = answer.extend(tokens)
@@ -61,6 +64,10 @@ class NativeBackend:
         if name not in self._names:
             message = f"The model {name[:200]!r} does not exist. This fleet serves: {', '.join(self._names)}."
             raise RequestError(404, message, code="model_not_found", param="model")
+        if request.version is not None:
+            if pinned := self._directory.version(name, request.version):
+                return pinned
+            raise unavailable(f"no worker takes requests for version {request.version}")
         key = (request.session or request.id).encode(errors="replace")
         if (model := self._directory.choose(name, key)) is None:
             await self._dispatcher.admission.hold(name)

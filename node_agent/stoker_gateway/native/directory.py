@@ -65,6 +65,12 @@ class Directory:
         known, chosen = self._models.get(name, {}), self._dispatcher.versions.choose(name, key)
         return known[chosen] if chosen else next(reversed(known.values()), None)
 
+    def version(self, name: str, version: str) -> ServedModel | None:
+        """None unless an open worker has it."""
+        offers = (worker.offer for worker in self._dispatcher.router.workers if worker.open)
+        served = any((offer.model, offer.version) == (name, version) for offer in offers)
+        return self._models[name].get(version) if served else None
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
 

@@ -47,8 +47,9 @@ class Tally:
         return shape
 
     @contextmanager
-    def attempt(self, job: Job, shape: RequestShape) -> Iterator[Progress]:
-        side = self._side(job)
+    def attempt(self, job: Job, shape: RequestShape, *, in_canary: bool) -> Iterator[Progress]:
+        """A probe of one version is not `in_canary`, or a canary that no client has tried would pass."""
+        side = self._side(job) if in_canary else None
         try:
             yield Progress(shape, side)
         except RequestError as error:

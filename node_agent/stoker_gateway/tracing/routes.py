@@ -65,7 +65,9 @@ def _generation(trial: Trial) -> GenerationRequest:
     """Greedy, so that two tries can be compared."""
     prompt = trial.prompt if trial.raw else Chat([{"role": "user", "content": trial.prompt}], plain_text=trial.prompt)
     sampling = Sampling(temperature=0.0)
-    return GenerationRequest(new_request_id(), trial.model, prompt, sampling, trial.max_tokens, tenant=OPERATOR_TENANT)
+    return GenerationRequest(
+        new_request_id(), trial.model, prompt, sampling, trial.max_tokens, version=trial.version, tenant=OPERATOR_TENANT
+    )
 
 
 async def _answer(backend: Backend, generation: GenerationRequest, response: web.StreamResponse) -> None:

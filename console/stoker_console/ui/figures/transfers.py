@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import cached_property
 from statistics import median_low
 
 from stoker_console.ui.figures.requests import receiver_is_slower, typical_s
@@ -14,6 +15,7 @@ Cell = tuple[str, str]  # a sender and a receiver; either may be `ANY`
 # Each needs both: so many times the usual, and so many seconds. Under those, nobody waits.
 _SLOW, _VERY_SLOW = (3, 0.025), (10, 0.1)
 _FAILING_SHARE = 0.1
+_PULLS_TO_JUDGE = 3  # of one path alone
 _RECEIVER_DOUBT = 0.8  # a lone sender's fault shows as much in each receiver's figure
 
 
@@ -47,12 +49,20 @@ class Grid:
         self.senders = [sender for sender, _ in sorted(rows, key=self._rank)]
         self.receivers = [receiver for _, receiver in sorted(columns, key=self._rank)]
         bad = [cell for cell in rows + columns if self.heat(cell)]
+        if not bad:  # one path may be bad while both its ends are well
+            tried = (cell for cell, parts in self._parts.items() if sum(p.count for p in parts) >= _PULLS_TO_JUDGE)
+            bad = [cell for cell in tried if ANY not in cell and self.heat(cell)]
         self.worst = max(bad, key=self._badness_s, default=None)
 
     def at(self, cell: Cell) -> TransferPath | None:
         if cell not in self._totals and cell in self._parts:
             self._totals[cell] = TransferPath.merged(*cell, self._parts[cell])
         return self._totals.get(cell)
+
+    @cached_property
+    def slowest_pairs(self) -> list[TransferPath]:
+        pairs = (total for cell in self._parts if ANY not in cell and (total := self.at(cell)))
+        return sorted(pairs, key=typical_s, reverse=True)
 
     def heat(self, cell: Cell) -> Heat:
         if (total := self.at(cell)) is None:

@@ -1,7 +1,8 @@
 """The operations screen: the list, and the selected one's steps."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import pairwise
 
 from stoker_console.formatting import duration
 from stoker_console.ui.drawing.bars import meter
@@ -9,6 +10,7 @@ from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list
 from stoker_console.ui.drawing.lines import Line, clip, joined, text, width_of
 from stoker_console.ui.drawing.palette import BRAND, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem
+from stoker_console.ui.panels.marked import with_marks
 from stoker_console.ui.panels.marks import CHANGING
 from stoker_console.ui.panels.operation import (
     canary_lines,
@@ -25,16 +27,19 @@ _FEWEST_STEP_ROWS = 3
 
 
 def history_body(
-    view: FleetView, operations: Sequence[Operation], selected: int, width: int, height: int
+    view: FleetView, operations: Sequence[Operation], selected: int, marked: Container[int], width: int, height: int
 ) -> list[Line]:
     title = text("Operations", STRONG)
     if not operations:
         known = view.lead is not None
         empty = "None yet. Every rebalance, scaling, reload, rollback and move is listed here." if known else "n/a"
+        empty = "no operation matches the filter" if view.lead and view.lead.operations else empty
         return box([text(empty, MUTED)], width, height, (title, []))
     rows = FRAME_ROWS + 1 + min(len(operations), max(1, height // 3 - FRAME_ROWS - 1))
     listed = history_table(operations, view.at, width - FRAME_COLUMNS)
-    lines = list_box(listed, selected, width, rows, (title, text("newest first", MUTED)))
+    order = "newest first" if all(a.id > b.id for a, b in pairwise(operations)) else ""
+    lines = list_box(listed, selected, width, rows, (title, text(order, MUTED)))
+    lines = with_marks(lines, len(operations), selected, marked)
     return lines + operation_box(view, operations[selected], width, height - rows)
 
 

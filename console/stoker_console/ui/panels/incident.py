@@ -10,12 +10,15 @@ from stoker_console.ui.drawing.palette import BAD, BRAND, GOOD, MUTED, STRONG, T
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.panels.marks import utc_clock, utc_moment
 from stoker_fleet.incident import Incident, Severity
-from stoker_fleet.incident_text import event_text, is_silenced, kind_name
+from stoker_fleet.incident_text import event_text, is_silenced, kind_name, remedy_text
 
 _LABEL_COLUMNS = 9
 _WIDE_COLUMNS = 110
 _DAY_S = 86_400
 _MOST_ITEMS = 50
+_SPARED_ROWS = {"remedy": 2, "command": 1, "evidence": 1, "cause": 1}  # a part keeps so many more than the others
+_FIRST_TO_GO = ("notes", "changed", "evidence", "impact", "command", "cause", "summary", "remedy")
+_GAPS_AFTER = ("summary", "command", "evidence", "cause", "changed", "impact")  # as far as rows are spare
 
 
 def tone(incident: Incident) -> Style:
@@ -35,7 +38,8 @@ def lasted(incident: Incident, now: float) -> str:
 
 
 def triage_words(incident: Incident, now: float) -> list[str]:
-    words = [f"acknowledged by {incident.acknowledged_by}"] if incident.acknowledged_by else []
+    words = [f"goes on as {incident.joined}"] if incident.joined else []
+    words += [f"acknowledged by {incident.acknowledged_by}"] if incident.acknowledged_by else []
     if is_silenced(incident, now):
         words.insert(0, f"silenced for {duration(max(1, int((incident.silenced_until or now) - now)))} more")
     return words
@@ -62,6 +66,17 @@ def incident_table(incidents: Sequence[Incident], now: float, width: int) -> lis
     return table(headings, [row(incident) for incident in incidents], width, right=(3,))
 
 
+def incident_list(incidents: Sequence[Incident], now: float, width: int) -> list[Line]:
+    """The table, with each open one's remedy under its row."""
+    heading, *rows = incident_table(incidents, now, width)
+    lines = [heading]
+    for row, incident in zip(rows, incidents, strict=True):
+        lines.append(row)
+        if incident.closed_at is None:
+            lines += hanging(text("  fix: ", BRAND), remedy_text(incident.remedy), width)
+    return lines
+
+
 def incident_lines(incident: Incident, now: float, width: int) -> list[Line]:
     """All that is recorded of it."""
     state = [text(kind_name(incident.kind)), text(incident.subject or ""), text(f"for {lasted(incident, now)}")]
@@ -79,24 +94,19 @@ def story(incident: Incident, width: int, height: int, with_history: bool) -> tu
     """It in `height` rows, and whether that is all of it. The remedy is the last to give way."""
     parts = {name: lines for name, lines in _parts(incident, width, with_history).items() if lines}
     rows = {name: len(lines) for name, lines in parts.items()}
-    while sum(rows.values()) > height:
+    while sum(rows.values()) > max(height, 0):
         longest = max(reversed(rows), key=lambda name: rows[name] - _SPARED_ROWS.get(name, 0))
         if rows[longest] <= 1:
             longest = next(name for name in _FIRST_TO_GO if rows.get(name))
         rows[longest] -= 1
     spare, lines = height - sum(rows.values()), list[Line]()
-    gaps_after = [name for name in _GAPS_AFTER if name in parts][: max(spare, 0)]
+    gaps_after = [name for name in _GAPS_AFTER if name in list(parts)[:-1]][: max(spare, 0)]
     for name, part in parts.items():
         shown = part[: rows[name]]
         if shown and len(shown) < len(part):
             shown[-1] = clip(shown[-1] + text(" …", MUTED), width)
         lines += shown + ([[]] if name in gaps_after else [])
     return lines, all(rows[name] == len(part) for name, part in parts.items())
-
-
-_SPARED_ROWS = {"remedy": 2, "command": 1, "evidence": 1, "cause": 1}
-_FIRST_TO_GO = ("notes", "changed", "evidence", "impact", "command", "cause", "summary", "remedy")
-_GAPS_AFTER = ("summary", "command", "evidence", "cause", "changed", "impact")
 
 
 def _parts(incident: Incident, width: int, with_history: bool) -> dict[str, list[Line]]:

@@ -1,6 +1,6 @@
 """The incidents screen: the list, and the selected one with its fix."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from stoker_console.formatting import UNKNOWN, count, duration, percent
@@ -10,7 +10,9 @@ from stoker_console.ui.drawing.palette import BRAND, GOOD, MUTED, STRONG, WARNIN
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.workers import Worker
+from stoker_console.ui.log_feed import LogFeed
 from stoker_console.ui.panels.incident import incident_table, lasted, story, timeline_lines, tone, triage_words
+from stoker_console.ui.panels.logs import last_rows
 from stoker_console.ui.panels.marks import counted, role_mark, state_mark, utc_moment
 from stoker_fleet.incident import Incident, IncidentKind
 from stoker_fleet.incident_text import can_be_applied, kind_name
@@ -18,6 +20,7 @@ from stoker_fleet.view import FleetView
 
 _TWO_COLUMNS_FROM = 140
 _STORY_ROWS = 14  # what an incident usually needs, with its frame
+_FEWEST_LOG_ROWS = 7
 _WATCHED = {
     "Workers": (IncidentKind.STALLED_WORKER, IncidentKind.CRASH_LOOP, IncidentKind.GPU_FAULT),
     "Nodes": (IncidentKind.LOST_NODE, IncidentKind.LEAD_DOWN, IncidentKind.GATEWAY_DOWN),
@@ -36,6 +39,7 @@ class Board:
     marks: Container[object]
     may_act: bool
     problem: str | None  # why older incidents may be missing
+    log: Callable[[Incident], LogFeed]  # called only if there is room to show it
 
 
 def board_lines(board: Board, width: int, height: int) -> list[Line]:
@@ -66,22 +70,40 @@ def _tally(incidents: Sequence[Incident]) -> Line:
 
 
 def _detail(board: Board, incident: Incident, width: int, height: int) -> list[Line]:
-    if width < _TWO_COLUMNS_FROM:
-        return _story_box(board, incident, width, height, with_history=True)
-    side = width * 2 // 5
-    inner, wanted = side - FRAME_COLUMNS, {*incident.workers, incident.subject}
-    workers = [each for each in board.fleet.workers if each.status.id in wanted or each.status.node in wanted]
-    rows = min(len(workers), height // 2 - FRAME_ROWS - 1)
-    below: list[Line] = []
-    if rows > 0:
-        more = text(f"{rows} of {len(workers)}" if rows < len(workers) else "", MUTED) if rows < len(workers) else []
-        title = text("Its workers now", STRONG)
-        below = box(_worker_table(workers[:rows], inner), side, rows + FRAME_ROWS + 1, (title, []), ([], more))
-    room = height - len(below)
-    timeline = timeline_lines(incident, inner)
-    timeline += [] if incident.changed_before else [[], text("No change is on record just before it.", MUTED)]
-    above = box(timeline[FRAME_ROWS - room :], side, room, (text("Timeline", STRONG), text("UTC", MUTED)))
-    return beside(_story_box(board, incident, width - side, height, with_history=False), above + below)
+    side = width * 2 // 5 if width >= _TWO_COLUMNS_FROM else 0
+    wanted = {*incident.workers, incident.subject}
+    workers = [each for each in board.fleet.workers if side and not wanted.isdisjoint((each.status.id, each.node.id))]
+    timeline = timeline_lines(incident, side - FRAME_COLUMNS) if side else []
+    if side and not incident.changed_before:
+        timeline += [[], text("No change is on record just before it.", MUTED)]
+    told, _ = story(incident, width - side - FRAME_COLUMNS, height, with_history=not side)
+    workers_rows = min(len(workers), 8) + FRAME_ROWS + 1 if workers else 0
+    needed = max(_STORY_ROWS + 4, FRAME_ROWS + len(told), FRAME_ROWS + len(timeline) + workers_rows)
+    rows = needed if height - needed >= _FEWEST_LOG_ROWS and incident.closed_at is None else height
+    lines = _story_box(board, incident, width - side, rows, with_history=not side)
+    if side:
+        below = _workers_box(workers, side, min(workers_rows, rows - FRAME_ROWS - min(len(timeline), rows // 2)))
+        room = rows - len(below)
+        above = box(timeline[FRAME_ROWS - room :], side, room, (text("Timeline", STRONG), text("UTC", MUTED)))
+        lines = beside(lines, above + below)
+    return lines + (_log_box(board.log(incident), width, height - rows) if rows < height else [])
+
+
+def _workers_box(workers: Sequence[Worker], width: int, height: int) -> list[Line]:
+    if (rows := height - FRAME_ROWS - 1) <= 0:
+        return []
+    more = text(f"{rows} of {len(workers)}", MUTED) if rows < len(workers) else []
+    title = text("Its workers now", STRONG)
+    return box(_worker_table(workers[:rows], width - FRAME_COLUMNS), width, height, (title, []), ([], more))
+
+
+def _log_box(feed: LogFeed, width: int, height: int) -> list[Line]:
+    inner = width - FRAME_COLUMNS
+    body = last_rows([entry.line for entry in feed.entries[-height:]], inner, height - FRAME_ROWS)
+    empty = feed.problem or ("Nothing is logged yet." if feed.heard else "Reading…")
+    title = joined([text("Log", STRONG), text(feed.target or "every node", MUTED)], inner // 2)
+    state = text("× not updating", WARNING) if feed.problem and body else []
+    return box(body or wrapped(empty, inner, MUTED), width, height, (title, state), (_key("l", "opens it"), []))
 
 
 def _story_box(board: Board, incident: Incident, width: int, height: int, with_history: bool) -> list[Line]:

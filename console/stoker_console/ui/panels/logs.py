@@ -85,7 +85,16 @@ def record_rows(line: LogLine, columns: Columns, width: int, most_rows: int) -> 
         return rows
     last = [bar + text(_cleaned(rest[-1]))] if rest else []  # a traceback names its cause there
     more = f"… {len(rest) + 1:,} lines in all" if rest else "… it goes on"
-    return [*rows[: max(1, most_rows - 1 - len(last))], bar + text(f"{more}; enter shows it whole", MUTED), *last]
+    return [*rows[: max(1, most_rows - 1 - len(last))], bar + text(more, MUTED), *last]
+
+
+def last_rows(lines: Sequence[LogLine], width: int, height: int) -> list[Line]:
+    """The end of one node's log."""
+    columns, rows = columns_for(lines, width, one_node=True), list[Line]()
+    for line in reversed(lines):
+        if len(rows) < height:
+            rows[:0] = record_rows(line, columns, width, max(4, height // 2))
+    return rows[-height:]
 
 
 def record_page(line: LogLine, width: int) -> list[Line]:

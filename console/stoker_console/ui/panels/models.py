@@ -1,6 +1,9 @@
 """The models screen: the list, the selected one's versions and last operation, and each node's store."""
 
 from collections import Counter
+from collections.abc import Container, Sequence
+
+from msgspec.structs import replace
 
 from stoker_console.formatting import UNKNOWN, percent, short_version, size
 from stoker_console.ui.drawing.bars import meter
@@ -10,7 +13,9 @@ from stoker_console.ui.drawing.palette import BAD, BRAND, GOOD, MUTED, STRONG, T
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import operations_of, split_of
+from stoker_console.ui.panels.canary import CANARY_ROWS, canary_box, is_in_canary
 from stoker_console.ui.panels.history import operation_box
+from stoker_console.ui.panels.marked import with_marks
 from stoker_console.ui.panels.marks import CHANGING, counted, progress_mark, split_mark
 from stoker_console.ui.panels.operation import operation_mark
 from stoker_fleet.operation import ModelStatus, Operation
@@ -24,26 +29,44 @@ def spare_gpus(view: FleetView) -> int:
     return sum(len(node.status.spare_devices) for node in view.nodes if node.status and not node.stale)
 
 
-def models_body(fleet: FleetFigures, selected: int, width: int, height: int) -> list[Line]:
+def models_body(
+    fleet: FleetFigures, models: Sequence[str], selected: int, marked: Container[int], width: int, height: int
+) -> list[Line]:
     view, inner = fleet.view, width - FRAME_COLUMNS
-    if not fleet.models:
-        return box([text("no models", MUTED)], width, height, (text("Models", STRONG), []))
-    model = fleet.models[selected]
+    if not models:
+        empty = "no model matches the filter" if fleet.models else "no models"
+        return box([text(empty, MUTED)], width, height, (text("Models", STRONG), []))
+    model = models[selected]
     headings = ["MODEL", "POOLS", "READY", "VERSION", "LAST OPERATION"]
-    listed = table(headings, [_model_row(fleet, name, inner) for name in fleet.models], inner, right=(2,))
+    listed = table(headings, [_model_row(fleet, name, inner) for name in models], inner, right=(2,))
     top = (text("Models", STRONG), text(counted(spare_gpus(view), "spare GPU"), MUTED))
-    lines = list_box(listed, selected, width, _HEAD_ROWS + min(len(fleet.models), max(1, height // 6)), top)
+    lines = list_box(listed, selected, width, _HEAD_ROWS + min(len(models), max(1, height // 6)), top)
+    lines = with_marks(lines, len(models), selected, marked)
 
     versions = _versions(fleet, model, inner)
     title = text("Versions ", STRONG) + text(model, BRAND)
-    lines += box(versions, width, FRAME_ROWS + len(versions), (title, _canary(view, model)))
+    versions = box(versions, width, FRAME_ROWS + len(versions), (title, _canary(view, model)))
+    operation = _last_operation(view, model)
+    if operation and is_in_canary(operation):
+        return lines + _rollout(view, operation, versions, width, height - len(lines))
+    lines += versions
 
     nodes = sorted(view.nodes, key=lambda node: not _pulls(node))
-    free, operation = height - len(lines), _last_operation(view, model)
+    free = height - len(lines)
     rows = _HEAD_ROWS + min(len(nodes), max(2, free // 3))
     if operation is None or free - rows < _SHORTEST_OPERATION_ROWS:
         return lines + _stores(nodes, width, free)
     return lines + _stores(nodes, width, rows) + operation_box(view, operation, width, free - rows)
+
+
+def _rollout(view: FleetView, operation: Operation, versions: list[Line], width: int, height: int) -> list[Line]:
+    """The canary comes first, and the rest as there is room."""
+    lines = canary_box(operation, view.at, width)
+    if height - CANARY_ROWS >= len(versions):
+        lines += versions
+    if (free := height - len(lines)) > FRAME_ROWS:
+        lines += operation_box(view, replace(operation, canary=[]), width, free)
+    return lines
 
 
 def _status(view: FleetView, model: str) -> ModelStatus:
@@ -52,7 +75,9 @@ def _status(view: FleetView, model: str) -> ModelStatus:
 
 
 def _last_operation(view: FleetView, model: str) -> Operation | None:
-    return next((each for each in reversed(operations_of(view)) if model in each.models), None)
+    """A rollout that is being called off has more to show than the rollback that waits for it."""
+    own = [each for each in reversed(operations_of(view)) if model in each.models]
+    return next(filter(is_in_canary, own), next(iter(own), None))
 
 
 def _model_row(fleet: FleetFigures, model: str, width: int) -> list[Line]:

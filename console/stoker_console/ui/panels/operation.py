@@ -9,6 +9,7 @@ from stoker_console.ui.drawing.lines import Line, clip, fit, hanging, space, tex
 from stoker_console.ui.drawing.palette import BAD, FAINT, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import elapsed_s, longest_phases_s
+from stoker_console.ui.panels.canary import probe_mark
 from stoker_console.ui.panels.marks import CHANGING, progress_mark, utc_clock, utc_moment
 from stoker_fleet.operation import CanarySide, Operation, OperationState, Step, StepState
 
@@ -115,7 +116,14 @@ def canary_lines(operation: Operation, width: int) -> list[Line]:
         ]
 
     rows = [row(age, side) for age, side in zip(("old", "new"), operation.canary, strict=False)]
-    return table(["CANARY", *_CANARY_FIGURES], rows, width, right=range(1, 7)) if rows else []
+    if not rows:
+        return []
+    lines = table(["CANARY", *_CANARY_FIGURES], rows, width, right=range(1, 7))
+    for age, side in zip(("old", "new"), operation.canary, strict=False):
+        lines += [clip(text(f"{age} probe  ", MUTED) + probe_mark(side), width)] if side.probe else []
+    if operation.canary_fault and operation.canary_fault not in (operation.cause or ""):
+        lines += hanging(text("× ", BAD), operation.canary_fault, width, BAD)
+    return lines
 
 
 def phase_lines(operation: Operation, width: int) -> list[Line]:

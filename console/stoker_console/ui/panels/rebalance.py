@@ -1,6 +1,6 @@
 """The pools screen: a model's traffic, the autopilot, and the splits to choose among."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
@@ -9,6 +9,7 @@ from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, GOOD, MUTED, ST
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import advice_of, advised, lead_problem, running_operations
 from stoker_console.ui.panels.forecast import Choice, load_lines, splits_table, targets_line, traffic_lines
+from stoker_console.ui.panels.marked import with_marks
 from stoker_console.ui.panels.traffic import traffic_tiles
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.operation import AutopilotMode
@@ -29,7 +30,13 @@ class Outlook:
 
 
 def rebalance_body(
-    fleet: FleetFigures, outlook: Outlook, choices: Sequence[Choice], selected: int, width: int, height: int
+    fleet: FleetFigures,
+    outlook: Outlook,
+    choices: Sequence[Choice],
+    selected: int,
+    marked: Container[int],
+    width: int,
+    height: int,
 ) -> list[Line]:
     view, left = fleet.view, max(width * 2 // 5, min(width // 2, 42))
     traffic = _traffic(outlook, left - FRAME_COLUMNS)
@@ -52,7 +59,8 @@ def rebalance_body(
     best = [text(f"best: {choice.split}", GOOD) for choice in choices if choice.best]
     top = (joined([text("Splits", STRONG), *best], inner), text("predicted for this traffic", MUTED))
     splits = splits_table(choices, view.targets, inner)
-    return lines + list_box(splits, selected, width, free - len(tiles), top, targets_line(view.targets, inner)) + tiles
+    listed = list_box(splits, selected, width, free - len(tiles), top, targets_line(view.targets, inner))
+    return lines + with_marks(listed, len(choices), selected, marked) + tiles
 
 
 def _traffic(outlook: Outlook, width: int) -> list[Line]:

@@ -41,7 +41,7 @@ def position_bar(state: ReplayState, width: int) -> Line:
 
     here = cell(state.at)
     cells = [("━", _PAST)] * here + [("─", FAINT)] * (width - here)
-    for since, until in getattr(state, "gaps", ()):
+    for since, until in state.gaps:
         for index in range(cell(since), cell(until) + 1):
             cells[index] = ("·", BAD)
     cells[here] = ("●", STRONG)

@@ -29,7 +29,7 @@ Key = TypeVar("Key")
 FOOTER_ROWS = 1
 _PAGE_ROWS = 10
 _LISTING_INCIDENTS = ("Fleet", "Incidents")  # so they need none in their ticker
-_ALWAYS_SHOWN = ("app.command", "app.help", "app.quit", "app.stop_fleet")
+_ALWAYS_SHOWN = ("app.help", "app.quit", "app.stop_fleet")
 _ALL_ROWS = 1_000_000
 
 

@@ -33,11 +33,14 @@ class Dialog(ModalScreen[Answer]):
         yield self._frame
 
     def on_mount(self) -> None:
-        self._frame.border_title = Content(plain(" · ".join(filter(None, (self._heading, self.app.sub_title)))))
+        self.watch(self.app, "sub_title", self._show_title)
         self.redraw()
 
     def on_resize(self) -> None:
         self.redraw()
+
+    def _show_title(self, labels: str) -> None:
+        self._frame.border_title = Content(plain(" · ".join(filter(None, (self._heading, labels)))))
 
     def redraw(self) -> None:
         width = min(self.app.size.width, self._widest_columns)

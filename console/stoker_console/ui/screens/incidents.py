@@ -1,22 +1,20 @@
 """What is wrong, why, and the fix."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import ClassVar
 
-from msgspec.structs import replace
 from textual.binding import Binding, BindingType
 
 from stoker_console.formatting import plain
-from stoker_console.triage_inputs import parse_note, parse_silence
 from stoker_console.ui.drawing.lines import Line
-from stoker_console.ui.forms import Field, Form
 from stoker_console.ui.listing import Listing
+from stoker_console.ui.log_feed import LogFeed
 from stoker_console.ui.panels.incident import incident_lines
 from stoker_console.ui.panels.incident_board import Board, board_lines
 from stoker_console.ui.screens.base import Desk, ListScreen
-from stoker_console.ui.screens.form import FormDialog
 from stoker_console.ui.screens.page import Page
 from stoker_console.ui.screens.subject import act_on_subjects, subject_bindings
+from stoker_console.ui.triage import TriageControls
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
 from stoker_fleet.config import GATEWAY_ID
@@ -25,15 +23,15 @@ from stoker_fleet.incident import (
     IncidentKind,
     IncidentsQuery,
     Severity,
-    Triage,
-    TriageVerb,
-    most_pressing_first,
 )
-from stoker_fleet.incident_text import is_silenced, kind_name, preview_test_page, preview_triage, ticket_lines
+from stoker_fleet.incident_text import in_order, kind_name, ticket_lines
 from stoker_fleet.view import FleetSource
 
 _KEPT_INCIDENTS = 500
 _REREAD_S = 15.0
+_LOG_TICK_S = 0.25
+_LOG_DEPTH = 60
+_NEED_AN_INCIDENT = {"evidence", "logs", "change_owner", "change_silence", "change_notes", "change_state"}
 EVIDENCE_TABS = {
     IncidentKind.TRAFFIC_SHIFT: "Pools",
     IncidentKind.STALLED_WORKER: "Fleet",
@@ -63,6 +61,12 @@ def _words(incident: Incident) -> str:
     return " ".join((state, incident.severity, incident.summary, *names))
 
 
+def _log_target(incident: Incident) -> str | None:
+    """Of what befalls a whole fleet, the node that noticed says most."""
+    subject = GATEWAY_ID if incident.kind is IncidentKind.GATEWAY_DOWN else incident.subject
+    return subject or incident.reported_by or None
+
+
 class IncidentsScreen(ListScreen[str]):
     TAB = "Incidents"
     ALIASES = ("alerts", "pages")
@@ -74,8 +78,8 @@ class IncidentsScreen(ListScreen[str]):
         Binding("K", "change_owner", "ack", tooltip="acknowledge it", id="incident.acknowledge"),
         Binding("S", "change_silence", "silence", tooltip="silence it, or end that", id="incident.silence"),
         Binding("N", "change_notes", "note", tooltip="add a note", id="incident.note"),
-        *subject_bindings("incident", "its worker or node", show=False),
-        Binding("T", "change_by_test_page", show=False, tooltip="send a test page", id="incident.test_page"),
+        *subject_bindings("incident", "its worker or node"),
+        Binding("T", "change_by_test_page", "test page", tooltip="send a test page", id="incident.test_page"),
     ]
 
     def __init__(self, desk: Desk) -> None:
@@ -83,16 +87,25 @@ class IncidentsScreen(ListScreen[str]):
         self._listing = self.listing = Listing[Incident](lambda incident: incident.id, _words, _SORTS)
         self._known: list[Incident] = []
         self._listed: list[Incident] = []
-        self._older: dict[str, Incident] = {}  # closed ones; a view holds only the last few
+        self._older: list[Incident] = []  # closed ones; a view holds only the last few
         self._older_of: FleetSource | None = None
         self._problem: str | None = None
-        self._drafts: dict[str, Field] = {}  # notes that were typed and not yet taken, by incident
+        self._finding = False
+        self._triage = TriageControls(desk, self._read_older)
+        self._log: LogFeed | None = None
+        self._log_is_shown = False
 
     def on_mount(self) -> None:
         self.set_interval(_REREAD_S, self._read_older)
+        self.set_interval(_LOG_TICK_S, self._read_log)
 
     def on_screen_resume(self) -> None:
         self._read_older()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """With nothing to act on, the footer offers little but the test page."""
+        idle = action in _NEED_AN_INCIDENT and not (self._known or self.desk.fleet.view.incidents)
+        return not idle and super().check_action(action, parameters)
 
     def reveal(self, subject: str) -> None:
         """By its id, or else the most pressing one about that worker or node."""
@@ -103,21 +116,15 @@ class IncidentsScreen(ListScreen[str]):
     def row_keys(self) -> list[str]:
         view = self.desk.fleet.view
         if self._older_of is not self.desk.source:
-            self._older, self._older_of, self._problem = {}, self.desk.source, None
-        past = {key: each for key, each in self._older.items() if (each.closed_at or 0.0) <= view.at}
-        known = past | {incident.id: incident for incident in view.incidents}
-        known |= {key: each for key, each in past.items() if known[key].closed_at is None}  # a stale agent's word
-
-        def order(incident: Incident) -> tuple[object, ...]:
-            return most_pressing_first(incident) if incident.closed_at is None else (True, -incident.opened_at)
-
-        self._known = sorted(known.values(), key=order)
+            self._older, self._older_of, self._problem = [], self.desk.source, None
+        self._known = in_order((each for each in self._older if (each.closed_at or 0.0) <= view.at), view.incidents)
         self._listed = self._listing.arrange(self._known)
         return [incident.id for incident in self._listed]
 
     def body(self, index: int, width: int, height: int) -> list[Line]:
-        may_act = self.check_action("change_as_advised", ())
-        board = Board(self.desk.fleet, self._known, self._listed, index, self._listing.marks, may_act, self._problem)
+        self._log_is_shown, may_act = False, not self.desk.session.readonly
+        rows = (self._known, self._listed, index, self._listing.marks)
+        board = Board(self.desk.fleet, *rows, may_act, self._problem, self._log_of)
         return board_lines(board, width, height)
 
     def incident_at_hand(self) -> Incident | None:
@@ -145,10 +152,8 @@ class IncidentsScreen(ListScreen[str]):
                 self.desk.go(tab, incident.subject)
 
     def action_logs(self) -> None:
-        """Of what befalls a whole fleet, its lead's node says most."""
         if incident := self.incident_at_hand():
-            subject = GATEWAY_ID if incident.kind is IncidentKind.GATEWAY_DOWN else incident.subject
-            self.desk.go("Logs", subject or incident.reported_by or None)
+            self.desk.go("Logs", _log_target(incident))
 
     def action_change_state(self, verb: str) -> None:
         if subjects := list(dict.fromkeys(incident.subject for incident in self._chosen if incident.subject)):
@@ -157,46 +162,17 @@ class IncidentsScreen(ListScreen[str]):
             self.desk.controls.tell(f"No one worker or node is at fault, so there is none to {verb}", "warning")
 
     def action_change_owner(self) -> None:
-        if incidents := self._open_ones():
-            self._triage(incidents, Triage(TriageVerb.ACKNOWLEDGE, incidents[0].id), "Acknowledge", "Acknowledged")
+        self._triage.acknowledge(self._chosen)
 
     def action_change_silence(self) -> None:
-        if not (incidents := self._open_ones()):
-            return
-        silenced = is_silenced(incidents[0], self.desk.fleet.view.at)
-        span = Field("For", "0 ends the silence; or such as 2h" if silenced else "1h; or such as 30m or 2d")
-
-        def triage() -> Triage:
-            span_s = span.read(lambda typed: parse_silence(typed or ("0" if silenced else "1h")))
-            return Triage(TriageVerb.SILENCE, incidents[0].id, span_s)
-
-        def answered(asked: Triage | None) -> None:
-            if asked:
-                self._triage(incidents, asked, *(("Silence", "Silenced") if asked.silence_s else ("End", "Unsilenced")))
-
-        question = f"Silence {', '.join(incident.id for incident in incidents)}"
-        self.app.push_screen(FormDialog(Form("Silence", question, [span], triage)), answered)
+        self._triage.silence(self._chosen)
 
     def action_change_notes(self) -> None:
-        if not (incident := self.incident_at_hand()):
-            return
-        note = self._drafts.get(incident.id) or Field("Note", "what you saw, or did")
-        self._drafts = {incident.id: note}
-
-        def triage() -> Triage:
-            return Triage(TriageVerb.NOTE, incident.id, text=note.read(parse_note))
-
-        form = Form("Note", f"A note on {incident.id}: {incident.summary}", [note], triage)
-        self.app.push_screen(
-            FormDialog(form), lambda asked: asked and self._triage([incident], asked, "Add", "Noted on")
-        )
+        if incident := self.incident_at_hand():
+            self._triage.add_note(incident)
 
     def action_change_by_test_page(self) -> None:
-        async def send() -> None:
-            for outcome in await self.desk.source.incidents.send_test_page():
-                self.desk.controls.tell(outcome)
-
-        self.desk.controls.confirm("Page", preview_test_page(), send, "The test page was delivered")
+        self._triage.send_test_page()
 
     @property
     def _chosen(self) -> list[Incident]:
@@ -204,36 +180,38 @@ class IncidentsScreen(ListScreen[str]):
         marked = [incident for incident in self._listed if self._listing.is_marked(incident)]
         return marked or [incident for incident in self._listed if incident.id == self.selected]
 
-    def _open_ones(self) -> list[Incident]:
-        incidents = [incident for incident in self._chosen if incident.closed_at is None]
-        if self._chosen and not incidents:
-            self.desk.controls.tell(f"{self._chosen[0].id} is already closed", "warning")
-        return incidents
+    def _log_of(self, incident: Incident) -> LogFeed:
+        source, target = self.desk.source, _log_target(incident)
+        if self._log is None or self._log.source is not source or self._log.target != target:
+            self._log = LogFeed(source, target, _LOG_DEPTH)
+        self._log_is_shown = True
+        return self._log
 
-    def _triage(self, incidents: list[Incident], triage: Triage, verb: str, done: str) -> None:
-        source = self.desk.source  # pinned: an id means nothing in another fleet
-
-        async def record() -> None:
-            for incident in incidents:
-                await source.incidents.triage(replace(triage, incident_id=incident.id))
-            if triage.verb is TriageVerb.NOTE:
-                self._drafts.clear()
-                self._read_older()
-
-        names = ", ".join(incident.id for incident in incidents)
-        self.desk.controls.confirm(verb, preview_triage(incidents, triage), record, f"{done} {names}")
+    def _read_log(self) -> None:
+        feed, frozen = self._log, self.desk.session.frozen_for_s is not None
+        if self.is_current and self._log_is_shown and feed and feed.is_due(frozen):
+            self._then_draw(feed.read)
 
     def _read_older(self) -> None:
-        if self.is_current:
-            self.run_worker(self._find, group="older", exclusive=True)  # type: ignore[arg-type]  # it takes an async function
+        if self.is_current and not self._finding:
+            self._finding = True
+            self._then_draw(self._find)
+
+    def _then_draw(self, read: Callable[[], Awaitable[None]]) -> None:
+        async def work() -> None:
+            await read()
+            self.draw()
+
+        self.run_worker(work)  # type: ignore[arg-type]  # it takes an async function too
 
     async def _find(self) -> None:
         source = self.desk.source
         try:
             found, problem = await source.incidents.find(IncidentsQuery(_KEPT_INCIDENTS)), None
         except StokerError as error:
-            found, problem = list(self._older.values()), str(error)
+            found, problem = self._older, str(error)
+        finally:
+            self._finding = False
         if source is self.desk.source:
-            self._older = {incident.id: incident for incident in found if incident.closed_at is not None}
+            self._older = [incident for incident in found if incident.closed_at is not None]
             self._older_of, self._problem = source, problem
-            self.draw()

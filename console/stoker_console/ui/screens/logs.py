@@ -1,6 +1,5 @@
 """The logs of every node."""
 
-import time
 from typing import ClassVar
 
 from textual.binding import Binding, BindingType
@@ -16,12 +15,10 @@ from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_console.ui.screens.page import Page
 from stoker_console.ui.screens.subject import act_on_subjects, subject_bindings
 from stoker_fleet.action import Verb
+from stoker_fleet.config import AGENT_ID
 from stoker_fleet.incident import Incident
-from stoker_fleet.view import FleetSource
 
 _TICK_S = 0.25
-_POLL_S = 1.0
-_NODES_PER_S = 40  # a large fleet is asked less often
 _WIDEST_PAGE_COLUMNS = 200
 
 
@@ -31,11 +28,11 @@ class LogsScreen(ListScreen[int]):
     TAB = "Logs"
     ALIASES = ("log", "tail")
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter,d", "describe", show=False, tooltip="the whole record", id="log.details"),
+        Binding("enter,d", "describe", "whole", tooltip="the whole record", id="log.details"),
         Binding("f", "follow", "follow", tooltip="follow, or stop following", id="log.follow"),
         Binding("n", "narrow", "narrow", tooltip="only this record's process", id="log.narrow"),
         Binding("w", "widen", "widen", tooltip="widen to its node, then the fleet", id="log.widen"),
-        *subject_bindings("log", "whose log it is", show=True),
+        *subject_bindings("log", "whose log it is"),
     ]
 
     def __init__(self, desk: Desk) -> None:
@@ -43,12 +40,9 @@ class LogsScreen(ListScreen[int]):
         self._listing = self.listing = Listing[Entry](lambda entry: entry.serial, lambda entry: entry.line.words, {})
         self._target: str | None = None
         self._feed: LogFeed | None = None
-        self._fed_by: FleetSource | None = None
         self._listed: list[Entry] = []
         self._following = True
         self._top: int | None = None  # the serial of the first record on the screen
-        self._reading: LogFeed | None = None
-        self._due_s = 0.0
 
     def on_mount(self) -> None:
         self.set_interval(_TICK_S, self._read_if_due)
@@ -57,7 +51,7 @@ class LogsScreen(ListScreen[int]):
         self._read_if_due()
 
     def reveal(self, subject: str) -> None:
-        self._listing.filter = ""
+        self._listing.filter, self._listing.reverse = "", False
         self._aim(subject)
 
     def row_keys(self) -> list[int]:
@@ -128,7 +122,7 @@ class LogsScreen(ListScreen[int]):
             self.desk.controls.tell(f"To {verb} a worker or node, first narrow to it with n", "warning")
 
     def _subject_of(self, entry: Entry) -> str:
-        return entry.line.node if entry.line.source == "agent" else entry.line.source
+        return entry.line.node if entry.line.source == AGENT_ID else entry.line.source
 
     def _aim(self, target: str | None) -> None:
         if target != self._target:
@@ -136,10 +130,9 @@ class LogsScreen(ListScreen[int]):
         self._following = True
 
     def _current_feed(self) -> LogFeed:
-        if self._feed is None or self._fed_by is not self.desk.source:
-            self._feed, self._fed_by = LogFeed(self.desk.source.logs, self._target), self.desk.source
+        if self._feed is None or self._feed.source is not self.desk.source:
+            self._feed, self._following = LogFeed(self.desk.source, self._target), True
             self._listing.marks.clear()
-            self._following, self._due_s = True, 0.0
         return self._feed
 
     def _entry(self) -> Entry | None:
@@ -184,14 +177,9 @@ class LogsScreen(ListScreen[int]):
             return
         feed, wanted = self._current_feed(), self._listing.filter
         feed.contains = "" if wanted.startswith("!") else max(wanted.split(), key=len, default="")
-        due = time.monotonic() >= self._due_s and self.desk.session.frozen_for_s is None
-        if self._reading is not feed and (due or (feed.is_behind and not feed.problem)):
-            self._reading = feed
-            self.run_worker(self._read, group="logs", exclusive=True)  # type: ignore[arg-type]  # an async function
+        if feed.is_due(frozen=self.desk.session.frozen_for_s is not None):
+            self.run_worker(self._read)  # type: ignore[arg-type]  # it takes an async function too
 
     async def _read(self) -> None:
-        feed = self._current_feed()
-        await feed.read()
-        nodes = 1 if self._home() else len(self.desk.fleet.view.nodes)
-        self._reading, self._due_s = None, time.monotonic() + max(_POLL_S, nodes / _NODES_PER_S)
+        await self._current_feed().read()
         self.draw()

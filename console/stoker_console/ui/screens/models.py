@@ -5,15 +5,20 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from stoker_console.ui.drawing.lines import Line
-from stoker_console.ui.figures.lead import split_of
+from stoker_console.ui.figures.lead import operations_of, split_of
 from stoker_console.ui.forms import reload_form, scale_form
+from stoker_console.ui.listing import Listing
+from stoker_console.ui.panels.canary import is_in_canary
 from stoker_console.ui.panels.models import models_body, spare_gpus
-from stoker_console.ui.screens.base import ListScreen
-from stoker_fleet.operation import Rollback
+from stoker_console.ui.screens.base import Desk, ListScreen
+from stoker_fleet.incident import IncidentKind
+from stoker_fleet.operation import ModelStatus, Rollback
 
 
 class ModelsScreen(ListScreen[str]):
     TAB = "Models"
+    ALIASES = ("rollout", "canary", "versions")
+    INCIDENT_KINDS = (IncidentKind.BAD_CANARY,)
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("L", "change_weights", "reload", tooltip="reload the model with new weights", id="model.reload"),
         Binding("B", "change_back", "roll back", tooltip="roll it back to its previous ones", id="model.rollback"),
@@ -21,11 +26,35 @@ class ModelsScreen(ListScreen[str]):
         Binding("M", "change_worker", "move here", tooltip="give it another model's worker", id="model.move"),
     ]
 
+    def __init__(self, desk: Desk) -> None:
+        super().__init__(desk)
+        sorts = {"name": str, "workers": lambda model: -sum(split_of(self.desk.fleet.view, model))}
+        self.listing = self._listing = Listing[str](str, self._words, sorts)
+        self._models: list[str] = []
+        self._seeks_canary = True
+
+    def reveal(self, subject: str) -> None:
+        self.selected, self._seeks_canary = subject, False
+
+    def on_screen_suspend(self) -> None:
+        self._seeks_canary = not self.app.screen.is_modal
+
+    def text_to_copy(self) -> str | None:
+        """The id of its newest version."""
+        status = self._status(self.selected)
+        version = status and (status.candidate or status.current)
+        return version.id if version else self.selected
+
     def row_keys(self) -> list[str]:
-        return self.desk.fleet.models
+        if self._seeks_canary and self.is_active:  # whoever comes here during a canary has come for it
+            canaries = (each.change.model for each in operations_of(self.desk.fleet.view) if is_in_canary(each))
+            self.selected, self._seeks_canary = next(canaries, self.selected), False
+        self._models = self._listing.arrange(self.desk.fleet.models)
+        return self._models
 
     def body(self, index: int, width: int, height: int) -> list[Line]:
-        return models_body(self.desk.fleet, index, width, height)
+        marked = [at for at, model in enumerate(self._models) if self._listing.is_marked(model)]
+        return models_body(self.desk.fleet, self._models, index, marked, width, height)
 
     def action_change_weights(self) -> None:
         if self.selected:
@@ -33,7 +62,9 @@ class ModelsScreen(ListScreen[str]):
 
     def action_change_back(self) -> None:
         if self.selected:
-            self.desk.controls.propose(Rollback(self.selected))
+            status = self._status(self.selected)
+            candidate = status.candidate.id if status and status.candidate else None
+            self.desk.controls.propose(Rollback(self.selected, away_from=candidate))
 
     def action_change_size(self) -> None:
         if self.selected:
@@ -43,3 +74,12 @@ class ModelsScreen(ListScreen[str]):
     def action_change_worker(self) -> None:
         if self.selected:
             self.desk.controls.move_to(self.selected)
+
+    def _status(self, model: str | None) -> ModelStatus | None:
+        lead = self.desk.fleet.view.lead
+        return next((each for each in lead.models if each.name == model), None) if lead else None
+
+    def _words(self, model: str) -> str:
+        status = self._status(model)
+        versions = filter(None, (status.candidate, status.current, status.previous)) if status else ()
+        return " ".join([model, *(f"{version.id} {version.source}" for version in versions)])

@@ -37,8 +37,8 @@ def palette_entries(screen: FleetScreen, commands: Sequence[Command]) -> list[En
     tooltips = {each.action: each.tooltip for each in screen.described_bindings()}
     actions: dict[str, Entry] = {}
     for node, binding, enabled, _ in screen.active_bindings.values():
-        meaning = binding.tooltip or tooltips.get(binding.action) or (binding.description if binding.id else "")
-        if enabled and meaning and binding.id != "app.palette":
+        meaning = binding.tooltip or tooltips.get(binding.action) or binding.description
+        if enabled and meaning and binding.id != "app.palette" and (binding.id or node is screen):
             entry = Entry(meaning, key_name(binding.key), binding.action, node, binding.description)
             actions.setdefault(binding.action, entry)
     shared = {each.action for each in FleetScreen.described_bindings()}

@@ -15,6 +15,9 @@ class QuitDialog(ConfirmDialog):
         self._workers = len(view.workers)
         self._active = sum(gateway.report.active for gateway in view.gateways if gateway.report)
 
+    def _show_title(self, labels: str) -> None:
+        super()._show_title("" if self._other else labels)  # they describe the fleet on screen
+
     def question(self, width: int) -> list[Line]:
         lines = wrapped(f"Quitting stops the gateway and {counted(self._workers, 'worker')}.", width)
         if self._other:

@@ -22,7 +22,7 @@ from stoker_console.ui.figures.requests import (
 from stoker_console.ui.listing import Listing
 from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.panels.requests.table import empty_box, requests_box
-from stoker_console.ui.panels.requests.timeline import SUSPECTS_ROWS, suspects_box, timeline_box
+from stoker_console.ui.panels.requests.timeline import SUSPECTS_ROWS, suspects_box, timeline_box, timeline_rows
 from stoker_console.ui.polled import Polled
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_core.errors import StokerError
@@ -36,7 +36,7 @@ _LISTS = {  # what each holds, and what to say if that is nothing
     Selection.LIVE: ("oldest first", "No request is running"),
     Selection.RECENT: ("newest first", "No request has ended yet"),
 }
-_PREVIEW_ROWS, _PREVIEW_FROM_ROWS = 16, 32
+_PREVIEW_ROWS, _PREVIEW_FROM_ROWS, _LEAST_LIST_ROWS = 16, 30, 6
 _SORTS = {
     "wait": lambda record: -record.longest_wait_s,
     "took": lambda record: -record.elapsed_s,
@@ -102,15 +102,23 @@ class RequestsScreen(ListScreen[str]):
         return [record.key for record in self._shown]
 
     def body(self, index: int, width: int, height: int) -> list[Line]:
+        roomy = height >= _PREVIEW_FROM_ROWS
         if self._picked and self._span is not None:
-            timeline = timeline_box(self._picked, width, height - SUSPECTS_ROWS, self._span, self._warning())
-            return timeline + suspects_box(self._suspects(), self._end, width)
+            rows = height - SUSPECTS_ROWS
+            if roomy and (wanted := max(timeline_rows(self._picked, width), _PREVIEW_ROWS)) <= rows - _LEAST_LIST_ROWS:
+                rows = wanted
+            below = timeline_box(self._picked, width, rows, self._span, self._warning())
+            below += suspects_box(self._suspects(), self._end, width)
+        else:
+            below = timeline_box(self._shown[index], width, _PREVIEW_ROWS) if roomy and self._shown else []
+        return (self._list(index, width, height - len(below)) if len(below) < height else []) + below
+
+    def _list(self, index: int, width: int, height: int) -> list[Line]:
         tabs = [text(f" {each} ", BRAND + BADGE if each is self._which else MUTED) for each in _LISTS]
         top = (joined(tabs, width, ""), self._warning() or text(_LISTS[self._which][0], MUTED))
         if not self._shown:
             return empty_box(self._why_empty(), width, height, top)
-        preview = timeline_box(self._shown[index], width, _PREVIEW_ROWS) if height >= _PREVIEW_FROM_ROWS else []
-        return requests_box(self._shown, index, self._listing.marks, (width, height - len(preview)), top) + preview
+        return requests_box(self._shown, index, self._listing.marks, (width, height), top)
 
     def action_move(self, rows: int) -> None:
         if self._picked and self._span is not None:

@@ -6,11 +6,11 @@ from stoker_console.ui.screens.base import Desk
 from stoker_fleet.action import Verb
 
 
-def subject_bindings(screen: str, whose: str, show: bool) -> list[Binding]:
+def subject_bindings(screen: str, whose: str) -> list[Binding]:
     """The screen needs `action_change_state(verb)`."""
     return [
-        Binding(key, f"change_state('{verb}')", verb, show=show, tooltip=f"{verb} {whose}", id=f"{screen}.{verb}")
-        for key, verb in (("C", "cordon"), ("D", "drain"), ("R", "restart"))
+        Binding(key, f"change_state('{verb}')", verb, tooltip=f"{verb} {whose}", id=f"{screen}.{verb}")
+        for key, verb in (("R", "restart"), ("D", "drain"), ("C", "cordon"))
     ]
 
 

@@ -12,7 +12,8 @@ from stoker_console.ui.figures.requests import missing_gateways, trace_reports, 
 from stoker_console.ui.figures.transfers import Cell, Grid
 from stoker_console.ui.listing import Listing
 from stoker_console.ui.panels.marks import counted
-from stoker_console.ui.panels.requests.grid import DETAIL_ROWS, details_box, fits, grid_box
+from stoker_console.ui.panels.requests.grid import DETAIL_ROWS, details_box, fits, grid_box, grid_height
+from stoker_console.ui.panels.requests.paths import paths_box
 from stoker_console.ui.panels.requests.table import empty_box
 from stoker_console.ui.polled import Polled
 from stoker_console.ui.screens.base import Desk, ListScreen
@@ -24,6 +25,7 @@ from stoker_fleet.view import STALE_AFTER_S
 
 _PATHS_A_SECOND = 1000  # more of them are asked for less often
 _OTHER_ROWS = 5 + DETAIL_ROWS  # the header, an incident, the news and the footer
+_LEAST_PATHS_ROWS = 5
 _MOST_WORKERS = 200  # of each kind, that could fit any terminal
 _SORTS = {
     "time": lambda total: -typical_s(total),
@@ -43,8 +45,8 @@ class TransfersScreen(ListScreen[str]):
         Binding("enter", "go_to_node", "node", tooltip="the node at the slower end", id="transfers.node"),
         Binding("right", "across(1)", "receiver", key_display="←→", tooltip="another receiver", id="transfers.right"),
         Binding("left", "across(-1)", show=False, id="transfers.left"),
-        Binding("n", "regroup", "nodes/workers", tooltip="by node or by worker", id="transfers.regroup"),
-        *subject_bindings("transfers", "the slower end, or the marked senders"),
+        Binding("n", "regroup", "group", tooltip="by node or by worker", id="transfers.regroup"),
+        *subject_bindings("transfers", "the slower end, or the marked senders")[::-1],
     ]
 
     def __init__(self, desk: Desk) -> None:
@@ -89,9 +91,11 @@ class TransfersScreen(ListScreen[str]):
     def body(self, index: int, width: int, height: int) -> list[Line]:
         if not self._grid.senders:
             return empty_box(self._why_empty(), width, height, (text("KV transfers", STRONG), []))
-        size = (width, height - DETAIL_ROWS)
+        spare = height - DETAIL_ROWS - grid_height(self._grid.senders)
+        paths = paths_box(self._grid, width, spare) if spare >= _LEAST_PATHS_ROWS else []
+        size = (width, height - DETAIL_ROWS - len(paths))
         grid = grid_box(self._grid, self._senders, self._cursor, self._listing.marks, size, self._warning())
-        return grid + details_box(self._grid, self._cursor, self._node(), width)
+        return grid + paths + details_box(self._grid, self._cursor, self._node(), width)
 
     def action_move(self, rows: int) -> None:
         self._moved = True

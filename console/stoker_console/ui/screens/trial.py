@@ -21,6 +21,11 @@ from stoker_core.errors import StokerError
 from stoker_fleet.tracing import Outcome, RequestRecord, RequestsQuery
 from stoker_fleet.trial import MAX_PROMPT_CHARS, Trial
 
+_INVITATION = (
+    "Send the fleet a prompt of your own",
+    "The answer streams here, over its timeline and its workers.",
+    "Neither text is logged or recorded.",
+)
 _BOX_ROWS = 3
 _LEAST_ANSWER_ROWS = 6
 _REDRAW_S = 0.05  # tokens may come faster than a terminal can show them
@@ -91,8 +96,7 @@ class TrialScreen(ListScreen[str]):
         height -= _BOX_ROWS
         if (attempt := self._attempt) is None:
             title = text("Try ", STRONG) + clip(text(self._model() or "", MUTED), width // 2)
-            about = "It takes a client's path, and then shows its timeline and workers. Its text is never recorded."
-            return empty_box(["Send the fleet a prompt of your own", about], width, height, (title, []))
+            return empty_box(_INVITATION, width, height, (title, []))
         timeline: list[Line] = []
         if self._record and (rows := min(timeline_rows(self._record, width), height - _LEAST_ANSWER_ROWS)) > 4:
             timeline = timeline_box(self._record, width, rows)

@@ -17,7 +17,6 @@ from stoker_console.ui.drawing.lines import (
     space,
     text,
     window,
-    wrapped,
 )
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, FAINT, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.transfers import Cell, Grid, Heat
@@ -28,7 +27,7 @@ from stoker_fleet.tracing import ANY, WINDOW_S
 
 DETAIL_ROWS = FRAME_ROWS + 2
 
-_LOOKS = {
+HEAT_LOOKS = {
     Heat.USUAL: ("░", GOOD),
     Heat.SLOW: ("▒", WARNING),
     Heat.VERY_SLOW: ("█", BAD),
@@ -36,7 +35,7 @@ _LOOKS = {
 }
 _MEANINGS = {Heat.USUAL: "usual", Heat.SLOW: "3× slower", Heat.VERY_SLOW: "10×", Heat.FAILING: "failing"}
 # Of a cell, with the gap before it.
-_WIDEST_COLUMNS, _FIGURE_COLUMNS, _TILE_COLUMNS = 18, 10, 4
+_WIDEST_COLUMNS, _FIGURE_COLUMNS, _TILE_COLUMNS = 24, 10, 4
 _TIME_COLUMNS = 7
 
 
@@ -46,9 +45,13 @@ class _Layout(NamedTuple):
     column_count: int  # of receivers
 
 
+def grid_height(senders: Sequence[str]) -> int:
+    return FRAME_ROWS + 2 + len(senders)
+
+
 def fits(grid: Grid, width: int, height: int) -> bool:
-    rows = height - FRAME_ROWS - 2
-    return _layout(grid, width - FRAME_COLUMNS).column_count >= len(grid.receivers) and len(grid.senders) <= rows
+    columns = _layout(grid, width - FRAME_COLUMNS).column_count
+    return columns >= len(grid.receivers) and grid_height(grid.senders) <= height
 
 
 def grid_rows(grid: Grid, senders: Sequence[str], width: int, cursor: Cell | None = None) -> tuple[list[Line], int]:
@@ -96,13 +99,13 @@ def grid_box(
 
 
 def legend() -> Line:
-    return joined([text(*_LOOKS[heat]) + text(f" {_MEANINGS[heat]}", MUTED) for heat in Heat], 60, "  ")
+    return joined([text(*HEAT_LOOKS[heat]) + text(f" {_MEANINGS[heat]}", MUTED) for heat in Heat], 60, "  ")
 
 
 def verdict(grid: Grid) -> str:
     if grid.worst is None or (total := grid.at(grid.worst)) is None:
-        return f"No sender or receiver stands out: the usual pull takes {duration(grid.usual_s)}."
-    who = f"from {total.sender}" if total.receiver == ANY else f"to {total.receiver}"
+        return f"Nothing stands out: the usual pull takes {duration(grid.usual_s)}."
+    who = " ".join(f"{way} {end}" for way, end in zip(("from", "to"), grid.worst, strict=True) if end != ANY)
     if grid.heat(grid.worst) is Heat.FAILING:
         return f"{total.failed:,} of {counted(total.count, 'pull')} {who} failed, and were recomputed."
     return f"Pulls {who} take {duration(total.seconds.percentile_s(50))}; the usual is {duration(grid.usual_s)}."
@@ -122,7 +125,7 @@ def details_box(grid: Grid, cursor: Cell, node: str | None, width: int) -> list[
         ]
         figures = joined(parts, inner)
     lead, style = (text("▲ ", BAD), BAD) if grid.worst else (text("✓ ", GOOD), MUTED)
-    lines = [figures, lead + wrapped(verdict(grid), 2000, style)[0]]
+    lines = [figures, lead + text(verdict(grid), style)]
     goes_to = text("⏎ ", BRAND) + text(node) if node else []
     return box(lines, width, DETAIL_ROWS, (text(f"{sender} → {receiver}", STRONG), goes_to))
 
@@ -139,7 +142,7 @@ def _cell(grid: Grid, cell: Cell, width: int, cursor: Cell | None) -> Line:
         content = fit_right(text("·", FAINT), width - 1)
     else:
         heat = grid.heat(cell)
-        glyph, style = _LOOKS[heat]
+        glyph, style = HEAT_LOOKS[heat]
         if width < _FIGURE_COLUMNS - 1:
             content = text(glyph * (width - 1), style)
         else:

@@ -10,7 +10,7 @@ PHASE_STYLES = {
     Phase.TRANSFER: palette.accent(palette.TEAL),
     Phase.DECODE: palette.accent(palette.BLUE),
 }
-PHASE_GLYPHS = {Phase.QUEUE: "□", Phase.PREFILL: "■", Phase.TRANSFER: "▒", Phase.DECODE: "━"}
+PHASE_GLYPHS = {Phase.QUEUE: "□", Phase.PREFILL: "■", Phase.TRANSFER: "►", Phase.DECODE: "━"}
 
 _OUTCOME_MARKS = {
     Outcome.RUNNING: ("◐", palette.accent(palette.TEAL)),

@@ -68,17 +68,20 @@ def waterfall(record: RequestRecord, width: int) -> tuple[Line, list[list[Line]]
     return headings + fit_right(text("TOOK", MUTED), _TIME_COLUMNS) + space(2) + scale, blocks
 
 
-def routing(record: RequestRecord, width: int) -> list[Line]:
+def routing(record: RequestRecord, width: int, rows: int = 6) -> list[Line]:
+    """The reason, and the bids if they fit in `rows`."""
+
     def labelled(label: str, content: str, plain: bool = False) -> list[Line]:
         return hanging(fit(text(label, MUTED), _LABEL_COLUMNS), content, width, TEXT if plain else MUTED)[:2]
 
     if (route := record.route) is None:
         return labelled("routed", "The reason is recorded with a request's first token.")
-    return [
-        *labelled("routed", f"to {route.chosen.worker} because {BECAUSE[route.reason]}", plain=True),
-        *labelled("chosen", describe_bid(route.chosen)),
-        *(labelled("next best", describe_bid(route.runner_up)) if route.runner_up else []),
-    ]
+    lines = labelled("routed", f"to {route.chosen.worker} because {BECAUSE[route.reason]}", plain=True)
+    for label, bid in (("chosen", route.chosen), ("next best", route.runner_up)):
+        if bid is None or len(longer := lines + labelled(label, describe_bid(bid))) > rows:
+            break
+        lines = longer
+    return lines
 
 
 def timeline_rows(record: RequestRecord, width: int) -> int:
@@ -93,11 +96,12 @@ def timeline_box(
 ) -> list[Line]:
     """Short of rows, the gaps go first, then the bids, and then the spans scroll."""
     inner, room = width - FRAME_COLUMNS, height - FRAME_ROWS
-    above, (scale, blocks), below = summary(record, inner), waterfall(record, inner), routing(record, inner)
+    above, (scale, blocks) = summary(record, inner), waterfall(record, inner)
     spans = [line for block in blocks for line in block]
-    gap: list[Line] = [[]] if height >= timeline_rows(record, width) else []
-    above = [*above, *gap, scale]
-    below = [*gap, *below][: max(1, room - len(above) - len(spans))]
+    below = routing(record, inner, room - len(above) - 1 - len(spans))
+    spare = room - len(above) - 1 - len(spans) - len(below)
+    gap: list[Line] = [[]]
+    above, below = [*above, *gap * (spare > 1), scale], gap * (spare > 0) + below
     focus = sum(map(len, blocks[: slowest_span(record) if selected is None else selected]))
     shown = window(len(spans), focus, max(room - len(above) - len(below), min(_LEAST_SPAN_ROWS, room - len(above))))
     title = text("Request ", MUTED) + clip(text(record.id, STRONG), inner - 38)
