@@ -23,6 +23,10 @@ def kind_name(kind: IncidentKind) -> str:
     return _KIND_NAMES.get(kind, kind.replace("_", " "))
 
 
+def runbook_entry(kind: IncidentKind) -> str:
+    return f"docs/runbook.md#{kind_name(kind).lower().replace(' ', '-')}"
+
+
 def utc_time(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(at))
 
@@ -79,6 +83,7 @@ def ticket_lines(incident: Incident, fleet_name: str, simulated: bool) -> list[s
         "Likely cause": incident.cause,
         "Remedy": incident.remedy.text,
         "Command": incident.remedy.command,
+        "Runbook": runbook_entry(incident.kind),
     }
     lists = {
         "Evidence": incident.evidence,

@@ -28,8 +28,7 @@ async def test_a_wedged_worker_is_found_read_and_restarted(tiny_model, tmp_path)
                     return next(each for each in operator.source.view().workers if each.id == "worker-1")
 
                 (tmp_path / f"stuck-{before['pid']}").touch()
-                await operator.until(lambda _: operator.source.view().open_incidents)
-                await operator.sees(operator.source.view().open_incidents[0].id)
+                await operator.sees("worker-1 STALLED: ")
                 assert worker().state is State.STALLED
                 await asyncio.to_thread(fleet.wait_until_routed, 1)
 

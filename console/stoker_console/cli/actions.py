@@ -62,7 +62,7 @@ def action_command(verb: Verb) -> Callable[..., None]:
         show_preview(preview, as_json)
         if not dry_run:
             confirm_preview(preview, yes, typed_name)
-            asyncio.run(_carry_out(config, actions, wait=not no_wait))
+            asyncio.run(carry_out_actions(config, actions, wait=not no_wait))
         if as_json:
             print_json({"action": verb, "target": targets[0], "targets": targets, "dry_run": dry_run})
         else:
@@ -80,7 +80,7 @@ def _find(view: FleetView, targets: list[str]) -> list[Subject]:
     return [subjects[target] for target in targets]
 
 
-async def _carry_out(config: FleetConfig, actions: list[Action], wait: bool) -> None:
+async def carry_out_actions(config: FleetConfig, actions: list[Action], wait: bool) -> None:
     verb = actions[0].verb
     async with connect(config) as client:
         taken, failures = await each(client.act(action) for action in actions)

@@ -94,7 +94,7 @@ def resize(
 ) -> None:
     """Give a tier another size. Host and disk change live; the device tier takes a drained restart."""
     change = CacheChange(CacheVerb.RESIZE, target, tier, int(size))
-    _change(fleet_of(context, fleet), change, dry_run, yes, no_wait, as_json)
+    change_cache(fleet_of(context, fleet), change, dry_run, yes, no_wait, as_json)
 
 
 @app.command()
@@ -113,7 +113,7 @@ def trim(
 ) -> None:
     """Drop each tier's coldest blocks."""
     change = CacheChange(CacheVerb.TRIM, target, tier, keep_share=keep or 0.5)
-    _change(fleet_of(context, fleet), change, dry_run, yes, no_wait, as_json)
+    change_cache(fleet_of(context, fleet), change, dry_run, yes, no_wait, as_json)
 
 
 @app.command()
@@ -128,7 +128,7 @@ def flush(
     as_json: JsonOption = False,
 ) -> None:
     """Drop every block that no request holds. Mooncake Store is flushed only with --tier cluster."""
-    _change(fleet_of(context, fleet), CacheChange(CacheVerb.FLUSH, target, tier), dry_run, yes, no_wait, as_json)
+    change_cache(fleet_of(context, fleet), CacheChange(CacheVerb.FLUSH, target, tier), dry_run, yes, no_wait, as_json)
 
 
 def _require_target(view: FleetView, target: str | None) -> None:
@@ -138,7 +138,9 @@ def _require_target(view: FleetView, target: str | None) -> None:
         raise unknown_name("worker or node", target, [*known, *CacheVerb])
 
 
-def _change(config: FleetConfig, change: CacheChange, dry_run: bool, yes: bool, no_wait: bool, as_json: bool) -> None:
+def change_cache(
+    config: FleetConfig, change: CacheChange, dry_run: bool, yes: bool, no_wait: bool, as_json: bool
+) -> None:
     try:
         change.check()
     except StokerError as error:

@@ -61,7 +61,9 @@ _PoolOption = Annotated[int | None, typer.Option(metavar="N", min=0, max=MOST_WO
 
 
 @dataclass(frozen=True)
-class _Manner:
+class Manner:
+    """How a command that changes a fleet was told to go about it."""
+
     dry_run: bool
     yes: bool
     typed_name: str | None
@@ -86,7 +88,7 @@ def rebalance(
     config = fleet_of(context, fleet)
     model = choose_model(config, name)
     if prefill is not None and decode is not None:
-        _carry_out(config, Rebalance(model, prefill, decode), _Manner(dry_run, yes, None, no_wait, as_json))
+        carry_out_change(config, Rebalance(model, prefill, decode), Manner(dry_run, yes, None, no_wait, as_json))
         return
     view, _ = read_led_fleet(config)
     forecast = ask(config, lambda client: client.forecast(model))
@@ -113,7 +115,7 @@ def scale(
     """Start a model's workers on spare GPUs, or retire some."""
     config = fleet_of(context, fleet)
     change = Scale(choose_model(config, name), workers, role)
-    _carry_out(config, change, _Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
 
 
 def reload(
@@ -142,7 +144,7 @@ def reload(
     config = fleet_of(context, fleet)
     change = Reload(choose_model(config, name), source, canary, swap=swap)
     change = replace(change, canary_s=canary_s or change.canary_s, drain_s=drain_s or change.drain_s)
-    _carry_out(config, change, _Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
 
 
 def rollback(
@@ -160,7 +162,7 @@ def rollback(
     config = fleet_of(context, fleet)
     change = Rollback(choose_model(config, name))
     change = replace(change, drain_s=drain_s or change.drain_s)
-    _carry_out(config, change, _Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
 
 
 def move(
@@ -179,10 +181,10 @@ def move(
     config = fleet_of(context, fleet)
     change = Move(choose_model(config, model), worker)
     change = replace(change, drain_s=drain_s or change.drain_s)
-    _carry_out(config, change, _Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
 
 
-def _carry_out(config: FleetConfig, change: Change, manner: _Manner) -> None:
+def carry_out_change(config: FleetConfig, change: Change, manner: Manner) -> None:
     view, _ = read_led_fleet(config)
     if isinstance(change, Move) and change.worker not in (workers := [worker.id for worker in view.workers]):
         raise unknown_name("worker", change.worker, workers)

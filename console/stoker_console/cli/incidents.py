@@ -166,7 +166,8 @@ def fix(
     as_json: JsonOption = False,
 ) -> None:
     """Preview its remedy, and apply it."""
-    from stoker_console.cli.remedy import Manner, apply_remedy  # it loads every command that changes a fleet
+    from stoker_console.cli.changes import Manner  # these load every command that changes a fleet
+    from stoker_console.cli.remedy import apply_remedy
 
     config = fleet_of(context, fleet)
     view, (incident,) = _find(config, [incident_id])

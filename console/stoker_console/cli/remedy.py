@@ -2,10 +2,9 @@
 
 import asyncio
 
-from stoker_console.cli.actions import _carry_out as carry_out_actions
-from stoker_console.cli.cache import _change as change_cache
-from stoker_console.cli.changes import _carry_out as carry_out_change
-from stoker_console.cli.changes import _Manner
+from stoker_console.cli.actions import carry_out_actions
+from stoker_console.cli.cache import change_cache
+from stoker_console.cli.changes import Manner, carry_out_change
 from stoker_console.cli.common import confirm_preview, print_json, say, show_preview
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action
@@ -14,8 +13,6 @@ from stoker_fleet.incident import Incident
 from stoker_fleet.incident_text import can_be_applied, remedy_text
 from stoker_fleet.previews import plan_actions, subjects_by_name
 from stoker_fleet.view import FleetView
-
-Manner = _Manner
 
 
 def apply_remedy(config: FleetConfig, view: FleetView, incident: Incident, manner: Manner) -> None:

@@ -28,6 +28,7 @@ class Case(Struct):
     paged_as: Severity | None = None
     end_paged: bool = False
     silence_ends: float = 0.0  # Unix time; it outlasts the incident, for the next of its kind and scope
+    triaged_at: float = 0.0  # Unix time; of two copies, the later one has what people last said
 
 
 class Archive:

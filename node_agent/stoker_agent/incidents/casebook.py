@@ -1,5 +1,6 @@
 """The incidents that one agent keeps: what people have added to each, and who has been told."""
 
+import hashlib
 import logging
 import secrets
 from collections.abc import Callable
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 MAX_KEPT = 1000
 _CLOSED_IN_STATUS = 3
+_MOST_SILENCES = 64  # of closed incidents, that another lead would take over
 _JUST_CLOSED_S = 30.0  # for this long, every closed one stays in the status, so that no reader misses its end
 _SAVE_EVERY_S = 30.0  # of mere rewordings, and of tries on a disk that has failed
 _RESEND_END_S = 86_400.0
@@ -61,6 +63,45 @@ class Casebook:
         found = (case.incident for case in reversed(self._cases.values()) if was_open_in(case.incident, query))
         return list(found)[: query.count]
 
+    def lasting(self, now: float) -> list[Case]:
+        """What another lead would need: the open ones, and the last of those whose silence is still in force."""
+        silencing = [case for id in self._closed if (case := self._cases[id]).silence_ends > now]
+        return [*(self._cases[incident_id] for incident_id in sorted(self._open)), *silencing[-_MOST_SILENCES:]]
+
+    def revision(self, now: float) -> str:
+        """Of `lasting`. A rewording leaves it alone, so that copies are seldom taken."""
+        gist = [(c.incident.id, c.incident.closed_at, c.paged_as, c.triaged_at) for c in self.lasting(now)]
+        return hashlib.sha256(repr(gist).encode()).hexdigest()[:16]
+
+    def give_up(self, cases: list[Case]) -> None:
+        """To another lead, which will page their ends."""
+        for incident_id in (case.incident.id for case in cases if case.incident.id in self._open):
+            self._open.remove(incident_id)
+            self._forget(incident_id)
+        self.save()
+
+    def adopt(self, case: Case, keeper: str, now: float) -> None:
+        """One of an earlier lead's. Several agents may offer it, and this lead may have found the trouble anew."""
+        offered = replace(case.incident, reported_by=keeper)
+        heir = self._cases.get(offered.id)
+        if heir is None:
+            twin = next((each for each in self._like(offered) if each.incident.closed_at is None), None)
+            self._cases[offered.id] = case
+            self._change(offered)
+            if offered.closed_at is not None:
+                self._closed.append(offered.id)
+            else:
+                self._open.add(offered.id)
+                self._sent |= {offered.id: case.paged_as} if case.paged_as else {}
+                if heir := twin:
+                    self._take(replace(offered, closed_at=max(now, offered.opened_at), joined=twin.incident.id), now)
+        if heir and case.triaged_at > heir.triaged_at:
+            heir.triaged_at, heir.silence_ends, own = case.triaged_at, case.silence_ends, heir.incident
+            notes = sorted({*own.notes, *offered.notes}, key=lambda note: note.at)[-MAX_NOTES:]
+            holder = offered.acknowledged_by or own.acknowledged_by
+            self._change(replace(own, acknowledged_by=holder, silenced_until=offered.silenced_until, notes=notes))
+        self.save()
+
     def record(self, changed: list[Incident], now: float) -> None:
         """After every look, even one that changed nothing: silences end, and saves are tried again."""
         urgent = False
@@ -94,8 +135,9 @@ class Casebook:
             self._change(replace(incident, acknowledged_by=actor))
             what = f"acknowledged{by(actor)}"
         else:
-            self._silence(incident, now + triage.silence_s if triage.silence_s else None)
+            self._silence(incident, now + triage.silence_s if triage.silence_s else None, now)
             what = (f"silenced for {duration(triage.silence_s)}" if triage.silence_s else "unsilenced") + by(actor)
+        case.triaged_at = now
         self._journal(incident.subject or "fleet", f"{TRIAGE_PREFIX}{incident.id} {what}", actor)
         self.save()
 
@@ -129,9 +171,9 @@ class Casebook:
         key = incident.kind, incident.scope
         return [case for case in self._cases.values() if (case.incident.kind, case.incident.scope) == key]
 
-    def _silence(self, incident: Incident, until: float | None) -> None:
+    def _silence(self, incident: Incident, until: float | None, now: float) -> None:
         for case in self._like(incident):
-            case.silence_ends = until or 0.0
+            case.silence_ends, case.triaged_at = until or 0.0, now
             shows = case.incident.id == incident.id or case.incident.closed_at is None
             self._change(replace(case.incident, silenced_until=until) if shows else case.incident)
 
@@ -143,7 +185,10 @@ class Casebook:
 
     def _forget_the_oldest(self) -> None:
         while len(self._cases) > MAX_KEPT and self._closed:
-            del self._cases[oldest := self._closed.pop(0)]
-            self._sent.pop(oldest, None)
-            self._unsaved.discard(oldest)
-            self._forgotten = [*self._forgotten[-MAX_KEPT:], oldest]
+            self._forget(self._closed.pop(0))
+
+    def _forget(self, incident_id: str) -> None:
+        del self._cases[incident_id]
+        self._sent.pop(incident_id, None)
+        self._unsaved.discard(incident_id)
+        self._forgotten = [*self._forgotten[-MAX_KEPT:], incident_id]

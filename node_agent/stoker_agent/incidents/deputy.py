@@ -30,6 +30,7 @@ _ASKED_AT_ONCE = 4
 class Pulse(Struct, frozen=True):
     hears_lead: bool
     reports_lead: bool
+    revision: str = ""  # of the lead's open incidents
 
 
 class Deputy:
@@ -43,6 +44,7 @@ class Deputy:
         self._heard_s: float | None = None
         self._farewell_s: float | None = None
         self._closed_s, self._back_for_s = -_RELAPSE_S, _BACK_FOR_S
+        self.lead_revision = ""  # at the last look; empty if the lead did not answer
 
     def pause_s(self, reporting: bool) -> float:
         if not reporting and self._rank >= _CLOSE_WATCHERS:
@@ -77,8 +79,9 @@ class Deputy:
 
     async def _lead_answers(self) -> bool:
         try:
-            await self._pulse_of(self._lead_id)
+            self.lead_revision = (await self._pulse_of(self._lead_id)).revision
         except StokerError:
+            self.lead_revision = ""
             return False
         return True
 

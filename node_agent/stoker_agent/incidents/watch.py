@@ -9,11 +9,13 @@ from msgspec.structs import replace
 
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
-from stoker_agent.incidents.archive import Archive
+from stoker_agent.incidents.archive import Archive, Case
 from stoker_agent.incidents.casebook import Casebook
 from stoker_agent.incidents.deputy import PULSE_PATH, Deputy, Pulse
 from stoker_agent.incidents.pager import Pager
+from stoker_agent.incidents.standby import COPY_PATH, HAND_OVER_PATH, Copy, Standby
 from stoker_agent.workers import by
+from stoker_core.errors import StokerError
 from stoker_fleet.agents import each
 from stoker_fleet.diagnosis.diagnosis import Diagnosis
 from stoker_fleet.diagnosis.report import TRIAGE_PREFIX
@@ -40,15 +42,29 @@ class IncidentWatch:
         self._deputy = None if post.leads else Deputy(post.node.id, post.client, self._cases.new_id)
         self._last_failure = ""
         self._trouble: str | None = None
-        # What this node kept in another part has nobody left to judge it. The present lead opens it anew if it holds.
-        orphans = [each for each in self._cases.open_incidents if (each.kind is IncidentKind.LEAD_DOWN) == post.leads]
-        self._orphans = [replace(each, closed_at=time.time()) for each in orphans]
+        self._standby = Standby(post.directory)
+        self._take_up_part(time.time())
         self._node.incidents = self._cases.for_status(time.time())
+
+    def _take_up_part(self, now: float) -> None:
+        """This node may have had the other part when it last ran."""
+        if self._post.leads:
+            ended = [each for each in self._cases.open_incidents if each.kind is IncidentKind.LEAD_DOWN]
+            for case in self._standby.copy.cases:
+                self._cases.adopt(case, self._node.id, now)
+            self._cases.record([replace(each, closed_at=max(now, each.opened_at)) for each in ended], now)
+            if not self._archive.trouble:
+                self._standby.keep(Copy())
+        elif as_lead := [case for case in self._cases.lasting(now) if case.incident.kind is not IncidentKind.LEAD_DOWN]:
+            self._standby.keep(Copy(self._node.id, cases=as_lead))
+            self._cases.give_up(as_lead)
 
     def routes(self) -> list[web.RouteDef]:
         return [
             endpoint(FIND_PATH, IncidentsQuery, self._find),
             endpoint(PULSE_PATH, None, self._pulse),
+            endpoint(COPY_PATH, None, self._copy),
+            endpoint(HAND_OVER_PATH, Case, self._take_over),
             endpoint(TRIAGE_PATH, Triage, self._triage),
             endpoint(TEST_PAGE_PATH, Actor, self._send_test_page),
             endpoint(_FAREWELL_PATH, str, self._hear_farewell),
@@ -58,7 +74,6 @@ class IncidentWatch:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._pager.run())
-                self._record(self._orphans)
                 while True:
                     await asyncio.sleep(await self._look())
         finally:
@@ -76,6 +91,8 @@ class IncidentWatch:
                 # It may have been triaged while the deputy was asking around.
                 now_open = {each.id: each for each in self._cases.open_incidents}
                 self._record([replace(now_open.get(each.id, each), closed_at=each.closed_at) for each in changed])
+                if revision := self._deputy.lead_revision:
+                    await self._standby.keep_up(self._post.client.link(self._post.fleet.lead), revision)
                 return self._deputy.pause_s(reporting=bool(self._cases.open_incidents))
             self._record(self._diagnosis.look(self._post.client.view(), self._cases.open_incidents))
         except Exception as error:
@@ -97,8 +114,23 @@ class IncidentWatch:
         return self._cases.find(query)
 
     async def _pulse(self, _: None) -> Pulse:
-        deputy = self._deputy
-        return Pulse(deputy is None or deputy.hears_lead, deputy is not None and bool(self._cases.open_incidents))
+        if self._deputy:
+            return Pulse(self._deputy.hears_lead, bool(self._cases.open_incidents))
+        return Pulse(True, False, self._cases.revision(time.time()))
+
+    async def _copy(self, _: None) -> Copy:
+        self._require_lead()
+        return Copy(self._node.id, self._cases.revision(now := time.time()), self._cases.lasting(now))
+
+    async def _take_over(self, case: Case) -> object:
+        self._require_lead()
+        self._cases.adopt(case, self._node.id, time.time())
+        self._record([])
+        return {}
+
+    def _require_lead(self) -> None:
+        if self._deputy:
+            raise StokerError(f"by its own fleet file, {self._node.id} is not the lead: {self._post.fleet.lead} is")
 
     async def _triage(self, triage: Triage) -> object:
         self._cases.triage(triage, time.time())

@@ -4,16 +4,19 @@ import asyncio
 import math
 import time
 from collections import Counter
+from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stoker_agent.lead import canary
 from stoker_agent.lead.crew import WATCH_S
 from stoker_agent.lead.placing import Placing, Target, Wanted, fetch, fetch_steps
+from stoker_agent.lead.probing import probe
 from stoker_agent.lead.run import Run, together
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
-from stoker_fleet.operation import Step, StepState
+from stoker_fleet.operation import Probe, Step, StepState
 from stoker_fleet.stored import Version
 
 MAX_CRASHES = 2  # of the new version's workers together; one may be bad luck
@@ -92,15 +95,27 @@ class Rollout(Struct, tag=True):
     async def _compare(self, run: Run, step: Step, trial: Trial, new: Version) -> None:
         # A release of its own, so that the gateways count both versions over the same span.
         release = await run.crew.publish(self.model, self.old, self.previous, new, trial.share)
-        end_s = time.monotonic() + trial.duration_s
         run.show(step, Progress("comparing"))
+        requests = run.crew.client.requests
+        probes = {each.id: asyncio.ensure_future(probe(requests, self.model, each.id)) for each in (self.old, new)}
+        try:
+            await self._judge(run, trial, release.serial, new, probes)
+        finally:
+            for each in probes.values():
+                each.cancel()
+            await asyncio.wait(probes.values())
+
+    async def _judge(
+        self, run: Run, trial: Trial, serial: int, new: Version, probes: Mapping[str, asyncio.Future[Probe]]
+    ) -> None:
+        end_s = time.monotonic() + trial.duration_s
         while True:
             await asyncio.sleep(_CANARY_WATCH_S)
             reports = [gateway.report for gateway in run.crew.view().gateways if gateway.report]
-            traffic = [
-                t for report in reports for t in report.versions if (t.model, t.serial) == (self.model, release.serial)
-            ]
-            run.operation.canary = before, after = [canary.side(each.id, traffic) for each in (self.old, new)]
+            traffic = [t for report in reports for t in report.versions if (t.model, t.serial) == (self.model, serial)]
+            answers = {version_id: each.result() for version_id, each in probes.items() if each.done()}
+            before, after = (replace(canary.side(v.id, traffic), probe=answers.get(v.id)) for v in (self.old, new))
+            run.operation.canary = [before, after]
             over = time.monotonic() >= end_s
             targets = run.crew.config.targets
             fault = canary.early_verdict(before, after) or (canary.verdict(before, after, targets) if over else None)

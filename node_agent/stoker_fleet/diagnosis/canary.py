@@ -7,7 +7,7 @@ from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.diagnosis.words import command, duration
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
-from stoker_fleet.operation import CanarySide, Operation, OperationState, Reload
+from stoker_fleet.operation import CanarySide, Operation, OperationState, Probe, Reload
 
 _JUST_ENDED_S = 5.0  # the lead may undo a rollout between two looks
 
@@ -59,3 +59,10 @@ def _side_by_side(old: CanarySide, new: CanarySide) -> Iterator[str]:
     yield row("Length cut-offs", old.cut_short_share, new.cut_short_share, "{:.0%}".format)
     yield row("p90 TTFT", old.ttft_p90_s, new.ttft_p90_s, duration)
     yield row("p90 inter-token latency", old.inter_token_p90_s, new.inter_token_p90_s, duration)
+    yield f"The probe: old {_outcome(old.probe)}, new {_outcome(new.probe)}"
+
+
+def _outcome(probe: Probe | None) -> str:
+    if probe is None:
+        return "n/a"
+    return f"failed ({probe.error})" if probe.error else "ended by itself" if probe.ended else "cut off"

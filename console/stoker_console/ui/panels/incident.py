@@ -10,7 +10,7 @@ from stoker_console.ui.drawing.palette import BAD, BRAND, GOOD, MUTED, STRONG, T
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.panels.marks import utc_clock, utc_moment
 from stoker_fleet.incident import Incident, Severity
-from stoker_fleet.incident_text import event_text, is_silenced, kind_name, remedy_text
+from stoker_fleet.incident_text import event_text, is_silenced, kind_name, remedy_text, runbook_entry
 
 _LABEL_COLUMNS = 9
 _WIDE_COLUMNS = 110
@@ -85,6 +85,7 @@ def incident_lines(incident: Incident, now: float, width: int) -> list[Line]:
     facts += [f"closed {utc_moment(incident.closed_at)} UTC"] if incident.closed_at else []
     rest = _labelled("Opened", [line for fact in facts + triage_words(incident, now) for line in _prose(fact, width)])
     rest += _labelled("Workers", _prose(", ".join(incident.workers), width))
+    rest += _labelled("Runbook", _prose(runbook_entry(incident.kind), width))
     for part in (*_parts(incident, width, with_history=True).values(), rest):
         lines += [*part, []] if part else []
     return lines[:-1]
