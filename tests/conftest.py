@@ -4,7 +4,7 @@ import pytest
 
 from support.checkpoints import write_tiny_checkpoint
 
-pytest.register_assert_rewrite("support.simulator", "support.oracle", "support.fleet", "support.streams")
+pytest.register_assert_rewrite(*(f"support.{name}" for name in ("simulator", "oracle", "fleet", "streams", "keyboard")))
 
 # A shell's background job ignores SIGINT, and so would each command that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

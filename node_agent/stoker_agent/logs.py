@@ -84,7 +84,7 @@ def read_logs(directory: Path, node: str, workers: Collection[str], query: LogQu
             return LogPage([], {})
         paths = {name: path for name, path in paths.items() if name in (source, AGENT_ID)}
     places, wanted = _places(query.after.get(node)), _matcher(source, query.contains)
-    lines, skipped, cursor = list[LogLine](), [], {}
+    lines, skipped, cursor = list[LogLine](), [], dict[str, Place]()
     for name, path in list(paths.items())[:MOST_FILES]:
         file = LogFile(path, node, wanted)
         try:

@@ -9,7 +9,8 @@ from typing import Protocol
 import msgspec
 from aiohttp import web
 
-from stoker_fleet.state import GpuStatus, HostStatus
+from stoker_fleet.gpu import GpuStatus
+from stoker_fleet.state import HostStatus
 from stoker_fleet.stored import SourceFacts, StoreStatus
 
 

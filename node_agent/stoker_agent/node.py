@@ -25,10 +25,11 @@ from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability
 from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.orders import AddWorker
-from stoker_fleet.state import GpuStatus, HostStatus, NodeStatus, WorkerStatus
+from stoker_fleet.state import HostStatus, NodeStatus, WorkerStatus
 from stoker_fleet.timeline import RecorderStatus
 
 log = logging.getLogger(__name__)

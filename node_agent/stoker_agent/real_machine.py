@@ -16,7 +16,8 @@ from stoker_agent.telemetry import HostMonitor, boot_id
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.errors import StokerError
 from stoker_core.launch import DUMP_FILE_VARIABLE, FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
-from stoker_fleet.state import GpuStatus, HostStatus
+from stoker_fleet.gpu import GpuStatus
+from stoker_fleet.state import HostStatus
 
 
 class RealMachine:

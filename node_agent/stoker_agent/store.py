@@ -20,8 +20,8 @@ from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability, Role
 from stoker_fleet.control import MAX_EVENTS
+from stoker_fleet.event import Event
 from stoker_fleet.release import Release
-from stoker_fleet.state import Event
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ import pynvml
 from msgspec.structs import replace
 
 from stoker_agent.gpus import GpuReader, named_for_workers
-from stoker_fleet.state import GpuStatus, HostStatus
+from stoker_fleet.gpu import GpuStatus
+from stoker_fleet.state import HostStatus
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from msgspec import Struct
 from stoker_core.protocol import Role
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.cache_history import CacheSample
-from stoker_fleet.event import Event as Event
-from stoker_fleet.gpu import GpuStatus as GpuStatus
+from stoker_fleet.event import Event
+from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.release import Release

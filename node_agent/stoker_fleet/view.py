@@ -9,13 +9,14 @@ from msgspec import Struct
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
 from stoker_fleet.cache_change import CacheChange
+from stoker_fleet.event import Event
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.incident import Incident, most_pressing_first
 from stoker_fleet.operation import AutopilotMode, Change, LeadStatus, Operation
 from stoker_fleet.preview import Preview
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.sources import IncidentSource, LogSource, PastSource, RequestSource
-from stoker_fleet.state import Event, GatewayStatus, NodeStatus, State, WorkerStatus
+from stoker_fleet.state import GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
 REFRESH_S = 1.0

@@ -187,7 +187,7 @@ async def test_a_replay_is_unmistakable_has_no_actions_and_never_holds_up_the_ke
         past.open.set()
         await operator.sees("07:45:10 UTC")
         assert "GAP" in operator.screen() and len(past.steps) <= 2 and live.actions == []
-        await operator.burst(":replay 01:00\n", sees="01:00 is outside the history")
+        await operator.burst(":replay 01:00\n", sees="Cannot replay: 01:00 is outside")
         await operator.burst(":live\n", sees="● LIVE")
         await operator.sees("R restart")
         await operator.burst("[", sees="07:59:50 UTC")

@@ -11,7 +11,8 @@ from stoker_console.ui.panels.fleet_map import map_box
 from stoker_console.ui.panels.header import Session
 from stoker_console.ui.panels.overview import Overview, screen_layout
 from stoker_core.protocol import Role
-from stoker_fleet.state import Event, State
+from stoker_fleet.event import Event
+from stoker_fleet.state import State
 from stoker_fleet.tracing import Phase
 from stoker_fleet.view import Targets
 from support import first_screen as fleets

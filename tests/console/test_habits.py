@@ -59,7 +59,7 @@ def test_the_header_always_has_the_context_the_modes_the_age_and_every_screen(wi
 async def test_a_burst_reaches_the_bars_and_is_never_taken_for_commands():
     async with console(views.large_fleet(24)) as operator:
         await operator.burst(":qRDy\n", sees="There is no command :qRDy")
-        await operator.burst("2/qaRy", sees="no list to filter")
+        await operator.burst("2/qaRy", sees="0 of 6")
         await operator.burst("\x1b:fl\n/w-1 prefill\n", sees="2 of 24")
         assert "►w-12" in operator.screen() and "/w-1 prefill" in operator.screen()
         await operator.burst("/!decode", sees="6 of 24")

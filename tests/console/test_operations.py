@@ -9,7 +9,17 @@ from textual.events import Key
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.forecast import Forecast
-from stoker_fleet.operation import AutopilotMode, Move, OperationState, Rebalance, Reload, Rollback, Scale
+from stoker_fleet.operation import (
+    AutopilotMode,
+    Move,
+    OperationState,
+    Probe,
+    Rebalance,
+    Reload,
+    Rollback,
+    Scale,
+    StepState,
+)
 from support import fleet_views as views
 from support.keyboard import console
 
@@ -29,6 +39,31 @@ async def test_every_screen(size):
                 operator.assert_screen_is(name)
             assert "SIMULATED" in operator.screen()
         await operator.press("?", sees="Help · SIMULATED")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 50)])
+async def test_every_screen_before_anything_has_happened(size):
+    async with console(views.led_fleet(history=[]), size) as operator:
+        operator.source.refusal = StokerError("a forecast needs 8 requests, and there have been 0")
+        for name, phrase in (("pools", "needs 8 requests"), ("models", "L reload"), ("operations", "Operations")):
+            await operator.burst(f":{name}\n", sees=phrase)
+            operator.assert_screen_is(f"{name}_empty")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 50)])
+async def test_a_bad_canary_is_beside_the_old_version(size):
+    view = views.led_fleet(reloading=True)
+    reload = view.lead.operations[-1]
+    old, new = reload.canary
+    reload.steps[2].state, reload.steps[3] = StepState.RUNNING, replace(reload.steps[4], subject="w-1")
+    reload.canary_fault = "91% of its answers ran into their length limit, against 2%"
+    reload.canary = [
+        replace(old, probe=Probe("Paris.", True)),
+        replace(new, cut_short_share=0.91, probe=Probe("Paris. Paris. Paris. Paris. Paris. Paris. Paris.", False)),
+    ]
+    async with console(view, size) as operator:
+        await operator.burst(":rollout\n", sees="length cut-offs ×")
+        operator.assert_screen_is("canary")
 
 
 async def test_a_rebalance_is_chosen_previewed_and_watched():
@@ -147,7 +182,7 @@ async def test_read_only_has_no_changing_key_on_any_screen():
             for key in [*"rCDRPMLBSXAaTF", *(["enter"] if number in "2" else [])]:
                 await operator.pilot.press(key)
                 assert not operator.app.screen.is_modal, (number, key)
-        await operator.press("?", sees="the operation in full")
+        await operator.press("?", sees="Actions are off.")
         assert not any(
             word in operator.screen().split("Help")[1] for word in ("cancel it", "roll it", "drain it", "flush")
         )

@@ -87,7 +87,7 @@ async def test_nodes_are_acted_on_together_and_the_whole_fleet_needs_a_name():
         controls.act_on_many(Verb.CORDON, ["node-1", "w-9", "node-2"])
         await operator.sees("$ stoker cordon node-1 node-2")
         assert "and 8 more" in operator.screen() and "left: 2 prefill, 6 decode" in operator.screen()
-        await operator.burst("y", sees="only 1 of 2 were asked")
+        await operator.burst("y", sees="only 1 of 2 were")
         assert [(each.node, each.worker) for each in operator.source.actions] == [("node-1", None), ("node-2", None)]
         controls.act_on_many(Verb.DRAIN, ["node-1", "node-7"])
         await operator.sees("node-7 has left the fleet")

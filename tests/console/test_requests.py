@@ -199,7 +199,7 @@ async def test_hostile_text_stays_text(size):
     async with desk(size=size, records=[record], paths=made.path_log([NASTY], [NASTY + "2"]).every_path()) as operator:
         operator.requests.pieces = [NASTY]
         steps = [(":requests\n", "running"), ("\n", "Where that"), (":transfers\n", "400 pulls"), (":try\n", "Type a")]
-        for keys, phrase in [*steps, ("hi\n", "✓ complete")]:
+        for keys, phrase in [*steps, ("hi\n", "─ ✓")]:
             await operator.burst(keys, sees=phrase)
             screen = operator.screen()
             assert not set(screen) & set("\x1b\x07\u202e")

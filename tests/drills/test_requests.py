@@ -10,7 +10,7 @@ import pytest
 from support.fleet import fleet_up
 from support.keyboard import live_console
 from support.oracle import oracle_for
-from support.streams import PROMPTS, answer, reference_text, start
+from support.streams import MAX_TOKENS, PROMPTS, answer, reference_text, start
 
 pytestmark = pytest.mark.full
 

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from stoker_core.protocol import Role
 from stoker_fleet.control import changes, with_changes
+from stoker_fleet.event import Event
 from stoker_fleet.histogram import Histogram
-from stoker_fleet.state import Event, HostStatus, NodeStatus, State, WorkerStatus
+from stoker_fleet.state import HostStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 
 

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from stoker_core.cache_report import TierName
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action, Verb
+from stoker_fleet.event import Event
 from stoker_fleet.histogram import Histogram
 from stoker_fleet.incident import Incident, IncidentKind, Remedy, Severity
 from stoker_fleet.operation import AutopilotMode, LeadStatus, ModelStatus
 from stoker_fleet.release import Release
-from stoker_fleet.state import Event, State
+from stoker_fleet.state import State
 from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import TrafficSample
 from stoker_fleet.view import Targets

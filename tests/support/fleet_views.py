@@ -12,7 +12,9 @@ from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.action import Action, Verb
+from stoker_fleet.event import Event
 from stoker_fleet.forecast import Forecast, SplitForecast
+from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.histogram import Histogram
 from stoker_fleet.incident import Incident, IncidentKind, Remedy, Severity
 from stoker_fleet.logs import LogPage
@@ -32,10 +34,8 @@ from stoker_fleet.operation import (
 )
 from stoker_fleet.preview import Preview
 from stoker_fleet.state import (
-    Event,
     GatewayReport,
     GatewayStatus,
-    GpuStatus,
     HostStatus,
     NodeStatus,
     Pin,

@@ -1,4 +1,7 @@
-"""Presses keys on the console, and reads its screen. Set UPDATE_SCREENS=1 to rewrite the stored screens."""
+"""Presses keys on the console, and reads its screen.
+
+UPDATE_SCREENS=1 rewrites the stored screens, and SCREEN_PICTURES=DIR saves each there as an SVG to look at.
+"""
 
 import os
 import time
@@ -50,6 +53,8 @@ class Operator:
         stored = _SCREENS / f"{name}_{self.app.size.width}x{self.app.size.height}.txt"
         if os.environ.get("UPDATE_SCREENS"):
             stored.write_text(self.screen(), encoding="utf-8")
+        if folder := os.environ.get("SCREEN_PICTURES"):
+            Path(folder, f"{stored.stem}.svg").write_text(self.app.export_screenshot(title=stored.stem))
         assert self.screen() == stored.read_text(encoding="utf-8")
 
     def serve(self, view):

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from stoker_agent.xids import xid_of
 from stoker_core.cache_report import TierReport, Tiers
 from stoker_core.protocol import Role
+from stoker_fleet.event import Event
 from stoker_fleet.gpu import GPU_GUARD, GpuProcess, GpuStatus, Recovery
-from stoker_fleet.state import TREND_SAMPLES, Event, HostStatus, HostTrend
+from stoker_fleet.state import TREND_SAMPLES, HostStatus, HostTrend
 from support import fleet_views as views
 from support.fleet_views import GIB, NOW
 

@@ -12,11 +12,12 @@ from stoker_core.protocol import Role
 from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.agents import Agents
 from stoker_fleet.cache_history import CacheSample, TierName, TierSample
+from stoker_fleet.event import Event
 from stoker_fleet.fleet_file import load_fleet
 from stoker_fleet.history.past import HISTORY_FILE, Past
 from stoker_fleet.history.secrecy import Scrubber
 from stoker_fleet.incident import Incident, IncidentKind, Note, Remedy, Severity
-from stoker_fleet.state import Event, State
+from stoker_fleet.state import State
 from stoker_fleet.tracing import Phase
 from stoker_fleet.view import Targets
 from support import fleet_views as views
@@ -53,7 +54,7 @@ def stall(opened_at, closed_at=None, **changes):
 
 
 class Studio:
-    """node-0 leads and has the gateway. A worker's `steps` is the time of its frame, so a test can tell which it got."""
+    """node-0 leads and has the gateway. A worker's `steps` is the time of its frame, so a test can tell which."""
 
     def __init__(self, folder, interval_s=2, **settings):
         (folder / "token").write_text(TOKEN)
@@ -122,7 +123,7 @@ class Studio:
 
 
 def night(folder):
-    """03:00 to 03:20. A stall from 03:07 to 03:09; the lead is away from 03:12 to 03:13, and all from 03:15 to 03:17."""
+    """03:00 to 03:20. A stall from 03:07 to 03:09; the lead is away from 03:12 to 03:13, all from 03:15 to 03:17."""
     studio = Studio(folder)
     studio.journal(THREE, "node-0", "node-0", "agent started as process 4000")
     studio.journal(THREE + 1, "node-1", "decode-0", "ready as decode")

@@ -185,9 +185,10 @@ class ConsoleApp(HabitsApp):
         connections = self._connections
         option = connections.fleet_option() if connections else ""
         controls = Controls(self, source, self.poll, partial(self._watch_operation, source), option)
-        self._live, self._news, self._frozen = source, News(), False
-        self._replayer = Replayer(self, travel, self.poll, controls.tell)
-        self._era = self._era_now()
+        self._live, self._news = source, News()
+        self._frozen: bool = False
+        self._replayer: Replayer = Replayer(self, travel, self.poll, controls.tell)
+        self._era: tuple[bool, str | None] = self._era_now()
         session = Session(
             self._note if source is self._first else None,
             self._readonly or travel.state is not None,

@@ -48,4 +48,4 @@ class Polled(Generic[Answer]):
             screen.redraw()
 
         self._asked_for, self._asked_at = fleet, fleet.view.at
-        self._worker = screen.run_worker(fetch)  # type: ignore[arg-type]  # it takes an async function too
+        self._worker = screen.run_worker(fetch)

@@ -54,7 +54,7 @@ class _Outbox:
 
     def wants(self, incident: Incident) -> bool:
         """The end of whatever it was told of, even if that has grown milder."""
-        severe = self.entry.min_severity == Severity.WARNING or incident.severity is Severity.CRITICAL
+        severe = Severity(self.entry.min_severity) is Severity.WARNING or incident.severity is Severity.CRITICAL
         return severe or (incident.closed_at is not None and incident.id in self._opened)
 
     def put(self, page: Page, on_settled: Callable[[], None] = lambda: None) -> None:

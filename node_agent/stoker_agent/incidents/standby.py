@@ -3,6 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -25,6 +26,7 @@ class Copy(Struct, frozen=True):
     lead: str = ""  # the node that they came from
     revision: str = ""
     cases: list[Case] = []
+    format: Literal[1] = 1
 
 
 class Standby:

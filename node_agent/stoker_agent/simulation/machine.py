@@ -19,7 +19,8 @@ from stoker_agent.simulation.worker import ECC_FAILURE, GPU_FAILURE, SimulatedWo
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_fleet.config import SIMULATED_GPUS_PER_NODE
-from stoker_fleet.state import GpuStatus, HostStatus
+from stoker_fleet.gpu import GpuStatus
+from stoker_fleet.state import HostStatus
 
 _CORES = 64
 _MEMORY_BYTES = 2**40

@@ -76,7 +76,8 @@ def slow_transfers(scene: Scene) -> Iterator[Finding]:
         yield from _findings(scene, [path for report in reports for path in report.paths], _Tally())
         return
     # A large fleet reports only the totals of its slowest senders and receivers, and of everyone.
-    everyone, found = _tally(report.all_pulls for report in reports if report.all_pulls), {}
+    everyone = _tally(report.all_pulls for report in reports if report.all_pulls)
+    found = {}
     for totals in ([t for r in reports for t in r.receivers], [t for r in reports for t in r.senders]):
         found |= {each.key: each for each in _findings(scene, totals, everyone.without(_tally(totals)))}
     yield from found.values()

@@ -72,7 +72,7 @@ class Reel:
         return first_at, last_at
 
     def moment(self, seek: Seek) -> Moment:
-        none = [(None, None)]
+        none: list[Any] = [(None, None)]
         ((before_at, before_run),) = (
             self.rows("SELECT at, run FROM frames WHERE at <= ? ORDER BY at DESC LIMIT 1", seek.at) or none
         )

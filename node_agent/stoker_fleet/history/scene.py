@@ -53,7 +53,8 @@ def _cache_samples(moment: Moment) -> tuple[dict[str, list[CacheSample]], Caches
     frames: dict[float, Caches] = defaultdict(dict)
     for at, packed in moment.caches:
         frames[at] |= unpack(packed, Caches)
-    histories, times = defaultdict(list), sorted(frames)
+    histories: dict[str, list[CacheSample]] = defaultdict(list)
+    times = sorted(frames)
     first_s = min(times[1] - times[0], _LONGEST_FRAME_S) if len(times) > 1 else _LONGEST_FRAME_S
     for since, at in zip([min(times, default=0) - first_s, *times], times, strict=False):
         for worker_id in histories.keys() - frames[at].keys():

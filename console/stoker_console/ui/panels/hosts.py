@@ -9,7 +9,8 @@ from stoker_console.ui.drawing.lines import Line, clip, fit, fit_right, joined, 
 from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, STRONG, pressure
 from stoker_console.ui.figures.hosts import Host
 from stoker_console.ui.panels.marks import counted, stale_mark
-from stoker_fleet.state import GpuStatus, HostStatus
+from stoker_fleet.gpu import GpuStatus
+from stoker_fleet.state import HostStatus
 
 
 def host_rows_wanted(hosts: Sequence[Host]) -> int:

@@ -9,8 +9,8 @@ from stoker_console.ui.drawing.palette import BAD, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.warnings import FleetWarning
 from stoker_console.ui.panels.marks import counted, utc_clock
+from stoker_fleet.event import Event
 from stoker_fleet.incident import Incident
-from stoker_fleet.state import Event
 
 _PAGE_EVENTS = 200
 _LONGEST_SUBJECT_CHARS = 40

@@ -23,7 +23,7 @@ _OVERLAP_S = 120.0  # an entry may be recorded a while after its time
 
 class AuditScreen(ListScreen[str]):
     TAB = "Audit"
-    ALIASES = ("audit", "timeline", "history")
+    ALIASES = ("timeline", "history")
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "replay", "replay it", tooltip="replay that moment", id="audit.replay"),
         Binding("t", "toggle_changes", "actions only", tooltip="only actions, or everything", id="audit.actions"),

@@ -49,7 +49,7 @@ class _Details(Page):
 
 class CacheScreen(ListScreen[str]):
     TAB = "Cache"
-    ALIASES = ("kv", "cache")
+    ALIASES = ("kv",)
     INCIDENT_KINDS = (
         IncidentKind.LEAKED_LEASES,
         IncidentKind.FULL_DISK,

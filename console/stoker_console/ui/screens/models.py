@@ -28,8 +28,9 @@ class ModelsScreen(ListScreen[str]):
 
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
-        sorts = {"name": str, "workers": lambda model: -sum(split_of(self.desk.fleet.view, model))}
-        self.listing = self._listing = Listing[str](str, self._words, sorts)
+        self.listing = self._listing = Listing[str](
+            str, self._words, {"name": str, "workers": lambda model: -sum(split_of(self.desk.fleet.view, model))}
+        )
         self._models: list[str] = []
         self._seeks_canary = True
 

@@ -18,7 +18,7 @@ from stoker_fleet.view import NodeView
 
 class NodesScreen(ListScreen[str]):
     TAB = "Nodes"
-    ALIASES = ("nodes", "gpus")
+    ALIASES = ("gpus",)
     INCIDENT_KINDS = (IncidentKind.GPU_FAULT, IncidentKind.LOST_NODE, IncidentKind.LEAD_DOWN)
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("d,enter", "describe", "details", tooltip="all about the node and its GPUs", id="node.details"),

@@ -113,7 +113,7 @@ class TrialScreen(ListScreen[str]):
         self.action_stop_answer()
         self._attempt = Attempt(Trial(model, event.value.encode(errors="replace").decode()))
         self._record, self._rows_up = None, 0
-        self._answering = self.run_worker(partial(self._ask, self._attempt))  # type: ignore[arg-type]
+        self._answering = self.run_worker(partial(self._ask, self._attempt))
         self._box.select_all()  # Enter asks again, and typing starts afresh
         self.draw()
 

@@ -66,10 +66,10 @@ def grid_rows(grid: Grid, senders: Sequence[str], width: int, cursor: Cell | Non
         headings += fit_right(text(_tail(name, layout.cell_width - 1), style), layout.cell_width)
     lines = [headings]
     for sender in senders:
-        name = (
+        label = (
             text("all", MUTED) if sender == ANY else text(_tail(sender, layout.name_width), ROLE_STYLES[Role.PREFILL])
         )
-        line = fit(name, layout.name_width) + _cell(grid, (sender, ANY), _FIGURE_COLUMNS, cursor) + text("│", FAINT)
+        line = fit(label, layout.name_width) + _cell(grid, (sender, ANY), _FIGURE_COLUMNS, cursor) + text("│", FAINT)
         for receiver in receivers:
             line += _cell(grid, (sender, receiver), layout.cell_width, cursor)
         lines.append(line)
