@@ -2,9 +2,12 @@ PYTHON ?= python3
 # Which Mooncake build to install: mooncake (no CUDA), cuda12 or cuda13.
 MOONCAKE ?= mooncake
 GPU_PYTHON ?= 3.12
+# Test files that run at once. Fleet tests mostly wait, so two share two cores well.
+TEST_JOBS ?= 2
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/pytest -n $(TEST_JOBS) --dist loadfile
 DEMO := $(BIN)/stoker up --traffic agent --kv-device 192MiB --kv-host 384MiB --kv-disk 1GiB
 
 .PHONY: install demo test test-full lint gpu-deps
@@ -27,10 +30,10 @@ demo: install
 	@if [ -t 0 ] && [ -t 1 ]; then $(DEMO); else $(DEMO) --duration 20; fi
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m 'not full'
+	$(PYTEST) -m 'not full'
 
 test-full: .venv/installed-dev
-	$(BIN)/pytest -m full
+	$(PYTEST) -m full
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from stoker_fleet.event import Event
 from stoker_fleet.operation import Actor, Change
 
 MAX_NOTES = 20  # of one incident
+TRIAGE_PREFIX = "incident "  # of the journal's lines about incidents, which change nothing
 FIND_PATH = "/v1/read/incidents"
 TRIAGE_PATH = "/v1/incidents/triage"
 TEST_PAGE_PATH = "/v1/incidents/test-page"

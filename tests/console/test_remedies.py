@@ -96,6 +96,8 @@ async def test_nodes_are_acted_on_together_and_the_whole_fleet_needs_a_name():
         await operator.sees(f"Type {views.MODEL} to go ahead")
         await operator.burst("y\n", sees="to go ahead")
         assert len(operator.source.actions) == 2
+        await operator.burst(f"xx\x7f\x7f\x7f{views.MODEL}\n", sees="STOKER")  # a slip, mended in the same burst
+        await operator.until(lambda _: len(operator.source.actions) > 2)
 
 
 async def test_a_cordoned_node_is_uncordoned_and_a_stalled_worker_is_not_waited_for():

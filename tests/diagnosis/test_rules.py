@@ -148,9 +148,8 @@ def slow_link(night):
 
 def turn_output_heavy(night, hurts=True):
     night.prompt_tokens, night.output_tokens, night.inter_token_s = 200, 400, 0.09 if hurts else 0.03
-    night.lead = replace(
-        night.lead, models=[ModelStatus("chat", views.OLD, advice=Advice(Rebalance("chat", 2, 6), ""))]
-    )
+    advice = Advice(Rebalance("chat", 2, 6), "decode is overloaded")
+    night.lead = replace(night.lead, models=[ModelStatus("chat", views.OLD, advice=advice)])
     return lambda: setattr(night, "inter_token_s", 0.03)
 
 

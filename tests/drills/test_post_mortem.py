@@ -68,7 +68,9 @@ async def test_the_night_is_replayed_and_exported_and_its_bundle_opens_offline(t
             await operator.sees("2 ready")
             await operator.burst(f":replay {during}\n", sees="worker-1 STALLED")
             assert " REPLAY " in operator.screen()
-            await operator.burst("R", sees="this is a replay")
+            await operator.burst("RyAy", sees="worker-1 STALLED")
+            assert not operator.app.screen.is_modal and "R restart" not in operator.screen()
+            assert "noted by" not in operator.screen()  # a note is no change
             await operator.burst("[", sees="2 ready")
             await operator.burst("]", sees="worker-1 STALLED")
             await operator.burst("p", sees="► playing")

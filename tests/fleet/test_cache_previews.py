@@ -47,6 +47,8 @@ def test_a_trim_counts_what_goes_and_what_requests_hold():
         "Device: 1000 MiB of 1.56 GiB goes (1,000 tokens); requests hold 600 MiB, which stays",
         "Host: 1.5 GiB of 2 GiB goes (1,536 tokens)",
         "Disk: 4.5 GiB of 6 GiB goes (4,608 tokens)",
+        "Expected loss of hits: about 52.5% of prompt tokens, of the 70.0% that these tiers have served so far; "
+        "the hottest prefixes stay",
         "Still cached: 5 GiB in the cluster tier",
     ]
 
@@ -127,6 +129,6 @@ def test_what_is_left_out_is_named(capsys):
 def test_the_command_in_a_preview_asks_for_the_same_change(change, monkeypatch):
     asked = []
     monkeypatch.setattr(cache, "fleet_of", lambda *_: None)
-    monkeypatch.setattr(cache, "_change", lambda _, change, *flags: asked.append(change))
+    monkeypatch.setattr(cache, "change_cache", lambda _, change, *flags: asked.append(change))
     CliRunner().invoke(build_app("cache"), shlex.split(preview_cache_change(fleet(), change).command)[1:])
     assert asked == [change]

@@ -123,7 +123,7 @@ async def test_a_canary_that_does_well_goes_through_the_fleet_a_quarter_at_a_tim
             )
             await asyncio.sleep(0.02)
     assert (operation.state, operation.cause, 0 < most_out <= 3) == ("done", None, True)
-    assert [side.completed > 0 for side in operation.canary] == [True, True]
+    assert [side.answered > 0 for side in operation.canary] == [True, True]
     assert {"loading", "draining"} <= operation.steps[-1].phases_s.keys()
     assert operator.model.previous.id == old.id
     await operator.settled_on(operator.model.current)

@@ -137,8 +137,10 @@ class HabitsApp(App[None]):
             return True
         screen, desk = self.screen, self.desk
         if desk.bar is None or not self.shown:
-            if isinstance(screen.focused, Input | TextArea) or not screen.is_mounted:
+            if not screen.is_mounted:
                 return False
+            if isinstance(screen.focused, Input | TextArea):
+                return isinstance(event, events.Key) and self._edit(screen, event.key)
             if isinstance(event, events.Key):
                 return await self._press(screen, event.key)
             if not self.shown or event.text[:1] not in (":", "/"):
@@ -163,6 +165,13 @@ class HabitsApp(App[None]):
             self.action_filter()
             return True
         return await self.run_action(active.binding.action, active.node)
+
+    def _edit(self, screen: Screen[Any], key: str) -> bool:
+        """An editing key waits in the box's own queue, as letters do, so that none overtakes a Backspace."""
+        active = screen.active_bindings.get(key)
+        if active is None or active.node is not screen.focused:
+            return False
+        return active.node.call_later(active.node.run_action, active.binding.action)
 
     async def _catch_up(self) -> None:
         while self._before_next_key:

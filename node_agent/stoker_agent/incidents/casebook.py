@@ -11,9 +11,17 @@ from msgspec.structs import replace
 from stoker_agent.incidents.archive import Archive, Case
 from stoker_agent.workers import by
 from stoker_core.errors import StokerError
-from stoker_fleet.diagnosis.report import TRIAGE_PREFIX
 from stoker_fleet.diagnosis.words import duration
-from stoker_fleet.incident import MAX_NOTES, Incident, IncidentsQuery, Note, Triage, TriageVerb, was_open_in
+from stoker_fleet.incident import (
+    MAX_NOTES,
+    TRIAGE_PREFIX,
+    Incident,
+    IncidentsQuery,
+    Note,
+    Triage,
+    TriageVerb,
+    was_open_in,
+)
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,16 @@ from stoker_agent.workers import by
 from stoker_core.errors import StokerError
 from stoker_fleet.agents import each
 from stoker_fleet.diagnosis.diagnosis import Diagnosis
-from stoker_fleet.diagnosis.report import TRIAGE_PREFIX
-from stoker_fleet.incident import FIND_PATH, TEST_PAGE_PATH, TRIAGE_PATH, Incident, IncidentKind, IncidentsQuery, Triage
+from stoker_fleet.incident import (
+    FIND_PATH,
+    TEST_PAGE_PATH,
+    TRIAGE_PATH,
+    TRIAGE_PREFIX,
+    Incident,
+    IncidentKind,
+    IncidentsQuery,
+    Triage,
+)
 from stoker_fleet.operation import Actor
 
 log = logging.getLogger(__name__)

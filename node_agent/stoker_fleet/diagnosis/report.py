@@ -8,10 +8,9 @@ from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.grouping import gravest
 from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.event import Event
-from stoker_fleet.incident import Incident
+from stoker_fleet.incident import TRIAGE_PREFIX, Incident
 from stoker_fleet.operation import Reload
 
-TRIAGE_PREFIX = "incident "  # of the journal's lines about incidents, which change nothing
 _LONGEST_LINE = 400
 _MOST_EVIDENCE, _MOST_SYMPTOMS, _MOST_CHANGES = 12, 4, 5
 _MOST_WORKERS = 256

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from stoker_console.formatting import percent
 from stoker_console.ui.figures.lead import operations_of
 from stoker_fleet.event import Event
+from stoker_fleet.incident import TRIAGE_PREFIX
 from stoker_fleet.operation import Operation, OperationState
 from stoker_fleet.view import FleetView
 
@@ -25,7 +26,8 @@ def last_change(view: FleetView) -> LastChange | None:
         return _of_operation(view, max(running, key=lambda each: (bool(_canary_share(view, each)), each.id)))
     last = max(operations, key=lambda each: each.ended_at or 0.0, default=None)
     asked = (event for node in view.nodes if node.status for event in node.status.events if event.actor)
-    event = max(asked, key=lambda each: each.at, default=None)
+    changes = (event for event in asked if not event.text.startswith(TRIAGE_PREFIX))
+    event = max(changes, key=lambda each: each.at, default=None)
     if last and (event is None or event.at <= (last.ended_at or 0.0) or _tells_of(event, last)):
         return _of_operation(view, last)
     if event is None:

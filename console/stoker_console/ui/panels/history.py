@@ -32,7 +32,7 @@ def history_body(
     title = text("Operations", STRONG)
     if not operations:
         known = view.lead is not None
-        empty = "None yet. Every rebalance, scaling, reload, rollback and move is listed here." if known else "n/a"
+        empty = "None yet. Rebalances, scalings, reloads, rollbacks and moves come here." if known else "n/a"
         empty = "no operation matches the filter" if view.lead and view.lead.operations else empty
         return box([text(empty, MUTED)], width, height, (title, []))
     rows = FRAME_ROWS + 1 + min(len(operations), max(1, height // 3 - FRAME_ROWS - 1))
