@@ -8,7 +8,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,8 +79,8 @@ class LiveFleet:
 
 
 @contextmanager
-def live_fleet(model: str, *flags: str) -> Iterator[LiveFleet]:
-    with tempfile.TemporaryDirectory() as state_dir:
+def live_fleet(model: str, *flags: str, state: str | None = None) -> Iterator[LiveFleet]:
+    with nullcontext(state) if state else tempfile.TemporaryDirectory() as state_dir:
         command = [*_STOKER, "up", "--headless", "--model", model, "--name", "model", "--port", "0", *flags]
         started_s = time.perf_counter()
         with subprocess.Popen([*command, "--state-dir", state_dir], stdout=subprocess.PIPE, text=True) as process:
