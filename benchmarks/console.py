@@ -11,13 +11,14 @@ from pathlib import Path
 
 import psutil
 
-from live_fleet import SMALL_MODEL, LiveFleet, live_fleet
+from live_fleet import SMALL_MODEL, LiveFleet, busy_simulation, live_fleet
 from terminal import Terminal, console_on
 
 _SCREENS = ("Fleet", "Pools", "Models", "Operations", "Cache", "Incidents", "Nodes", "Requests", "Transfers", "Logs")
 _PATIENCE_S = 60.0
 _NO_EFFECT_S = 2.0
 _SETTLE_S = 5.0
+_WARM_UP_S = 30.0
 
 
 def _report(what: str, value: float, limit: float, unit: str, note: str = "") -> bool:
@@ -111,9 +112,9 @@ def main() -> None:
     options = parser.parse_args()
     passed = []
     for workers in options.workers:
-        with live_fleet("simulated-70b", "--simulate", str(workers), "--traffic", "agent") as fleet:
+        with busy_simulation(workers) as fleet:
             print(f"The console at {options.columns}x{options.rows}, on {workers:,} SIMULATED workers under traffic")
-            time.sleep(_SETTLE_S)
+            time.sleep(_WARM_UP_S)
             passed += _measure_console(fleet.file, workers, options)
     if options.agent_seconds:
         with live_fleet(options.model) as fleet:

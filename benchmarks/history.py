@@ -16,7 +16,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from live_fleet import live_fleet
+from live_fleet import busy_simulation
 from stoker_agent.recorder.tape import Take, Tape
 from stoker_agent.recorder.thinning import frame_interval_s
 from stoker_fleet.client import connect
@@ -92,14 +92,13 @@ def main() -> None:
     worst_ms = 0.0
     for workers in options.workers:
         print(f"{options.hours:g} hours of {workers:,} SIMULATED workers")
-        flags = ("simulated-70b", "--simulate", str(workers))
         with tempfile.TemporaryDirectory() as state:
-            with live_fleet(*flags, "--traffic", "agent", state=state) as fleet:
+            with busy_simulation(workers, state) as fleet:
                 views = asyncio.run(_watch(fleet.file))
             until = int(time.time()) // 60 * 60 - 120
             since = until - int(options.hours * 3600)
             _record(Path(state, "nodes/node-0", HISTORY_FILE), views, since, until)
-            with live_fleet(*flags, state=state) as fleet:
+            with busy_simulation(workers, state) as fleet:
                 times_ms = _seek_times_ms(fleet.file, since + 3600, until, options.seeks)
         median_ms, p95_ms = times_ms[len(times_ms) // 2], times_ms[math.ceil(0.95 * len(times_ms)) - 1]
         print(f"  seek: median {median_ms:.0f} ms, p95 {p95_ms:.0f} ms, most {times_ms[-1]:.0f} ms; limit {_LIMIT_MS}")

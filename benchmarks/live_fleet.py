@@ -13,8 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _STOKER = [sys.executable, "-m", "stoker_console"]
 _TIMEOUT_S = 300
+_MOST_LOGS_SHOWN = 12
+_LOWEST_PRIORITY = 19
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -91,8 +95,24 @@ def live_fleet(model: str, *flags: str, state: str | None = None) -> Iterator[Li
                     raise RuntimeError("the fleet did not start")
                 yield LiveFleet(url, Path(state_dir) / "fleet.toml", process.pid, time.perf_counter() - started_s)
             except BaseException:
-                for log in sorted(Path(state_dir).glob("nodes/*/*.log")):
+                for log in sorted(Path(state_dir).glob("nodes/*/*.log"))[:_MOST_LOGS_SHOWN]:
                     print(f"--- {log.name}\n{log.read_text(errors='replace')[-3000:]}", file=sys.stderr)
                 raise
             finally:
                 process.terminate()
+
+
+@contextmanager
+def busy_simulation(workers: int, state: str | None = None) -> Iterator[LiveFleet]:
+    """Under 3 agent requests a second. It stands for other hosts, so it yields the cores to whatever is measured."""
+    with live_fleet("simulated-70b", "--simulate", str(workers), state=state) as fleet:
+        command = [*_STOKER, "bench", "--fleet", str(fleet.file), "--rate", "3", "--duration", "3600"]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as load:
+            try:
+                for process in (psutil.Process(load.pid), *psutil.Process(fleet.pid).children(recursive=True)):
+                    process.nice(_LOWEST_PRIORITY)
+                yield fleet
+                if load.poll() is not None:
+                    raise RuntimeError("the traffic ended early")
+            finally:
+                load.kill()

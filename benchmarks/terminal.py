@@ -19,7 +19,7 @@ import psutil
 
 _MOVE = re.compile(rb"\x1b\[(\d+);\d+H")
 _STYLE = re.compile(rb"\x1b\[[0-9;?]*[a-zA-Z]")
-_CURSOR = re.compile(r"^.{0,2}► ?(\S+)")
+_CURSOR = re.compile(r"(?:^|│)► ?([^\s│]+)")
 _FRAME_GAP_S = 0.004  # a frame comes in pieces, closer together than this
 
 
@@ -39,7 +39,7 @@ class Terminal:
         return self._rows.get(2, b"").partition(b"Try")[0]
 
     def cursor(self) -> list[tuple[int, str]]:
-        return sorted((row, match[1]) for row, line in self.text().items() if (match := _CURSOR.match(line)))
+        return sorted((row, match[1]) for row, line in self.text().items() if (match := _CURSOR.search(line)))
 
     def read_frame(self, wait_s: float) -> float | None:
         """When its last byte came."""

@@ -95,6 +95,10 @@ class Machine(Protocol):
     def boot_id(self) -> str:
         """Changes when the host restarts."""
 
+    @property
+    def least_poll_s(self) -> float:
+        """The least pause between two questions to one worker."""
+
     def status(self) -> HostStatus: ...
 
     def gpus(self) -> list[GpuStatus]:

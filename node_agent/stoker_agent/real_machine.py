@@ -24,6 +24,7 @@ class RealMachine:
     def __init__(self, models: ModelStore) -> None:
         self.models = models
         self.boot_id = boot_id()
+        self.least_poll_s = 0.0
         self._host = HostMonitor()
 
     def status(self) -> HostStatus:

@@ -36,9 +36,11 @@ class WorkerProcess:
         self._polling = asyncio.Lock()
         self._heard_pid: int | None = None
         self._heard_s = 0.0
+        self._unanswered = False  # its last poll
         self._last_report: WorkerReport | None = None
         self._history: deque[tuple[float, WorkerReport]] = deque()
         self._cache = CacheRecorder()
+        self._rates: WorkerRates | None = None
         self._ready_s = 0.0
         self._progressed_s = 0.0
 
@@ -102,19 +104,7 @@ class WorkerProcess:
 
     @property
     def rates(self) -> WorkerRates | None:
-        if len(self._history) < 2 or self.state not in SERVING_STATES:
-            return None
-        (then_s, then), (now_s, now) = self._history[0], self._history[-1]
-        span_s = now_s - then_s
-        return WorkerRates(
-            busy_share=min(1.0, (now.busy_s - then.busy_s) / span_s),
-            prefill_tokens_per_s=(now.prefilled_tokens - then.prefilled_tokens) / span_s,
-            output_tokens_per_s=(now.generated_tokens - then.generated_tokens) / span_s,
-            sent_bytes_per_s=(now.kv.sent_bytes - then.kv.sent_bytes) / span_s,
-            received_bytes_per_s=(now.kv.received_bytes - then.kv.received_bytes) / span_s,
-            cache=sample_between(then.kv, now.kv, span_s, second=0),
-            cache_history=self._cache.samples,
-        )
+        return self._rates if self.state in SERVING_STATES else None
 
     async def poll(self) -> None:
         """Read its report, and give it the duty it should have."""
@@ -127,7 +117,9 @@ class WorkerProcess:
                 if Duty(report.role, report.availability) != self._duty():
                     report = await self._call("PUT", f"{url}/v1/duty", msgspec.json.encode(self._duty()))
             except LINK_ERRORS:
+                self._unanswered = True
                 return
+            self._unanswered = False
             if process is self.supervisor.process:
                 self._hear(process.pid, report)
 
@@ -148,7 +140,8 @@ class WorkerProcess:
         )
 
     def _silent_s(self) -> float:
-        return time.monotonic() - max(self._heard_s, self.supervisor.started_s)
+        """An agent that was itself held up, and asked nothing, has no silence to blame on its workers."""
+        return time.monotonic() - max(self._heard_s, self.supervisor.started_s) if self._unanswered else 0.0
 
     async def _call(self, method: str, url: str, body: bytes | None = None) -> WorkerReport:
         async with asyncio.timeout(POLL_TIMEOUT_S), self._session.request(method, url, data=body) as response:
@@ -174,6 +167,22 @@ class WorkerProcess:
             self._history.append((now_s, report))
         while now_s - self._history[0][0] > _RATE_WINDOW_S:
             self._history.popleft()
+        self._rates = self._measure_rates()
+
+    def _measure_rates(self) -> WorkerRates | None:
+        if len(self._history) < 2:
+            return None
+        (then_s, then), (now_s, now) = self._history[0], self._history[-1]
+        span_s = now_s - then_s
+        return WorkerRates(
+            busy_share=min(1.0, (now.busy_s - then.busy_s) / span_s),
+            prefill_tokens_per_s=(now.prefilled_tokens - then.prefilled_tokens) / span_s,
+            output_tokens_per_s=(now.generated_tokens - then.generated_tokens) / span_s,
+            sent_bytes_per_s=(now.kv.sent_bytes - then.kv.sent_bytes) / span_s,
+            received_bytes_per_s=(now.kv.received_bytes - then.kv.received_bytes) / span_s,
+            cache=sample_between(then.kv, now.kv, span_s, second=0),
+            cache_history=self._cache.samples,
+        )
 
 
 def _has_work(report: WorkerReport) -> bool:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 1.0
 CHANGING_POLL_S = 0.15
+_STRICTNESS = list(Availability)
 RESTART_STALLED_AFTER_S = 30.0
 RESTART_CORDONED_AFTER_S = 900.0  # a cordon keeps a stalled process for whoever wants to debug it
 
@@ -59,8 +60,9 @@ class ManagedWorker:
                 if process := self.generations.shown:
                     await self._restart_if_due(process)
                     process.supervisor.trim_log()
+                pause_s = max(CHANGING_POLL_S if self._is_changing() else POLL_S, self._node.machine.least_poll_s)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(CHANGING_POLL_S if self._is_changing() else POLL_S):
+                    async with asyncio.timeout(pause_s):
                         await self._wake.wait()
 
     async def poll(self) -> None:
@@ -193,7 +195,7 @@ class ManagedWorker:
         """The stricter of the worker's own hold and its node's. A halt is a cordon too."""
         holds = [self._node.store.availability(subject) for subject in (self._spec.id, self._node_id)]
         holds += [Availability.CORDONED] if self.generations.halt else []
-        return max(holds, key=list(Availability).index)
+        return max(holds, key=_STRICTNESS.index)
 
     def _pending_restart(self) -> PendingRestart | None:
         restart = self._node.store.pending_restart(self._spec.id)

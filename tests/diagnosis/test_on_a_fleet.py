@@ -68,7 +68,7 @@ def test_unrelated_faults_are_an_incident_each_and_each_fix_closes_its_own(fleet
         assert len(still_open(fleet)) == len(found)
         assert "Nothing was changed" in fleet.run("incidents", "fix", found[0]["id"], "--dry-run").stdout
         for incident in found:
-            assert incident["remedy"]["command"] in do(fleet, "incidents", "fix", incident["id"])
+            assert incident["subject"] in do(fleet, "incidents", "fix", incident["id"])
         eventually(lambda: not still_open(fleet), "them to close")
     late = fleet.run("incidents", "fix", found[0]["id"], "--yes")
     assert late.returncode == 1 and "has closed" in late.stderr
@@ -92,5 +92,5 @@ def test_a_slow_path_is_blamed_on_its_node_and_a_cordon_closes_it(fleet):
     fleet.fault("slow-transfers", "node-1")
     with clients(fleet, 6, 2000):
         incident = opened(fleet, "slow_transfer", "node-1")
-        assert "stoker cordon node-1" in do(fleet, "incidents", "fix", incident["id"])
+        assert "Cordon node-1" in do(fleet, "incidents", "fix", incident["id"])
         eventually(lambda: not still_open(fleet), "it to close")

@@ -89,6 +89,7 @@ async def test_a_frozen_agent_is_stale_holds_up_no_key_and_comes_back(fleet):
             await operator.sees("Cannot pin: cannot reach node-1")
         operator.app.clear_notifications()
         await until_all_is_live(operator)
+        assert not any(each.kind == "stalled_worker" for each in operator.source.view().incidents)
 
 
 async def test_a_slow_agent_keeps_no_other_off_the_screen(fleet):
@@ -136,7 +137,7 @@ async def test_with_the_lead_and_the_gateway_killed_other_nodes_show_and_their_w
             for pid in (lead.pid, lead.gateway.pid):
                 os.kill(pid, signal.SIGKILL)
             eventually(lambda: not is_running(lead.pid) and not is_running(lead.gateway.pid))
-            await watching.sees("serving goes on")
+            await watching.sees("operations wait")
             await check_it_ages_and_keys_still_work(watching, "worker-0")
 
             async with live_console(fleet.file, (80, 24)) as operator:  # as whoever is paged would open it

@@ -82,6 +82,7 @@ def test_a_stall_is_paged_then_triaged_and_fixed_from_the_command_line(night):
     assert [(line["node"], line["source"]) for line in said] == [("node-2", "agent")] * 2
 
     fleet.fault("clear", "w-2")
+    answer(fleet.run("incidents", "fix", name, "--yes", "--json"))  # it skips the pause before the next try
     assert paged(hook, "resolve", "crash_loop")["key"] == opening["key"]
 
 

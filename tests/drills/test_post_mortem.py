@@ -76,7 +76,7 @@ async def test_the_night_is_replayed_and_exported_and_its_bundle_opens_offline(t
             await operator.burst("p", sees="► playing")
             await operator.until(lambda screen: "1 stalled" not in screen)
             await operator.burst(f":replay {iso_time(stopped_at + 0.2)}\n", sees=" GAP ")
-            assert "ready" not in operator.screen()
+            assert "worker-0" not in operator.screen() and "recorded nothing" in operator.screen()
             await operator.burst(f":export {bundle}\n", sees="Wrote ")
             await operator.burst(":live\n", sees="2 ready")
 

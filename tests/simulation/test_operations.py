@@ -246,7 +246,7 @@ async def test_a_swap_is_called_off_before_it_cuts_a_stream_and_an_old_lead_is_n
 async def test_a_dead_gpu_and_an_operators_restarts_do_not_stop_a_rollout(operator):
     victim = next(each for each in operator.workers.values() if each.node == "node-1")
     await operator.fault("gpu-error", victim.id)
-    await operator.until(lambda: operator.workers[victim.id].crashes)
+    await operator.until(lambda: (each := operator.workers[victim.id]).halted and each.state is State.DOWN)
     change = Reload("model", "despite", canary_share=0.5, canary_s=3)
     assert victim.id in (await operator.client.preview(change)).warning
     async with operator.traffic():
@@ -257,7 +257,8 @@ async def test_a_dead_gpu_and_an_operators_restarts_do_not_stop_a_rollout(operat
         operation = await operator.ended(number)
     assert (operation.state, [step.subject for step in operation.steps if step.note]) == ("done", [victim.id])
     await operator.fault("clear")
-    await operator.client.act(Action(Verb.RESTART, victim.node, victim.id))
+    await operator.until(lambda: not operator.workers[victim.id].halted)
+    await operator.client.act(Action(Verb.UNCORDON, victim.node, victim.id))
     assert (await operator.ended(number + 1)).actor == LEAD
     await operator.settled_on(operator.model.current)
 

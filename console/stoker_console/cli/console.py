@@ -1,10 +1,12 @@
 """`stoker console`."""
 
 import asyncio
+import gc
 import select
 import signal
 import sys
 from contextlib import AsyncExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -85,6 +87,7 @@ async def show_console(app: "ConsoleApp", stop: asyncio.Event) -> None:
     from stoker_console.ui.terminal import HangUpDriver
 
     app.driver_class = HangUpDriver
+    gc.freeze()  # or a full collection would walk every module while a key waits
     stopping = asyncio.create_task(_until_stopped(stop))
     stopping.add_done_callback(lambda task: None if task.cancelled() else app.exit())
     try:
@@ -117,26 +120,29 @@ async def _open(
     file: Path | None, name: str | None, replay: str | None, readonly: bool, looks: "Looks", once: bool
 ) -> None:
     """With no `file`, `replay` is a bundle."""
-    from stoker_console.ui.panels.header import Session
     from stoker_console.ui.time_travel import TimeTravel
-    from stoker_fleet.history.bundle import open_bundle
 
     async with AsyncExitStack() as stack:
         source: FleetSource
         connections = None
         if file is None:
+            from stoker_fleet.history.bundle import open_bundle  # sqlite-utils is slow to import
+
             source = stack.enter_context(open_bundle(expand_home(replay or "")))
         else:
             source = client = await stack.enter_async_context(connect(load_fleet(file), readonly))
             connections = await stack.enter_async_context(Connections(client, file, readonly, name))
             if not once:
                 await stack.enter_async_context(client.following())
+                await asyncio.to_thread(import_module, "stoker_console.ui.app")  # while the agents answer
             elif not replay:
                 require_an_agent(await client.refresh())
         travel = TimeTravel(source)
         if file and replay:
             await travel.go_to(replay)
         if once:
+            from stoker_console.ui.panels.header import Session
+
             name = connections.current if connections else None
             session = Session(readonly=readonly, context=name, replay=travel.state)
             print_first_screen(travel.source.view(), session, looks)

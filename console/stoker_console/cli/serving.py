@@ -1,7 +1,7 @@
 """What `stoker up` does once its fleet is laid out: start it, load it, and show it."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from stoker_console.cli.console import checked_looks, print_first_screen, show_console, stop_on_signals
@@ -33,9 +33,12 @@ class Serving:
 
 async def serve(fleet: LocalFleet, serving: Serving) -> None:
     stop, traffic = stop_on_signals(), serving.traffic
-    async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, client.following():
+    async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, AsyncExitStack() as following:
+        await following.enter_async_context(client.following())
         if not await wait_until_serving(client, agents, stop):
             return
+        if not serving.draws:
+            await following.aclose()
         running = asyncio.create_task(run_traffic(fleet.gateway_url, client.view(), traffic)) if traffic else None
         if running:  # it ends only by failing, and a demo that has silently stopped is worse than one that says why
             running.add_done_callback(lambda _: stop.set())

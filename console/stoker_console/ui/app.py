@@ -208,11 +208,13 @@ class ConsoleApp(HabitsApp):
         self.poll()
 
     def _poll_while_connecting(self) -> None:
-        """So that the first answer is shown at once."""
-        if any(node.status or node.error for node in self._live.view().nodes):
+        """So that the first answer is shown at once, and the last."""
+        views = self._live.view(), self.desk.fleet.view
+        heard, shown = ([bool(node.status or node.error) for node in view.nodes] for view in views)
+        if all(heard):
             self._eager.pause()
-            if not any(node.status or node.error for node in self.desk.fleet.view.nodes):
-                self.poll()
+        if (any(heard), all(heard)) != (any(shown), all(shown)) and not (self._frozen or self.desk.session.replay):
+            self.poll()
 
     def _watch_operation(self, source: FleetSource, operation: Operation) -> None:
         if source is self._live and not self.desk.session.replay:

@@ -18,6 +18,7 @@ from stoker_console.ui.screens.base import Desk, FleetScreen
 from stoker_console.ui.screens.palette import PaletteDialog, palette_entries
 from stoker_core.errors import StokerError
 
+_SWITCH_MASK_S = 0.005
 _KEPT_COMMANDS = 50
 _KEPT_COPIES = 20
 _LONGEST_COPY_CHARS = 50_000  # terminals drop much longer OSC 52 sequences
@@ -58,6 +59,10 @@ class HabitsApp(App[None]):
     @property
     def _listing(self) -> Listing[Any] | None:
         return self.shown.listing if self.shown else None
+
+    def delay_update(self, delay: float = _SWITCH_MASK_S) -> None:
+        """Textual holds back painting for 50 ms at each change of screen, which ours do not need."""
+        super().delay_update(delay)
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key | events.Paste) and not event.is_forwarded and self.screen_stack:

@@ -41,11 +41,13 @@ class Polled(Generic[Answer]):
             return
 
         async def fetch() -> None:
+            before = self.value is None, self.error
             try:
                 self.value, self.error, self._answered_at = await ask(), None, fleet.view.at
             except StokerError as error:
                 self.error = str(error)
-            screen.redraw()
+            if not every_s or before != (self.value is None, self.error):  # else the next view is soon enough
+                screen.redraw()
 
         self._asked_for, self._asked_at = fleet, fleet.view.at
         self._worker = screen.run_worker(fetch)

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from stoker_agent.store import NodeStore
 from stoker_core.errors import StokerError
@@ -26,9 +26,9 @@ Settings = dict[str, str]  # by a path such as "nodes[gpu-1].workers[w-3].role";
 
 def journal_fleet_changes(fleet: FleetConfig, node_id: str, store: NodeStore, scrubber: Scrubber) -> None:
     """The lead speaks of every node; any other agent, only of its own."""
-    now = {path: scrubber.text(value) for path, value in _flattened(fleet, "")}
     if node_id != fleet.lead:
-        now = {path: value for path, value in now.items() if _concerns(path, node_id)}
+        fleet = replace(fleet, nodes=tuple(node for node in fleet.nodes if node.id == node_id))
+    now = {path: scrubber.text(value) for path, value in _flattened(fleet, "")}
     try:
         saved = store.exchange_settings(json.dumps(now))
         before = msgspec.json.decode(saved, type=Settings) if saved else now

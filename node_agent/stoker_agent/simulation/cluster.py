@@ -21,6 +21,7 @@ from stoker_core.launch import json_response
 from stoker_fleet.config import AGENT_ID, FleetConfig, NodeEntry, SimulationEntry
 
 _WANTED_OPEN_FILES = 16_384  # both ends of every connection between agents and workers are in this process
+_POLLS_PER_S = 250  # of all agents together, which here share one core
 
 
 async def run_simulation(fleet: FleetConfig, settings: SimulationEntry, stop: asyncio.Event) -> None:
@@ -89,10 +90,11 @@ class _Host:
 class _Cluster:
     def __init__(self, fleet: FleetConfig, settings: SimulationEntry) -> None:
         fabric, routes = Fabric(settings.slowdown), [web.post(FAULTS_PATH, self._take_fault)]
-        self._hosts = []
+        self._hosts, workers = [], sum(len(entry.workers) for entry in fleet.nodes)
         for entry, gpu in zip(fleet.nodes, cycle(settings.gpus)):
             directory = node_directory(state_root(fleet), entry.id)
             machine = SimulatedMachine(entry.id, directory, GPU_TYPES[gpu], fabric, routes)
+            machine.least_poll_s = workers / _POLLS_PER_S
             self._hosts.append(_Host(fleet, entry, machine))
 
     async def run(self, stop: asyncio.Event) -> None:

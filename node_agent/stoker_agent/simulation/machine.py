@@ -34,6 +34,7 @@ class SimulatedMachine:
     ) -> None:
         self.models = SimulatedStore(node_id, directory, fabric.slowdown, Hooks(self._announce, self.journal))
         self.boot_id = secrets.token_hex(8)
+        self.least_poll_s = 0.0
         self._node_id = node_id
         self._gpus = [Gpu(node_id, index, gpu_type) for index in range(SIMULATED_GPUS_PER_NODE)]
         self._fabric = fabric

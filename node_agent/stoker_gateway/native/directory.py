@@ -13,6 +13,7 @@ from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker
 from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.control import GatewaySpec
 from stoker_fleet.state import SERVING_STATES
+from stoker_fleet.view import refresh_s_for
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.text.codec import TextCodec
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 30.0
 _RECONNECT_S = 1.0
+_PAUSE_PER_AGENT_S = 0.001  # a look at all agents for each message of any would be quadratic
 _DECODER: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
 
 
@@ -43,7 +45,8 @@ class Directory:
 
     def __init__(self, spec: GatewaySpec, session: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
         self._node_id = spec.node
-        self._agents = [AgentLink(node_id, url, session) for node_id, url in spec.nodes.items()]
+        refresh_s = refresh_s_for(len(spec.nodes))
+        self._agents = [AgentLink(node_id, url, session, refresh_s) for node_id, url in spec.nodes.items()]
         self._session = session
         self._dispatcher = dispatcher
         self._wanted: dict[str, str] = {}  # worker id by URL
@@ -55,7 +58,9 @@ class Directory:
     @property
     def warnings(self) -> list[str]:
         router, versions = self._dispatcher.router, self._dispatcher.versions
-        unreleased = [(w.id, versions.conflict(w.offer)) for w in router.workers if w.open]
+        offers = {(w.offer.model, w.offer.version): w.offer for w in router.workers}
+        conflicts = {key: versions.conflict(offer) for key, offer in offers.items()}
+        unreleased = [(w.id, conflicts[w.offer.model, w.offer.version]) for w in router.workers if w.open]
         idle = [f"{worker_id} takes no traffic: {conflict}" for worker_id, conflict in unreleased if conflict]
         full = [f"{w.id} caches more blocks than this gateway indexes" for w in router.workers if w.index.full]
         return [*self._refusals.values(), *idle, *full, *router.refused_pairs()]
@@ -72,23 +77,28 @@ class Directory:
         return self._models[name].get(version) if served else None
 
     async def run(self) -> None:
+        heard = asyncio.Event()
         async with asyncio.TaskGroup() as tasks:
-
-            def connect_to_new_workers() -> None:
-                statuses = [agent.status for agent in self._agents if agent.status]
-                # A node that is away, or was not restarted, may hold a release from before the fleet file was edited.
-                sources = next((status.sources for status in statuses if status.id == self._node_id), {})
-                releases = (release for status in statuses for release in status.releases)
-                self._dispatcher.versions.follow(r for r in releases if sources.get(r.model, r.origin) == r.origin)
-                self._dispatcher.reconsider()
-                workers = [worker for status in statuses for worker in status.workers]
-                self._wanted = {w.url: w.id for w in workers if w.url and w.state in SERVING_STATES}
-                self._wanted |= {w.replacement.url: w.id for w in workers if w.replacement and w.replacement.url}
+            for agent in self._agents:
+                tasks.create_task(agent.follow(heard.set))
+            while True:
+                await heard.wait()
+                heard.clear()
+                self._read_statuses()
                 for url in self._wanted.keys() - self._connections.keys():
                     self._connections[url] = tasks.create_task(self._keep_connected(url))
+                await asyncio.sleep(len(self._agents) * _PAUSE_PER_AGENT_S)
 
-            for agent in self._agents:
-                tasks.create_task(agent.follow(connect_to_new_workers))
+    def _read_statuses(self) -> None:
+        statuses = [agent.status for agent in self._agents if agent.status]
+        # A node that is away, or was not restarted, may hold a release from before the fleet file was edited.
+        sources = next((status.sources for status in statuses if status.id == self._node_id), {})
+        releases = (release for status in statuses for release in status.releases)
+        self._dispatcher.versions.follow(r for r in releases if sources.get(r.model, r.origin) == r.origin)
+        self._dispatcher.reconsider()
+        workers = [worker for status in statuses for worker in status.workers]
+        self._wanted = {w.url: w.id for w in workers if w.url and w.state in SERVING_STATES}
+        self._wanted |= {w.replacement.url: w.id for w in workers if w.replacement and w.replacement.url}
 
     async def _keep_connected(self, url: str) -> None:
         """An open connection is its own proof of life; the agent's word only decides whether to try again."""

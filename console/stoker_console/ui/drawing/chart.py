@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, groupby, pairwise
 
 from rich.style import Style
@@ -75,20 +75,28 @@ def _shade(row: int, height: int, gradient: Gradient) -> int:
 def _stacked_column(
     stack: Sequence[float] | None, ceiling: float, styles_by_row: Sequence[Sequence[Style]]
 ) -> list[tuple[str, Style]]:
-    """A cell can show two colours, so it takes those of the two layers that fill most of it."""
     height = len(styles_by_row)
     if not stack or not any(stack):
         return [("·", FAINT) if stack is None else ("_", styles_by_row[0][0]), *[(" ", FAINT)] * (height - 1)]
-    edges = [0, *(_eighths(top, ceiling, height) for top in accumulate(stack))]
-    cells = []
-    for floor, styles in zip(range(0, 8 * height, 8), styles_by_row, strict=True):
+    cells = _stacked_cells((0, *(_eighths(top, ceiling, height) for top in accumulate(stack))), height)
+    return [
+        (glyph, FAINT if front is None else styles[front] if back is None else _over(styles[front], styles[back]))
+        for (glyph, front, back), styles in zip(cells, styles_by_row, strict=True)
+    ]
+
+
+@lru_cache(maxsize=2048)
+def _stacked_cells(edges: tuple[int, ...], height: int) -> list[tuple[str, int | None, int | None]]:
+    """A cell can show two colours, so it takes those of the two layers that fill most of it."""
+    cells: list[tuple[str, int | None, int | None]] = []
+    for floor in range(0, 8 * height, 8):
         heights = [max(0, min(top, floor + 8) - max(bottom, floor)) for bottom, top in pairwise(edges)]
-        first, *others = sorted(range(len(heights)), key=lambda layer: -heights[layer])
+        first, *others = sorted(range(len(heights)), key=heights.__getitem__, reverse=True)
         if sum(heights) < 8 or heights[first] == 8:
-            cells.append((_EIGHTHS[sum(heights)], styles[first] if heights[first] else FAINT))
+            cells.append((_EIGHTHS[sum(heights)], first if heights[first] else None, None))
         else:
             lower, upper = sorted((first, others[0]))
-            cells.append((_EIGHTHS[sum(heights[:upper])], _over(styles[lower], styles[upper])))
+            cells.append((_EIGHTHS[sum(heights[:upper])], lower, upper))
     return cells
 
 

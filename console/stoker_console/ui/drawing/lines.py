@@ -1,8 +1,10 @@
 """One row of styled text, measured in terminal cells."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import itemgetter
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cached_cell_len, cell_len, chop_cells
 from rich.segment import Segment
 from rich.style import Style
 
@@ -12,6 +14,7 @@ from stoker_console.ui.drawing.palette import FAINT, MUTED, TEXT
 Line = list[Segment]
 
 _LONGEST_TEXT_CHARS = 2000
+_TEXT_OF = itemgetter(0)  # of a `Segment`
 
 
 def text(content: str, style: Style = TEXT) -> Line:
@@ -20,7 +23,12 @@ def text(content: str, style: Style = TEXT) -> Line:
 
 
 def space(width: int = 1) -> Line:
-    return [Segment(" " * width, TEXT)]
+    return [_spaces(width)]
+
+
+@lru_cache(maxsize=1024)
+def _spaces(width: int) -> Segment:
+    return Segment(" " * width, TEXT)
 
 
 def figure(value: str, label: str, style: Style = TEXT) -> Line:
@@ -29,7 +37,7 @@ def figure(value: str, label: str, style: Style = TEXT) -> Line:
 
 
 def width_of(line: Line) -> int:
-    return sum(cell_len(segment.text) for segment in line)
+    return sum(map(cached_cell_len, map(_TEXT_OF, line)))  # a screen asks thousands of times, so no Python runs here
 
 
 def clip(line: Line, width: int) -> Line:
@@ -41,8 +49,10 @@ def clip(line: Line, width: int) -> Line:
 
 
 def fit(line: Line, width: int) -> Line:
-    line = clip(line, width)
-    return line + space(width - width_of(line))
+    if (spare := width - width_of(line)) < 0:
+        line = clip(line, width)
+        spare = width - width_of(line)
+    return line + space(spare)
 
 
 def fit_right(line: Line, width: int) -> Line:

@@ -23,7 +23,7 @@ Slots = dict[int, CacheSample | None]  # by Unix time in `SAMPLE_S`
 
 _SLOTS = 60
 _UNSETTLED_SLOTS = 2  # the newest, which a report on its way may still change
-_SAMPLES_AT_ONCE = 12_000  # added up for one view; a larger fleet's history fills in over the next
+_SAMPLES_AT_ONCE = 6000  # added up for one view; a larger fleet's history fills in over the next
 _LISTED_LEASES = 6
 _SHORTEST_CHART_SLOTS = 15
 _SMOOTHING_SLOTS = 4
@@ -143,9 +143,13 @@ class CacheFigures:
 
     def is_off(self, name: TierName) -> bool:
         """Rather than unknown: a store that cannot be reached reports no size either."""
-        in_trouble = any(report.tiers[name].warning for report in self.reports)
-        expected = in_trouble or (name is TierName.CLUSTER and bool(self.store_processes))
-        return self.now is not None and name not in self.tiers and not expected
+        return name in self._off
+
+    @cached_property
+    def _off(self) -> set[TierName]:
+        absent = set(TierName) - set(self.tiers) if self.now else set()
+        expected = {name for name in absent if any(getattr(each.tiers, name).warning for each in self.reports)}
+        return absent - expected - ({TierName.CLUSTER} if self.store_processes else set())
 
     def span_s(self, columns: int) -> int:
         bar_slots, bar_columns = self._scale(columns)

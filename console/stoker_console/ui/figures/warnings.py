@@ -10,6 +10,8 @@ from stoker_core.report import WorkerReport
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
+_TIER_NAMES = tuple(TierName)  # walking the enum itself for each of a thousand workers is slow
+
 
 @dataclass(frozen=True)
 class FleetWarning:
@@ -37,7 +39,9 @@ def warnings_of(worker: WorkerStatus, node: NodeView) -> list[FleetWarning]:
 
 def worker_warnings(report: WorkerReport) -> list[str]:
     """With those of its tiers, unless it repeats them itself."""
-    tiers = {name: warning for name in TierName if (warning := report.kv.tiers[name].warning)}
+    tiers = {name: warning for name in _TIER_NAMES if (warning := getattr(report.kv.tiers, name).warning)}
+    if not tiers:
+        return report.warnings
     unsaid = [f"{name} tier: {each}" for name, each in tiers.items() if not any(each in w for w in report.warnings)]
     return [*report.warnings, *unsaid]
 

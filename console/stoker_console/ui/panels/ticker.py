@@ -16,6 +16,7 @@ from stoker_console.ui.figures.lead import (
 from stoker_console.ui.panels.header import Session
 from stoker_console.ui.panels.marks import CHANGING, progress_mark
 from stoker_console.ui.panels.operation import operation_mark
+from stoker_fleet.history.frames import UNRECORDED
 from stoker_fleet.incident import Incident, Severity
 from stoker_fleet.operation import Advice, LeadStatus, Operation, OperationState
 from stoker_fleet.view import FleetView
@@ -33,8 +34,10 @@ def ticker_rows(view: FleetView) -> int:
 
 def ticker(view: FleetView, session: Session, width: int) -> list[Line]:
     """`ticker_rows` of them, the most pressing first."""
+    if any(node.id == view.lead_id and node.error == UNRECORDED for node in view.nodes):
+        return [fit(space() + text("▲ The lead recorded nothing at this time", BAD + STRONG), width)]
     if problem := lead_problem(view):
-        parts = [text(f"▲ {problem}", BAD + STRONG), text("operations wait", BAD), text("serving goes on", MUTED)]
+        parts = [text(f"▲ {problem}", BAD + STRONG), text("operations wait", BAD), text("other nodes go on", MUTED)]
         return [fit(space() + joined(parts, width - 2), width)]
     lines = [_progress(operation, view.at, width - 2) for operation in running_operations(view)]
     offered = not (session.readonly or session.printed or view.open_incidents)  # then `A` applies a remedy

@@ -167,6 +167,7 @@ class CacheScreen(ListScreen[str]):
             self.run_worker(self._read_requests())
 
     async def _read_requests(self) -> None:
+        had_none = not self._requests.records
         try:
             query = RoutesQuery(_SEARCHED_REQUESTS if self.selected else _FLEET_REQUESTS)
             self._requests = Requests(await self.desk.source.routes(query))
@@ -174,4 +175,5 @@ class CacheScreen(ListScreen[str]):
             self._requests = Requests(error=str(error))
         finally:
             self._asking = False
-        self.draw()
+        if had_none or self._requests.error:  # else the next view is soon enough, and drawing is dear
+            self.draw()

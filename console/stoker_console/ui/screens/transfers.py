@@ -23,6 +23,7 @@ from stoker_fleet.incident import IncidentKind
 from stoker_fleet.tracing import ANY, WINDOW_S, TransferPath
 from stoker_fleet.view import STALE_AFTER_S
 
+_LEAST_PAUSE_S = 1.5  # its figures cover a minute
 _PATHS_A_SECOND = 1000  # more of them are asked for less often
 _OTHER_ROWS = 5 + DETAIL_ROWS  # the header, an incident, the news and the footer
 _LEAST_PATHS_ROWS = 5
@@ -72,7 +73,7 @@ class TransfersScreen(ListScreen[str]):
         return None if self.selected == ANY else self.selected
 
     def draw(self) -> None:
-        every_s = len(self._polled.value or ()) // _PATHS_A_SECOND
+        every_s = max(_LEAST_PAUSE_S, len(self._polled.value or ()) // _PATHS_A_SECOND)
         self._polled.keep_fresh(None, self._fetch, every_s)
         self._build()
         grid = self._grid
