@@ -50,15 +50,18 @@ def _first_paint(terminal: Terminal, started_s: float, workers: int) -> bool:
 
 def _keys(terminal: Terminal, number: int, presses: int) -> list[float]:
     """Opening the screen, and moving in its list if it has one. Ends on that screen."""
-    times_s = []
     key, away = str(number % 10), "3" if number != 3 else "4"
-    for _ in range(max(1, presses // 4)):
+
+    def reopen() -> float:
         terminal.press(away, terminal.tabs, _NO_EFFECT_S)
-        times_s.append(terminal.press(key, terminal.tabs, _PATIENCE_S) or _PATIENCE_S)
-    for turn in range(presses - len(times_s)):
-        if (time_s := terminal.press("jk"[turn % 2], terminal.cursor, _NO_EFFECT_S)) is None:
-            break  # nothing to move between; the count of keys says so
-        times_s.append(time_s)
+        return terminal.press(key, terminal.tabs, _PATIENCE_S) or _PATIENCE_S
+
+    times_s = [reopen() for _ in range(max(1, presses // 4))]
+    has_list = True
+    while len(times_s) < presses:
+        moved_s = terminal.press("jk"[len(times_s) % 2], terminal.cursor, _NO_EFFECT_S) if has_list else None
+        has_list = moved_s is not None
+        times_s.append(moved_s or reopen())
     return sorted(times_s)
 
 
@@ -70,7 +73,7 @@ def _measure_console(fleet_file: Path, workers: int, options: argparse.Namespace
         for number, name in enumerate(_SCREENS, 1):
             times_s = _keys(terminal, number, options.keys)
             p95_ms = 1000 * times_s[math.ceil(0.95 * len(times_s)) - 1]
-            note = f"median {1000 * times_s[len(times_s) // 2]:.0f} ms, {len(times_s)} keys"
+            note = f"median {1000 * times_s[len(times_s) // 2]:.0f} ms, most {1000 * times_s[-1]:.0f}"
             passed.append(_report(f"{name}: key to paint, p95", p95_ms, 100, "ms", note))
             passed.append(_report(f"{name}: CPU", _cpu_percent(terminal, options.seconds), 10, "%"))
         if options.soak:

@@ -32,7 +32,7 @@ class Trim(Struct, frozen=True, forbid_unknown_fields=True):
     keep_bytes: dict[TierName, Size]
 
 
-class TierReport(Struct):
+class TierReport(Struct, gc=False):
     """Tiers are inclusive: a block on the device is in the lower ones too, once it has been copied down."""
 
     used_bytes: int = 0  # active, leased and reusable
@@ -56,7 +56,7 @@ class TierReport(Struct):
     leaked_bytes: int = 0  # of `leased_bytes`
 
 
-class Tiers(Struct):
+class Tiers(Struct, gc=False):
     device: TierReport = field(default_factory=TierReport)
     host: TierReport = field(default_factory=TierReport)
     disk: TierReport = field(default_factory=TierReport)
@@ -67,7 +67,7 @@ class Tiers(Struct):
         return report
 
 
-class PeerReport(Struct):
+class PeerReport(Struct, gc=False):
     """Cached prefixes pulled from other workers. Hand-offs are not among them."""
 
     hit_tokens: int = 0
@@ -89,7 +89,7 @@ class Reclaimed(Struct, frozen=True):
     leases: int
 
 
-class KvReport(Struct):
+class KvReport(Struct, gc=False):
     total_blocks: int = 0
     held_blocks: int = 0  # by a request or a lease
     reusable_blocks: int = 0  # held by nobody, kept for the next request with that prefix

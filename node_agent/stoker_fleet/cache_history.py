@@ -24,7 +24,7 @@ class TierSample(NamedTuple):
     evicted_idle_s_per_s: float = 0
 
 
-class CacheSample(Struct, frozen=True, array_like=True):
+class CacheSample(Struct, frozen=True, array_like=True, gc=False):
     """Sizes at the end of a span, and rates over it. With no tiers, nothing is known."""
 
     second: int  # Unix time; it holds from then until the next sample, so an idle worker adds none

@@ -39,7 +39,7 @@ class GpuProcess(Struct, frozen=True):
     memory_bytes: int | None
 
 
-class GpuStatus(Struct, frozen=True):
+class GpuStatus(Struct, frozen=True, gc=False):
     index: int
     uuid: str | None = None
     name: str | None = None

@@ -1,4 +1,7 @@
-"""What a node agent reports. None always means unknown, never zero."""
+"""What a node agent reports. None always means unknown, never zero.
+
+A large fleet sends thousands of some structs a second. They can form no cycle, so they have `gc=False`.
+"""
 
 from enum import StrEnum
 
@@ -33,7 +36,7 @@ TREND_STEP_S = 2
 TREND_SAMPLES = 60
 
 
-class WorkerRates(Struct, frozen=True):
+class WorkerRates(Struct, frozen=True, gc=False):
     """Over the last few seconds."""
 
     busy_share: float
@@ -63,7 +66,7 @@ class Replacement(Struct, frozen=True):
     error: str | None = None
 
 
-class WorkerStatus(Struct, frozen=True):
+class WorkerStatus(Struct, frozen=True, gc=False):
     id: str
     node: str
     model: str

@@ -82,7 +82,7 @@ async def test_the_night_is_replayed_and_exported_and_its_bundle_opens_offline(t
 
     timeline = bundle.with_suffix(".md").read_text()
     rows = [row for row in timeline.partition("## Timeline")[2].splitlines() if row.startswith("| ")]
-    story = ("**alert**", r"looking \| \*now\*", "restart asked for", "| resolved", "**gap**", "8000.0 to 9000.0")
+    story = ("**alert**", r"looking \| \*now\*", "restart asked for", "| resolved", "**gap**", "8000 to 9000")
     order = [next(number for number, row in enumerate(rows) if words in row) for words in story]
     assert order == sorted(order)
     assert re.search(rf"\| Whole period \| {answered} \| {answered} \| 0 \| 0 \|", timeline)

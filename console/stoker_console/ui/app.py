@@ -58,6 +58,10 @@ class ConsoleApp(HabitsApp):
         Binding("ctrl+c", "quit", show=False, priority=True, id="app.interrupt"),
     ]
 
+    _frozen: bool
+    _replayer: Replayer
+    _era: tuple[bool, str | None]  # whether it is a replay, and of which bundle
+
     def __init__(
         self,
         source: FleetSource,
@@ -186,9 +190,9 @@ class ConsoleApp(HabitsApp):
         option = connections.fleet_option() if connections else ""
         controls = Controls(self, source, self.poll, partial(self._watch_operation, source), option)
         self._live, self._news = source, News()
-        self._frozen: bool = False
-        self._replayer: Replayer = Replayer(self, travel, self.poll, controls.tell)
-        self._era: tuple[bool, str | None] = self._era_now()
+        self._frozen = False
+        self._replayer = Replayer(self, travel, self.poll, controls.tell)
+        self._era = self._era_now()
         session = Session(
             self._note if source is self._first else None,
             self._readonly or travel.state is not None,

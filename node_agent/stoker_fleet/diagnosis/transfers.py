@@ -7,7 +7,7 @@ from functools import cache
 
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis import remedies
-from stoker_fleet.diagnosis.finding import Finding
+from stoker_fleet.diagnosis.finding import Finding, Key
 from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.diagnosis.words import duration, named, size
 from stoker_fleet.histogram import Histogram
@@ -77,7 +77,7 @@ def slow_transfers(scene: Scene) -> Iterator[Finding]:
         return
     # A large fleet reports only the totals of its slowest senders and receivers, and of everyone.
     everyone = _tally(report.all_pulls for report in reports if report.all_pulls)
-    found = {}
+    found: dict[Key, Finding] = {}
     for totals in ([t for r in reports for t in r.receivers], [t for r in reports for t in r.senders]):
         found |= {each.key: each for each in _findings(scene, totals, everyone.without(_tally(totals)))}
     yield from found.values()

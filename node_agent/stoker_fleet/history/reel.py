@@ -41,7 +41,7 @@ SCHEMA = """
     CREATE INDEX entries_by_incident ON entries (incident) WHERE incident IS NOT NULL;
     CREATE TABLE thinned (age_s INTEGER PRIMARY KEY, until INTEGER NOT NULL);
 """
-_CHART_BYTES = 256 * 2**10  # of packed caches in one answer: a large fleet's cache charts get fewer points
+_CHART_BYTES = 128 * 2**10  # of packed caches in one answer: a large fleet's cache charts get fewer points
 _JOURNAL_LINES = 300
 _JOURNAL_ACTIONS = 50  # however many other lines came after them
 

@@ -91,6 +91,15 @@ class CacheFigures:
     def reports(self) -> list[KvReport]:
         return [report.kv for each in self.workers if (report := each.report)]
 
+    @cached_property
+    def troubles(self) -> dict[TierName, tuple[int, int]]:
+        """Each tier's failed reads and dropped blocks."""
+        by_tier = {name: [getattr(report.tiers, name) for report in self.reports] for name in self.tiers}
+        return {
+            name: (sum(each.failed_reads for each in tiers), sum(each.dropped_blocks for each in tiers))
+            for name, tiers in by_tier.items()
+        }
+
     @property
     def warnings(self) -> list[FleetWarning]:
         return warnings_of(self.worker.status, self.worker.node) if self.worker else self.fleet.warnings

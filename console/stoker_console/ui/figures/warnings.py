@@ -75,8 +75,8 @@ def _reported(node: NodeView) -> Iterator[FleetWarning]:
 def _of_worker(worker: WorkerStatus) -> Iterator[FleetWarning]:
     if worker.state in (State.DOWN, State.STALLED):
         yield _failure(worker.id, worker.state, worker.error)
-    elif worker.report:
-        yield from (FleetWarning(worker.id, text) for text in worker_warnings(worker.report))
+    elif worker.report and (texts := worker_warnings(worker.report)):
+        yield from (FleetWarning(worker.id, text) for text in texts)
     if worker.replacement and worker.replacement.error:
         yield FleetWarning(worker.id, f"its replacement failed: {worker.replacement.error}")
 

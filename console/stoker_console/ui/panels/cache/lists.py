@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rich.cells import cell_len
+from rich.cells import cached_cell_len
 
 from stoker_console.formatting import UNKNOWN, count, duration, percent
 from stoker_console.ui.drawing import palette
@@ -64,7 +64,7 @@ class WorkerRows:
 def workers_box(fleet: CacheFigures, listed: WorkerRows, selected: int, width: int, height: int) -> list[Line]:
     """Only the rows in sight are worked out."""
     inner, workers = width - FRAME_COLUMNS, fleet.workers
-    name_columns = min(max([6, *(cell_len(each.status.id[:40]) for each in workers)]), inner // 3)
+    name_columns = min(max([6, *map(cached_cell_len, [each.status.id[:40] for each in workers])]), inner // 3)
     tiers = [name for name in fleet.tiers if name is not TierName.CLUSTER] or [TierName.DEVICE]
     free = inner - name_columns - 5
     hits_columns = free // 4 if inner >= _ROOMY_COLUMNS else 0

@@ -219,7 +219,6 @@ def _fill_chart(cache: CacheFigures, name: TierName, width: int, height: int) ->
 
 
 def _troubles(cache: CacheFigures, name: TierName) -> Line:
-    reports = [report.tiers[name] for report in cache.reports]
-    failed, dropped = sum(each.failed_reads for each in reports), sum(each.dropped_blocks for each in reports)
+    failed, dropped = cache.troubles[name]
     parts = [figure(count(n), label, WARNING) for n, label in ((failed, "failed reads"), (dropped, "dropped")) if n]
     return joined(parts, 40)
