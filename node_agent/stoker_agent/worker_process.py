@@ -43,6 +43,7 @@ class WorkerProcess:
         self._rates: WorkerRates | None = None
         self._ready_s = 0.0
         self._progressed_s = 0.0
+        self._running_before_stall = 0  # gateways take its streams away as soon as it is called stalled
 
     @property
     def incarnation(self) -> int:
@@ -97,7 +98,7 @@ class WorkerProcess:
     def stall_reason(self) -> str:
         report = self.report
         if report and report.stalled_s and self._silent_s() <= SILENT_AFTER_S:
-            return f"{report.running} running, and no progress for {report.stalled_s:.0f} s"
+            return f"{max(report.running, self._running_before_stall)} running, and no progress for {report.stalled_s:.0f} s"
         if self._is_stuck():
             return f"no progress in {self.progress.phase} for {STUCK_LOADING_S:g} s"
         return f"it has not answered for {self._silent_s():.0f} s"
@@ -161,6 +162,8 @@ class WorkerProcess:
             self._node.on_change()
         if before is None or before.loading != report.loading:
             self._progressed_s = now_s
+        if not report.stalled_s:
+            self._running_before_stall = report.running
         if not report.loading:
             self._cache.hear(time.time(), report.kv)
         if not self._history or now_s - self._history[-1][0] >= _RATE_SPACING_S:

@@ -29,7 +29,7 @@ async def test_a_wedged_worker_is_found_read_and_restarted(tiny_model, tmp_path)
 
                 (tmp_path / f"stuck-{before['pid']}").touch()
                 await operator.sees("worker-1 STALLED: ")
-                assert worker().state is State.STALLED
+                assert worker().state is State.STALLED and not worker().error.startswith("0 running")
                 await asyncio.to_thread(fleet.wait_until_routed, 1)
 
                 await operator.press("enter", sees="running, and no progress for")

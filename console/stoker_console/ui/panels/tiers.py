@@ -49,7 +49,8 @@ def _tier(cache: CacheFigures, name: TierName, hits: CacheSample | None, width: 
     served = fit_right(text(percent(share), MUTED if share is None else STRONG), 4)
     # A cache at its size is doing its job. One whose volume has no room is not.
     bypassed = name is TierName.DISK and any(report.tiers.disk.full for report in cache.reports)
-    fill = fit_right(text("FULL", BAD + STRONG) if bypassed else text(percent(fill_share(tier)), TEXT), 4)
+    fill = text("FULL", BAD + STRONG) if bypassed else text(percent(fill_share(tier)), TEXT)
+    fill = space() + fit_right(fill, max(3, width_of(fill)))
     if width >= _SIZES_FROM_COLUMNS:
         fill += fit_right(text(size(tier.capacity_bytes), MUTED), 8)
     left = fit(text(name, source_style(name)), 7 if width > 18 or TierName.CLUSTER in cache.tiers else 6)
