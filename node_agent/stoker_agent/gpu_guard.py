@@ -89,7 +89,7 @@ class GpuGuard:
     def _cordon(self, worker_id: str, cause: str, already_halted: bool) -> None:
         store = self._node.store
         if not already_halted:
-            store.journal(worker_id, f"cordoned, and its restarts halted, by {GPU_GUARD}: {cause}", GPU_GUARD)
+            store.journal(worker_id, f"cordoned, and its restarts halted by {GPU_GUARD}: {cause}", GPU_GUARD)
         if store.availability(worker_id) is Availability.OPEN:
             try:
                 store.set_availability(worker_id, Availability.CORDONED)

@@ -98,7 +98,8 @@ class WorkerProcess:
     def stall_reason(self) -> str:
         report = self.report
         if report and report.stalled_s and self._silent_s() <= SILENT_AFTER_S:
-            return f"{max(report.running, self._running_before_stall)} running, and no progress for {report.stalled_s:.0f} s"
+            running = max(report.running, self._running_before_stall)
+            return f"{running} running, and no progress for {report.stalled_s:.0f} s"
         if self._is_stuck():
             return f"no progress in {self.progress.phase} for {STUCK_LOADING_S:g} s"
         return f"it has not answered for {self._silent_s():.0f} s"

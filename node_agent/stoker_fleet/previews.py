@@ -101,8 +101,12 @@ def stranded_model(fleet: FleetView, targets: Sequence[WorkerStatus]) -> str | N
 
 
 def _others_ready(fleet: FleetView, targets: Sequence[WorkerStatus]) -> list[WorkerStatus]:
+    """A silent node's last word does not count, unless a gateway is still connected to that worker."""
     ids, models = {each.id for each in targets}, {each.model for each in targets}
-    return [each for each in fleet.workers if each.model in models and each.state is State.READY and each.id not in ids]
+    gateways = [node.status.gateway for node in fleet.nodes if node.status and not node.stale]
+    routed = {worker_id for each in gateways if each and each.report for worker_id in each.report.workers}
+    known = (each for node in fleet.nodes for each in node.workers if not node.stale or each.id in routed)
+    return [each for each in known if each.model in models and each.state is State.READY and each.id not in ids]
 
 
 def _effects(verb: Verb, targets: list[WorkerStatus], stranded: str | None, drains: bool) -> list[str]:

@@ -168,8 +168,8 @@ async def test_the_details_lead_to_the_remedy_unless_read_only(readonly):
 
 def test_a_large_fleets_history_fills_in_over_a_few_views():
     view, settled = cache_views.cached_fleet(600, [DEVICE]), {}
-    figures = [CacheFigures(FleetFigures(view), settled=settled) for _ in range(4)]
-    assert [each.recent_s for each in figures] == [20, 36, 52, 60]
+    figures = [CacheFigures(FleetFigures(view), settled=settled) for _ in range(8)]
+    assert [each.recent_s for each in figures] == [20, 36, 52, *[60] * 5]
     one_node = CacheFigures(FleetFigures(cache_views.cached_fleet(4, [DEVICE])))
     expected = [150 * sample.tiers[DEVICE].active_bytes for sample in one_node.series(60)]
     assert [sample.tiers[DEVICE].active_bytes for sample in figures[-1].series(60)] == pytest.approx(expected)

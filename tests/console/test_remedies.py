@@ -10,7 +10,7 @@ from stoker_fleet.action import Action, Verb
 from stoker_fleet.cache_change import CacheChange, CacheVerb
 from stoker_fleet.incident import Remedy
 from stoker_fleet.operation import Rollback
-from stoker_fleet.state import State
+from stoker_fleet.state import GatewayReport, State
 from support import fleet_views as views
 from support.keyboard import console
 
@@ -111,3 +111,25 @@ async def test_a_cordoned_node_is_uncordoned_and_a_stalled_worker_is_not_waited_
         assert "Running requests (41)" in operator.screen()
         await operator.burst("y", sees="Asked")
         assert [each.drain_s for each in operator.source.actions] == [0]
+
+
+@pytest.mark.parametrize("still_routed", [False, True])
+async def test_a_lost_nodes_workers_are_not_capacity(still_routed):
+    gateway = views.gateway(report=GatewayReport(workers=["near", *["far"] * still_routed]))
+    lost = views.node("node-1", [views.worker("far")], age_s=40.0, error="connection refused")
+    async with console(views.fleet(views.node("node-0", [views.worker("near")], gateway=gateway), lost)) as operator:
+        await operator.burst(":fleet near\nD", sees="$ stoker drain near")
+        assert ("No worker will be left" in operator.screen()) != still_routed
+
+
+async def test_keys_that_follow_a_forms_key_in_one_burst_are_typed_into_it():
+    async with console(views.led_fleet()) as operator:
+        await operator.burst("3Lqwen/v2-8b", sees="qwen/v2-8b")
+        assert operator.app.is_running and operator.app.current_mode == "Models"
+
+
+async def test_a_key_on_an_incident_touches_no_more_than_its_remedy():
+    remedy = Remedy("Drain w-9", action=Action(Verb.DRAIN, "node-1", "w-9"))
+    view = views.with_incidents(views.large_fleet(24), views.incident(remedy=remedy, subject="node-1"))
+    async with console(view) as operator:
+        await operator.burst("6D", sees="$ stoker drain w-9")

@@ -10,7 +10,7 @@ from stoker_agent.incidents.archive import FILE_NAME, Archive, Case
 from stoker_agent.incidents.casebook import MAX_KEPT, Casebook
 from stoker_agent.incidents.standby import Copy, Standby
 from stoker_core.errors import StokerError
-from stoker_fleet.incident import MAX_NOTES, IncidentsQuery, Severity, Triage, TriageVerb
+from stoker_fleet.incident import MAX_NOTES, IncidentKind, IncidentsQuery, Severity, Triage, TriageVerb
 from support.fleet_views import NOW, incident
 
 STALL = incident("first", scope="decode-0", severity=Severity.WARNING)
@@ -142,3 +142,19 @@ def test_a_copy_that_cannot_be_read_is_ignored(tmp_path, content):
     assert standby.copy == Copy()
     standby.keep(Copy("node-0", "r", [Case(STALL)]))
     assert Standby(tmp_path).copy.cases == [Case(STALL)]
+
+
+def test_a_silence_does_not_cover_what_is_worse(desk_at):
+    desk, hot = desk_at(), replace(STALL, kind=IncidentKind.GPU_FAULT, workers=["w-1"])
+
+    def silence_then(**changes):
+        desk.book.triage(Triage(TriageVerb.SILENCE, "first"), NOW)
+        desk.book.record([replace(desk.book.open_incidents[0], **changes)], NOW)
+
+    desk.book.record([hot], NOW)
+    silence_then(severity=Severity.CRITICAL)
+    silence_then(workers=["w-1", "w-2"])
+    silence_then(workers=["w-2"])
+    desk.close_all()
+    desk.book.record([replace(hot, id="next", workers=["w-7"])], NOW)
+    assert [what for _, what in desk.pages] == ["warning", "critical", "critical", "resolve", "warning"]

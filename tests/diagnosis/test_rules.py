@@ -244,6 +244,20 @@ def test_an_incident_joins_a_cause_that_is_found_later():
     assert night.incidents["i-1"].joined == "i-2"
 
 
+def test_a_later_fault_does_not_erase_the_first_or_its_harm():
+    night = Night()
+    mend, night.inter_token_s = lose_gpu(night), 0.09
+    night.run(10)
+    mend()
+    host, night.inter_token_s = night.hosts["node-2"], 0.02
+    night.hosts["node-2"] = replace(host, gpus=[replace(host.gpus[0], slowed=True)])
+    night.run(30)
+    (incident,) = night.open
+    assert incident.summary.startswith("Throttling") and incident.impact.startswith("No request failed")
+    first, harm = [line for line in incident.evidence if line.startswith("Earlier: ")]
+    assert "Xid 79" in first and "against a target of 50 ms" in harm
+
+
 def test_many_of_a_kind_are_one_incident_that_offers_each_fix_in_turn():
     night = Night(100)
     mends = {f"w-{number}": stall(night, f"w-{number}") for number in range(2 * MAX_OPEN)}

@@ -56,6 +56,17 @@ async def test_a_bundle_replays_as_the_fleet_did(night, tmp_path):
             offline.leave()
 
 
+async def test_an_export_goes_on_past_the_leads_last_frame_and_keeps_words_that_a_webhook_has(tmp_path):
+    studio = Studio(tmp_path, webhooks=[{"url": "https://alerts.example/incidents"}])
+    studio.incidents = [stall(THREE + 4)]
+    studio.record(THREE, THREE + 20)
+    studio.record(THREE + 22, THREE + 50, by=["node-1"])
+    studio.close()
+    done = await export(studio.source().past, tmp_path / "night.stoker", THREE, THREE + 50)
+    with open_bundle(done.bundle) as replay:
+        assert (replay.scene.last_at, done.incidents) == (THREE + 50, ["i-7"])
+
+
 async def test_the_markdown_has_the_story_and_exact_counts(night, tmp_path):
     done = await export(night.source().past, tmp_path / "night.md", THREE + 410, THREE + 1022)
     page = done.timeline.read_text()

@@ -93,7 +93,7 @@ def broken_node(index=0):
     events = [
         Event(1, NOW - 600, workers[3].id, "ready as decode"),
         Event(2, NOW - 95, node.id, "GPU 3 reports Xid 79, fallen off the bus"),
-        Event(3, NOW - 95, workers[3].id, f"cordoned, and its restarts halted, by {GPU_GUARD}", GPU_GUARD),
+        Event(3, NOW - 95, workers[3].id, f"cordoned, and its restarts halted by {GPU_GUARD}", GPU_GUARD),
     ]
     host = replace(node.status.host, gpus=gpus)
     return changed(node, host=host, workers=workers, events=events, spare_devices=["cuda:7"])

@@ -1,11 +1,12 @@
 """What every change shares: a dialog that previews it, then the call, off the key handler."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from textual.app import App
 from textual.notifications import SeverityLevel
 
 from stoker_console.formatting import plain
@@ -16,9 +17,13 @@ from stoker_fleet.preview import Preview
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import FleetSource
 
+if TYPE_CHECKING:
+    from stoker_console.ui.habits import HabitsApp
+
 Arguments = ParamSpec("Arguments")
 Asker = TypeVar("Asker", bound="Asking")
 
+_BEGIN_S = 1.0
 _LONGEST_NOTIFICATION_CHARS = 300
 _NOTIFICATION_S = {"information": 5, "warning": 8, "error": 15}
 
@@ -28,15 +33,24 @@ def in_a_worker(
 ) -> Callable[Concatenate[Asker, Arguments], None]:
     @wraps(flow)
     def start(asker: Asker, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> None:
+        begun = asyncio.Event()
+
         async def run() -> None:
+            begun.set()  # whoever waits wakes only once the flow has opened its dialog, or gone to the network
             if asker.off_because:
                 asker.tell(f"Actions are off: {asker.off_because}", "warning")
             elif not asker.app.screen.is_modal:  # keys typed ahead may ask for a second dialog
                 await flow(asker, *arguments, **options)
 
         asker.app.run_worker(run)  # type: ignore[arg-type]  # it takes an async function too
+        asker.app.finish_before_next_key(_until_set(begun))
 
     return start
+
+
+async def _until_set(event: asyncio.Event) -> None:
+    with suppress(TimeoutError):  # the worker was cancelled before it began
+        await asyncio.wait_for(event.wait(), _BEGIN_S)
 
 
 class Asking:
@@ -44,7 +58,7 @@ class Asking:
 
     def __init__(
         self,
-        app: App[None],
+        app: "HabitsApp",
         source: FleetSource,
         on_change: Callable[[], None],
         on_begun: Callable[[Operation], None],

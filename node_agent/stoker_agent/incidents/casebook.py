@@ -16,8 +16,10 @@ from stoker_fleet.incident import (
     MAX_NOTES,
     TRIAGE_PREFIX,
     Incident,
+    IncidentKind,
     IncidentsQuery,
     Note,
+    Severity,
     Triage,
     TriageVerb,
     was_open_in,
@@ -158,11 +160,15 @@ class Casebook:
 
     def _take(self, incident: Incident, now: float) -> None:
         if incident.id not in self._cases:
-            ends = max((case.silence_ends for case in self._like(incident)), default=0.0)
+            as_bad = (case for case in self._like(incident) if not _has_worsened(case.incident, incident))
+            ends = max((case.silence_ends for case in as_bad), default=0.0)
             incident = replace(incident, silenced_until=ends if ends > now else None)
             self._cases[incident.id] = Case(incident, silence_ends=ends)
             self._open.add(incident.id)
             log.warning("incident %s opened: %s", incident.id, incident.summary)
+        elif incident.closed_at is None and _has_worsened(self._cases[incident.id].incident, incident):
+            self._cases[incident.id].silence_ends, incident = 0.0, replace(incident, silenced_until=None)
+            self._sent.pop(incident.id, None)  # so that it is paged again
         self._change(incident)
         if incident.closed_at is not None and incident.id in self._open:
             self._open.remove(incident.id)
@@ -200,3 +206,9 @@ class Casebook:
         self._sent.pop(incident_id, None)
         self._unsaved.discard(incident_id)
         self._forgotten = [*self._forgotten[-MAX_KEPT:], incident_id]
+
+
+def _has_worsened(before: Incident, now: Incident) -> bool:
+    """Beyond what someone has silenced, or been paged for. A node's GPU faults are all one incident."""
+    another_gpu = now.kind is IncidentKind.GPU_FAULT and not set(now.workers) <= set(before.workers)
+    return another_gpu or (before.severity, now.severity) == (Severity.WARNING, Severity.CRITICAL)

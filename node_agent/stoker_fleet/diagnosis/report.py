@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.grouping import gravest
-from stoker_fleet.diagnosis.scene import Scene
+from stoker_fleet.diagnosis.scene import CAPACITY_LEFT, UNHARMED, Scene
 from stoker_fleet.event import Event
 from stoker_fleet.incident import TRIAGE_PREFIX, Incident
 from stoker_fleet.operation import Reload
 
 _LONGEST_LINE = 400
 _MOST_EVIDENCE, _MOST_SYMPTOMS, _MOST_CHANGES = 12, 4, 5
+_EARLIER, _MOST_EARLIER = "Earlier: ", 4
 _MOST_WORKERS = 256
 _JUST_BEFORE_S = 900.0
 
@@ -34,10 +35,21 @@ def updated(scene: Scene, incident: Incident, finding: Finding, symptoms: Sequen
         summary=_clipped(finding.summary),
         cause=_clipped(finding.cause),
         remedy=finding.remedy,
-        evidence=[_clipped(line) for line in evidence],
+        evidence=[_clipped(line) for line in (*evidence, *_earlier(scene, incident, finding))],
         impact=_clipped(scene.impact(finding.workers)),
         workers=finding.workers[:_MOST_WORKERS],
     )
+
+
+def _earlier(scene: Scene, incident: Incident, finding: Finding) -> list[str]:
+    """What a new wording would lose: another fault in the same place, and harm that has passed."""
+    lines = [line for line in incident.evidence if line.startswith(_EARLIER)]
+    if incident.cause and incident.cause != _clipped(finding.cause):
+        lines.append(_EARLIER + incident.summary)
+    hurt = (incident.impact or UNHARMED).partition(CAPACITY_LEFT)[0]
+    if not scene.harm and not hurt.startswith(UNHARMED):
+        lines.append(_EARLIER + hurt)
+    return list(dict.fromkeys(lines))[:_MOST_EARLIER]
 
 
 def _changes(scene: Scene, finding: Finding) -> list[Event]:

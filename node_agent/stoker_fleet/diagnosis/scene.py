@@ -15,6 +15,7 @@ from stoker_fleet.traffic import TrafficSample
 from stoker_fleet.view import FleetView
 
 RECENT_S = 10.0
+UNHARMED, CAPACITY_LEFT = "No ", ". Capacity left: "  # how an impact with no known harm begins, and its second part
 _LEAST_TIMED = 3  # latencies, for a percentile to mean anything
 
 
@@ -116,13 +117,13 @@ class Scene:
         affected = set(worker_ids)
         models = list(dict.fromkeys(w.model for w in self.view.workers if w.id in affected))
         if not self.gateways:
-            hurt = "No gateway reports, so what clients see is unknown"
+            hurt = f"{UNHARMED}gateway reports, so what clients see is unknown"
         else:
-            hurt = "; ".join(self.harm) or f"No request failed or was turned away in {RECENT_S:g} s"
+            hurt = "; ".join(self.harm) or f"{UNHARMED}request failed or was turned away in {RECENT_S:g} s"
         left = [
             describe_pools(self._sizes(model)) + (f" of {model}" if self.has_several_models else "") for model in models
         ]
-        return hurt + (f". Capacity left: {'; '.join(left)}" if left else "")
+        return hurt + (CAPACITY_LEFT + "; ".join(left) if left else "")
 
     def is_unserved(self, model: str) -> bool:
         return not any(self._sizes(model).values())

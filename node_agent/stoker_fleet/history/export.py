@@ -105,10 +105,14 @@ async def export(
     return Exported(*paths, since, until, len(gathered.frames), ids, impact, paths[0].stat().st_size)
 
 
+async def _extent(past: Archive) -> Moment:
+    return await past.moment(Seek(0.0, for_export=True))  # before any frame, so that every agent is asked
+
+
 async def _within_history(past: Archive, since: float, until: float) -> tuple[float, float, float]:
     """With the time of its first frame."""
     await past.moment(Seek(until, forward=False, for_export=True))  # if that is now, the agents record it
-    extent = await past.moment(Seek(0.0, for_export=True))  # before any frame, so that every agent is asked
+    extent = await _extent(past)
     if extent.first_at is None or extent.last_at is None:
         raise StokerError("nothing has been recorded yet")
     if since > until:
@@ -131,6 +135,7 @@ async def _moments(
     detailed_s = sum(end - start for start, end in details)
     at, count, size_bytes = since, 0, 0
     last_at = until + SAME_MOMENT_S  # a frame that was recorded for this export is a little after its end
+    end = min(last_at, (await _extent(past)).last_at or last_at)  # the lead's own recording may end sooner
     while count < layout.MAX_FRAMES:
         moment = await past.moment(Seek(at, forward=count > 0 and at < last_at, for_export=True))
         if moment.at is None:
@@ -145,7 +150,7 @@ async def _moments(
         if (size_bytes := size_bytes + frame_bytes) > layout.MAX_FRAMES_BYTES:
             raise StokerError(f"a bundle holds at most {layout.MAX_FRAMES_BYTES >> 20} MiB: export a shorter time")
         yield moment, sum(gap < moment.at for gap in gaps)
-        count, then, end = count + 1, max(at, moment.at), min(last_at, moment.last_at or last_at)
+        count, then = count + 1, max(at, moment.at)
         if then >= end:
             return
         frames = max(1, min(_FRAMES, layout.MAX_FRAMES_BYTES // 3 // frame_bytes))

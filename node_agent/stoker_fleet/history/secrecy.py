@@ -22,6 +22,7 @@ HIDDEN = "[hidden]"
 _SHORTEST_SECRET_CHARS = 8
 _LARGEST_FILE_BYTES = 2**20
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_PLAIN_PATH = re.compile(r"[a-z_]{,24}")  # such as "incidents": hiding that word everywhere would garble the frames
 _PATTERNS = [  # the group stays, and the rest is hidden; each begins with plain text, which is quick to search for
     re.compile(pattern)
     for pattern in (
@@ -44,7 +45,8 @@ def secrets_of(fleet: FleetConfig) -> list[str]:
                     found += [line.strip() for line in lines.readlines(_LARGEST_FILE_BYTES) if line[0] != "#"]
     with suppress(StokerError):
         found.append(readonly_token(read_token(fleet)))
-    found += [url.split("/", 3)[3] for url in found if "://" in url and url.count("/") > 2]
+    paths = [url.split("/", 3)[3] for url in found if "://" in url and url.count("/") > 2]
+    found += [path for path in paths if not _PLAIN_PATH.fullmatch(path)]
     return [secret for secret in found if len(secret) >= _SHORTEST_SECRET_CHARS]
 
 

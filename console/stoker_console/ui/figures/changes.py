@@ -33,7 +33,7 @@ def last_change(view: FleetView) -> LastChange | None:
     if event is None:
         return None
     actor = event.actor or ""
-    return LastChange(event.at, actor, f"{event.subject}: {event.text.removesuffix(f' by {actor}')}")
+    return LastChange(event.at, actor, f"{event.subject}: {event.text.replace(f' by {actor}', '', 1)}")
 
 
 def _tells_of(event: Event, operation: Operation) -> bool:

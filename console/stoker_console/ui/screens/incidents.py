@@ -156,7 +156,7 @@ class IncidentsScreen(ListScreen[str]):
             self.desk.go("Logs", _log_target(incident))
 
     def action_change_state(self, verb: str) -> None:
-        if subjects := list(dict.fromkeys(incident.subject for incident in self._chosen if incident.subject)):
+        if subjects := list(dict.fromkeys(filter(None, map(_at_fault, self._chosen)))):
             act_on_subjects(self.desk, Verb(verb), subjects)
         elif self._chosen:
             self.desk.controls.tell(f"No one worker or node is at fault, so there is none to {verb}", "warning")
@@ -215,3 +215,9 @@ class IncidentsScreen(ListScreen[str]):
         if source is self.desk.source:
             self._older = [incident for incident in found if incident.closed_at is not None]
             self._older_of, self._problem = source, problem
+
+
+def _at_fault(incident: Incident) -> str | None:
+    """No more than its remedy would touch: one bad GPU is not its whole node."""
+    action = incident.remedy.action
+    return action.worker if action and action.worker else incident.subject
