@@ -2,12 +2,10 @@
 
 import json
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
+from support.arrivals import repeating
 from support.fleet import eventually, simulated_fleet
 from support.streams import do
 
@@ -21,23 +19,13 @@ def fleet(tmp_path_factory):
         yield fleet
 
 
-@contextmanager
 def clients(fleet, count, prompt_tokens):
-    stop = threading.Event()
+    def ask(_):
+        fleet.client.completions.create(
+            model="model", prompt=random.choices(range(300, 900), k=prompt_tokens), max_tokens=4
+        )
 
-    def client():
-        while not stop.wait(0.1):
-            prompt = random.choices(range(300, 900), k=prompt_tokens)
-            fleet.client.completions.create(model="model", prompt=prompt, max_tokens=4)
-
-    with ThreadPoolExecutor(count) as threads:
-        running = [threads.submit(client) for _ in range(count)]
-        try:
-            yield
-        finally:
-            stop.set()
-        for each in running:
-            each.result()
+    return repeating(ask, count, 0.1)
 
 
 def still_open(fleet):

@@ -1,14 +1,12 @@
 """A GPU falls off the bus. The GPUs are simulated; the agents, the lead and the gateway are real."""
 
 import asyncio
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 from stoker_fleet.gpu import GPU_GUARD
 from stoker_fleet.state import State
+from support.arrivals import repeating
 from support.fleet import simulated_fleet
 from support.keyboard import live_console
 
@@ -17,25 +15,13 @@ pytestmark = pytest.mark.full
 VICTIM, NODE = "worker-11", "node-1"
 
 
-@contextmanager
 def clients(fleet, count=16):
-    """Every request must be answered in full, whichever worker it loses."""
-    stop = threading.Event()
+    def ask(number):
+        messages = [{"role": "user", "content": f"Note {number}."}]
+        answer = fleet.client.chat.completions.create(model="model", messages=messages, max_tokens=200)
+        assert answer.usage.completion_tokens == 200
 
-    def client(number):
-        while not stop.is_set():
-            messages = [{"role": "user", "content": f"Note {number}."}]
-            answer = fleet.client.chat.completions.create(model="model", messages=messages, max_tokens=200)
-            assert answer.usage.completion_tokens == 200
-
-    with ThreadPoolExecutor(count) as threads:
-        running = [threads.submit(client, number) for number in range(count)]
-        try:
-            yield
-        finally:
-            stop.set()
-        for each in running:
-            each.result()
+    return repeating(ask, count)
 
 
 async def test_one_incident_a_replacement_a_ticket_and_a_cordon_that_outlasts_the_reboot(tmp_path):

@@ -5,9 +5,6 @@ import itertools
 import json
 import random
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +12,7 @@ import pytest
 
 from stoker_fleet.state import State
 from stoker_fleet.tracing import RequestsQuery
+from support.arrivals import repeating
 from support.fleet import fleet_up
 from support.keyboard import live_console
 from support.oracle import oracle_for
@@ -42,23 +40,8 @@ def ask(fleet):
     return Answer(raw.headers["x-request-id"], raw.headers["x-stoker-prefill"], prompt, raw.parse().choices[0].text)
 
 
-@contextmanager
-def clients(fleet, count=3):
-    """Yields the list of their answers. None may fail."""
-    answers, stop = [], threading.Event()
-
-    def keep_asking():
-        while not stop.wait(0.2):  # so that the console gets some of the cores
-            answers.append(ask(fleet))
-
-    with ThreadPoolExecutor(count) as pool:
-        running = [pool.submit(keep_asking) for _ in range(count)]
-        try:
-            yield answers
-        finally:
-            stop.set()
-    for each in running:
-        each.result()
+def clients(fleet):
+    return repeating(lambda _: ask(fleet), 3, 0.2)  # the pause leaves the console some of the cores
 
 
 @pytest.fixture(scope="module")

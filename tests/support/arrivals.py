@@ -1,4 +1,4 @@
-"""Requests that arrive at a steady rate, however the fleet is doing."""
+"""Background load: at a steady rate however the fleet is doing, or from clients that wait for each answer."""
 
 import itertools
 import threading
@@ -33,4 +33,23 @@ def arriving(ask, per_s):
         finally:
             stop.set()
         for each in sender.result():
+            each.result()
+
+
+@contextmanager
+def repeating(ask, clients, pause_s=0.0):
+    """Each client calls `ask` with its number, over and over. Yields the list of answers. No call may fail."""
+    answers, stop = [], threading.Event()
+
+    def client(number):
+        while not stop.wait(pause_s):
+            answers.append(ask(number))
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = [pool.submit(client, number) for number in range(clients)]
+        try:
+            yield answers
+        finally:
+            stop.set()
+        for each in running:
             each.result()
