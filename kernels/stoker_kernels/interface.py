@@ -1,7 +1,7 @@
 """The operations that model code calls. Only implementations of this interface differ by device."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -37,9 +37,69 @@ class LayerCache:
     values: Tensor
 
 
+@dataclass(frozen=True)
+class Packed:
+    """Quantised [out, in] weights, or [experts, out, in], as their checkpoint stores them.
+
+    `data` is float8_e4m3fn; or int32 with eight columns to a word, lowest nibble first, each 8 above its value.
+    One scale covers `scale_rows` by `scale_columns` weights. The latter is a power of two, and at least 8.
+    """
+
+    data: Tensor
+    scales: Tensor
+    scale_rows: int
+    scale_columns: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, columns = self.data.shape
+        return (*leading, columns if self.data.is_floating_point() else 8 * columns)
+
+    def __getitem__(self, expert: int) -> "Packed":
+        return Packed(self.data[expert], self.scales[expert], self.scale_rows, self.scale_columns)
+
+
+Matrix = Tensor | Packed
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's experts are chosen. A bias and groups steer only the choice, never the weights."""
+
+    top_k: int
+    sigmoid: bool  # else a softmax over all experts
+    normalised: bool  # the chosen weights sum to 1
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1  # only experts of so many groups can be chosen; a group scores as its best two together
+
+
+class Choices(NamedTuple):
+    experts: Tensor  # int32 [tokens, top_k], best first
+    weights: Tensor  # float32
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The experts numbered from `first` on. Those of other ranks add nothing here."""
+
+    gate_up: Matrix  # [experts, 2 * width, hidden]
+    down: Matrix  # [experts, hidden, width]
+    first: int = 0
+    weigh_input: bool = False  # else the output
+
+
+class Partial(NamedTuple):
+    """Attention over some of a context. A row that saw no key has zeros, and -inf."""
+
+    mixed: Tensor  # [..., tokens, heads, width]
+    log_totals: Tensor  # float32 [..., tokens, heads]: the log of the softmax's denominator
+
+
 class Kernels(Protocol):
     """Weights and the cache may have another dtype than the activations; results take the activations' dtype.
 
+    An 8-bit cache has no scales, and saturates at 448.
     Activations are contiguous in their last axis only, since they are often slices of a fused projection.
     """
 
@@ -47,7 +107,7 @@ class Kernels(Protocol):
     def name(self) -> str:
         """What operators are shown, such as `triton` or `cpu-avx2`."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
         """[tokens, in] times [out, in] gives [tokens, out]."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -71,3 +131,30 @@ class Kernels(Protocol):
 
     def paged_attention(self, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale: float) -> Tensor:
         """Causal grouped-query attention of [tokens, heads, head_dim] over the cache, as a contiguous tensor."""
+
+    def rope_and_cache_latent(
+        self, query: Tensor, latent: Tensor, key: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, adjacent: bool
+    ) -> Tensor:
+        """Rotate `query` [tokens, heads, rope] and `key` [tokens, rope]; cache each `latent` with its key after it.
+
+        `cache` is [blocks, block_slots, latent + rope]. A token whose slot is negative belongs to another rank.
+        With `adjacent`, dimension 2i is paired with 2i + 1. The results have each pair half a head apart either way.
+        """
+
+    def latent_attention(
+        self, query: Tensor, cache: Tensor, batch: AttentionBatch, visible: Tensor, latent_size: int, scale: float
+    ) -> Partial:
+        """MLA's decode form: each head of [tokens, heads, latent + rope] reads the latents as keys and as values.
+
+        `visible` is int32 [tokens]: how many of its sequence's slots each row sees. It never falls within a sequence,
+        and ends at the sequence's context length.
+        """
+
+    def expanded_attention(self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Partial:
+        """MLA's prefill form, for one sequence: `keys` and `values` are [span, heads, width], each of its own width."""
+
+    def route(self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Choices:
+        """`router` is [experts, hidden], and `bias` float32. Scores are float32 throughout."""
+
+    def mix_experts(self, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
+        """For each token, the weighted sum of its chosen experts' gated MLPs."""

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker_kernels.interface import AttentionBatch, LayerCache
+from stoker_kernels.formats import narrow, unpack
+from stoker_kernels.interface import AttentionBatch, Choices, Experts, LayerCache, Matrix, Packed, Partial, Routing
 
 # Small enough that a widened slice of the weight is still in the processor's cache when it is multiplied.
 WIDENED_WEIGHT_ELEMENTS = 1 << 19
@@ -21,7 +22,9 @@ class ReferenceKernels:
     def name(self) -> str:
         return "reference"
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, Packed):
+            weight = unpack(weight, x.dtype)
         # Accelerators sum 16-bit products in float32 by themselves.
         if x.dtype == weight.dtype and (x.dtype == torch.float32 or not x.is_cpu):
             return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
@@ -54,8 +57,8 @@ class ReferenceKernels:
     ) -> Tensor:
         block_size = cache.keys.shape[2]
         blocks, offsets = slots // block_size, slots % block_size
-        cache.keys[blocks, :, offsets] = _rotate(key, cos_sin).to(cache.keys.dtype)
-        cache.values[blocks, :, offsets] = value.to(cache.values.dtype)
+        cache.keys[blocks, :, offsets] = narrow(_rotate(key, cos_sin), cache.keys.dtype)
+        cache.values[blocks, :, offsets] = narrow(value, cache.values.dtype)
         return _rotate(query, cos_sin).to(query.dtype)
 
     def paged_attention(self, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale: float) -> Tensor:
@@ -74,6 +77,81 @@ class ReferenceKernels:
                 visible = context_length - (end - last)
                 out[first:last] = _attend(query[first:last].float(), keys[:, :visible], values[:, :visible], scale)
         return out
+
+    def rope_and_cache_latent(
+        self, query: Tensor, latent: Tensor, key: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, adjacent: bool
+    ) -> Tensor:
+        heads = torch.cat([query, key[:, None]], dim=1)
+        heads = _rotate(torch.cat([heads[..., ::2], heads[..., 1::2]], dim=-1) if adjacent else heads, cos_sin)
+        own = slots >= 0
+        rows = narrow(torch.cat([latent.float(), heads[:, -1]], dim=-1)[own], cache.dtype)
+        cache[slots[own] // cache.shape[1], slots[own] % cache.shape[1]] = rows
+        return heads[:, :-1].to(query.dtype)
+
+    def latent_attention(
+        self, query: Tensor, cache: Tensor, batch: AttentionBatch, visible: Tensor, latent_size: int, scale: float
+    ) -> Partial:
+        out = _nothing_seen(query, latent_size)
+        row_ranges = pairwise(batch.query_starts.tolist())
+        for (start, end), length, table in zip(
+            row_ranges, batch.context_lengths.tolist(), batch.block_tables, strict=True
+        ):
+            keys = _gather(cache[:, None], table, length).expand(query.shape[1], -1, -1)
+            rows = slice(start, end)
+            into = Partial(out.mixed[rows], out.log_totals[rows])
+            _attend_to_visible(query[rows], keys, keys[..., :latent_size], visible[rows], scale, into)
+        return out
+
+    def expanded_attention(self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Partial:
+        out = _nothing_seen(query, values.shape[-1])
+        _attend_to_visible(query, keys.transpose(0, 1).float(), values.transpose(0, 1).float(), visible, scale, out)
+        return out
+
+    def route(self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Choices:
+        logits = F.linear(x.float(), router.float())
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        merits = logits if bias is None else scores + bias  # large logits all have the same sigmoid
+        if routing.top_groups < routing.groups:
+            grouped = torch.unflatten(merits, 1, (routing.groups, -1))
+            best = grouped.topk(2).values.sum(-1).topk(routing.top_groups).indices
+            barred = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
+            merits = grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
+        chosen = merits.topk(routing.top_k).indices
+        weights = scores.gather(1, chosen)
+        if routing.normalised:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return Choices(chosen.int(), weights * routing.scale)
+
+    def mix_experts(self, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in (choices.experts.unique() - experts.first).tolist():
+            if 0 <= expert < experts.down.shape[0]:
+                tokens, places = torch.where(choices.experts == expert + experts.first)
+                weights = choices.weights[tokens, places, None]
+                inputs = (x[tokens] * weights).to(x.dtype) if experts.weigh_input else x[tokens]
+                mixed = self.linear(self.swiglu(self.linear(inputs, experts.gate_up[expert])), experts.down[expert])
+                out.index_add_(0, tokens, mixed.float() if experts.weigh_input else mixed * weights)
+        return out.to(x.dtype)
+
+
+def _nothing_seen(query: Tensor, width: int) -> Partial:
+    shape = query.shape[:2]
+    return Partial(query.new_zeros(*shape, width), query.new_full(shape, -torch.inf, dtype=torch.float32))
+
+
+def _attend_to_visible(
+    query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, into: Partial
+) -> None:
+    """`keys` and `values` are float32 [heads, context, width]."""
+    heads, length, _ = keys.shape
+    step = max(1, SCORE_ELEMENTS // (heads * max(1, length)))
+    for first in range(0, len(query) if length else 0, step):
+        rows = slice(first, first + step)
+        scores = torch.einsum("rhd,hcd->rhc", query[rows].float(), keys) * scale
+        scores.masked_fill_(torch.arange(length, device=query.device) >= visible[rows, None, None], -torch.inf)
+        weights = torch.where(visible[rows, None, None] > 0, scores.softmax(-1), 0)
+        into.mixed[rows] = torch.einsum("rhc,hcd->rhd", weights, values)
+        into.log_totals[rows] = scores.logsumexp(-1)
 
 
 def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:

@@ -15,13 +15,15 @@ import torch
 
 from stoker_kernels.cpu.build import load_library
 from stoker_kernels.cpu.kernels import CpuKernels
-from stoker_kernels.interface import AttentionBatch, Kernels, LayerCache
+from stoker_kernels.formats import merge
+from stoker_kernels.interface import AttentionBatch, Experts, Kernels, LayerCache, Packed, Partial, Routing
 from stoker_kernels.reference import ReferenceKernels
 from stoker_kernels.select import select_kernels
 from support.compiler import needs_compiler
 
 REFERENCE = ReferenceKernels()
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+FLOAT8 = torch.float8_e4m3fn
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 CPU_BUILDS = {"native": None, "baseline": ()}
 if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() == "AVX512":
@@ -50,6 +52,23 @@ class Target:
 
     def stored_dtypes(self):
         return itertools.islice(itertools.cycle(TOLERANCES), self.rounds)
+
+    def cache_dtypes(self):
+        return itertools.islice(itertools.cycle([*TOLERANCES, FLOAT8]), self.rounds)
+
+    def matrix(self, kind, *shape):
+        """Of a size that keeps products near 1."""
+        *stack, rows, depth = shape
+        if kind == "plain":
+            return self.randn(*shape) / depth**0.5
+        if kind == "int4":
+            data = torch.randint(-(2**31), 2**31, (*stack, rows, depth // 8), dtype=torch.int32, device=self.device)
+            cover, size = (1, random.choice([8, 32, 128])), 4 * depth**0.5
+        else:
+            data = self.randn(*shape, dtype=FLOAT8)
+            cover, size = random.choice([(1, 2**30), (16, 16), (128, 128)]), depth**0.5
+        scales = self.randn(*stack, -(-rows // cover[0]), -(-depth // cover[1]), dtype=torch.float32) / size
+        return Packed(data, scales.to(random.choice(list(TOLERANCES))), *cover)
 
     def cache(self, blocks, kv_heads, block_size, head_dim, dtype):
         pool = torch.full((blocks, 3, kv_heads, block_size, head_dim), torch.nan, dtype=dtype, device=self.device)
@@ -138,7 +157,7 @@ def test_rope_and_cache(target):
 
 def test_paged_attention(target):
     shapes = itertools.cycle([(3, 64), (7, 80), (1, 16), (4, 256), (17, 22), (2, 96), (4, 128)])
-    for index, ((group, head_dim), dtype) in enumerate(zip(shapes, target.stored_dtypes(), strict=False)):
+    for index, ((group, head_dim), dtype) in enumerate(zip(shapes, target.cache_dtypes(), strict=False)):
         kv_heads, block_size = random.randint(1, 2), random.choice([4, 8, 16, 24])
         rows = [0, 1, 1, 1] if index % 4 == 0 else [0, 1, 2, random.randint(3, 40)]
         random.shuffle(rows)
@@ -172,3 +191,116 @@ def test_cache_offsets_past_2_to_the_31(target):
     assert_close(layer.values[2, 0, :3], value[:, 0].half())
     inputs = (query, layer, target.batch([3], [3], [[2]]), 0.25)
     assert_close(target.kernels.paged_attention(*inputs), REFERENCE.paged_attention(*inputs))
+
+
+def test_an_8_bit_cache_rounds_and_saturates_as_the_reference_does(target):
+    values = torch.arange(256, dtype=torch.uint8).view(FLOAT8).float().nan_to_num(9e3)
+    if not INTERPRETING:  # its rounding to 8 bits is wrong, so it is given only what needs none
+        values = torch.cat([values, (values[1:] + values[:-1]) / 2, -values[-1:], values * 1.04])
+    value = values.view(-1, 1, 16).to(target.device, target.dtype)
+    cos_sin = torch.tensor([1.0] * 8 + [0.0] * 8, device=target.device).repeat(len(value), 1)
+    pools = []
+    for kernels in (target.kernels, REFERENCE):
+        pool, layer = target.cache(len(value) // 16, 1, 16, 16, FLOAT8)
+        kernels.rope_and_cache(value, value, value, cos_sin, torch.arange(len(value), device=target.device), layer)
+        pools.append(pool[:, ::2].float())
+    assert torch.equal(*pools) and pools[0].max() == 448
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_packed_linear(target, kind):
+    for tokens, _ in zip(itertools.cycle([1, 70, 0, 5, 17, 33]), range(target.rounds)):
+        depth, features = random.choice([8, 72, 256, 1096]), random.choice([1, 24, 131])
+        inputs = (target.sliced(tokens, depth), target.matrix(kind, features, depth), target.randn(features))
+        assert_close(target.kernels.linear(*inputs), REFERENCE.linear(*inputs))
+
+
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_rope_and_cache_latent(target, adjacent):
+    for tokens, dtype in zip(itertools.cycle([1, 9, 0]), target.stored_dtypes()):
+        heads, latent, rope = random.choice([(3, 20, 6), (8, 512, 64)])
+        pools = torch.full((2, 6, 2, 4, latent + rope), torch.nan, dtype=dtype, device=target.device)
+        slots = (torch.randperm(30)[:tokens] - 6).to(target.device)
+        inputs = [target.sliced(*shape) for shape in ((tokens, heads, rope), (tokens, latent), (tokens, rope))]
+        inputs += [target.randn(tokens, rope, dtype=torch.float32), slots]
+        expected = REFERENCE.rope_and_cache_latent(*inputs, pools[1, :, 1], adjacent)
+        assert_close(target.kernels.rope_and_cache_latent(*inputs, pools[0, :, 1], adjacent), expected)
+        assert_close(*pools, equal_nan=True)
+
+
+def assert_partials_close(actual, expected):
+    assert_close(actual.mixed, expected.mixed)
+    tolerance = 4 * TOLERANCES[expected.mixed.dtype]
+    torch.testing.assert_close(actual.log_totals, expected.log_totals, atol=tolerance, rtol=0)
+
+
+def rising_to(limit, count):
+    return [*sorted(random.randint(0, limit) for _ in range(count - 1)), limit][:count]
+
+
+def test_latent_attention(target):
+    shapes = itertools.cycle([(3, 20, 6), (64, 512, 64), (8, 64, 16), (1, 32, 8), (20, 48, 16)])
+    for index, ((heads, latent, rope), dtype) in enumerate(zip(shapes, target.cache_dtypes(), strict=False)):
+        block_slots, rows = random.choice([1, 2, 16]), random.sample([0, 1, 1, 2, random.randint(3, 6)], 5)
+        contexts = [count and random.choice([0, 1, 33, 70]) for count in rows]
+        contexts[rows.index(1)] = 600 if index % 2 == 0 else 5  # long enough to be split
+        cache = torch.full((3000, 2, block_slots, latent + rope), torch.nan, dtype=dtype, device=target.device)[:, 1]
+        tables = torch.randperm(3000).view(5, 600)
+        for table, context in zip(tables, contexts, strict=True):
+            slots = torch.arange(context)
+            cache[table[slots // block_slots], slots % block_slots] = target.randn(context, latent + rope, dtype=dtype)
+            table[-(-context // block_slots) :] = 2**30
+        visible = [each for count, context in zip(rows, contexts, strict=True) for each in rising_to(context, count)]
+        visible = torch.tensor(visible, dtype=torch.int32, device=target.device)
+        query, batch = target.sliced(sum(rows), heads, latent + rope), target.batch(rows, contexts, tables)
+        inputs = (query, cache, batch, visible, latent, latent**-0.5)
+        assert_partials_close(target.kernels.latent_attention(*inputs), REFERENCE.latent_attention(*inputs))
+
+
+def test_expanded_attention_and_its_merge(target):
+    shapes = itertools.cycle([(2, 192, 128), (3, 22, 10), (1, 8, 40)])
+    for (heads, width, value_width), _ in zip(shapes, range(target.rounds), strict=False):
+        rows, span = random.choice([1, 9, 150]), random.choice([2, 70, 131])
+        query, keys = target.sliced(rows, heads, width), target.sliced(span, heads, width)
+        values = target.sliced(span, heads, value_width)
+        visible = torch.tensor(rising_to(span, rows), dtype=torch.int32, device=target.device)
+        expected, cut = REFERENCE.expanded_attention(query, keys, values, visible, width**-0.5), span // 2
+        assert_partials_close(target.kernels.expanded_attention(query, keys, values, visible, width**-0.5), expected)
+        halves = [
+            target.kernels.expanded_attention(query, keys[part], values[part], seen, width**-0.5)
+            for part, seen in ((slice(cut), visible.clamp(max=cut)), (slice(cut, None), (visible - cut).clamp(min=0)))
+        ]
+        merged = merge(Partial(*map(torch.stack, zip(*halves, strict=True))))
+        assert_partials_close(Partial(merged.mixed.to(target.dtype), merged.log_totals), expected)
+
+
+@pytest.mark.parametrize(
+    ("experts", "biased", "routing"),
+    [
+        pytest.param(384, True, Routing(8, True, True, 2.827), id="kimi"),
+        pytest.param(256, True, Routing(8, True, True, 2.5, 8, 4), id="deepseek"),
+        pytest.param(15, True, Routing(3, True, False, 1.5, 3, 2), id="odd groups"),
+        pytest.param(16, False, Routing(1, True, False), id="llama 4"),
+        pytest.param(32, False, Routing(8, False, True), id="granite"),
+        pytest.param(6, False, Routing(6, False, False), id="all"),
+    ],
+)
+def test_route(target, experts, biased, routing):
+    x, router = target.sliced(21, 40), target.matrix("plain", experts, 40)
+    bias = target.randn(experts, dtype=torch.float32) / 4 if biased else None
+    actual, expected = target.kernels.route(x, router, bias, routing), REFERENCE.route(x, router, bias, routing)
+    assert torch.equal(actual.experts, expected.experts)
+    assert_close(actual.weights, expected.weights)
+    chosen = target.kernels.route(x * torch.nan, router, bias, routing).experts
+    assert 0 <= chosen.min() <= chosen.max() < experts
+
+
+@pytest.mark.parametrize("kind", ["plain", "int4", "fp8"])
+def test_mix_experts(target, kind):
+    for index, tokens in zip(range(min(target.rounds, 24)), itertools.cycle([1, 70, 9, 0]), strict=False):
+        hidden, width, top_k = random.choice([40, 136]), random.choice([8, 72]), random.randint(1, 3)
+        first, count = [(0, 6), (2, 2), (3, 3)][index % 3]
+        matrices = target.matrix(kind, count, 2 * width, hidden), target.matrix(kind, count, hidden, width)
+        x, experts = target.sliced(tokens, hidden), Experts(*matrices, first, weigh_input=index % 2 == 1)
+        choices = REFERENCE.route(x, target.matrix("plain", 6, hidden), None, Routing(top_k, False, True))
+        assert_close(target.kernels.mix_experts(x, experts, choices), REFERENCE.mix_experts(x, experts, choices))

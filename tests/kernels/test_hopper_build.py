@@ -1,5 +1,8 @@
 """The Triton kernels compile for sm_90. The real wrappers run on meta tensors, and launches only compile."""
 
+import re
+import subprocess
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stoker_kernels.gpu.kernels import TritonKernels
-from stoker_kernels.interface import AttentionBatch, LayerCache
+from stoker_kernels.interface import AttentionBatch, Experts, LayerCache, Packed, Routing
 
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -36,9 +39,7 @@ def run_layer(shape, dtype, sequences, rows):
     hidden, mlp, heads, kv_heads, head_dim = shape
     kernels, tokens = TritonKernels(), sequences * rows
 
-    def meta(*size, dtype=dtype):
-        return torch.empty(size, dtype=dtype, device="meta")
-
+    meta = partial(on_meta, dtype=dtype)
     pool = meta(20_000, 32, 2, kv_heads, 16, head_dim)
     cache = LayerCache(pool[:, 1, 0], pool[:, 1, 1])
     query, key, value = meta(tokens, heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], dim=1)
@@ -75,3 +76,84 @@ def test_a_model_compiles_once_for_every_batch(compiled, shape, dtype):
     else:
         assert "mma" in decode.asm["ptx"]
         assert "wgmma" in prefill.asm["ptx"]
+
+
+def on_meta(*size, dtype=torch.bfloat16):
+    return torch.empty(size, dtype=dtype, device="meta")
+
+
+def matrix(kind, *shape):
+    *stack, rows, depth = shape
+    if kind == "int4":
+        return Packed(on_meta(*stack, rows, depth // 8, dtype=torch.int32), on_meta(*stack, rows, depth // 32), 1, 32)
+    scales = on_meta(*stack, -(-rows // 128), depth // 128, dtype=torch.float32)
+    return Packed(on_meta(*shape, dtype=torch.float8_e4m3fn), scales, 128, 128) if kind == "fp8" else on_meta(*shape)
+
+
+def stack_bytes(binary, folder):
+    """What a kernel spills from its registers."""
+    (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.run(command, capture_output=True, text=True).stdout)[1])
+
+
+def assert_fit_hopper(compiled, folder, count, with_products):
+    assert len(compiled) == count, "a batch's size must cause no further compilation"
+    for binary in compiled.values():
+        assert binary.metadata.shared <= HOPPER_SHARED_BYTES and stack_bytes(binary, folder) == 0, binary.name
+        assert binary.name not in with_products or "wgmma" in binary.asm["ptx"], binary.name
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize(("heads", "ranks"), [(64, 8), (64, 1), (128, 8)], ids=["kimi-tp8", "kimi-pp8", "deepseek-tp8"])
+def test_latent_attention_compiles_at_real_shapes(compiled, tmp_path, heads, ranks, kv_dtype):
+    kernels, own = TritonKernels(), heads // ranks
+    cache = on_meta(30_000, 61, 16 // ranks, 576, dtype=kv_dtype)[:, 1]
+    for sequences, rows in [(1, 1), (64, 1), (3, 170)]:
+        tokens = sequences * rows
+        indices = [on_meta(*size, dtype=torch.int32) for size in [(sequences + 1,), (sequences,), (sequences, 999)]]
+        visible, slots = on_meta(tokens, dtype=torch.int32), on_meta(tokens, dtype=torch.int64)
+        query, cos_sin = on_meta(tokens, own, 192), on_meta(tokens, 64, dtype=torch.float32)
+        key = on_meta(tokens, 576)[:, 512:]
+        kernels.rope_and_cache_latent(query[..., 128:], on_meta(tokens, 512), key, cos_sin, slots, cache, True)
+        kernels.latent_attention(
+            on_meta(tokens, heads, 576), cache, AttentionBatch(*indices, rows, 9999), visible, 512, 1.0
+        )
+        kernels.expanded_attention(query, on_meta(8192, own, 192), on_meta(8192, own, 256)[..., 128:], visible, 1.0)
+    assert_fit_hopper(compiled, tmp_path, 3, ("latent_attention_kernel", "expanded_attention_kernel"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("kind", "experts", "held", "hidden", "width", "routing"),
+    [
+        pytest.param("int4", 384, 48, 7168, 2048, Routing(8, True, True, 2.827), id="kimi-ep8"),
+        pytest.param("int4", 384, 384, 7168, 256, Routing(8, True, True, 2.827), id="kimi-tp8"),
+        pytest.param("fp8", 256, 32, 7168, 2048, Routing(8, True, True, 2.5, 8, 4), id="deepseek-ep8"),
+        pytest.param("plain", 16, 16, 5120, 4096, Routing(1, True, False), id="scout-tp2"),
+        pytest.param("plain", 128, 128, 2048, 768, Routing(8, False, True), id="qwen3-30b"),
+    ],
+)
+def test_experts_compile_at_real_shapes(compiled, tmp_path, kind, experts, held, hidden, width, routing):
+    kernels, bias = TritonKernels(), on_meta(experts, dtype=torch.float32) if routing.scale != 1 else None
+    layer = Experts(matrix(kind, held, 2 * width, hidden), matrix(kind, held, hidden, width), 0, routing.top_k == 1)
+    for tokens in (1, 16, 7, 8192, 1001):
+        x = on_meta(tokens, hidden)
+        kernels.mix_experts(x, layer, kernels.route(x, on_meta(experts, hidden), bias, routing))
+    # Routing, SwiGLU, the sum, and two tilings of two products.
+    assert_fit_hopper(compiled, tmp_path, 7, ("matmul_kernel",))
+
+
+@pytest.mark.full
+def test_an_fp8_projection_and_an_fp8_cache_compile_at_real_shapes(compiled, tmp_path):
+    kernels, pool = TritonKernels(), on_meta(20_000, 36, 2, 4, 16, 128, dtype=torch.float8_e4m3fn)
+    cache = LayerCache(pool[:, 1, 0], pool[:, 1, 1])
+    for tokens in (1, 512):
+        kernels.linear(on_meta(tokens, 7168), matrix("fp8", 576, 7168))
+        query, key, value = on_meta(tokens, 28, 128).split([20, 4, 4], dim=1)
+        slots, cos_sin = on_meta(tokens, dtype=torch.int64), on_meta(tokens, 128, dtype=torch.float32)
+        indices = [on_meta(*size, dtype=torch.int32) for size in [(2,), (1,), (1, 512)]]
+        query = kernels.rope_and_cache(query, key, value, cos_sin, slots, cache)
+        kernels.paged_attention(query, cache, AttentionBatch(*indices, tokens, 8192), 0.1)
+    assert_fit_hopper(compiled, tmp_path, 5, ("matmul_kernel",))

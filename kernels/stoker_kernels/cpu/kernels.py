@@ -8,20 +8,29 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stoker_kernels.interface import AttentionBatch, LayerCache
+from stoker_kernels.cpu.arguments import (
+    DTYPE_CODES,
+    MAX_EXPERTS,
+    OUT_OF_MEMORY,
+    activation_strides,
+    attention_cache_fields,
+    cache_fields,
+    is_vector_of,
+    is_parameter_vector,
+    matrix_fields,
+    stacked_fields,
+)
+from stoker_kernels.interface import AttentionBatch, Choices, Experts, LayerCache, Matrix, Partial, Routing
 from stoker_kernels.reference import ReferenceKernels
 
-# These mirror csrc/common.h.
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-OUT_OF_MEMORY = 1
-MAX_HEAD_DIM = 256
-
 # The layout of each operation's `struct *_args`.
-_pack_linear = struct.Struct("5P7q").pack
+_pack_linear = struct.Struct("P 2P8q 3P3q").pack
 _pack_norm = struct.Struct("5P7qd").pack
 _pack_swiglu = struct.Struct("3P3q").pack
 _pack_rope = struct.Struct("P 2P7q P2q P2q P2q 3P3q").pack
-_pack_attention = struct.Struct("P 2P7q 5P7qd").pack
+_pack_attention = struct.Struct("P P4q P4q 4q 7P7qd").pack
+_pack_route = struct.Struct("5P7qd").pack
+_pack_mix = struct.Struct("P 2P10q 2P10q 5P6q").pack
 
 
 class CpuKernels:
@@ -48,37 +57,31 @@ class CpuKernels:
         self._swiglu: Callable[[bytes], int] = library.stoker_swiglu
         self._rope_and_cache: Callable[[bytes], int] = library.stoker_rope_and_cache
         self._paged_attention: Callable[[bytes], int] = library.stoker_paged_attention
+        self._route: Callable[[bytes], int] = library.stoker_route
+        self._mix_experts: Callable[[bytes], int] = library.stoker_mix_experts
 
     @property
     def name(self) -> str:
         return self._name
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        x_strides, weight_strides = _activation_strides(x, 2), weight.stride()
-        (tokens, depth), (features, weight_depth) = x.shape, weight.shape
-        if not (
-            x_strides
-            and weight.is_cpu
-            and weight.dtype in DTYPE_CODES
-            and weight_strides[1] == 1
-            and depth == weight_depth
-            and (bias is None or _is_parameter_vector(bias, features))
-        ):
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        (tokens, depth), (features, _) = x.shape, weight.shape
+        strides, fields = activation_strides(x, 2), matrix_fields(weight, depth)
+        if not (strides and fields and (bias is None or is_parameter_vector(bias, features))):
             return self._reference.linear(x, weight, bias)
         out = x.new_empty(tokens, features)
         bias_address, bias_dtype = (0, 0) if bias is None else (bias.data_ptr(), DTYPE_CODES[bias.dtype])
         arguments = _pack_linear(
-            self._pool, x.data_ptr(), weight.data_ptr(), bias_address, out.data_ptr(),
-            tokens, depth, features, x_strides[0], weight_strides[0], DTYPE_CODES[weight.dtype], bias_dtype,
-        )  # fmt: skip
+            self._pool, *fields, x.data_ptr(), bias_address, out.data_ptr(), tokens, strides[0], bias_dtype
+        )
         if self._linear(arguments):
             raise MemoryError(f"no memory to transpose {tokens} x {depth} activations")
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         shape = x.shape
-        strides = _activation_strides(x, 3 if len(shape) == 3 else 2)
-        if not (strides and _is_parameter_vector(weight, shape[-1])):
+        strides = activation_strides(x, 3 if len(shape) == 3 else 2)
+        if not (strides and is_parameter_vector(weight, shape[-1])):
             return self._reference.rms_norm(x, weight, eps)
         out = x.new_empty(*shape)
         arguments = _pack_norm(
@@ -90,8 +93,8 @@ class CpuKernels:
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        shape, strides, residual_strides = x.shape, _activation_strides(x, 2), _activation_strides(residual, 2)
-        if not (strides and residual_strides and residual.shape == shape and _is_parameter_vector(weight, shape[1])):
+        shape, strides, residual_strides = x.shape, activation_strides(x, 2), activation_strides(residual, 2)
+        if not (strides and residual_strides and residual.shape == shape and is_parameter_vector(weight, shape[1])):
             return self._reference.add_rms_norm(x, residual, weight, eps)
         tokens, width = shape
         out = x.new_empty(tokens, width)
@@ -103,7 +106,7 @@ class CpuKernels:
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        shape, strides = gate_up.shape, _activation_strides(gate_up, 2)
+        shape, strides = gate_up.shape, activation_strides(gate_up, 2)
         if not strides or shape[1] % 2:
             return self._reference.swiglu(gate_up)
         tokens, width = shape[0], shape[1] // 2
@@ -115,20 +118,20 @@ class CpuKernels:
         self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, slots: Tensor, cache: LayerCache
     ) -> Tensor:
         tokens, heads, head_dim = query.shape
-        cache_fields, cos_sin_strides = _cache_fields(cache, head_dim), _activation_strides(cos_sin, 2)
-        query_strides = _activation_strides(query, 3)
-        key_strides, value_strides = _activation_strides(key, 3), _activation_strides(value, 3)
+        fields, cos_sin_strides = cache_fields(cache, head_dim), activation_strides(cos_sin, 2)
+        query_strides = activation_strides(query, 3)
+        key_strides, value_strides = activation_strides(key, 3), activation_strides(value, 3)
         if not (
-            (cache_fields and cos_sin_strides and query_strides and key_strides and value_strides)
+            (fields and cos_sin_strides and query_strides and key_strides and value_strides)
             and key.shape == value.shape == (tokens, cache.keys.shape[1], head_dim)
             and cos_sin.shape == (tokens, head_dim)
             and head_dim % 2 == 0
-            and _is_index_vector(slots, torch.int64, tokens)
+            and is_vector_of(slots, torch.int64, tokens)
         ):
             return self._reference.rope_and_cache(query, key, value, cos_sin, slots, cache)
         out = query.new_empty(tokens, heads, head_dim)
         arguments = _pack_rope(
-            self._pool, *cache_fields,
+            self._pool, *fields,
             query.data_ptr(), query_strides[0], query_strides[1],
             key.data_ptr(), key_strides[0], key_strides[1],
             value.data_ptr(), value_strides[0], value_strides[1],
@@ -139,21 +142,100 @@ class CpuKernels:
         return out
 
     def paged_attention(self, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale: float) -> Tensor:
+        out = query.new_empty(*query.shape[:2], cache.values.shape[3])
+        if self._attend(query, cache, batch, scale, out):
+            return out
+        return self._reference.paged_attention(query, cache, batch, scale)
+
+    def rope_and_cache_latent(
+        self, query: Tensor, latent: Tensor, key: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, adjacent: bool
+    ) -> Tensor:
+        """One short row a token, which C would hardly speed up."""
+        return ReferenceKernels().rope_and_cache_latent(query, latent, key, cos_sin, slots, cache, adjacent)
+
+    def latent_attention(
+        self, query: Tensor, cache: Tensor, batch: AttentionBatch, visible: Tensor, latent_size: int, scale: float
+    ) -> Partial:
+        out = Partial(query.new_empty(*query.shape[:2], latent_size), query.new_empty(query.shape[:2]))
+        layer = LayerCache(cache[:, None], cache[:, None, :, :latent_size])
+        if latent_size <= cache.shape[2] and self._attend(query, layer, batch, scale, *out, visible):
+            return out
+        return self._reference.latent_attention(query, cache, batch, visible, latent_size, scale)
+
+    def expanded_attention(self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Partial:
+        out = Partial(query.new_empty(*query.shape[:2], values.shape[2]), query.new_empty(query.shape[:2]))
+        indices = torch.tensor([0, len(query), len(keys), 0], dtype=torch.int32)
+        batch = AttentionBatch(indices[:2], indices[2:3], indices[None, 3:], len(query), len(keys))
+        one_block = LayerCache(keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
+        if self._attend(query, one_block, batch, scale, *out, visible):
+            return out
+        return self._reference.expanded_attention(query, keys, values, visible, scale)
+
+    def route(self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Choices:
+        tokens, experts = x.shape[0], router.shape[0]
+        if not (
+            (activation_strides(x, 2) and routing.top_k <= experts <= MAX_EXPERTS and experts % routing.groups == 0)
+            and (bias is None or is_vector_of(bias, torch.float32, experts))
+        ):
+            return self._reference.route(x, router, bias, routing)
+        logits = self.linear(x, router)
+        out = Choices(x.new_empty(tokens, routing.top_k, dtype=torch.int32), x.new_empty(tokens, routing.top_k))
+        arguments = _pack_route(
+            self._pool, logits.data_ptr(), 0 if bias is None else bias.data_ptr(),
+            out.experts.data_ptr(), out.weights.data_ptr(), tokens, experts,
+            routing.top_k, routing.sigmoid, routing.normalised, routing.groups, routing.top_groups, routing.scale,
+        )  # fmt: skip
+        self._route(arguments)
+        return out
+
+    def mix_experts(self, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
+        (tokens, hidden), (count, _, width), top_k = x.shape, experts.down.shape, choices.experts.shape[1]
+        chosen, weights, strides = choices.experts.flatten(), choices.weights.flatten(), activation_strides(x, 2)
+        gate_up = stacked_fields(experts.gate_up, (count, 2 * width, hidden))
+        down = stacked_fields(experts.down, (count, hidden, width))
+        if not (
+            (strides and gate_up and down)
+            and is_vector_of(chosen, torch.int32, tokens * top_k)
+            and is_vector_of(weights, torch.float32, tokens * top_k)
+        ):
+            return self._reference.mix_experts(x, experts, choices)
+        out, work = x.new_zeros(tokens, hidden), x.new_empty(tokens * (hidden + 3 * width))
+        arguments = _pack_mix(
+            self._pool, *gate_up, *down, x.data_ptr(), chosen.data_ptr(), weights.data_ptr(), out.data_ptr(),
+            work.data_ptr(), tokens, strides[0], top_k, experts.first, count, experts.weigh_input,
+        )  # fmt: skip
+        if self._mix_experts(arguments):
+            raise MemoryError(f"no memory to transpose {tokens} x {hidden} activations")
+        return out
+
+    def _attend(
+        self,
+        query: Tensor,
+        cache: LayerCache,
+        batch: AttentionBatch,
+        scale: float,
+        out: Tensor,
+        log_totals: Tensor | None = None,
+        visible: Tensor | None = None,
+    ) -> bool:
+        """False if the C code cannot take these tensors."""
         tables = batch.block_tables
         (tokens, heads, head_dim), (sequences, table_width) = query.shape, tables.shape
-        cache_fields, strides = _cache_fields(cache, head_dim), _activation_strides(query, 3)
+        fields, strides = attention_cache_fields(cache.keys, cache.values, head_dim), activation_strides(query, 3)
         table_stride, entry_stride = tables.stride()
         if not (
-            (cache_fields and strides and heads % cache.keys.shape[1] == 0)
+            (fields and strides and heads % cache.keys.shape[1] == 0)
             and (tables.is_cpu and tables.dtype is torch.int32 and entry_stride == 1)
-            and _is_index_vector(batch.query_starts, torch.int32, sequences + 1)
-            and _is_index_vector(batch.context_lengths, torch.int32, sequences)
+            and is_vector_of(batch.query_starts, torch.int32, sequences + 1)
+            and is_vector_of(batch.context_lengths, torch.int32, sequences)
+            and (visible is None or is_vector_of(visible, torch.int32, tokens))
         ):
-            return self._reference.paged_attention(query, cache, batch, scale)
-        out = query.new_empty(tokens, heads, head_dim)
+            return False
         arguments = _pack_attention(
-            self._pool, *cache_fields, query.data_ptr(),
-            batch.query_starts.data_ptr(), batch.context_lengths.data_ptr(), tables.data_ptr(), out.data_ptr(),
+            self._pool, *fields, query.data_ptr(),
+            batch.query_starts.data_ptr(), batch.context_lengths.data_ptr(), tables.data_ptr(),
+            0 if visible is None else visible.data_ptr(),
+            out.data_ptr(), 0 if log_totals is None else log_totals.data_ptr(),
             tokens, heads, strides[0], strides[1], sequences, table_stride, table_width, scale,
         )  # fmt: skip
         status = self._paged_attention(arguments)
@@ -161,31 +243,4 @@ class CpuKernels:
             raise MemoryError(f"no memory to plan attention for {tokens} tokens")
         if status:
             raise IndexError("the attention batch points outside the query, its block tables or the cache")
-        return out
-
-
-def _activation_strides(x: Tensor, axes: int) -> tuple[int, ...] | None:
-    """The strides of a float32 tensor whose last axis is contiguous; None for any other."""
-    strides = x.stride()
-    return strides if x.dtype is torch.float32 and x.is_cpu and len(strides) == axes and strides[-1] == 1 else None
-
-
-def _is_parameter_vector(x: Tensor, length: int) -> bool:
-    return x.is_cpu and x.dtype in DTYPE_CODES and x.shape == (length,) and x.is_contiguous()
-
-
-def _is_index_vector(x: Tensor, dtype: torch.dtype, length: int) -> bool:
-    return x.is_cpu and x.dtype is dtype and x.shape == (length,) and x.is_contiguous()
-
-
-def _cache_fields(cache: LayerCache, head_dim: int) -> tuple[int, ...] | None:
-    """The fields of `struct layer_cache`; None for a cache that the C code cannot use."""
-    keys, values = cache.keys, cache.values
-    shape, dtype, key_strides, value_strides = keys.shape, keys.dtype, keys.stride(), values.stride()
-    if not (
-        (keys.is_cpu and values.is_cpu and dtype in DTYPE_CODES and values.dtype is dtype)
-        and (values.shape == shape and shape[2] > 0 and shape[3] == head_dim <= MAX_HEAD_DIM)
-        and key_strides[1:] == value_strides[1:] == (shape[2] * head_dim, head_dim, 1)
-    ):
-        return None
-    return (keys.data_ptr(), values.data_ptr(), DTYPE_CODES[dtype], *shape, key_strides[0], value_strides[0])
+        return True

@@ -12,27 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker_kernels.gpu.tiles import MIN_DOT_SIDE, first_tile, power_of_two_from, run_of
 from stoker_kernels.interface import AttentionBatch, LayerCache
-
-MIN_DOT_SIDE = 16
-
-
-@triton.jit
-def _first_tile(query_starts, sequence, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr):
-    # One spare tile per sequence covers its remainder, so tiles are numbered with no prefix sum and no host sync.
-    return tl.load(query_starts + sequence) * GROUP // TILE_QUERIES + sequence
-
-
-@triton.jit
-def _sequence_of(tile, query_starts, sequences, GROUP: tl.constexpr, TILE_QUERIES: tl.constexpr):
-    low = tile * 0
-    high = sequences
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = _first_tile(query_starts, middle, GROUP, TILE_QUERIES) <= tile
-        low = tl.where(reached, middle, low)
-        high = tl.where(reached, high, middle)
-    return low
 
 
 @triton.jit(
@@ -48,10 +29,10 @@ def paged_attention_kernel(
     # Later tiles of a prompt see more keys. They start first, so that the launch ends on short ones.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = tl.program_id(1)
-    sequence = _sequence_of(tile, query_starts, sequences, GROUP, TILE_QUERIES)
+    sequence = run_of(tile, query_starts, sequences, GROUP, TILE_QUERIES)
     first_row = tl.load(query_starts + sequence)
     row_count = tl.load(query_starts + sequence + 1) - first_row
-    first_query = (tile - _first_tile(query_starts, sequence, GROUP, TILE_QUERIES)) * TILE_QUERIES
+    first_query = (tile - first_tile(query_starts, sequence, GROUP, TILE_QUERIES)) * TILE_QUERIES
     if (first_query < 0) | (first_query >= row_count * GROUP):
         return
 
@@ -115,7 +96,7 @@ def paged_attention(query: Tensor, cache: LayerCache, batch: AttentionBatch, sca
     out = query.new_empty(tokens, heads, head_dim)
     if tokens == 0 or sequences == 0:
         return out
-    padded_dim = max(MIN_DOT_SIDE, 1 << (head_dim - 1).bit_length())
+    padded_dim = max(MIN_DOT_SIDE, power_of_two_from(head_dim))
     element_bytes = max(query.element_size(), cache.keys.element_size())
     tiling = choose_tiling(batch.max_query_length * group, padded_dim, element_bytes)
     paged_attention_kernel[(tokens * group // tiling.queries + sequences, kv_heads)](

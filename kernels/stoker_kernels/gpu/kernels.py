@@ -5,7 +5,10 @@ import triton
 from torch import Tensor
 
 from stoker_kernels.gpu import attention, rowwise
-from stoker_kernels.interface import AttentionBatch, LayerCache
+from stoker_kernels.gpu.latent import expanded_attention, latent_attention
+from stoker_kernels.gpu.experts import mix_experts, route
+from stoker_kernels.gpu.matmul import matmul
+from stoker_kernels.interface import AttentionBatch, Choices, Experts, LayerCache, Matrix, Packed, Partial, Routing
 from stoker_kernels.reference import ReferenceKernels
 
 
@@ -26,7 +29,10 @@ class TritonKernels:
     def name(self) -> str:
         return "triton"
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, Packed):
+            out = matmul(x, weight)
+            return out if bias is None else out.add_(bias)
         if x.dtype != weight.dtype:
             return ReferenceKernels().linear(x, weight, bias)
         return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
@@ -47,3 +53,22 @@ class TritonKernels:
 
     def paged_attention(self, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale: float) -> Tensor:
         return attention.paged_attention(query, cache, batch, scale)
+
+    def rope_and_cache_latent(
+        self, query: Tensor, latent: Tensor, key: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, adjacent: bool
+    ) -> Tensor:
+        return rowwise.rope_and_cache_latent(query, latent, key, cos_sin, slots, cache, adjacent)
+
+    def latent_attention(
+        self, query: Tensor, cache: Tensor, batch: AttentionBatch, visible: Tensor, latent_size: int, scale: float
+    ) -> Partial:
+        return latent_attention(query, cache, batch, visible, latent_size, scale)
+
+    def expanded_attention(self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Partial:
+        return expanded_attention(query, keys, values, visible, scale)
+
+    def route(self, x: Tensor, router: Tensor, bias: Tensor | None, routing: Routing) -> Choices:
+        return route(x, router, bias, routing)
+
+    def mix_experts(self, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
+        return mix_experts(x, experts, choices)

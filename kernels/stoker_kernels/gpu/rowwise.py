@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker_kernels.gpu.tiles import power_of_two_from
 from stoker_kernels.interface import LayerCache
 
 # Narrow rows share a program until it has this much to do.
@@ -39,7 +40,7 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     out = x.new_empty(x.shape)
     heads, head_stride = (x.shape[1], x.stride(1)) if x.dim() == 3 else (1, 0)
     row_count, width = x.shape[0] * heads, x.shape[-1]
-    tile_columns = _power_of_two_from(width)
+    tile_columns = power_of_two_from(width)
     tile_rows = max(1, TILE_ELEMENTS // tile_columns)
     if row_count:
         rms_norm_kernel[(-(-row_count // tile_rows),)](
@@ -66,7 +67,7 @@ def swiglu_kernel(
 def swiglu(gate_up: Tensor) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    tile_columns = min(TILE_ELEMENTS, _power_of_two_from(width))
+    tile_columns = min(TILE_ELEMENTS, power_of_two_from(width))
     tile_rows = TILE_ELEMENTS // tile_columns
     if tokens:
         swiglu_kernel[(-(-tokens // tile_rows), -(-width // tile_columns))](
@@ -76,11 +77,18 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 @triton.jit
+def _store_narrowed(target, values, mask):
+    if target.dtype.element_ty.primitive_bitwidth == 8:
+        values = tl.clamp(values.to(tl.float32), -448.0, 448.0)
+    tl.store(target, values.to(target.dtype.element_ty), mask=mask)
+
+
+@triton.jit
 def _rotate_into(target, source, mask, cos, sin, HALF: tl.constexpr):
     first = tl.load(source, mask=mask, other=0.0).to(tl.float32)
     second = tl.load(source + HALF, mask=mask, other=0.0).to(tl.float32)
-    tl.store(target, (first * cos - second * sin).to(target.dtype.element_ty), mask=mask)
-    tl.store(target + HALF, (second * cos + first * sin).to(target.dtype.element_ty), mask=mask)
+    _store_narrowed(target, first * cos - second * sin, mask)
+    _store_narrowed(target + HALF, second * cos + first * sin, mask)
 
 
 @triton.jit(do_not_specialize=["token_count"], do_not_specialize_on_alignment=["slots"])
@@ -110,8 +118,8 @@ def rope_and_cache_kernel(
     _rotate_into(keys + slot // BLOCK_SIZE * key_block_stride + within_block, key_rows, mask, cos, sin, HALF)
     value_rows = value + tokens * value_stride + kv_heads * value_head_stride + dims
     value_slots = values + slot // BLOCK_SIZE * value_block_stride + within_block
-    tl.store(value_slots, tl.load(value_rows, mask=mask).to(values.dtype.element_ty), mask=mask)
-    tl.store(value_slots + HALF, tl.load(value_rows + HALF, mask=mask).to(values.dtype.element_ty), mask=mask)
+    _store_narrowed(value_slots, tl.load(value_rows, mask=mask), mask)
+    _store_narrowed(value_slots + HALF, tl.load(value_rows + HALF, mask=mask), mask)
 
 
 def rope_and_cache(
@@ -120,7 +128,7 @@ def rope_and_cache(
     tokens, heads, head_dim = query.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     out = query.new_empty(tokens, heads, head_dim)
-    padded_heads, padded_half = _power_of_two_from(heads), _power_of_two_from(head_dim // 2)
+    padded_heads, padded_half = power_of_two_from(heads), power_of_two_from(head_dim // 2)
     tile_tokens = max(1, TILE_ELEMENTS // (2 * padded_heads * padded_half))
     if tokens:
         rope_and_cache_kernel[(-(-tokens // tile_tokens),)](
@@ -128,10 +136,53 @@ def rope_and_cache(
             *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
             cos_sin.stride(0), cache.keys.stride(0), cache.values.stride(0),
             HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2, BLOCK_SIZE=block_size, TILE_TOKENS=tile_tokens,
-            PADDED_HEADS=padded_heads, PADDED_KV_HEADS=_power_of_two_from(kv_heads), PADDED_HALF=padded_half,
+            PADDED_HEADS=padded_heads, PADDED_KV_HEADS=power_of_two_from(kv_heads), PADDED_HALF=padded_half,
         )  # fmt: skip
     return out
 
 
-def _power_of_two_from(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+@triton.jit
+def _rotate_pairs(target, source, dims, mask, cos, sin, HALF: tl.constexpr, ADJACENT: tl.constexpr):
+    first = tl.load(source + (2 * dims if ADJACENT else dims), mask=mask, other=0.0).to(tl.float32)
+    second = tl.load(source + (2 * dims + 1 if ADJACENT else HALF + dims), mask=mask, other=0.0).to(tl.float32)
+    _store_narrowed(target + dims, first * cos - second * sin, mask)
+    _store_narrowed(target + HALF + dims, second * cos + first * sin, mask)
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def rope_and_cache_latent_kernel(
+    out, query, latent, key, cos_sin, slots, cache,
+    query_stride, query_head_stride, latent_stride, key_stride, cos_sin_stride, block_stride,
+    HEADS: tl.constexpr, LATENT: tl.constexpr, HALF: tl.constexpr, BLOCK_SLOTS: tl.constexpr, ADJACENT: tl.constexpr,
+    PADDED_HEADS: tl.constexpr, PADDED_LATENT: tl.constexpr, PADDED_HALF: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    dims, heads = tl.arange(0, PADDED_HALF)[None, :], tl.arange(0, PADDED_HEADS)[:, None]
+    cos = tl.load(cos_sin + token * cos_sin_stride + dims, mask=dims < HALF, other=0.0)
+    sin = tl.load(cos_sin + token * cos_sin_stride + HALF + dims, mask=dims < HALF, other=0.0)
+    source = query + token * query_stride + heads * query_head_stride
+    mask = (heads < HEADS) & (dims < HALF)
+    _rotate_pairs(out + (token * HEADS + heads) * (2 * HALF), source, dims, mask, cos, sin, HALF, ADJACENT)
+    slot = tl.load(slots + token)
+    if slot >= 0:
+        row = cache + slot // BLOCK_SLOTS * block_stride + slot % BLOCK_SLOTS * (LATENT + 2 * HALF)
+        columns = tl.arange(0, PADDED_LATENT)
+        values = tl.load(latent + token * latent_stride + columns, mask=columns < LATENT)
+        _store_narrowed(row + columns, values, columns < LATENT)
+        _rotate_pairs(row + LATENT, key + token * key_stride, dims, dims < HALF, cos, sin, HALF, ADJACENT)
+
+
+def rope_and_cache_latent(
+    query: Tensor, latent: Tensor, key: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, adjacent: bool
+) -> Tensor:
+    (tokens, heads, rope_dim), latent_size = query.shape, latent.shape[1]
+    out = query.new_empty(tokens, heads, rope_dim)
+    if tokens:
+        rope_and_cache_latent_kernel[(tokens,)](
+            out, query, latent, key, cos_sin, slots, cache,
+            *query.stride()[:2], latent.stride(0), key.stride(0), cos_sin.stride(0), cache.stride(0),
+            HEADS=heads, LATENT=latent_size, HALF=rope_dim // 2, BLOCK_SLOTS=cache.shape[1], ADJACENT=adjacent,
+            PADDED_HEADS=power_of_two_from(heads), PADDED_LATENT=power_of_two_from(latent_size),
+            PADDED_HALF=power_of_two_from(rope_dim // 2),
+        )  # fmt: skip
+    return out

@@ -8,14 +8,27 @@
 
 #define TILE_QUERIES (2 * LANES)
 #define SPAN_KEYS 32
+#define LOWEST_PEAK -1e30f  // finite, so that a query which sees no key gets no NaN
 #define BROADCAST_ROWS (REGISTERS == 32 ? 8 : 4)
+
+// Keys or values. Strides count elements.
+struct rows {
+    const char *data;
+    int64_t width, block_stride, head_stride, slot_stride;
+};
+
+struct attention_cache {
+    struct rows keys, values;  // MLA's values are the beginnings of its keys
+    int64_t dtype, blocks, kv_heads, block_size;
+};
 
 struct attention_args {
     struct pool *pool;
-    struct layer_cache cache;
+    struct attention_cache cache;
     const float *query;
     const int32_t *query_starts, *context_lengths, *block_tables;
-    float *out;
+    const int32_t *visible;  // or NULL, if the rows are the last tokens of their contexts
+    float *out, *log_totals;  // the second may be NULL
     int64_t tokens, heads, token_stride, head_stride, sequences, table_stride, table_width;
     double scale;
 };
@@ -25,10 +38,11 @@ struct tile {
     int64_t kv_head, count;
     const float *queries[TILE_QUERIES];
     float *outs[TILE_QUERIES];
+    float peaks[TILE_QUERIES], totals[TILE_QUERIES];  // of each one's softmax, once it is done
     int32_t visible[TILE_QUERIES];  // how many keys each query sees; never decreases
 };
 
-// Float32 rows: in the cache itself, or in `widened` if it has 16 bits. Rows past `count` repeat the last one,
+// Float32 rows: in the cache itself, or in `widened` if it is narrower. Rows past `count` repeat the last one,
 // so unwritten slots are never read.
 struct span {
     int64_t count;
@@ -38,20 +52,23 @@ struct span {
     const char *next_keys[SPAN_KEYS], *next_values[SPAN_KEYS];
 };
 
-static void locate_next(const struct layer_cache *cache, const struct tile *tile, int64_t start, struct span *span) {
+INLINE int64_t row_offset(const struct rows *rows, int64_t block, int64_t head, int64_t slot) {
+    return block * rows->block_stride + head * rows->head_stride + slot * rows->slot_stride;
+}
+
+static void locate_next(const struct attention_cache *cache, const struct tile *tile, int64_t start, struct span *span) {
     const int64_t bytes = element_bytes(cache->dtype), last = tile->visible[tile->count - 1] - 1;
     int64_t entry = min(start, last) / cache->block_size, offset = min(start, last) % cache->block_size;
     for (int64_t j = 0; j < SPAN_KEYS; j++) {
         const int64_t block = tile->block_table[entry];
-        const int64_t within_block = (tile->kv_head * cache->block_size + offset) * cache->head_dim;
-        span->next_keys[j] = cache->keys + (block * cache->key_block_stride + within_block) * bytes;
-        span->next_values[j] = cache->values + (block * cache->value_block_stride + within_block) * bytes;
+        span->next_keys[j] = cache->keys.data + row_offset(&cache->keys, block, tile->kv_head, offset) * bytes;
+        span->next_values[j] = cache->values.data + row_offset(&cache->values, block, tile->kv_head, offset) * bytes;
         if (start + j < last && ++offset == cache->block_size) offset = 0, entry++;
     }
 }
 
 // Moves to the span at `start`, which is 0 or follows the present one. Returns 0 at the end of the context.
-static int advance(const struct layer_cache *cache, const struct tile *tile, int64_t start, struct span *span) {
+static int advance(const struct attention_cache *cache, const struct tile *tile, int64_t start, struct span *span) {
     span->count = min(SPAN_KEYS, tile->visible[tile->count - 1] - start);
     if (span->count <= 0) return 0;
     if (start == 0) locate_next(cache, tile, 0, span);
@@ -60,9 +77,10 @@ static int advance(const struct layer_cache *cache, const struct tile *tile, int
             span->keys[j] = (const float *)span->next_keys[j];
             span->values[j] = (const float *)span->next_values[j];
         } else {
-            float *key = span->widened + 2 * j * cache->head_dim, *value = key + cache->head_dim;
-            widen(cache->dtype, span->next_keys[j], key, cache->head_dim);
-            widen(cache->dtype, span->next_values[j], value, cache->head_dim);
+            float *key = span->widened + j * (cache->keys.width + cache->values.width), *value = key;
+            widen(cache->dtype, span->next_keys[j], key, cache->keys.width);
+            if (span->next_values[j] != span->next_keys[j])
+                widen(cache->dtype, span->next_values[j], value += cache->keys.width, cache->values.width);
             span->keys[j] = key;
             span->values[j] = value;
         }
@@ -71,24 +89,14 @@ static int advance(const struct layer_cache *cache, const struct tile *tile, int
     return 1;
 }
 
-INLINE void prefetch_next(const struct layer_cache *cache, const struct span *span, int64_t begin, int64_t end) {
-    const int64_t row_bytes = cache->head_dim * element_bytes(cache->dtype);
+INLINE void prefetch_next(const struct attention_cache *cache, const struct span *span, int64_t begin, int64_t end) {
+    const int64_t row_bytes = cache->keys.width * element_bytes(cache->dtype);
     for (int64_t j = begin; j < end; j++) {
         for (int64_t line = 0; line < row_bytes; line += CACHE_LINE_BYTES) {
             __builtin_prefetch(span->next_keys[j] + line, 0, 2);
             __builtin_prefetch(span->next_values[j] + line, 0, 2);
         }
     }
-}
-
-INLINE quad dot_four(const float *query, const float *const *keys, int64_t head_dim) {
-    vec sums[4] = {0};
-    int64_t d = 0;
-    for (; d + LANES <= head_dim; d += LANES)
-        UNROLL for (int j = 0; j < 4; j++) sums[j] += load(query + d) * load(keys[j] + d);
-    quad totals = sum_each(sums[0], sums[1], sums[2], sums[3]);
-    for (; d < head_dim; d++) totals += query[d] * (quad){keys[0][d], keys[1][d], keys[2][d], keys[3][d]};
-    return totals;
 }
 
 // out = out * decay + weights . values, for `vectors` vectors from dimension `d`.
@@ -122,35 +130,43 @@ INLINE float weigh_scores(struct running_softmax *softmax, float *scores) {
     return decay;
 }
 
-static void attend_small_tile(const struct attention_args *args, const struct tile *tile, struct span *span) {
-    const int64_t head_dim = args->cache.head_dim, prefetch_rows = ceil_div(4, tile->count);
+// Gives the factor that normalises the query's output.
+INLINE float finish(struct tile *tile, int64_t q, float peak, float total) {
+    tile->peaks[q] = peak;
+    tile->totals[q] = total;
+    return tile->visible[q] ? 1 / total : 0;
+}
+
+static void attend_small_tile(const struct attention_args *args, struct tile *tile, struct span *span) {
+    const int64_t key_dim = args->cache.keys.width, value_dim = args->cache.values.width;
+    const int64_t prefetch_rows = ceil_div(4, tile->count);
     struct running_softmax softmax[LANES];
     for (int64_t q = 0; q < tile->count; q++) {
-        softmax[q] = (struct running_softmax){-INFINITY, splat(0)};
-        memset(tile->outs[q], 0, head_dim * sizeof(float));
+        softmax[q] = (struct running_softmax){LOWEST_PEAK, splat(0)};
+        memset(tile->outs[q], 0, value_dim * sizeof(float));
     }
     for (int64_t start = 0; advance(&args->cache, tile, start, span); start += SPAN_KEYS) {
         for (int64_t q = 0, fetched = 0; q < tile->count; q++) {
             float scores[SPAN_KEYS], *out = tile->outs[q];
             for (int j = 0; j < SPAN_KEYS; j += 4, fetched += prefetch_rows) {
                 prefetch_next(&args->cache, span, fetched, min(SPAN_KEYS, fetched + prefetch_rows));
-                quad dots = dot_four(tile->queries[q], span->keys + j, head_dim) * (float)args->scale;
+                quad dots = dot_four(tile->queries[q], span->keys + j, key_dim) * (float)args->scale;
                 memcpy(scores + j, &dots, sizeof dots);
             }
             for (int64_t j = max(0, tile->visible[q] - start); j < SPAN_KEYS; j++) scores[j] = -INFINITY;
             const float decay = weigh_scores(&softmax[q], scores);
             int64_t d = 0;
-            for (; d + 4 * LANES <= head_dim; d += 4 * LANES) mix_values(4, out, decay, scores, span, d);
-            for (; d + LANES <= head_dim; d += LANES) mix_values(1, out, decay, scores, span, d);
-            for (; d < head_dim; d++) {
+            for (; d + 4 * LANES <= value_dim; d += 4 * LANES) mix_values(4, out, decay, scores, span, d);
+            for (; d + LANES <= value_dim; d += LANES) mix_values(1, out, decay, scores, span, d);
+            for (; d < value_dim; d++) {
                 out[d] *= decay;
                 for (int64_t j = 0; j < span->count; j++) out[d] += scores[j] * span->values[j][d];
             }
         }
     }
     for (int64_t q = 0; q < tile->count; q++) {
-        const float inverse_total = 1 / sum_lanes(softmax[q].total);
-        for (int64_t d = 0; d < head_dim; d++) tile->outs[q][d] *= inverse_total;
+        const float inverse_total = finish(tile, q, softmax[q].peak, sum_lanes(softmax[q].total));
+        for (int64_t d = 0; d < value_dim; d++) tile->outs[q][d] *= inverse_total;
     }
 }
 
@@ -174,21 +190,21 @@ INLINE void mix_dimensions(int dims, vec outs[][2], const vec decay[2], const ve
     UNROLL for (int i = 0; i < dims; i++) UNROLL for (int v = 0; v < 2; v++) outs[d + i][v] = sums[i][v];
 }
 
-static void attend_large_tile(const struct attention_args *args, const struct tile *tile, struct span *span) {
-    const int64_t head_dim = args->cache.head_dim;
+static void attend_large_tile(const struct attention_args *args, struct tile *tile, struct span *span) {
+    const int64_t key_dim = args->cache.keys.width, value_dim = args->cache.values.width;
     vec queries[MAX_HEAD_DIM][2], outs[MAX_HEAD_DIM][2], scores[SPAN_KEYS][2];
-    vec peak[2] = {splat(-INFINITY), splat(-INFINITY)}, total[2] = {0}, decay[2];
+    vec peak[2] = {splat(LOWEST_PEAK), splat(LOWEST_PEAK)}, total[2] = {0}, decay[2];
     int_vec visible[2];
-    memset(outs, 0, head_dim * sizeof outs[0]);
+    memset(outs, 0, value_dim * sizeof outs[0]);
     for (int64_t lane = 0; lane < TILE_QUERIES; lane++) {
         const int64_t q = min(lane, tile->count - 1);
         visible[lane / LANES][lane % LANES] = tile->visible[q];
-        for (int64_t d = 0; d < head_dim; d++) ((float *)queries[d])[lane] = tile->queries[q][d] * (float)args->scale;
+        for (int64_t d = 0; d < key_dim; d++) ((float *)queries[d])[lane] = tile->queries[q][d] * (float)args->scale;
     }
     for (int64_t start = 0; advance(&args->cache, tile, start, span); start += SPAN_KEYS) {
         for (int64_t j = 0; j < span->count; j += BROADCAST_ROWS) {
             prefetch_next(&args->cache, span, j, j + BROADCAST_ROWS);
-            score_keys(queries, span->keys + j, head_dim, scores + j);
+            score_keys(queries, span->keys + j, key_dim, scores + j);
         }
         for (int v = 0; v < 2; v++) {
             for (int64_t j = max(0, tile->visible[0] - start); j < span->count; j++)
@@ -204,13 +220,13 @@ static void attend_large_tile(const struct attention_args *args, const struct ti
             }
         }
         int64_t d = 0;
-        for (; d + BROADCAST_ROWS <= head_dim; d += BROADCAST_ROWS)
+        for (; d + BROADCAST_ROWS <= value_dim; d += BROADCAST_ROWS)
             mix_dimensions(BROADCAST_ROWS, outs, decay, scores, span, d);
-        for (; d < head_dim; d++) mix_dimensions(1, outs, decay, scores, span, d);
+        for (; d < value_dim; d++) mix_dimensions(1, outs, decay, scores, span, d);
     }
     for (int64_t q = 0; q < tile->count; q++) {
-        const float inverse_total = 1 / total[q / LANES][q % LANES];
-        for (int64_t d = 0; d < head_dim; d++) tile->outs[q][d] = ((const float *)outs[d])[q] * inverse_total;
+        const float inverse_total = finish(tile, q, peak[q / LANES][q % LANES], total[q / LANES][q % LANES]);
+        for (int64_t d = 0; d < value_dim; d++) tile->outs[q][d] = ((const float *)outs[d])[q] * inverse_total;
     }
 }
 
@@ -238,11 +254,13 @@ static void attention_range(const void *argument, int64_t begin, int64_t end) {
             const int64_t row = first_row + (origin.first_query + q) / group;
             const int64_t head = origin.kv_head * group + (origin.first_query + q) % group;
             tile.queries[q] = args->query + row * args->token_stride + head * args->head_stride;
-            tile.outs[q] = args->out + (row * args->heads + head) * args->cache.head_dim;
-            tile.visible[q] = args->context_lengths[origin.sequence] - (end_row - 1 - row);
+            tile.outs[q] = args->out + (row * args->heads + head) * args->cache.values.width;
+            tile.visible[q] = args->visible ? args->visible[row] : args->context_lengths[origin.sequence] - (end_row - 1 - row);
         }
         if (tile.count <= LANES) attend_small_tile(args, &tile, &span);
         else attend_large_tile(args, &tile, &span);
+        for (int64_t q = 0; args->log_totals && q < tile.count; q++)
+            args->log_totals[(tile.outs[q] - args->out) / args->cache.values.width] = tile.peaks[q] + logf(tile.totals[q]);
     }
 }
 
@@ -251,7 +269,9 @@ static int sequence_is_in_bounds(const struct attention_args *args, int64_t sequ
     if (first_row < 0 || end_row < first_row || end_row > args->tokens) return 0;
     if (first_row == end_row) return 1;
     const int64_t context = args->context_lengths[sequence], entries = ceil_div(context, args->cache.block_size);
-    if (context < end_row - first_row || entries > args->table_width) return 0;
+    if ((!args->visible && context < end_row - first_row) || entries > args->table_width) return 0;
+    for (int64_t row = first_row; args->visible && row < end_row; row++)
+        if (args->visible[row] < (row > first_row ? args->visible[row - 1] : 0) || args->visible[row] > context) return 0;
     const int32_t *table = args->block_tables + sequence * args->table_stride;
     for (int64_t entry = 0; entry < entries; entry++)
         if (table[entry] < 0 || table[entry] >= args->cache.blocks) return 0;

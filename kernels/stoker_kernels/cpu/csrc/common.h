@@ -3,7 +3,7 @@
 #pragma once
 #include <stdint.h>
 
-enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+enum dtype { FLOAT32, BFLOAT16, FLOAT16, FLOAT8, INT4 };
 enum status { OK, OUT_OF_MEMORY, BAD_INDEX };
 
 struct layer_cache {
@@ -19,9 +19,9 @@ struct layer_cache {
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 #define CACHE_LINE_BYTES 64
-#define MAX_HEAD_DIM 256  // sizes buffers on the stack
+#define MAX_HEAD_DIM 576  // sizes buffers on the stack
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-INLINE int64_t element_bytes(int64_t dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE int64_t element_bytes(int64_t dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT8 ? 1 : 2; }

@@ -5,4 +5,6 @@
 #include "linear.c"
 #include "rowwise.c"
 
+#include "experts.c"  // it calls the others
+
 const char *stoker_instruction_set(void) { return INSTRUCTION_SET; }

@@ -72,6 +72,18 @@ INLINE uint16_t bfloat_from_float(float x) {
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// E4M3, saturating.
+INLINE uint8_t float8_from_float(float x) {
+    if (x != x) return 0x7f;
+    const float size = fabsf(x) < 448 ? fabsf(x) : 448;
+    const uint32_t sign = bits_from_float(x) >> 24 & 0x80, bits = bits_from_float(size);
+    if (size < 0x1p-6f) return sign | (bits_from_float(size + 0x1p14f) - bits_from_float(0x1p14f));
+    return sign | (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+}
+
+// The half that is 256 times smaller than an E4M3 number, whose NaN becomes 480.
+#define HALF_FROM_FLOAT8(bits) (((bits) & 0x80) << 8 | ((bits) & 0x7f) << 7)
+
 #if LANES == 16
 INLINE vec load_bfloats(const uint16_t *from) {
     return (vec)((bits_vec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
@@ -110,20 +122,51 @@ INLINE quad sum_each(vec a, vec b, vec c, vec d) {
 
 INLINE float sum_lanes(vec v) { return sum_each(v, v, v, v)[0]; }
 
+INLINE quad dot_four(const float *x, const float *const *rows, int64_t depth) {
+    vec sums[4] = {0};
+    int64_t d = 0;
+    for (; d + LANES <= depth; d += LANES)
+        UNROLL for (int j = 0; j < 4; j++) sums[j] += load(x + d) * load(rows[j] + d);
+    quad totals = sum_each(sums[0], sums[1], sums[2], sums[3]);
+    for (; d < depth; d++) totals += x[d] * (quad){rows[0][d], rows[1][d], rows[2][d], rows[3][d]};
+    return totals;
+}
+
+INLINE vec load_float8s(const uint8_t *from) {
+    typedef uint8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+    const halves wide = HALF_FROM_FLOAT8(__builtin_convertvector(*(const bytes *)from, halves));
+    uint16_t stored[LANES];
+    memcpy(stored, &wide, sizeof stored);
+    return load_halves(stored) * 256;
+}
+
+INLINE vec load_nibbles(const uint8_t *from) {
+    uint32_t words[2] = {0};
+    memcpy(words, from, LANES / 2);
+    int_vec lanes;
+    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    const int_vec first = lanes < 8, spread = (first & (int32_t)words[0]) | (~first & (int32_t)words[1]);
+    return __builtin_convertvector((spread >> ((lanes & 7) * 4) & 15) - 8, vec);
+}
+
 INLINE vec load_as(int64_t dtype, const void *from, int64_t index) {
     if (dtype == FLOAT32) return load((const float *)from + index);
+    if (dtype == FLOAT8) return load_float8s((const uint8_t *)from + index);
     const uint16_t *narrow = (const uint16_t *)from + index;
     return dtype == BFLOAT16 ? load_bfloats(narrow) : load_halves(narrow);
 }
 
 INLINE float read_as(int64_t dtype, const void *from, int64_t index) {
     if (dtype == FLOAT32) return ((const float *)from)[index];
+    if (dtype == FLOAT8) return float_from_half(HALF_FROM_FLOAT8(((const uint8_t *)from)[index])) * 256;
     uint16_t narrow = ((const uint16_t *)from)[index];
     return dtype == BFLOAT16 ? float_from_bits((uint32_t)narrow << 16) : float_from_half(narrow);
 }
 
 INLINE void write_as(int64_t dtype, void *to, int64_t index, float x) {
     if (dtype == FLOAT32) ((float *)to)[index] = x;
+    else if (dtype == FLOAT8) ((uint8_t *)to)[index] = float8_from_float(x);
     else ((uint16_t *)to)[index] = dtype == BFLOAT16 ? bfloat_from_float(x) : half_from_float(x);
 }
 
