@@ -91,11 +91,15 @@ class Held:
 class Wanted:
     """Stands in for a `Fetch`."""
 
-    fingerprint = b""
+    fingerprint, block_bytes, moved_bytes = b"", SMOLLM2.block_bytes, 0
 
     def __init__(self, ticket: Ticket, table: Held) -> None:
         self.ticket, self.next_block, self.missing_blocks = ticket, 0, len(table.blocks[0])
         self._table = table
+
+    @property
+    def run_blocks(self) -> int:
+        return self.missing_blocks
 
     def pin_next(self, count: int) -> Held:
         return self._table.part(self.next_block, count)
@@ -115,7 +119,7 @@ class End:
         self.table = Held(random.Random(side).sample(range(setting.blocks), setting.blocks))
         executor = ThreadedExecutor(SimpleNamespace(store=self.store), ThreadPoolExecutor(1))
         self.chunk_bytes = staging_bytes(SMOLLM2, HOST_SLOT_BYTES)
-        self.mover = BlockMover(executor, Leases(), SMOLLM2.block_bytes, self.chunk_bytes // SMOLLM2.block_bytes, bool)
+        self.mover = BlockMover(executor, Leases(), SMOLLM2, self.chunk_bytes // SMOLLM2.block_bytes, bool)
         self.transport = Transport(setting.transport, HOST, TOKEN, setting.wire, gpu_of(device))
         if self.transport.reaches_gpu or setting.force_device_staging:
             slot_bytes = slot_bytes_for(WORKER_POOL_BYTES if device.type == "cuda" else 0)

@@ -13,3 +13,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def variants(tmp_path_factory):
+    """For `support.families.write_variant`."""
+    return tmp_path_factory.mktemp("variants")

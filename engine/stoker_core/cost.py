@@ -3,6 +3,7 @@
 from itertools import combinations_with_replacement
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from stoker_core.scheduling.plan import Plan
 
@@ -26,6 +27,9 @@ class StepShape(Struct, frozen=True, array_like=True):
         streams = [work.start + 1 for work in plan.work if len(work.token_ids) == 1]
         pairs = sum(length * (start + (length + 1) // 2) for start, length in chunks)
         return cls(sum(length for _, length in chunks), pairs, len(streams), sum(streams))
+
+    def __add__(self, other: "StepShape") -> "StepShape":
+        return StepShape(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 class CostModel(Struct, frozen=True):

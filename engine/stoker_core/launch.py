@@ -15,11 +15,12 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 from aiohttp import web
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.cache_report import TierBudget
 from stoker_core.errors import StokerError
+from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
 
 log = logging.getLogger(__name__)
@@ -27,16 +28,35 @@ log = logging.getLogger(__name__)
 LISTENER_FD_VARIABLE = "STOKER_LISTENER_FD"  # the agent binds the port, so the address is known before the start
 FAILURE_FILE_VARIABLE = "STOKER_FAILURE_FILE"  # where a process leaves the one line that says why it gave up
 DUMP_FILE_VARIABLE = "STOKER_DUMP_FILE"  # where it writes its threads' stacks, on `DUMP_SIGNAL`
+FOLLOWER_MODULE = "stoker_engine.ranks.follower"
 DUMP_SIGNAL = signal.SIGWINCH  # ignored by default, so it cannot kill a process that is not listening yet
 
 TransportChoice = Literal["auto", "mooncake", "tcp"]
 WireChoice = Literal["auto", "rdma", "nvlink", "tcp"]  # what Mooncake is asked to use
 KernelChoice = Literal["auto", "reference", "cpu", "triton"]
-KvDtype = Literal["float32", "float16", "bfloat16"]
+KvDtype = Literal["float32", "float16", "bfloat16", "float8"]
+
+
+def gpu_numbers(device: str | None) -> list[int]:
+    return list(map(int, device.removeprefix("cuda:").split(","))) if device and device.startswith("cuda:") else []
+
+
+def each_device(device: str | None) -> list[str]:
+    """A worker's device, as its ranks name theirs."""
+    return [f"cuda:{number}" for number in gpu_numbers(device)] or ([device] if device else [])
+
+
+class Span(Struct, frozen=True):
+    node: str
+    agent_url: str
+    source: str = ""  # where that host finds the model, unless its store has the version
 
 
 class WorkerSpec(Struct, frozen=True):
-    """A worker's one command-line argument, as JSON."""
+    """A worker's one command-line argument, as JSON.
+
+    An agent adopts a running worker only if this is unchanged, so a field that is added is left out while unset.
+    """
 
     id: str
     model: str
@@ -46,8 +66,8 @@ class WorkerSpec(Struct, frozen=True):
     availability: Availability = Availability.OPEN
     transport: TransportChoice = "auto"
     wire: WireChoice = "auto"
-    device: str = "auto"  # "cpu", "cuda:N", or "auto" for a GPU when there is one
-    peer_index: int = 0  # its place among the `peer_count` workers of this host that name the same device
+    device: str = "auto"  # "cpu", "cuda:N", "cuda:N,M" for its ranks here, or "auto" for GPUs when there are any
+    peer_index: int = 0  # its first rank's place among the `peer_count` ranks of this host that name the same device
     peer_count: int = 1
     peer_dir: str | None = None  # a folder that they share, to agree on shares of memory
     sole_reader: bool = False  # no other worker of this host has this model
@@ -61,6 +81,34 @@ class WorkerSpec(Struct, frozen=True):
     block_size: int = 16
     step_tokens: int | None = None  # in every role
     kernels: KernelChoice = "auto"
+    layout: Layout | UnsetType = UNSET  # unset with one rank
+    spans: tuple[Span, ...] | UnsetType = UNSET  # the other hosts that have some of its ranks, in their order
+    gpu_order: tuple[int, ...] | UnsetType = UNSET  # in which "auto" takes the GPUs; else by number
+
+    @property
+    def own_layout(self) -> Layout:
+        return self.layout or Layout()
+
+    @property
+    def local_ranks(self) -> int:
+        return self.own_layout.ranks // (1 + len(self.spans or ()))
+
+    def gpus_among(self, gpu_count: int) -> list[int]:
+        """One for each of its ranks on this host, or none if it runs on the CPU."""
+        if self.device != "auto":
+            return gpu_numbers(self.device)
+        order = self.gpu_order if self.gpu_order and len(self.gpu_order) == gpu_count else range(gpu_count)
+        return [order[(self.peer_index + rank) % gpu_count] for rank in range(self.local_ranks if gpu_count else 0)]
+
+
+class RankSpec(Struct, frozen=True):
+    """The one command-line argument of each rank but the first, which is the worker's own process."""
+
+    worker: WorkerSpec  # with the source, devices and peers of this rank's host
+    rank: int
+    local_rank: int  # among the worker's ranks on this host
+    leader: tuple[str, int]
+    version: str  # of the model's files, which every rank must have
 
 
 Spec = TypeVar("Spec", bound=Struct)
@@ -104,21 +152,22 @@ def run_child(spec_type: type[Spec], serve: Callable[[Spec, socket.socket, str],
                 await serving
         except Exception as error:
             status = 1
-            _record_failure(error)
+            record_failure(error)
         logging.shutdown()
         os._exit(status)  # a thread may be deep in a download, a step or a transfer, and cannot be joined
 
     asyncio.run(main())
 
 
-def _record_failure(error: BaseException) -> None:
+def record_failure(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     expected = isinstance(error, StokerError)
     reason = str(error) if expected else f"{type(error).__name__}: {error}"
     log.error("%s", reason, exc_info=None if expected else error)
-    with suppress(OSError):
+    with suppress(KeyError, OSError):
         Path(os.environ[FAILURE_FILE_VARIABLE]).write_text(reason, errors="replace")
+    return reason
 
 
 @asynccontextmanager

@@ -1,23 +1,12 @@
-"""How a worker's share of a device is divided between weights, activations and KV."""
+"""How large a worker's KV pool and host tier are, given the room that `parallel.footprint` finds."""
 
-from stoker_core.checkpoint.config import ModelConfig
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import KvFormat
-from stoker_core.scheduling.limits import Limits
 
-GPU_USABLE_SHARE = 0.92  # the rest covers fragmentation and the libraries' own workspaces
+GPU_USABLE_SHARE = 0.92  # for estimates that are made without a model's config, and for simulated workers
 HOST_KV_SHARE = 0.25  # of available RAM, for all of a host's workers: it has other things to run
 POOL_FAILURE = "a KV pool of"  # begins each error about a size that was asked for; the agent looks for it
 HOST_TIER_POOLS = 4  # the host tier is at most so many times the device pool, unless its size is given
-_SAMPLER_BYTES_PER_LOGIT = 48  # float32 copies, a sort with its int64 indices, and the noise
-
-
-def activation_bytes(config: ModelConfig, limits: Limits, element_bytes: int) -> int:
-    """A bound on one step's temporaries. It follows the step budget, not the context."""
-    qkv_size = (config.heads + 2 * config.kv_heads) * config.head_dim
-    per_token = 4 * config.hidden_size + 3 * config.mlp_size + 3 * qkv_size
-    forward = max(limits.step_tokens.values()) * per_token * element_bytes
-    return forward + limits.max_running * config.vocab_size * _SAMPLER_BYTES_PER_LOGIT
 
 
 def kv_blocks(kv_format: KvFormat, room_bytes: int, requested_bytes: int | None, wanted_tokens: int) -> int:
@@ -28,10 +17,10 @@ def kv_blocks(kv_format: KvFormat, room_bytes: int, requested_bytes: int | None,
     if requested_bytes is not None and requested_bytes < block_bytes:
         raise StokerError(f"{POOL_FAILURE} {requested_bytes:,} bytes is too small: one block takes {block_bytes:,}")
     if requested_bytes is not None:
-        return requested_bytes // block_bytes
+        return kv_format.blocks_within(requested_bytes)
     if room_bytes < block_bytes:
         raise StokerError(f"the model does not fit: this worker's share of memory is {_mib(-room_bytes)} short")
-    return min(room_bytes // block_bytes, kv_format.blocks_for(wanted_tokens))
+    return min(kv_format.blocks_within(room_bytes), kv_format.blocks_for(wanted_tokens))
 
 
 def default_host_tier_bytes(pool_bytes: int, available_bytes: int, host_workers: int) -> int:

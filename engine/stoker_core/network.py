@@ -31,3 +31,11 @@ def listen(host: str, port: int = 0) -> socket.socket:
             raise StokerError(f"port {port} on {host} is already in use") from error
         reason = (error.strerror or str(error)).partition(" (while")[0]
         raise StokerError(f"cannot listen on {host} port {port}: {reason}") from error
+
+
+def fill(connection: socket.socket, buffer: memoryview) -> None:
+    """Blocks until all of it has arrived."""
+    while buffer:
+        if not (count := connection.recv_into(buffer, 0, socket.MSG_WAITALL)):
+            raise ConnectionResetError("the peer closed the connection")
+        buffer = buffer[count:]

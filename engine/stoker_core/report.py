@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from stoker_core.cache_report import KvReport
 from stoker_core.cost import StepTotals
+from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
 
 WAITING_PHASE = "waiting"
@@ -28,6 +29,28 @@ class Capacity(Struct, frozen=True, array_like=True):
     max_running: int
     kv_tokens: int
     step_tokens: dict[Role, int]
+
+
+class RankReport(Struct, frozen=True, omit_defaults=True):
+    """One process of a worker that has several. The last three fields change."""
+
+    host: str
+    pid: int
+    device: str
+    layers: tuple[int, int]  # the first, and one past the last
+    weight_bytes: int
+    kv_bytes: int
+    used_bytes: int = 0  # of a GPU, or resident on a CPU
+    free_bytes: int = 0
+    busy_s: float = 0.0  # computing, or in a collective of its stage; not waiting for the stage before
+
+
+class ExpertLoad(Struct, frozen=True):
+    """An imbalance is the busiest one's tokens over the mean, layer by layer and over the recent steps. 1 is even."""
+
+    tokens: tuple[int, ...]  # for each expert, summed over the layers
+    imbalance: float
+    rank_imbalance: float  # of the groups that hold different experts; a layer waits for the busiest
 
 
 class WorkerReport(Struct):
@@ -57,3 +80,7 @@ class WorkerReport(Struct):
     capacity: Capacity | None = None
     step_totals: StepTotals | None = None
     warnings: list[str] = []
+    layout: Layout | None = None  # None with one rank
+    ranks: tuple[RankReport, ...] = ()
+    experts: ExpertLoad | None = None
+    culprit: str | None = None  # with `stalled_s`: the rank that the others wait for, and why

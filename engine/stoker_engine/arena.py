@@ -63,7 +63,8 @@ def arena_for(spec: WorkerSpec, checkpoint: Checkpoint) -> Arena | None:
     on_cpu = spec.device == "cpu" or (spec.device == "auto" and not _GPU_DRIVER.exists())
     size_bytes = sum(_whole_pages(tensor.size_bytes) for tensor in checkpoint.tensors.values())
     fits = 0 < size_bytes < available_memory_bytes() * _MAX_SHARE_OF_FREE
-    return Arena(size_bytes) if on_cpu and fits and spec.peer_count == 1 and not spec.waits_to_load else None
+    alone = spec.peer_count == spec.own_layout.ranks == 1
+    return Arena(size_bytes) if on_cpu and fits and alone and not spec.waits_to_load else None
 
 
 def _whole_pages(size_bytes: int) -> int:

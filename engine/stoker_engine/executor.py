@@ -17,6 +17,8 @@ Result = TypeVar("Result")
 
 
 class ThreadedExecutor:
+    """For a worker with one rank."""
+
     def __init__(self, runner: "Runner", step_thread: ThreadPoolExecutor) -> None:
         """`step_thread` must be the one that built the runner: it holds the current device and the thread count."""
         self._runner = runner
@@ -25,7 +27,7 @@ class ThreadedExecutor:
 
     @property
     def progress(self) -> int:
-        return self._runner.layers_run
+        return self._runner.pulse.layers
 
     async def execute(self, plan: Plan) -> StepResult:
         return await asyncio.wrap_future(self._step_thread.submit(self._runner.execute, plan))

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from stoker_core.errors import StokerError
-from stoker_core.host import available_memory_bytes, even_share
+from stoker_core.host import available_memory_bytes, even_share, total_memory_bytes
 from stoker_core.launch import WorkerSpec
 
 _RESIDENT = "resident"
@@ -21,7 +21,7 @@ _RESIDENT = "resident"
 class Hardware:
     device: torch.device
     threads: int
-    sharers: int  # workers on this device, this one included
+    sharers: int  # ranks on this device, this one included
 
     @property
     def name(self) -> str:
@@ -32,20 +32,30 @@ class Hardware:
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else available_memory_bytes()
 
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else total_memory_bytes()
 
-def choose_hardware(spec: WorkerSpec, gpu_count: int) -> Hardware:
-    threads = spec.threads
-    if spec.device == "cpu" or (spec.device == "auto" and not gpu_count):
+    def used_bytes(self) -> int:
+        """By this process."""
+        if self.device.type == "cuda":
+            return torch.cuda.memory_reserved(self.device)
+        return psutil.Process().memory_info().rss
+
+
+def choose_hardware(spec: WorkerSpec, gpu_count: int, local_rank: int = 0) -> Hardware:
+    threads = max(1, even_share(spec.threads, spec.local_ranks, local_rank))
+    gpus = spec.gpus_among(gpu_count)
+    if not gpus:
         return Hardware(torch.device("cpu"), threads, spec.peer_count)
-    if spec.device == "auto":
-        index = spec.peer_index % gpu_count
-        return Hardware(torch.device("cuda", index), threads, even_share(spec.peer_count, gpu_count, index))
-    device = torch.device(spec.device)
-    if device.index >= gpu_count:
+    if max(gpus) >= gpu_count:
         raise StokerError(
             f"the device {spec.device} was asked for, but torch {torch.__version__} sees {gpu_count} GPUs"
         )
-    return Hardware(device, threads, spec.peer_count)
+    if spec.device == "auto":
+        sharers = even_share(spec.peer_count, gpu_count, (spec.peer_index + local_rank) % gpu_count)
+    else:
+        sharers = spec.peer_count // spec.local_ranks
+    return Hardware(torch.device("cuda", gpus[local_rank]), threads, max(1, sharers))
 
 
 @contextmanager

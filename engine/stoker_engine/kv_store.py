@@ -29,26 +29,29 @@ class KvStore:
     def __init__(self, kv_format: KvFormat, block_count: int, device: torch.device) -> None:
         dtype = torch_dtype(kv_format.dtype)
         pools = [
-            torch.empty((block_count, *group.block_shape(kv_format.block_size)), dtype=dtype, device=device)
-            for group in kv_format.layout
+            torch.empty((count, *group.block_shape(kv_format.block_size)), dtype=dtype, device=device)
+            for group, count in zip(kv_format.layout, kv_format.pool_blocks(block_count), strict=True)
         ]
-        self.layers = [[LayerCache(layer[:, 0], layer[:, 1]) for layer in pool.unbind(1)] for pool in pools]
+        # A latent cache has one vector for both.
+        self.layers = [[LayerCache(layer[:, 0], layer[:, -1]) for layer in pool.unbind(1)] for pool in pools]
         self.device = device
+        self.format = kv_format
         self.block_bytes = kv_format.block_bytes
-        self._pools = [pool.view(block_count, -1).view(torch.int32) for pool in pools]
-        edges = accumulate((pool.shape[1] for pool in self._pools), initial=0)
-        self._columns = [slice(start, end) for start, end in pairwise(edges)]  # each group's part of a row
-        self._block_words = self._columns[-1].stop
+        self.size_bytes = sum(pool.nbytes for pool in pools)
+        self._pools = {
+            group: pool.view(len(pool), -1).view(torch.int32) for group, pool in enumerate(pools) if pool.numel()
+        }
         # NumPy moves whole rows, where torch's scatter on a CPU moves single words.
-        self._host_pools = [pool.numpy() for pool in self._pools] if device.type == "cpu" else None
+        self._host_pools = {group: pool.numpy() for group, pool in self._pools.items() if device.type == "cpu"}
         # Blocks are copied only after the step that wrote them has ended, so copies need not queue behind steps.
         self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
     def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
         if self._host_pools:
             for ids, rows in self._batches(blocks, into):
-                for pool, group_ids, columns in zip(self._host_pools, ids, self._columns, strict=True):
-                    pool.take(group_ids, axis=0, out=rows[:, columns], mode="clip")  # "raise" would copy twice
+                for group, columns in self._columns(blocks).items():
+                    # The mode "raise" would copy twice.
+                    self._host_pools[group].take(ids[group], axis=0, out=rows[:, columns], mode="clip")
             return
         with self.copying():
             for ids, rows in self._batches(blocks, into):
@@ -57,8 +60,8 @@ class KvStore:
     def write_blocks(self, blocks: Blocks, data: Pieces) -> None:
         if self._host_pools:
             for ids, rows in self._batches(blocks, data):
-                for pool, group_ids, columns in zip(self._host_pools, ids, self._columns, strict=True):
-                    pool[group_ids] = rows[:, columns]
+                for group, columns in self._columns(blocks).items():
+                    self._host_pools[group][ids[group]] = rows[:, columns]
             return
         with self.copying():
             for ids, rows in self._batches(blocks, data):
@@ -66,11 +69,11 @@ class KvStore:
 
     def in_place(self, blocks: Blocks) -> list[memoryview]:
         """What `read_blocks` would copy, where it lies. Only on a CPU."""
-        assert self._host_pools
+        groups = list(self._columns(blocks))
         return [
-            pool[block].data.cast("B")
-            for ids in zip(*blocks, strict=True)
-            for pool, block in zip(self._host_pools, ids, strict=True)
+            self._host_pools[group][blocks[group][index]].data.cast("B")
+            for index in range(len(blocks[0]))
+            for group in groups
         ]
 
     @contextmanager
@@ -88,27 +91,41 @@ class KvStore:
 
     def gather(self, blocks: Blocks) -> Tensor:
         """A copy on the device, a block to a row. Call it while `copying`."""
-        groups = [pool.index_select(0, ids) for pool, ids in zip(self._pools, self._on_device(blocks), strict=True)]
+        groups = [self._pools[group].index_select(0, self._on_device(blocks[group])) for group in self._columns(blocks)]
         return groups[0] if len(groups) == 1 else torch.cat(groups, dim=1)
 
     def scatter(self, blocks: Blocks, words: Tensor) -> None:
         """The reverse of `gather`."""
-        rows = words.view(-1, self._block_words)
-        for pool, ids, columns in zip(self._pools, self._on_device(blocks), self._columns, strict=True):
-            pool.index_copy_(0, ids, rows[:, columns])
+        rows = words.view(len(blocks[0]), -1)
+        for group, columns in self._columns(blocks).items():
+            self._pools[group].index_copy_(0, self._on_device(blocks[group]), rows[:, columns])
 
-    def _on_device(self, blocks: Blocks) -> tuple[Tensor, ...]:
-        ids = torch.tensor(blocks, dtype=torch.int64, pin_memory=self._copy_stream is not None)
-        return ids.to(self.device, non_blocking=True).unbind()
+    def _on_device(self, ids: list[int]) -> Tensor:
+        on_host = torch.tensor(ids, dtype=torch.int64, pin_memory=self._copy_stream is not None)
+        return on_host.to(self.device, non_blocking=True)
+
+    def _columns(self, blocks: Blocks) -> dict[int, slice]:
+        """For each group that has some of the blocks, its part of a row."""
+        groups = [group for group in self._pools if blocks[group]]
+        edges = pairwise(accumulate((self._pools[group].shape[1] for group in groups), initial=0))
+        return {group: slice(start, end) for group, (start, end) in zip(groups, edges, strict=True)}
 
     def _batches(self, blocks: Blocks, pieces: Pieces) -> Iterator[tuple[Blocks, Rows]]:
-        done, count = 0, len(blocks[0])
-        batch_blocks = max(1, _BATCH_BYTES // self.block_bytes)
-        if sum(map(len, pieces)) < count * self.block_bytes:
-            raise ValueError(f"{count} blocks do not fit in {sum(map(len, pieces))} bytes")
-        for piece in pieces:
-            rest = np.frombuffer(piece, np.int32).reshape(-1, self._block_words)[: count - done]
-            while len(rest):
-                rows, rest = rest[:batch_blocks], rest[batch_blocks:]
-                yield [ids[done : done + len(rows)] for ids in blocks], rows
-                done += len(rows)
+        return rows_of(self.format, blocks, pieces, _BATCH_BYTES)
+
+
+def rows_of(kv_format: KvFormat, blocks: Blocks, pieces: Pieces, batch_bytes: int) -> Iterator[tuple[Blocks, Rows]]:
+    """The blocks a batch at a time, each with the memory that is meant for it."""
+    done, count, size_bytes = 0, len(blocks[0]), kv_format.bytes_of(blocks)
+    if sum(map(len, pieces)) < size_bytes:
+        raise ValueError(f"{count} blocks do not fit in {sum(map(len, pieces))} bytes")
+    if not size_bytes:
+        return
+    row_bytes = size_bytes // count
+    batch_blocks = max(1, batch_bytes // row_bytes)
+    for piece in pieces:
+        rest = np.frombuffer(piece, np.int32).reshape(-1, row_bytes // 4)[: count - done]
+        while len(rest):
+            rows, rest = rest[:batch_blocks], rest[batch_blocks:]
+            yield [ids[done : done + len(rows)] for ids in blocks], rows
+            done += len(rows)

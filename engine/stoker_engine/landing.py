@@ -1,7 +1,8 @@
 """Where bytes from the disk land on their way into a tensor. Each reading thread has its own."""
 
 from collections.abc import Callable
-from typing import Protocol
+from math import prod
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,17 +12,25 @@ from stoker_engine.shard_reader import PIECE_BYTES
 Read = Callable[[memoryview], None]
 
 
+class Window(NamedTuple):
+    """What one read brings, and the part of it that is wanted."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    columns: slice = slice(None)
+
+
 class Landing(Protocol):
-    def fill(self, into: Tensor, stored_dtype: torch.dtype, read: Read) -> None:
-        """`into` is flat, takes at most `PIECE_BYTES` as stored, and is complete on return."""
+    def fill(self, into: Tensor, window: Window, read: Read) -> None:
+        """The window takes at most `PIECE_BYTES`. `into` is complete on return."""
 
 
 class HostLanding:
-    def fill(self, into: Tensor, stored_dtype: torch.dtype, read: Read) -> None:
-        if into.dtype == stored_dtype:
+    def fill(self, into: Tensor, window: Window, read: Read) -> None:
+        if (into.dtype, into.shape) == window[:2] and into.is_contiguous():
             read(_bytes_of(into))
         else:
-            into.copy_(_read_into(torch.empty(len(into), dtype=stored_dtype), read))
+            into.copy_(_read_into(torch.empty(window.shape, dtype=window.dtype), read)[..., window.columns])
 
 
 class PinnedLanding:
@@ -34,10 +43,10 @@ class PinnedLanding:
         # A tensor may have been given memory that a kernel queued earlier is still to write.
         self._stream.wait_stream(torch.cuda.default_stream(device))
 
-    def fill(self, into: Tensor, stored_dtype: torch.dtype, read: Read) -> None:
-        staged = _read_into(self._buffer.view(stored_dtype)[: len(into)], read)
+    def fill(self, into: Tensor, window: Window, read: Read) -> None:
+        staged = _read_into(self._buffer.view(window.dtype)[: prod(window.shape)].view(window.shape), read)
         with torch.cuda.stream(self._stream):
-            into.copy_(staged, non_blocking=True)
+            into.copy_(staged[..., window.columns], non_blocking=True)
         self._stream.synchronize()  # before the buffer is used again
 
 
@@ -51,4 +60,4 @@ def _read_into(tensor: Tensor, read: Read) -> Tensor:
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(torch.uint8).numpy().data
+    return tensor.view(-1).view(torch.uint8).numpy().data

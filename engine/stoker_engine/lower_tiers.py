@@ -66,8 +66,9 @@ def _copy(targets: Sequence[memoryview], sources: Sequence[memoryview]) -> None:
 
 def lower_tiers(spec: WorkerSpec, engine: Engine, executor: ThreadedExecutor) -> LowerTiers:
     block_bytes, memory = engine.kv_format.block_bytes, ThreadedMemory(engine.hardware.device, executor)
-    host_workers = max(spec.peer_count, torch.cuda.device_count())
-    host_bytes = default_host_tier_bytes(engine.kv_blocks * block_bytes, available_memory_bytes(), host_workers)
+    host_workers = max(1, max(spec.peer_count, torch.cuda.device_count()) // spec.local_ranks)
+    pool_bytes = engine.kv_format.pool_bytes(engine.kv_blocks)
+    host_bytes = default_host_tier_bytes(pool_bytes, available_memory_bytes(), host_workers)
     tiers: list[Tier] = [HostTier(memory, block_bytes, host_bytes)]
     if spec.kv_disk_dirs:
         tiers.append(DiskTier(spec.kv_disk_dirs, spec.id, block_bytes, spec.kv_budget))

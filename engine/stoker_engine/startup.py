@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,18 +14,23 @@ import torch
 from stoker_core import memory_plan
 from stoker_core.checkpoint.source import Checkpoint
 from stoker_core.errors import StokerError
-from stoker_core.kv_format import DTYPE_BYTES, KvFormat
+from stoker_core.kv_format import KvFormat
 from stoker_core.launch import WorkerSpec
+from stoker_core.parallel.advice import require_fit
+from stoker_core.parallel.footprint import Footprint, Setup, footprint
+from stoker_core.parallel.overhead import CONTEXT_BYTES
 from stoker_core.protocol import Sampling
-from stoker_core.report import OnProgress, Progress
+from stoker_core.report import OnProgress, Progress, RankReport
 from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.plan import Joined, Plan, Work
 from stoker_engine.arena import Arena
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.hardware import Hardware, choose_hardware, memory_share
 from stoker_engine.kv_store import KvStore
-from stoker_engine.models.dense import EMBEDDING, DenseModel
+from stoker_engine.models.decoder import Decoder
 from stoker_engine.models.layers import Parts
+from stoker_engine.ranks.links import Links, Meeting
+from stoker_engine.ranks.messages import Figures
 from stoker_engine.runner import Runner
 from stoker_engine.sampler import Sampler
 from stoker_engine.shard_reader import ShardReader
@@ -38,52 +44,95 @@ _WARM_UP_TOKENS = {"cpu": (4, 1), "cuda": (256, 16, 1)}  # query lengths that se
 
 @dataclass(frozen=True)
 class Engine:
+    """One rank's."""
+
     runner: Runner
-    kv_format: KvFormat
+    footprint: Footprint
     kv_blocks: int
-    limits: Limits
     hardware: Hardware
     selection: Selection
-    weight_bytes: int
+    rank: int
+    host: str
+
+    @property
+    def kv_format(self) -> KvFormat:
+        return self.footprint.kv_format
+
+    @property
+    def limits(self) -> Limits:
+        return self.footprint.limits
+
+    def figures(self) -> Figures:
+        """Safe to call from any thread, and in the middle of a step."""
+        own, runner, hardware = self.footprint.ranks[self.rank], self.runner, self.hardware
+        layers, tally = own.blueprint.place.layers, runner.model.tally
+        report = RankReport(
+            host=self.host,
+            pid=os.getpid(),
+            device=str(hardware.device),
+            layers=(layers.start, layers.stop),
+            weight_bytes=own.weight_bytes,
+            kv_bytes=runner.store.size_bytes,
+            used_bytes=hardware.used_bytes(),
+            free_bytes=hardware.free_bytes(),
+            busy_s=round(runner.pulse.busy_s, 3),
+        )
+        return Figures(report, tally.counts if tally else None)
 
 
 def start_engine(
-    spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgress, arena: Arena | None = None
+    spec: WorkerSpec,
+    checkpoint: Checkpoint,
+    on_progress: OnProgress,
+    arena: Arena | None = None,
+    meeting: Meeting | None = None,
 ) -> Engine:
-    """Call it on the thread that will run the steps."""
+    """Call it on the thread that will run the steps, and in each of a worker's ranks."""
     on_progress(Progress("starting"))
-    config = checkpoint.config
-    hardware = choose_hardware(spec, torch.cuda.device_count())
+    config, layout, rank = checkpoint.config, spec.own_layout, meeting.rank if meeting else 0
+    hardware = choose_hardware(spec, torch.cuda.device_count(), meeting.local_rank if meeting else 0)
     device = hardware.device
     selection = _prepare(hardware, spec)
-    dtype = _activation_dtype(checkpoint, device)
-    kv_format = KvFormat(checkpoint.identity, spec.kv_dtype or dtype, spec.block_size, config.cache_layout)
-    limits = Limits.for_device(device.type, config.vocab_size, config.context_tokens, spec.step_tokens)
-    # The CPU kernels widen weights as they read them. A GPU's products need both sides in one dtype.
-    weights = Weights(checkpoint.tensors, device, torch_dtype(dtype) if device.type == "cuda" else None, arena)
+    setup = Setup.of(checkpoint, spec, device.type)
+    links = Links.join(layout, meeting, spec.host, device) if meeting else Links(layout, 0, device)
+    planned = _plan(setup, spec, links.least(hardware.total_bytes() // hardware.sharers))
+    own, kv_format, limits = planned.ranks[rank], planned.kv_format, planned.limits
+    weights = Weights(device, arena)
 
     with _share_of_memory(hardware, spec, arena.settle() if arena else 0) as share_bytes:
-        model = DenseModel(Parts(config, weights, selection.kernels), torch_dtype(dtype))
-        room_bytes = share_bytes - weights.size_bytes - memory_plan.activation_bytes(config, limits, DTYPE_BYTES[dtype])
-        if device.type == "cpu" and spec.kv_device_bytes is None:
-            room_bytes = min(room_bytes, int(share_bytes * memory_plan.HOST_KV_SHARE))
-        wanted_tokens = limits.max_running * limits.context_tokens
-        kv_blocks = memory_plan.kv_blocks(kv_format, room_bytes, spec.kv_device_bytes, wanted_tokens)
-        store = KvStore(kv_format, kv_blocks, device)
+        kv_blocks = _pool_blocks(planned, spec, device, share_bytes)
+        model = Decoder(
+            Parts(config, weights, selection.kernels, links, torch_dtype(setup.activation_dtype)), own.blueprint
+        )
+        store = KvStore(own.kv.format, kv_blocks, device)
+    kv_blocks = links.least(kv_blocks)
     on_progress(Progress("loading", 0, weights.size_bytes))
-    weights.load(ShardReader(bypass_cache=spec.sole_reader), on_progress)
+    weights.load(checkpoint.tensors, ShardReader(bypass_cache=spec.sole_reader), on_progress)
     checkpoint.state.require_unchanged()  # or these would not be the weights that its version names
 
     max_tokens = min(limits.context_tokens, kv_blocks * kv_format.block_size)
-    batches = BatchBuilder(kv_format, limits.max_running, max_tokens, device)
-    runner = Runner(model, store, batches, Sampler(config.vocab_size, device))
+    batches = BatchBuilder(kv_format, own.kv, config.latent, limits.max_running, max_tokens, device)
+    samples = rank == layout.ranks - layout.tp
+    runner = Runner(model, store, batches, Sampler(config.vocab_size, device) if samples else None, links.pulse)
     on_progress(Progress("warming up"))
-    if not model.has_finite_embedding():
-        raise StokerError(f"the probe failed: {EMBEDDING} holds NaN or infinite values")
-    for length in _WARM_UP_TOKENS[device.type]:
-        _probe(runner, kv_format, config.vocab_size, min(length, max_tokens))
-    log.info("serving on %s with %s kernels and %d KV blocks", device, selection.kernels.name, kv_blocks)
-    return Engine(runner, kv_format, kv_blocks, limits, hardware, selection, weights.size_bytes)
+    _warm_up(runner, kv_format, config.vocab_size, min(max_tokens, kv_format.chunk_tokens or max_tokens))
+    name = f"rank {rank} of {layout} is " if meeting else ""
+    log.info("%sserving on %s with %s kernels and %d KV blocks", name, device, selection.kernels.name, kv_blocks)
+    return Engine(runner, planned, kv_blocks, hardware, selection, rank, spec.host)
+
+
+def _plan(setup: Setup, spec: WorkerSpec, device_bytes: int) -> Footprint:
+    if setup.device_type == "cpu":  # where more ranks would bring no more memory
+        return footprint(setup, spec.own_layout, device_bytes)
+    gpus = torch.cuda.device_count() * (1 + len(spec.spans or ()))
+    return require_fit(setup, spec.own_layout, gpus, device_bytes).footprint
+
+
+def _pool_blocks(planned: Footprint, spec: WorkerSpec, device: torch.device, share_bytes: int) -> int:
+    takes_default = device.type == "cpu" and spec.kv_device_bytes is None
+    blocks = planned.room_blocks(share_bytes, int(share_bytes * memory_plan.HOST_KV_SHARE) if takes_default else None)
+    room_bytes = planned.kv_format.pool_bytes(blocks) if blocks else -max(0, planned.short_bytes(share_bytes))
+    return memory_plan.kv_blocks(planned.kv_format, room_bytes, spec.kv_device_bytes, planned.useful_tokens)
 
 
 def _prepare(hardware: Hardware, spec: WorkerSpec) -> Selection:
@@ -98,11 +147,6 @@ def _prepare(hardware: Hardware, spec: WorkerSpec) -> Selection:
     # Other kernels bring their own threads, which torch's would only compete with.
     torch.set_num_threads(hardware.threads if selection.kernels.name == "reference" else 1)
     return selection
-
-
-def _activation_dtype(checkpoint: Checkpoint, device: torch.device) -> str:
-    embedding = checkpoint.tensors.get(EMBEDDING)
-    return embedding.dtype if device.type == "cuda" and embedding and embedding.dtype in DTYPE_BYTES else "float32"
 
 
 @contextmanager
@@ -121,9 +165,19 @@ def _share_of_memory(hardware: Hardware, spec: WorkerSpec, early_bytes: int) -> 
             own_bytes=lambda: torch.cuda.memory_reserved(device),
         ) as share_bytes:
             try:
-                yield int(share_bytes * memory_plan.GPU_USABLE_SHARE)
+                # The plan counts the context, which is no longer free.
+                yield share_bytes + min(CONTEXT_BYTES, hardware.total_bytes() - hardware.free_bytes())
             except torch.OutOfMemoryError as error:
                 raise StokerError(f"the model does not fit in {share_bytes / 2**30:.1f} GiB of {device}") from error
+
+
+def _warm_up(runner: Runner, kv_format: KvFormat, vocab_size: int, most_tokens: int) -> None:
+    if name := runner.model.not_finite():
+        raise StokerError(f"the probe failed: {name} holds NaN or infinite values")
+    for length in _WARM_UP_TOKENS[runner.store.device.type]:
+        _probe(runner, kv_format, vocab_size, min(length, most_tokens))
+    if runner.model.tally:
+        runner.model.tally.reset()
 
 
 def _probe(runner: Runner, kv_format: KvFormat, vocab_size: int, length: int) -> None:
@@ -134,6 +188,6 @@ def _probe(runner: Runner, kv_format: KvFormat, vocab_size: int, length: int) ->
     token_ids = [index * vocab_size // length for index in range(length)]
     blocks = [list(range(kv_format.blocks_for(length))) for _ in kv_format.layout]
     joined = Joined(0, Sampling(logprobs=0), token_ids, length)
-    logprobs = runner.execute(Plan([joined], [Work(0, 0, token_ids, blocks, samples=True)]))[0].logprobs
-    if not logprobs or not math.isfinite(logprobs[0].chosen):
-        raise StokerError("the probe failed: these weights give NaN or infinite logits")
+    for sampled in runner.execute(Plan([joined], [Work(0, 0, token_ids, blocks, samples=True)])).values():
+        if not sampled.logprobs or not math.isfinite(sampled.logprobs[0].chosen):
+            raise StokerError("the probe failed: these weights give NaN or infinite logits")

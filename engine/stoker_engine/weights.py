@@ -13,18 +13,19 @@ import torch
 from torch import Tensor
 
 from stoker_core.checkpoint.tensors import StoredTensor
-from stoker_core.errors import StokerError
-from stoker_core.kv_format import DTYPE_BYTES
+from stoker_core.parallel.manifest import Cut, Held, HeldMatrix, stored_for
 from stoker_core.report import OnProgress, Progress
 from stoker_engine.arena import Arena
-from stoker_engine.landing import landing_for
+from stoker_engine.landing import Window, landing_for
 from stoker_engine.shard_reader import PIECE_BYTES, ShardReader, drive_of
+from stoker_kernels.interface import Matrix, Packed
 
 _READERS_PER_DRIVE = 8
+_STRIDED_PIECE_BYTES = 2**20  # each reader holds one beside the weights
 
 
 def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
+    dtype: torch.dtype = torch.float8_e4m3fn if name == "float8" else getattr(torch, name)
     return dtype
 
 
@@ -32,40 +33,32 @@ def torch_dtype(name: str) -> torch.dtype:
 class _Piece:
     stored: StoredTensor
     first_element: int
-    into: Tensor  # flat
+    window: Window
+    into: Tensor
 
 
 class Weights:
-    """Layers declare what they need while they are built; `load` then fills it all. Nothing is initialised twice."""
+    """Layers take what they need while they are built; `load` then fills it all. Nothing is initialised twice."""
 
-    def __init__(
-        self,
-        stored: Mapping[str, StoredTensor],
-        device: torch.device,
-        dtype: torch.dtype | None,
-        arena: Arena | None = None,
-    ) -> None:
-        """With no `dtype`, each tensor keeps the checkpoint's."""
-        self._stored = stored
-        self._dtype = dtype
+    def __init__(self, device: torch.device, arena: Arena | None = None) -> None:
         self._arena = arena
-        self._pieces: list[_Piece] = []
+        self._tensors: dict[Held, Tensor] = {}
         self.device = device
         self.size_bytes = 0
 
-    def declare(self, parts: Mapping[str, tuple[int, ...]]) -> Tensor:
-        """One tensor that stacks the named ones, of the given shapes, along the first axis."""
-        stored = [self._find(name, shape) for name, shape in parts.items()]
-        rows = [part.shape[0] for part in stored]
-        dtype = self._dtype or torch_dtype(stored[0].dtype)
-        tensor = self._allocate((sum(rows), *stored[0].shape[1:]), dtype)
-        for part, into in zip(stored, torch.split(tensor, rows), strict=True):
-            self._pieces += _split(part, into.view(-1))
-        self.size_bytes += tensor.nbytes
-        return tensor
+    def tensor(self, held: Held) -> Tensor:
+        if held not in self._tensors:
+            self._tensors[held] = self._allocate(held.shape, torch_dtype(held.dtype))
+            self.size_bytes += self._tensors[held].nbytes
+        return self._tensors[held]
 
-    def load(self, reader: ShardReader, on_progress: OnProgress) -> None:
-        """Reads what was declared and nothing else, with readers of its own for each drive."""
+    def matrix(self, held: HeldMatrix) -> Matrix:
+        data = self.tensor(held.data)
+        return Packed(data, self.tensor(held.scales), *held.block) if held.scales else data
+
+    def load(self, stored: Mapping[str, StoredTensor], reader: ShardReader, on_progress: OnProgress) -> None:
+        """Reads the rows of what was taken and nothing else, with readers of its own for each drive."""
+        every_piece = [piece for held, tensor in self._tensors.items() for piece in _pieces(held, tensor, stored)]
         if self._arena:
             self._arena.release_rest()
         per_thread = threading.local()
@@ -73,14 +66,13 @@ class Weights:
         def read(piece: _Piece) -> int:
             if not hasattr(per_thread, "landing"):
                 per_thread.landing = landing_for(self.device)
-            stored, dtype = piece.stored, torch_dtype(piece.stored.dtype)
-            offset = stored.offset + piece.first_element * dtype.itemsize
-            per_thread.landing.fill(piece.into, dtype, partial(reader.read, stored.file, offset))
+            offset = piece.stored.offset + piece.first_element * piece.window.dtype.itemsize
+            per_thread.landing.fill(piece.into, piece.window, partial(reader.read, piece.stored.file, offset))
             return piece.into.nbytes
 
         with ExitStack() as pools:
             reads = []
-            for pieces in _by_drive(self._pieces):
+            for pieces in _by_drive(every_piece):
                 pool = ThreadPoolExecutor(_READERS_PER_DRIVE, "reader")
                 pools.callback(pool.shutdown, cancel_futures=True)
                 reads += [pool.submit(read, piece) for piece in pieces]
@@ -88,27 +80,36 @@ class Weights:
             for finished in as_completed(reads):
                 done_bytes += finished.result()
                 on_progress(Progress("loading", done_bytes, self.size_bytes))
-        self._pieces = []
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._arena and self.device.type == "cpu" and (memory := self._arena.take(prod(shape) * dtype.itemsize)):
             return torch.frombuffer(memory, dtype=dtype).view(shape)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        stored = self._stored.get(name)
-        if stored is None:
-            raise StokerError(f"the checkpoint has no tensor {name}")
-        if stored.dtype not in DTYPE_BYTES:
-            raise StokerError(f"{name} is stored as {stored.dtype}; supported: {', '.join(DTYPE_BYTES)}")
-        if stored.shape != shape:
-            raise StokerError(f"{name} has the shape {list(stored.shape)}, but config.json implies {list(shape)}")
-        return stored
+
+def _pieces(held: Held, tensor: Tensor, tensors: Mapping[str, StoredTensor]) -> Iterator[_Piece]:
+    rest = tensor.view(-1)
+    for cut in held.cuts():
+        size = len(cut.rows) * len(cut.columns)
+        yield from _split(cut, stored_for(cut, held, tensors), rest[:size])
+        rest = rest[size:]
 
 
-def _split(stored: StoredTensor, into: Tensor) -> Iterator[_Piece]:
-    step = PIECE_BYTES // DTYPE_BYTES[stored.dtype]
-    return (_Piece(stored, first, into[first : first + step]) for first in range(0, len(into), step))
+def _split(cut: Cut, stored: StoredTensor, into: Tensor) -> Iterator[_Piece]:
+    dtype, rows, columns, width = torch_dtype(stored.dtype), cut.rows, cut.columns, cut.shape[-1]
+    if not cut.transposed and (len(columns) == width or len(rows) == 1):
+        start, step = rows.start * width + columns.start, PIECE_BYTES // dtype.itemsize
+        for first in range(0, len(into), step):
+            part = into[first : first + step]
+            yield _Piece(stored, start + first, Window(dtype, (len(part),)), part)
+        return
+    # Whole rows are read, since a read for each part of a row would be slower than the bytes that it spared.
+    grid = into.view(len(columns), -1).T if cut.transposed else into.view(len(rows), -1)
+    step = max(1, _STRIDED_PIECE_BYTES // (width * dtype.itemsize))
+    for first in range(0, len(rows), step):
+        part = grid[first : first + step]
+        window = Window(dtype, (len(part), width), slice(columns.start, columns.stop))
+        yield _Piece(stored, (rows.start + first) * width, window, part)
 
 
 def _by_drive(pieces: list[_Piece]) -> list[list[_Piece]]:

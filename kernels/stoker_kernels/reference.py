@@ -124,7 +124,7 @@ class ReferenceKernels:
 
     def mix_experts(self, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
         out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in (choices.experts.unique() - experts.first).tolist():
+        for expert in (torch.unique(choices.experts) - experts.first).tolist():
             if 0 <= expert < experts.down.shape[0]:
                 tokens, places = torch.where(choices.experts == expert + experts.first)
                 weights = choices.weights[tokens, places, None]

@@ -6,7 +6,8 @@ import pytest
 
 from stoker_core.cache_report import Reclaimed
 from stoker_core.protocol import Outputs, Role
-from stoker_core.scheduling.cache import BlockTable, KvCache
+from stoker_core.scheduling.block_table import BlockTable
+from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import LEASE_S
 from stoker_core.serving.transfer import ChunkRequest, TransferError

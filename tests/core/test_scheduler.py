@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from stoker_core.protocol import Submit
 from stoker_core.scheduling.block_pool import BlockPool
-from stoker_core.scheduling.cache import BlockTable, KvCache
+from stoker_core.scheduling.block_table import BlockTable
+from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.hashing import chain_name, root_name
 from stoker_core.scheduling.scheduler import Scheduler
 from support.toy_model import BLOCK_SIZE, KV_FORMAT, VOCAB_SIZE, ToyModel, expected_output

@@ -38,7 +38,7 @@ def test_any_blocks_go_in_and_out_in_any_pieces_and_touch_no_others(where, dtype
     monkeypatch.setattr(kv_store, "_BATCH_BYTES", 3 * size)
     store = KvStore(kv_format, 24, torch.device(where.split(",")[0]))
     if where != "cpu":
-        store._host_pools = None
+        store._host_pools = {}
     for _ in range(20):
         orders, count = [chance.sample(range(24), 24) for _ in range(groups)], chance.randint(1, 23)
         blocks, others = [order[:count] for order in orders], [order[count:] for order in orders]

@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-from collections import defaultdict
 
 import psutil
 import pytest
@@ -14,14 +13,14 @@ from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Role, Sampling, Submit
-from stoker_core.scheduling.cache import KvCache
-from stoker_core.scheduling.scheduler import Scheduler
+from stoker_engine.models import experts, latent
 from stoker_engine.startup import start_engine
-from support.checkpoints import TINY_VOCAB_SIZE, edit_config, write_tiny_checkpoint
+from support.checkpoints import TINY_VOCAB_SIZE, edit_config, edit_tensors, write_tiny_checkpoint
+from support.families import NAMES, write_variant
+from support.generating import assert_matches_reference, generate, mixed_requests
 from support.oracle import Oracle, oracle_for
 from support.stores import flip_byte
 
-GREEDY = Sampling(temperature=0, logprobs=3)
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -45,43 +44,6 @@ def start(folder, on_progress=lambda _: None, **settings):
     return start_engine(spec, open_checkpoint(str(folder)), on_progress)
 
 
-def generate(engine, requests, budget=37, blocks=None):
-    scheduler = Scheduler(KvCache(engine.kv_format, blocks or engine.kv_blocks), 8, lambda *_: None)
-    for request in requests:
-        scheduler.add(request)
-    tokens, logprobs = defaultdict(list), defaultdict(list)
-    while plan := scheduler.schedule(budget):
-        for output in scheduler.update(plan, engine.runner.execute(plan)):
-            tokens[output.request_id] += output.token_ids
-            logprobs[output.request_id] += output.logprobs or []
-    return tokens, logprobs, scheduler.counters
-
-
-def mixed_requests(sampling=GREEDY):
-    chance = random.Random(0)
-    shared = [chance.randrange(256) for _ in range(40)]
-    prompts = [shared[:size] + [chance.randrange(256) for _ in range(more)] for size, more in SIZES]
-    return [Submit(str(index), prompt, len(prompt), 40, sampling) for index, prompt in enumerate(prompts)]
-
-
-SIZES = [(0, 1), (40, 90), (40, 8), (16, 0), (33, 30)]
-
-
-def assert_matches_reference(engine, oracle, margin=1e-3):
-    requests = mixed_requests()
-    tokens, logprobs, counters = generate(engine, requests, blocks=13)
-    assert counters.preemptions and counters.hit_tokens, "the run must cover both"
-    for request in requests:
-        output = tokens[request.request_id]
-        assert len(output) == 40
-        oracle.assert_greedy(request.token_ids, output, margin)
-        expected = oracle.logits(request.token_ids, output).log_softmax(dim=1)
-        chosen = torch.tensor([each.chosen for each in logprobs[request.request_id]])
-        top = torch.tensor([[value for _, value in each.top] for each in logprobs[request.request_id]])
-        torch.testing.assert_close(chosen, expected[range(40), output], atol=margin, rtol=0)
-        torch.testing.assert_close(top, expected.topk(3).values, atol=margin, rtol=0)
-
-
 CASES = {
     "llama": ("llama", {}),
     "llama, tied, no grouping": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
@@ -99,6 +61,52 @@ CASES = {
 def test_output_and_logprobs_match_transformers(tmp_path, family, options, kernels):
     folder = write_tiny_checkpoint(tmp_path, family, **options)
     assert_matches_reference(start(folder, kernels=kernels), Oracle(folder))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_family_and_storage_matches_transformers(variants, name):
+    served, reference = write_variant(variants, name)
+    assert_matches_reference(start(served), oracle_for(reference))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", NAMES)
+def test_every_family_and_storage_matches_transformers_on_a_gpu(variants, tmp_path, name):
+    """In float32, since in 16 bits a near-tie may go to another expert, after which nothing is alike."""
+    served, reference = write_variant(variants, name)
+    widened = shutil.copytree(served, tmp_path / "model")
+    edit_tensors(widened, lambda found: {key: each.float() if "embed" in key else each for key, each in found.items()})
+    assert_matches_reference(start(widened, device="cuda:0"), oracle_for(reference), 3e-3)
+
+
+def test_a_latent_context_of_several_spans_matches_transformers(variants, monkeypatch):
+    monkeypatch.setattr(latent, "EXPANDED_TOKENS", 32)
+    monkeypatch.setattr(experts, "MIXED_ROWS", 16)
+    served, reference = write_variant(variants, "deepseek")
+    assert_matches_reference(start(served), oracle_for(reference))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek", "scout"])
+def test_an_fp8_cache_holds_four_times_the_tokens_and_stays_near(variants, name):
+    served, reference = write_variant(variants, name)
+    narrow, wide, (request,) = start(served, kv_dtype="float8"), start(served), mixed_requests()[1:2]
+    assert 4 * narrow.kv_format.block_bytes == wide.kv_format.block_bytes
+    tokens, logprobs, _ = generate(narrow, [request])
+    expected = oracle_for(reference).logits(request.token_ids, tokens["1"]).log_softmax(dim=1)[range(40), tokens["1"]]
+    errors = (torch.tensor([each.chosen for each in logprobs["1"]]) - expected).abs()
+    assert 1e-4 < errors.median() < 0.15
+
+
+@pytest.mark.parametrize(("name", "tensor"), [("granite", "input_linear"), ("kimi-int4", "7.up_proj.weight_scale")])
+def test_an_expert_that_is_not_finite_fails_the_probe_though_it_is_never_chosen(variants, tmp_path, name, tensor):
+    def damage(tensors):
+        next(each for key, each in tensors.items() if tensor in key).view(-1)[-1] = torch.nan
+        return tensors
+
+    edit_tensors(shutil.copytree(write_variant(variants, name)[0], tmp_path / "model"), damage)
+    with pytest.raises(StokerError, match="the probe failed: an expert or the router of layer"):
+        start(tmp_path / "model")
 
 
 @pytest.mark.gpu
@@ -155,7 +163,7 @@ def test_weights_are_held_once_in_their_own_dtype_and_progress_reaches_the_end(t
     steps = []
     engine = start(tiny_model, steps.append)
     stored_bytes = sum(tensor.nbytes for tensor in load_file(tiny_model / "model.safetensors").values())
-    assert engine.weight_bytes == steps[-2].done_bytes == steps[-2].total_bytes == stored_bytes
+    assert engine.footprint.weight_bytes == steps[-2].done_bytes == steps[-2].total_bytes == stored_bytes
 
 
 @pytest.mark.parametrize(

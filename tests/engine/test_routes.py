@@ -68,7 +68,7 @@ class End:
         self.store = KvStore(FORMAT, BLOCKS, device)
         self.table = Pin(self, [chance.sample(range(BLOCKS), BLOCKS) for _ in FORMAT.layout])
         executor = ThreadedExecutor(SimpleNamespace(store=self.store), ThreadPoolExecutor(1))
-        self.mover = BlockMover(executor, Leases(), BLOCK_BYTES, chunk_blocks, lambda: None)
+        self.mover = BlockMover(executor, Leases(), FORMAT, chunk_blocks, lambda: None)
         name = "mooncake" if route in ("mooncake", "device") else "tcp"
         self.transport = Transport(name, "127.0.0.1", "token", "tcp", gpu_of(device))
         if route == "device":
@@ -85,13 +85,16 @@ class End:
     async def pull(self, ticket, first=0):
         def commit(count):
             fetch.next_block += count
-            fetch.missing_blocks -= count
+            fetch.run_blocks = fetch.missing_blocks = fetch.missing_blocks - count
 
         fetch = self.fetch = SimpleNamespace(
             ticket=ticket,
             fingerprint=b"",
             next_block=first,
             missing_blocks=BLOCKS - first,
+            run_blocks=BLOCKS - first,
+            block_bytes=BLOCK_BYTES,
+            moved_bytes=0,
             pin_next=lambda count: self.table.part(fetch.next_block, count),
             commit=commit,
         )

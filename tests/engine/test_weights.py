@@ -3,6 +3,7 @@
 import os
 import threading
 from contextlib import nullcontext
+from math import prod
 
 import psutil
 import pytest
@@ -11,10 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from stoker_core.checkpoint.tensors import find_tensors
 from stoker_core.errors import StokerError
+from stoker_core.parallel.manifest import Cut, Held
 from stoker_engine import landing, weights
 from stoker_engine.arena import Arena
 from stoker_engine.shard_reader import PIECE_BYTES, ShardReader
-from stoker_engine.weights import Weights
+from stoker_engine.weights import Weights, torch_dtype
 
 CPU = torch.device("cpu")
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -30,19 +32,29 @@ def folder(tmp_path_factory):
     return folder
 
 
+def stacked(stored, names, dtype=None):
+    shapes = [stored[name].shape for name in names]
+    cuts = [
+        Cut(name, shape, range(prod(shape[:-1])), range(shape[-1])) for name, shape in zip(names, shapes, strict=True)
+    ]
+    return Held((sum(shape[0] for shape in shapes), *shapes[0][1:]), dtype or stored[names[0]].dtype, lambda: cuts)
+
+
 def assert_loads(folder, device=CPU, dtype=None, arena=None, reader=None):
     expected = load_file(folder / "model.safetensors")
-    loader, steps = Weights(find_tensors(folder), device, dtype, arena), []
+    stored, loader, steps = find_tensors(folder), Weights(device, arena), []
     groups = [["top", "bottom"], ["long"], *([name] for name in expected if name.startswith("small"))]
-    loaded = [loader.declare({name: tuple(expected[name].shape) for name in names}) for names in groups]
-    loader.load(reader or ShardReader(bypass_cache=False), steps.append)
+    loaded = [loader.tensor(stacked(stored, names, dtype)) for names in groups]
+    loader.load(stored, reader or ShardReader(bypass_cache=False), steps.append)
     for names, tensor in zip(groups, loaded, strict=True):
-        assert torch.equal(tensor.cpu(), torch.cat([expected[name] for name in names]).to(dtype or torch.bfloat16))
+        assert torch.equal(
+            tensor.cpu(), torch.cat([expected[name] for name in names]).to(torch_dtype(dtype or "bfloat16"))
+        )
     assert steps[-1].done_bytes == steps[-1].total_bytes == sum(tensor.nbytes for tensor in loaded)
     return loaded
 
 
-@pytest.mark.parametrize("dtype", [None, torch.float32])
+@pytest.mark.parametrize("dtype", [None, "float32"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=ON_GPU)])
 def test_tensors_arrive_whole(folder, device, dtype):
     assert_loads(folder, torch.device(device), dtype)
@@ -87,7 +99,7 @@ def test_a_pinned_buffer_is_not_used_again_before_its_copy_has_ended(folder, mon
     monkeypatch.setattr(torch, "empty", lambda *size, pin_memory=False, **options: empty(*size, **options))
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *pair, non_blocking: current.stream.queue.append(pair))
     monkeypatch.setattr(weights, "landing_for", landing.PinnedLanding)
-    loaded = assert_loads(folder, dtype=torch.float32)
+    loaded = assert_loads(folder, dtype="float32")
     assert sum(map(len, copies)) == sum(tensor.numel() for tensor in loaded)
 
 
@@ -118,16 +130,16 @@ def test_a_slow_drive_does_not_hold_up_another(tmp_path, monkeypatch):
             super().read(path, offset, into)
 
     monkeypatch.setattr(weights, "drive_of", lambda path: ord(path.parent.name))
-    loader = Weights(stored, CPU, None)
-    loaded = loader.declare(dict.fromkeys(stored, (4,)))
-    loader.load(Uneven(bypass_cache=False), lambda _: None)
+    loader = Weights(CPU)
+    loaded = loader.tensor(stacked(stored, list(stored)))
+    loader.load(stored, Uneven(bypass_cache=False), lambda _: None)
     assert loaded.tolist() == [1] * 240
 
 
 def test_a_file_cut_short_during_the_load_is_named(tmp_path):
     save_file({"a": torch.ones(1000)}, tmp_path / "model.safetensors")
-    loader = Weights(find_tensors(tmp_path), CPU, None)
-    loader.declare({"a": (1000,)})
+    stored, loader = find_tensors(tmp_path), Weights(CPU)
+    loader.tensor(stacked(stored, ["a"]))
     os.truncate(tmp_path / "model.safetensors", 500)
     with pytest.raises(StokerError, match="truncated while it was being read"):
-        loader.load(ShardReader(bypass_cache=False), lambda _: None)
+        loader.load(stored, ShardReader(bypass_cache=False), lambda _: None)

@@ -1,82 +1,55 @@
 """A model's `config.json`, as published or as `transformers` saves it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
+from stoker_core.checkpoint.architecture import ModelConfig, Positive, Rope, Size
+from stoker_core.checkpoint.families import FAMILIES
+from stoker_core.checkpoint.quantisation import parse_quantisation
 from stoker_core.errors import StokerError
-from stoker_core.kv_format import CacheGroup
+from stoker_core.kv_format import FLOAT_DTYPES
 
-FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+MAX_LAYERS = 1024
+MAX_EXPERTS = 1024
+MAX_CONFIG_BYTES = 16 * 2**20
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-_Size = Annotated[int, Meta(gt=0)]
-_Positive = Annotated[float, Meta(gt=0)]
-
-
-class Rope(Struct, frozen=True):
-    rope_type: str
-    rope_theta: _Positive
-    original_max_position_embeddings: _Size
-    factor: _Positive = 1.0
-    low_freq_factor: _Positive = 1.0  # llama3
-    high_freq_factor: _Positive = 4.0
-    beta_fast: _Positive = 32.0  # yarn
-    beta_slow: _Positive = 1.0
-    attention_factor: _Positive | None = None
+_NULL_MEANS_NONE = ("q_lora_rank", "attention_chunk_size")  # any other null stands for the default
 
 
 class _Published(Struct):
-    vocab_size: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_hidden_layers: _Size
-    num_attention_heads: _Size
-    max_position_embeddings: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    rms_norm_eps: _Positive = 1e-6
+    """The keys that every family has."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Annotated[int, Meta(gt=0, le=MAX_LAYERS)]
+    num_attention_heads: Size
+    max_position_embeddings: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    rms_norm_eps: Positive = 1e-6
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     attention_bias: bool = False
-    mlp_bias: bool = False
     use_sliding_window: bool = False
-    rope_theta: _Positive = 10_000.0
+    rope_theta: Positive = 10_000.0
     rope_scaling: dict[str, Any] = {}
     rope_parameters: dict[str, Any] = {}
     quantization_config: dict[str, Any] = {}
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    family: str
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    context_tokens: int
-    norm_eps: float
-    rope: Rope
-    tied_head: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-
-    @property
-    def cache_layout(self) -> tuple[CacheGroup, ...]:
-        return (CacheGroup("full", self.layers, self.kv_heads, self.head_dim),)
+    dtype: str = ""
+    torch_dtype: str = ""
 
 
 def read_config(path: Path) -> ModelConfig:
     try:
-        return decode_config(path.read_bytes(), path)
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+        if len(data) > MAX_CONFIG_BYTES:
+            raise StokerError(f"{path} is too large to be a model's config.json")
+        return decode_config(data, path)
     except OSError as error:
         raise StokerError(f"cannot read {path}: {error.strerror}") from error
 
@@ -85,23 +58,24 @@ def decode_config(data: bytes, path: Path) -> ModelConfig:
     """`path` is only named in errors."""
     try:
         return parse_config(msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any]))
-    except (ValueError, StokerError) as error:
+    except (ValueError, RecursionError, StokerError) as error:
         raise StokerError(f"{path}: {error}") from error
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     family = _family(raw)
-    published = msgspec.convert(_without_nulls(raw), _Published)
+    keys = FAMILIES[family].defaults | _text_keys(raw)
+    published = msgspec.convert(keys, _Published)
     _refuse_unsupported(published)
     heads = published.num_attention_heads
     kv_heads = published.num_key_value_heads or heads
-    head_dim = published.head_dim or (128 if family == "qwen3" else published.hidden_size // heads)
-    if heads % kv_heads or head_dim % 2:
-        raise StokerError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    head_dim = published.head_dim or max(1, published.hidden_size // heads)
+    dtype = published.dtype or published.torch_dtype
     rope = _rope(published)
     stretched_tokens = int(rope.original_max_position_embeddings * rope.factor) if rope.rope_type == "yarn" else 0
-    return ModelConfig(
+    plain = ModelConfig(
         family=family,
+        dtype=dtype if dtype in FLOAT_DTYPES else "bfloat16",
         vocab_size=published.vocab_size,
         hidden_size=published.hidden_size,
         mlp_size=published.intermediate_size,
@@ -112,12 +86,27 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         context_tokens=max(published.max_position_embeddings, stretched_tokens),
         norm_eps=published.rms_norm_eps,
         rope=rope,
+        softmax_scale=head_dim**-0.5,
         tied_head=published.tie_word_embeddings,
-        qkv_bias=family == "qwen2" or published.attention_bias,
-        output_bias=family != "qwen2" and published.attention_bias,
-        mlp_bias=family == "llama" and published.mlp_bias,
-        qk_norm=family == "qwen3",
+        qkv_bias=published.attention_bias,
+        output_bias=published.attention_bias,
+        quantisation=parse_quantisation(published.quantization_config),
     )
+    config = FAMILIES[family].refine(plain, keys)
+    if config.heads % config.kv_heads or config.head_dim % 2:
+        raise StokerError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    if config.mixture and not config.mixture.top_k <= config.mixture.experts <= MAX_EXPERTS:
+        raise StokerError(f"there must be from num_experts_per_tok to {MAX_EXPERTS} experts")
+    return config
+
+
+def _text_keys(raw: dict[str, Any]) -> dict[str, Any]:
+    """A model that also takes images keeps its text model's keys in `text_config`, and a few beside it."""
+    text = raw.get("text_config")
+    if isinstance(text, dict):
+        outer = {key: raw.get(key) for key in ("quantization_config", "dtype", "torch_dtype")}
+        raw = outer | {key: value for key, value in text.items() if value is not None or key not in outer}
+    return {key: value for key, value in raw.items() if value is not None or key in _NULL_MEANS_NONE}
 
 
 def _without_nulls(raw: dict[str, Any]) -> dict[str, Any]:
@@ -127,16 +116,13 @@ def _without_nulls(raw: dict[str, Any]) -> dict[str, Any]:
 def _family(raw: dict[str, Any]) -> str:
     family, architectures = raw.get("model_type"), raw.get("architectures")
     named = architectures[0] if isinstance(architectures, list) and architectures else None
-    if isinstance(family, str) and family in FAMILIES and named in (None, FAMILIES[family]):
+    if isinstance(family, str) and family in FAMILIES and named in (None, *FAMILIES[family].architectures):
         return family
-    supported = ", ".join(FAMILIES.values())
+    supported = ", ".join(dict.fromkeys(each.architectures[0] for each in FAMILIES.values()))
     raise StokerError(f"unsupported architecture {named or 'n/a'} (model_type {family!r}); supported: {supported}")
 
 
 def _refuse_unsupported(published: _Published) -> None:
-    if published.quantization_config:
-        method = published.quantization_config.get("quant_method", "unknown")
-        raise StokerError(f"quantised checkpoints are not supported (quant_method {method!r})")
     if published.hidden_act != "silu":
         raise StokerError(f"hidden_act {published.hidden_act!r} is not supported, only 'silu'")
     if published.use_sliding_window:
@@ -153,6 +139,6 @@ def _rope(published: _Published) -> Rope:
     rope = msgspec.convert(defaults | given, Rope)
     if rope.rope_type not in _ROPE_TYPES:
         raise StokerError(f"rope_type {rope.rope_type!r} is not supported; supported: {', '.join(_ROPE_TYPES)}")
-    if "mscale" in given or given.get("partial_rotary_factor", 1) != 1 or given.get("truncate") is False:
-        raise StokerError("RoPE with mscale, partial_rotary_factor or truncate is not supported")
+    if given.get("partial_rotary_factor", 1) != 1 or given.get("truncate") is False:
+        raise StokerError("RoPE with partial_rotary_factor or truncate is not supported")
     return rope

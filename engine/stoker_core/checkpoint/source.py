@@ -8,7 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from stoker_core.checkpoint.config import ModelConfig, read_config
+from stoker_core.checkpoint.architecture import ModelConfig
+from stoker_core.checkpoint.config import read_config
 from stoker_core.checkpoint.hub import TEXT_FILES, hub_folder
 from stoker_core.checkpoint.identity import file_state, weights_identity
 from stoker_core.checkpoint.tensors import INDEX_FILE, StoredTensor, find_tensors, shard_names

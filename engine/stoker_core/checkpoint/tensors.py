@@ -18,7 +18,12 @@ from stoker_core.kv_format import DTYPE_BYTES
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 MAX_HEADER_BYTES = 100 * 2**20
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8", "I32": "int32"}
+_WRAPPINGS = {
+    "language_model.model.blocks.": "model.layers.",
+    "language_model.": "",
+    "model.language_model.": "model.",
+}
 
 _Count = Annotated[int, Meta(ge=0)]
 
@@ -38,7 +43,7 @@ class StoredTensor:
     file: Path
     offset: int
     size_bytes: int
-    dtype: str  # torch's name for the kinds that the engine reads, else the file's own
+    dtype: str  # a key of `DTYPE_BYTES` for the kinds that the engine reads, else the file's own name
     shape: tuple[int, ...]
 
 
@@ -104,8 +109,16 @@ def _parse_header(file: BinaryIO, path: Path, file_bytes: int) -> dict[str, Stor
         dtype = _DTYPES.get(entry.dtype, entry.dtype)
         if dtype in DTYPE_BYTES and end - begin != prod(entry.shape) * DTYPE_BYTES[dtype]:
             raise ValueError(f"the size of {name} does not fit its shape")
-        tensors[name] = StoredTensor(path, data_start + begin, end - begin, dtype, entry.shape)
+        tensors[_text_name(name)] = StoredTensor(path, data_start + begin, end - begin, dtype, entry.shape)
     expected_bytes = max((tensor.offset + tensor.size_bytes for tensor in tensors.values()), default=0)
     if expected_bytes > file_bytes:
         raise StokerError(f"{path} is truncated: it has {file_bytes:,} of {expected_bytes:,} bytes")
     return tensors
+
+
+def _text_name(name: str) -> str:
+    """A text model's tensors go by the same names, whether or not it is wrapped in one that takes images."""
+    for wrapped, plain in _WRAPPINGS.items():
+        if name.startswith(wrapped):
+            return plain + name.removeprefix(wrapped)
+    return name

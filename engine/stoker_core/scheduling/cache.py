@@ -5,7 +5,6 @@ from typing import Protocol
 
 from stoker_core.kv_format import KvFormat
 from stoker_core.scheduling.block_pool import BlockPool
-from stoker_core.scheduling.hashing import extend_chain, root_name
 
 Blocks = list[list[int]]  # for each cache group, block ids in token order
 
@@ -32,12 +31,16 @@ class Hold(Protocol):
 
 
 class KvCache:
-    """A block has the same name in every group's pool, and is cached only while all of them have it."""
+    """A block has the same name in every group's pool, and is `in` the cache only while all of them have it."""
 
     def __init__(self, kv_format: KvFormat, block_count: int) -> None:
         self.format = kv_format
         self.block_count = block_count
-        self.pools = [BlockPool(block_count) for _ in kv_format.layout]
+        self.size_bytes = kv_format.pool_bytes(block_count)
+        self.pools = [BlockPool(size) for size in kv_format.pool_blocks(block_count)]
+        self._lasting = [
+            pool for pool, group in zip(self.pools, kv_format.layout, strict=True) if not group.chunk_tokens
+        ]
         self.listeners: list[CacheListener] = []
         self.now_s = 0.0
         self.holds: dict[Hold, None] = {}  # all that have blocks, oldest first
@@ -45,6 +48,10 @@ class KvCache:
 
     def __contains__(self, name: bytes) -> bool:
         return all(name in pool for pool in self.pools)
+
+    def may_serve(self, name: bytes) -> bool:
+        """A prompt that runs on past the block's chunk needs nothing of it from the chunked groups."""
+        return all(name in pool for pool in self._lasting)
 
     def names(self) -> list[bytes]:
         return self.pools[0].names()
@@ -71,7 +78,7 @@ class KvCache:
 
     def trim(self, keep_blocks: int) -> None:
         for pool in self.pools:
-            pool.evict(pool.held + pool.reusable - keep_blocks)
+            pool.evict(pool.held + pool.reusable - keep_blocks * pool.size // self.block_count)
 
     @property
     def frees_blocks_soon(self) -> bool:
@@ -84,11 +91,12 @@ class KvCache:
 
     @property
     def held_blocks(self) -> int:
-        return max(pool.held for pool in self.pools)
+        """Of the fullest pool, as if it had `block_count`."""
+        return max(-(-pool.held * self.block_count // pool.size) for pool in self.pools)
 
     @property
     def reusable_blocks(self) -> int:
-        return min(pool.reusable for pool in self.pools)
+        return min(self.block_count - self.held_blocks, *(pool.reusable for pool in self._lasting))
 
 
 class Guard:
@@ -106,7 +114,10 @@ class Guard:
 
 
 class Pin:
-    """Keeps blocks from being reused, whatever becomes of the request they came from. A copy runs inside its `with`."""
+    """Keeps blocks from being reused, whatever becomes of the request they came from. A copy runs inside its `with`.
+
+    A chunked group may have fewer blocks than the first. They then belong to the last of the first's.
+    """
 
     def __init__(self, cache: KvCache, blocks: Blocks) -> None:
         self._cache = cache
@@ -116,7 +127,8 @@ class Pin:
         cache.holds[self] = None
 
     def part(self, first: int, count: int) -> "Pin":
-        return Pin(self._cache, [group_blocks[first : first + count] for group_blocks in self.blocks])
+        total = len(self.blocks[0])
+        return Pin(self._cache, [cut(blocks, first - total + len(blocks), count) for blocks in self.blocks])
 
     def release(self) -> None:
         for pool, group_blocks in zip(self._cache.pools, self.blocks, strict=True):
@@ -133,110 +145,6 @@ class Pin:
         self.release()
 
 
-class BlockTable:
-    """One sequence's blocks."""
-
-    def __init__(self, cache: KvCache, tenant: str) -> None:
-        self._cache = cache
-        self._block_size = cache.format.block_size
-        self.blocks: Blocks = [[] for _ in cache.pools]
-        self._root = root_name(cache.format, tenant)
-        self._chain: list[bytes] = []  # the name of each full block
-        self._has_twins = False  # some of its blocks are nameless copies of another sequence's
-        self._published = 0
-        self._seen = 0
-
-    def __len__(self) -> int:
-        return len(self.blocks[0])
-
-    def reusable_names(self, token_ids: Sequence[int]) -> list[bytes]:
-        """The last token is never taken from a cache, because its logits are needed."""
-        count = (len(token_ids) - 1) // self._block_size
-        self._name_blocks(token_ids, count)
-        return self._chain[:count]
-
-    def name_at(self, token_count: int) -> bytes | None:
-        """Of the block after so many tokens, if it has one yet."""
-        index = token_count // self._block_size
-        return self._chain[index] if index < len(self._chain) else None
-
-    def likely_cached_tokens(self, token_ids: Sequence[int]) -> int:
-        """An estimate that is cheap to ask for at every step: it looks only past what it has already seen."""
-        while self._seen < (len(token_ids) - 1) // self._block_size:
-            self._name_blocks(token_ids, self._seen + 1)
-            if self._chain[self._seen] not in self._cache:
-                break
-            self._seen += 1
-        return self._seen * self._block_size
-
-    def claim(self, token_ids: Sequence[int], spare_blocks: int) -> int | None:
-        """Take blocks for all the tokens, and return how many leading tokens are already cached.
-
-        Returns None, and takes nothing, if fewer than `spare_blocks` would be left.
-        """
-        pools = self._cache.pools
-        found = self._find(token_ids)
-        hits = len(found[0])
-        fresh = self._cache.format.blocks_for(len(token_ids)) - hits
-        for pool, blocks in zip(pools, found, strict=True):
-            if pool.available - pool.count_available(blocks) < fresh + spare_blocks:
-                return None
-        for pool, blocks in zip(pools, found, strict=True):
-            pool.retain(blocks)
-            blocks += pool.allocate(fresh)
-        self.blocks = found
-        self._cache.holds[self] = None
-        self._published = hits
-        self._note_use()
-        return hits * self._block_size
-
-    def grow(self, token_count: int) -> bool:
-        """Make room for `token_count` tokens in all, or take nothing and return False."""
-        missing = self._cache.format.blocks_for(token_count) - len(self)
-        if missing <= 0:
-            return True
-        if any(pool.available < missing for pool in self._cache.pools):
-            return False
-        for pool, blocks in zip(self._cache.pools, self.blocks, strict=True):
-            blocks += pool.allocate(missing)
-        return True
-
-    def publish(self, token_ids: Sequence[int], written_tokens: int) -> None:
-        """Offer the blocks that are now full to other requests."""
-        full = written_tokens // self._block_size
-        if full <= self._published:
-            return
-        self._name_blocks(token_ids, full)
-        self._publish_range(self._published, full)
-        for listener in self._cache.listeners:
-            listener.on_published(self._chain, self._published, full)
-        self._published = full
-
-    def pin(self, first: int, count: int) -> Pin:
-        return Pin(self._cache, [blocks[first : first + count] for blocks in self.blocks])
-
-    def release(self) -> None:
-        if self._has_twins:  # the named copies may have been evicted since, or be about to, ahead of this tail
-            self._publish_range(0, self._published)
-        for pool, blocks in zip(self._cache.pools, self.blocks, strict=True):
-            pool.release(blocks)
-            if self._has_twins:
-                pool.refresh(self._chain[: self._published])
-        self._note_use()
-        self.blocks, self._published, self._has_twins = [[] for _ in self.blocks], 0, False
-        self._cache.holds.pop(self, None)
-
-    def _publish_range(self, first: int, end: int) -> None:
-        for pool, blocks in zip(self._cache.pools, self.blocks, strict=True):
-            for index in range(first, end):
-                self._has_twins |= not pool.publish(blocks[index], self._chain[index])
-
-    def _note_use(self) -> None:
-        for listener in self._cache.listeners if self._published else ():
-            listener.on_used(self._chain[: self._published])
-
-    def _find(self, token_ids: Sequence[int]) -> Blocks:
-        return self._cache.find(self.reusable_names(token_ids))
-
-    def _name_blocks(self, token_ids: Sequence[int], count: int) -> None:
-        extend_chain(self._chain, self._root, token_ids, count, self._block_size)
+def cut(blocks: list[int], first: int, count: int) -> list[int]:
+    """`first` may lie before the start."""
+    return blocks[max(0, first) : max(0, first + count)]

@@ -39,20 +39,31 @@ class Intake:
 
     @property
     def missing_blocks(self) -> int:
-        return 0 if self._sequence.ended else max(0, self.end_block - self.next_block)
+        """0 too if a chunked pool has no room for the next."""
+        return self.end_block - self.next_block if self.run_blocks else 0
+
+    @property
+    def run_blocks(self) -> int:
+        """How many can be written before the next `commit`."""
+        sequence = self._sequence
+        return 0 if sequence.ended else max(0, min(self.end_block, sequence.table.covered_blocks) - self.next_block)
 
     def pin_next(self, count: int) -> Pin | None:
         """Hold the next blocks while they are written, so that an abort cannot give them to another request."""
         return None if self._sequence.ended else self._sequence.table.pin(self.next_block, count)
 
     def commit(self, count: int) -> None:
-        sequence = self._sequence
-        sequence.computed = min((self.next_block + count) * self._format.block_size, self._token_count)
-        if not sequence.ended:
-            sequence.table.publish(sequence.token_ids, sequence.computed)
+        self._reach(min((self.next_block + count) * self._format.block_size, self._token_count))
 
     def end(self) -> None:
         self._sequence.fetching = False
+
+    def _reach(self, token_count: int) -> None:
+        sequence = self._sequence
+        sequence.computed = token_count
+        if not sequence.ended:
+            sequence.table.publish(sequence.token_ids, token_count)
+            sequence.table.grow(len(sequence.token_ids), token_count)
 
 
 class Restore(Intake):
@@ -74,12 +85,54 @@ class Restore(Intake):
 
 
 class Fetch(Intake):
-    """A hand-off: the blocks that another worker has leased."""
+    """A hand-off: the blocks that another worker has leased.
+
+    The blocks of finished chunks come in a run of their own, without the chunked groups. Computing can take over
+    from them only at a chunk's start, so only there do they count.
+    """
 
     def __init__(self, sequence: Sequence, ticket: Ticket, kv_format: KvFormat) -> None:
         super().__init__(sequence, ticket.token_count, kv_format)
         self.ticket = ticket
+        self.moved_bytes = 0
         self.fingerprint = fingerprint(kv_format, sequence.request.tenant, sequence.token_ids[: ticket.token_count])
+        self._last_chunk_block = sequence.table.first_block_of_chunk(ticket.token_count)
+        self._lasting_blocks = 0  # that have arrived
+
+    @property
+    def next_block(self) -> int:
+        return max(super().next_block, self._lasting_blocks)
+
+    @property
+    def run_blocks(self) -> int:
+        if self._is_in_finished_chunks and not self._sequence.ended:
+            return self._last_chunk_block - self.next_block
+        return super().run_blocks
+
+    @property
+    def block_bytes(self) -> int:
+        """In the present run."""
+        return self._format.lasting_bytes if self._is_in_finished_chunks else self._format.block_bytes
+
+    @property
+    def _is_in_finished_chunks(self) -> bool:
+        return self.next_block < self._last_chunk_block
+
+    def pin_next(self, count: int) -> Pin | None:
+        if self._is_in_finished_chunks and not self._sequence.ended:
+            return self._sequence.table.pin(self.next_block, count, lasting_only=True)
+        return super().pin_next(count)
+
+    def commit(self, count: int) -> None:
+        sequence, block_size = self._sequence, self._format.block_size
+        if not self._is_in_finished_chunks:
+            super().commit(count)
+        elif not sequence.ended:
+            self._lasting_blocks = self.next_block + count
+            chunk_start = sequence.table.first_block_of_chunk(self._lasting_blocks * block_size) * block_size
+            if chunk_start > sequence.computed:
+                sequence.table.leave_chunks_before(chunk_start)  # first, since those blocks were never written
+                self._reach(chunk_start)
 
     def record(self, pull: Pull) -> None:
         self._sequence.pull = pull

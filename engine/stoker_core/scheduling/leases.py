@@ -66,6 +66,9 @@ class Leases:
             raise LeaseError("the lease is for other tokens, weights or another KV format")
         if first_block < 0 or block_count < 1 or first_block + block_count > len(lease.pin.blocks[0]):
             raise LeaseError("the lease does not cover those blocks")
+        total = len(lease.pin.blocks[0])
+        if any(first_block < total - len(blocks) < first_block + block_count for blocks in lease.pin.blocks):
+            raise LeaseError("those blocks run from a finished chunk into the last")
         return lease.pin.part(first_block, block_count)
 
     def release(self, lease_id: str) -> None:

@@ -22,11 +22,14 @@ class Limits:
     max_queued: int = 1024
 
     @classmethod
-    def for_device(cls, device_type: str, vocab_size: int, context_tokens: int, step_tokens: int | None) -> "Limits":
+    def for_device(
+        cls, device_type: str, vocab_size: int, context_tokens: int, step_tokens: int | None, stages: int = 1
+    ) -> "Limits":
+        """Each stage of a pipeline works on a batch of its own."""
         if step_tokens is None:
-            return cls(vocab_size, context_tokens, _MAX_RUNNING[device_type], _STEP_TOKENS[device_type])
+            return cls(vocab_size, context_tokens, stages * _MAX_RUNNING[device_type], _STEP_TOKENS[device_type])
         # Streams beyond a step's budget would be admitted only to stand still.
-        max_running = min(_MAX_RUNNING[device_type], step_tokens)
+        max_running = stages * min(_MAX_RUNNING[device_type], step_tokens)
         return cls(vocab_size, context_tokens, max_running, dict.fromkeys(Role, step_tokens))
 
     def check(self, request: Submit, kv_tokens: int, queued: int) -> Refused | None:

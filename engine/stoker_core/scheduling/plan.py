@@ -16,12 +16,12 @@ class Joined(Struct):
 
 
 class Work(Struct):
-    """Compute `token_ids`, which stand at positions `start` and on."""
+    """Compute `token_ids`, which stand at positions `start` and on. With a chunked cache, they are all of one chunk."""
 
     slot: int
     start: int
     token_ids: list[int]
-    new_blocks: Blocks | None  # to append to the slot's block table
+    new_blocks: Blocks | None  # to append to the slot's block tables; a chunked group's begin at a chunk's start
     samples: bool  # False in the middle of a prompt
 
 

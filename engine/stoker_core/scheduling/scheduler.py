@@ -1,12 +1,13 @@
 """Decides what each step computes. It counts tokens, not phases: a prompt chunk and a decode are the same thing."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, islice
 
 from stoker_core.protocol import Output, Submit
-from stoker_core.scheduling.cache import BlockTable, KvCache
+from stoker_core.scheduling.block_table import BlockTable
+from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.fetch import Fetch, Restore, Stores
 from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
 from stoker_core.scheduling.prompt_share import is_due, share_out
@@ -42,8 +43,14 @@ class Scheduler:
         max_running: int,
         on_finish: Callable[[Sequence, Output], None],
         stores: Stores | None = None,
+        stages: int = 1,
     ) -> None:
-        """`on_finish` sees a sequence's last output while its blocks are still held."""
+        """`on_finish` sees a sequence's last output while its blocks are still held.
+
+        Streams are dealt among `stages` plans, so that each stage of a pipeline has one to work on.
+        """
+        self._stages = stages
+        self._in_flight: deque[Plan] = deque()
         self._cache = cache
         self._on_finish = on_finish
         self._stores = stores
@@ -92,25 +99,16 @@ class Scheduler:
 
     def schedule(self, token_budget: int) -> Plan | None:
         plan = Plan([], [])
-        if self._plan_trial(plan, token_budget):
-            return plan
-        starved = False
-        # Streams go before prompts, so that a long prompt slows them by one chunk at most.
-        for sequence in list(self._running.values()):
-            if sequence.pending == 1 and token_budget and not sequence.fetching and sequence.id in self._running:
-                if self._make_room(sequence):
-                    token_budget -= self._plan_tokens(plan, sequence, 1)
-                else:
-                    starved = True
-        prompts = [sequence for sequence in self._running.values() if sequence.pending > 1 and not sequence.fetching]
-        if not starved:
-            self._admit_due(prompts, token_budget)
-        for sequence, share in share_out([each for each in prompts if not each.on_trial], token_budget).items():
-            self._plan_tokens(plan, sequence, share)
-        return plan if plan.work or self._plan_trial(plan, token_budget) else None
+        if not (self._in_flight and self._has_trial()):  # a trial has the whole pipeline to itself
+            self._fill(plan, token_budget)
+        if not plan.work:
+            return None
+        self._in_flight.append(plan)
+        return plan
 
     def update(self, plan: Plan, result: StepResult) -> list[Output]:
         self.counters.steps += 1
+        self._in_flight.popleft()
         outputs = []
         for work in plan.work:
             sequence = self._in_slot[work.slot]
@@ -128,6 +126,44 @@ class Scheduler:
                     self._on_finish(sequence, output)
                     self._end(sequence)
         return outputs
+
+    def _fill(self, plan: Plan, token_budget: int) -> None:
+        if self._plan_trial(plan, token_budget):
+            return
+        starved, most_streams = False, min(token_budget, self._streams_per_plan())
+        # Streams go before prompts, so that a long prompt slows them by one chunk at most.
+        for sequence in list(self._running.values()):
+            if sequence.pending == 1 and len(plan.work) < most_streams and self._is_ready(sequence):
+                if self._make_room(sequence):
+                    token_budget -= self._plan_tokens(plan, sequence, 1)
+                else:
+                    starved = True
+        prompts = []
+        for sequence in list(self._running.values()):
+            if sequence.pending > 1 and self._is_ready(sequence):
+                if self._make_room(sequence):  # for its next chunk
+                    prompts.append(sequence)
+                else:
+                    starved = True
+        if not starved:
+            self._admit_due(prompts, token_budget)
+        for sequence, share in share_out([each for each in prompts if not each.on_trial], token_budget).items():
+            self._plan_tokens(plan, sequence, share)
+        if not plan.work and not self._in_flight:
+            self._plan_trial(plan, token_budget)
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        return not sequence.fetching and sequence.id in self._running
+
+    def _streams_per_plan(self) -> int:
+        if self._stages == 1:
+            return len(self._running)
+        return -(-sum(each.pending <= 1 and not each.fetching for each in self._running.values()) // self._stages)
+
+    def _has_trial(self) -> bool:
+        if self._in_flight[-1].trial_of:
+            return True
+        return any(each.on_trial and not each.fetching for each in self._running.values())
 
     def _plan_trial(self, plan: Plan, token_budget: int) -> bool:
         for sequence in self._running.values():
@@ -170,7 +206,7 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         self._in_slot[sequence.slot] = sequence
         sequence.computed = cached
-        sequence.blocks_sent = 0
+        sequence.has_joined = False
         if is_new := sequence.is_new:
             self.counters.prompt_tokens += len(sequence.token_ids)
             self.counters.hit_tokens += cached
@@ -191,22 +227,20 @@ class Scheduler:
 
     def _plan_tokens(self, plan: Plan, sequence: Sequence, token_budget: int) -> int:
         request, table = sequence.request, sequence.table
-        if not sequence.blocks_sent:
+        if not sequence.has_joined:
             plan.joined.append(Joined(sequence.slot, request.sampling, list(sequence.token_ids), request.prompt_length))
-        new_blocks = None
-        if len(table) > sequence.blocks_sent:
-            new_blocks = [blocks[sequence.blocks_sent :] for blocks in table.blocks]
-            sequence.blocks_sent = len(table)
-        start, length = sequence.computed, min(sequence.pending, token_budget)
+            sequence.has_joined = True
+        start = sequence.computed
+        length = min(sequence.pending, token_budget, table.chunk_end(start) - start)
         sequence.computed += length
         sequence.plans_in_flight += 1
         token_ids = sequence.token_ids[start : start + length]
-        plan.work.append(Work(sequence.slot, start, token_ids, new_blocks, samples=not sequence.pending))
+        plan.work.append(Work(sequence.slot, start, token_ids, table.take_unsent(), samples=not sequence.pending))
         return length
 
     def _make_room(self, sequence: Sequence) -> bool:
         """With no younger sequence to preempt, or no need to, it sits this step out and keeps what it has."""
-        while not sequence.table.grow(len(sequence.token_ids)):
+        while not sequence.table.grow(len(sequence.token_ids), sequence.computed):
             victim = self._youngest_idle_after(sequence)
             if victim is None or self._cache.frees_blocks_soon:
                 return False

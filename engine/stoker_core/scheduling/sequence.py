@@ -1,7 +1,8 @@
 """A request as the scheduler tracks it."""
 
 from stoker_core.protocol import TRIAL_TOKENS, Finish, Output, Pull, Submit, Ticket
-from stoker_core.scheduling.cache import BlockTable, KvCache
+from stoker_core.scheduling.block_table import BlockTable
+from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.plan import Sampled
 
 
@@ -25,7 +26,7 @@ class Sequence:
         self.cached_tokens: int | None = None  # as found when first admitted
         self.expected_tokens = 0  # in caches off the device, when it arrived
         self.slot = -1
-        self.blocks_sent = 0  # to the runner; 0 until it has joined
+        self.has_joined = False  # the runner knows its slot
         self.plans_in_flight = 0
         self.fetching = False
         self.ended = False

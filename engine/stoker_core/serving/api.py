@@ -30,7 +30,7 @@ class Loaded:
     service: WorkerService
     text_files: TextFiles
     facts: Mapping[str, object]  # the fields of `WorkerReport` that never change
-    device_free_bytes: Callable[[], int]
+    figures: Callable[[], Mapping[str, object]]  # those that do, and that the service does not know
     warnings: Callable[[], list[str]] = list  # beside the service's own
 
 
@@ -82,9 +82,9 @@ class WorkerApi:
         if self._loaded is None:
             return json_response(WorkerReport(self._duty.role, self._progress, self._duty.availability))
         report = self._loaded.service.report()
-        report.device_free_bytes = self._loaded.device_free_bytes()
         report.warnings += self._loaded.warnings()
-        return json_response(msgspec.structs.replace(report, start_phases_s=self._phases_s, **self._loaded.facts))
+        fields = {**self._loaded.facts, **self._loaded.figures()}
+        return json_response(msgspec.structs.replace(report, start_phases_s=self._phases_s, **fields))
 
     async def _set_duty(self, request: web.Request) -> web.Response:
         self._duty = await _body(request, Duty)

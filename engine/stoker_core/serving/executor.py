@@ -10,14 +10,16 @@ from stoker_core.tiers.tier import Pieces
 class Executor(Protocol):
     """Copies run beside steps. Even when cancelled, a copy returns only once it has stopped touching memory.
 
-    Off the device, a run of blocks is laid out block by block, and within a block group by group.
+    Off the device, a run of blocks is laid out block by block, and within a block group by group. A group with no
+    blocks in the run is left out.
     """
 
     @property
     def progress(self) -> int:
         """Rises many times within a step, so that a long step can be told from a stuck one."""
 
-    async def execute(self, plan: Plan) -> StepResult: ...
+    async def execute(self, plan: Plan) -> StepResult:
+        """A pipeline is given several plans at once, and returns them in order."""
 
     async def read_blocks(self, blocks: Blocks, into: Pieces) -> None: ...
 

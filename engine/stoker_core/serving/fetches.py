@@ -59,7 +59,7 @@ class Fetches:
 
     async def _pull(self, fetch: Fetch) -> bool:
         now_s = asyncio.get_running_loop().time
-        began_s, first_block, failure = now_s(), fetch.next_block, None
+        began_s, failure = now_s(), None
         tokens = fetch.missing_blocks * self.kv_format.block_size
         try:
             await self.mover.bring_in(fetch, self.source)
@@ -68,6 +68,5 @@ class Fetches:
             self.failed_transfers += 1
             log.warning("computing %d blocks of %s here: %s", fetch.missing_blocks, fetch.request_id, error)
             failure = str(error) or "the transfer failed"
-        moved_bytes = (fetch.next_block - first_block) * self.kv_format.block_bytes
-        self.on_pull(fetch, Pull(now_s() - began_s, moved_bytes, failure))
+        self.on_pull(fetch, Pull(now_s() - began_s, fetch.moved_bytes, failure))
         return failure is None

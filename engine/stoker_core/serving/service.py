@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -36,6 +36,7 @@ from stoker_core.scheduling.fetch import Fetch
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import Leases
 from stoker_core.scheduling.limits import Limits
+from stoker_core.scheduling.plan import Plan
 from stoker_core.scheduling.scheduler import Scheduler
 from stoker_core.scheduling.sequence import Sequence
 from stoker_core.serving.executor import Executor
@@ -60,6 +61,7 @@ class ServiceConfig:
     limits: Limits
     kv_address: tuple[str, int]  # where peers pull from
     chunk_bytes: int = CHUNK_BYTES
+    stages: int = 1  # of its pipeline; as many plans are in flight
 
 
 class WorkerService:
@@ -73,21 +75,23 @@ class WorkerService:
         self._config = config
         self._duty = duty
         self._executor = executor
-        self._watchdog = Watchdog(lambda: executor.progress, self._on_stall_change)
+        self.watchdog = Watchdog(lambda: executor.progress, self._on_stall_change)
         self._cache = KvCache(config.kv_format, config.kv_blocks)
         self._leases = Leases()
         self._wake = asyncio.Event()
-        block_bytes = config.kv_format.block_bytes
-        chunk_blocks = staging_bytes(config.kv_format, config.chunk_bytes) // block_bytes
-        self.mover = BlockMover(executor, self._leases, block_bytes, chunk_blocks, self._wake.set)
+        chunk_blocks = staging_bytes(config.kv_format, config.chunk_bytes) // config.kv_format.block_bytes
+        self.mover = BlockMover(executor, self._leases, config.kv_format, chunk_blocks, self._wake.set)
         self.tiers = Hierarchy(self._cache, lower or LowerTiers(), executor, source, chunk_blocks, self._on_unguard)
-        self._scheduler = Scheduler(self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer)
+        self._scheduler = Scheduler(
+            self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer, config.stages
+        )
         self._clients: set[Client] = set()
         self._welcoming: set[Client] = set()
         self._owners: dict[str, Client] = {}  # of each request and lease
         self._now_s = asyncio.get_running_loop().time
         self._busy_s = 0.0
-        self._step_started_s: float | None = None
+        self._busy_since_s = 0.0
+        self._in_flight: deque[StepShape] = deque()
         self._recorder = StepRecorder()
         self._fetches = Fetches(
             config.kv_format, self.mover, source, self.tiers.restorer, self._recorder, self._on_pull, self._wake.set
@@ -161,43 +165,57 @@ class WorkerService:
     async def run(self) -> None:
         """Step until cancelled. A failed step ends the worker, since its device may be in any state."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._watchdog.run())
+            tasks.create_task(self.watchdog.run())
             tasks.create_task(self.tiers.run())
-            while True:
-                began_s = self._now_s()
-                self._cache.set_time(began_s)
-                self._expire_leases(began_s)
-                self._wake.clear()
-                plan = self._scheduler.schedule(self._config.limits.step_tokens[self._duty.role])
-                for fetch in self._scheduler.take_fetches():
-                    self._fetches.start(fetch, tasks)
-                if plan is None:
-                    await self._sleep_until_needed(began_s)
-                    continue
-                if plan.trial_of:
-                    self._owners[plan.trial_of](TrialBegins(plan.trial_of))
-                    await asyncio.sleep(_NOTICE_S)
-                self._step_started_s = self._now_s()
-                with self._watchdog.step():
-                    result = await self._executor.execute(plan)
-                self._busy_s += self._now_s() - self._step_started_s
-                self._step_started_s = None
-                self._cache.set_time(self._now_s())
-                self._deliver(self._scheduler.update(plan, result))
-                if not plan.trial_of:  # from scheduling to delivery, since a stream waits for all of it
-                    shape, step_s = StepShape.of(plan), self._now_s() - began_s
-                    self._recorder.add_step(shape, step_s)
-                    self.tiers.restorer.compute.add_step(shape.prompt_tokens, step_s)
+            for _ in range(1, self._config.stages):
+                tasks.create_task(self._keep_stepping(tasks))
+            await self._keep_stepping(tasks)
+
+    async def _keep_stepping(self, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            began_s = self._now_s()
+            self._cache.set_time(began_s)
+            self._expire_leases(began_s)
+            self._wake.clear()
+            plan = self._scheduler.schedule(self._config.limits.step_tokens[self._duty.role])
+            for fetch in self._scheduler.take_fetches():
+                self._fetches.start(fetch, tasks)
+            if plan is None:
+                await self._sleep_until_needed(began_s)
+                continue
+            self._wake.set()  # there may be work left for another stage
+            if plan.trial_of:
+                self._owners[plan.trial_of](TrialBegins(plan.trial_of))
+                await asyncio.sleep(_NOTICE_S)
+            await self._step(plan, began_s)
+
+    async def _step(self, plan: Plan, began_s: float) -> None:
+        if not self._in_flight:
+            self._busy_since_s = self._now_s()
+        # A plan takes as long as all that is in the pipeline with it would, with the stages working side by side.
+        shape = sum(self._in_flight, own_shape := StepShape.of(plan))
+        self._in_flight.append(own_shape)
+        with self.watchdog.step():
+            result = await self._executor.execute(plan)
+        self._in_flight.popleft()
+        if not self._in_flight:
+            self._busy_s += self._now_s() - self._busy_since_s
+        self._cache.set_time(self._now_s())
+        self._deliver(self._scheduler.update(plan, result))
+        if not plan.trial_of:  # from scheduling to delivery, since a stream waits for all of it
+            step_s = self._now_s() - began_s
+            self._recorder.add_step(shape, step_s)
+            self.tiers.restorer.compute.add_step(shape.prompt_tokens, step_s)
 
     def report(self) -> WorkerReport:
         cache, counters, limits = self._cache, self._scheduler.counters, self._config.limits
         kv = self._kv_report()
         warnings = [*(kv.tiers[name].warning for name in TierName), self.tiers.restorer.peers.warning]
-        current_step_s = 0.0 if self._step_started_s is None else self._now_s() - self._step_started_s
+        current_step_s = self._now_s() - self._busy_since_s if self._in_flight else 0.0
         return WorkerReport(
             role=self._duty.role,
             availability=self._duty.availability,
-            stalled_s=self._watchdog.stalled_s,
+            stalled_s=self.watchdog.stalled_s,
             version=self._config.version,
             gateways=len(self._welcoming),
             running=self._scheduler.running,
@@ -252,7 +270,7 @@ class WorkerService:
             self._wake.set()
 
     def _on_stall_change(self) -> None:
-        log.warning("the step has stalled" if self._watchdog.stalled_s else "the step is moving again")
+        log.warning("the step has stalled" if self.watchdog.stalled_s else "the step is moving again")
         self._announce()
 
     def _announce(self) -> None:
@@ -274,7 +292,7 @@ class WorkerService:
             max_running=limits.max_running,
             step_tokens=limits.step_tokens[self._duty.role],
             availability=self._duty.availability,
-            stalled=self._watchdog.stalled_s is not None,
+            stalled=self.watchdog.stalled_s is not None,
             kv_address=config.kv_address,
         )
 

@@ -104,7 +104,7 @@ def staging_bytes(kv_format: KvFormat, chunk_bytes: int = CHUNK_BYTES) -> int:
 class BlockMover:
     executor: Executor
     leases: Leases
-    block_bytes: int
+    kv_format: KvFormat
     chunk_blocks: int
     on_unpin: Callable[[], None]  # the pin may have been the last hold on blocks that a request waits for
     received_bytes: int = 0
@@ -122,12 +122,12 @@ class BlockMover:
                 yield blocks
         finally:
             self.on_unpin()
-        self.sent_bytes += request.block_count * self.block_bytes
+        self.sent_bytes += self.kv_format.bytes_of(blocks)
 
     async def stage(self, request: ChunkRequest, staging: memoryview) -> Chunk:
         """Copy leased blocks out for a peer to read."""
-        size = request.block_count * self.block_bytes
         with self.lend(request) as blocks:
+            size = self.kv_format.bytes_of(blocks)
             if size > len(staging):
                 raise TransferError(f"{size} bytes were asked for at once, and staging holds {len(staging)}")
             await self.executor.read_blocks(blocks, [staging[:size]])
@@ -136,23 +136,25 @@ class BlockMover:
     async def bring_in(self, fetch: Fetch, source: KvSource) -> None:
         """The source writes only to its staging, so whatever it delivers late cannot reach a live block."""
         async with source.open(fetch.ticket) as reader:
-            wanted = ChunkRequest(fetch.ticket.lease_id, fetch.fingerprint, fetch.next_block, fetch.missing_blocks)
-            async with aclosing(read_run(reader, Run(wanted, self.block_bytes, self.chunk_blocks))) as chunks:
-                while fetch.missing_blocks:
-                    await self._commit(fetch, await anext(chunks, None))
+            while run_blocks := fetch.run_blocks:
+                wanted = ChunkRequest(fetch.ticket.lease_id, fetch.fingerprint, fetch.next_block, run_blocks)
+                async with aclosing(read_run(reader, Run(wanted, fetch.block_bytes, self.chunk_blocks))) as chunks:
+                    while fetch.missing_blocks and fetch.next_block < wanted.first_block + run_blocks:
+                        await self._commit(fetch, await anext(chunks, None))
 
     async def _commit(self, fetch: Fetch, chunk: Chunk | EngineChunk | None) -> None:
         size = chunk.size_bytes if chunk else 0
-        count, odd_bytes = divmod(size, self.block_bytes)
+        count, odd_bytes = divmod(size, fetch.block_bytes)
         if not fetch.missing_blocks:
             return  # the request ended meanwhile
-        if not chunk or odd_bytes or not 0 < count <= fetch.missing_blocks:
+        if not chunk or odd_bytes or not 0 < count <= fetch.run_blocks:
             raise TransferError(f"the holder sent {size} bytes, which are not the blocks that were asked for")
         if pin := fetch.pin_next(count):
             with pin as blocks:
                 if not await self._write_if_intact(chunk, blocks):
                     raise TransferError("the checksum does not match")
             fetch.commit(count)
+            fetch.moved_bytes += size
             self.received_bytes += size
 
     async def _write_if_intact(self, chunk: Chunk | EngineChunk, blocks: Blocks) -> bool:

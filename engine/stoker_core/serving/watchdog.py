@@ -15,6 +15,7 @@ class Watchdog:
         self._progress = progress
         self._on_change = on_change
         self._stepping = asyncio.Event()
+        self._steps = 0
         self._still_s = 0.0
 
     @property
@@ -23,9 +24,13 @@ class Watchdog:
 
     @contextmanager
     def step(self) -> Iterator[None]:
+        """Around whatever needs progress to be made. Several may overlap."""
+        self._steps += 1
         self._stepping.set()
         yield
-        self._stepping.clear()
+        self._steps -= 1
+        if not self._steps:
+            self._stepping.clear()
         self._set_still(0.0)
 
     async def run(self) -> None:

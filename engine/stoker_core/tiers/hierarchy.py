@@ -118,7 +118,7 @@ class Hierarchy:
             if trim.keep_bytes.get(name) == 0:
                 pump.forget()
         if (keep_bytes := trim.keep_bytes.get(TierName.DEVICE)) is not None:
-            self._cache.trim(keep_bytes // self._cache.format.block_bytes)
+            self._cache.trim(keep_bytes * self._cache.block_count // self._cache.size_bytes)
         await asyncio.gather(*(t.trim(trim.keep_bytes[t.name]) for t in self._tiers if t.name in trim.keep_bytes))
 
     def tier_reports(self, *, takes_prompts: bool) -> dict[TierName, TierReport]:
@@ -141,7 +141,7 @@ class Hierarchy:
             remedy = ": check the disk, and kv_disk_write_per_s" if name is TierName.DISK else ""
             return f"blocks leave memory before the {name} tier can take them{remedy}"
         if name is TierName.HOST:
-            is_small = 0 < report.capacity_bytes <= self._cache.block_count * self._cache.format.block_bytes
+            is_small = 0 < report.capacity_bytes <= self._cache.size_bytes
             return "the host tier adds no hits: it must be larger than the device tier" if is_small else None
         if takes_prompts and not report.read_bytes and 0 < report.capacity_bytes <= report.written_bytes:
             return f"the {name} tier has been written full and never read: prompts do not repeat before it evicts them"
@@ -157,7 +157,7 @@ class Hierarchy:
         return [*self._cache.names(), *(name for tier in self._own for name in tier.names())]
 
     def _places(self, name: bytes) -> int:
-        places = PLACES[TierName.DEVICE] if name in self._cache else 0
+        places = PLACES[TierName.DEVICE] if self._cache.may_serve(name) else 0
         for tier in self._own:
             if name in tier:
                 places |= PLACES[tier.name]

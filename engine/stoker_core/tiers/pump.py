@@ -55,6 +55,8 @@ class Pump:
             name = chain[index]
             if self._has(name):
                 continue
+            if not self._holdings.has(name):  # of a finished chunk, so only part of it is here
+                return
             if len(self._backlog) >= MAX_BACKLOG_BLOCKS:
                 self.dropped_blocks += end - index
                 self._recent().late_blocks += end - index

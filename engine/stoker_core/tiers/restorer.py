@@ -62,8 +62,10 @@ class Restorer:
             began_s = self._now_s()
             async with source.open() as read:
                 while True:
-                    first = restore.next_block
-                    async with read(restore.names[first : min(end, first + self._chunk_blocks)]) as pieces:
+                    first, most_blocks = restore.next_block, min(self._chunk_blocks, restore.run_blocks)
+                    if not most_blocks:
+                        break
+                    async with read(restore.names[first : min(end, first + most_blocks)]) as pieces:
                         count = sum(map(len, pieces)) // self._block_bytes
                         if not count or not (pin := restore.pin_next(count)):
                             break

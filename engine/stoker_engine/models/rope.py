@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from stoker_core.checkpoint.config import Rope
+from stoker_core.checkpoint.architecture import Rope
 
 
 class RotaryAngles:
@@ -13,9 +13,7 @@ class RotaryAngles:
         plain = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
         slowed = _slowed_share(rope, plain)
         self._frequencies = (plain * (1 - slowed) + plain / rope.factor * slowed).to(device)
-        self._amplitude = 1.0
-        if rope.rope_type == "yarn":
-            self._amplitude = rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
+        self._amplitude = rope.amplitude
 
     def __call__(self, positions: Tensor) -> Tensor:
         """[tokens, head_dim]: cosines, then sines. Computed each step, as a table would grow with the context."""

@@ -73,7 +73,7 @@ class DeviceSlot:
 
     async def fill(self, blocks: Blocks) -> tuple[int, int]:
         """Gives the size and the checksum."""
-        size_bytes = len(blocks[0]) * self.store.block_bytes
+        size_bytes = self.store.format.bytes_of(blocks)
         if size_bytes > self.size_bytes:
             raise TransferError(f"{size_bytes} bytes were asked for at once, and staging holds {self.size_bytes}")
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
+from stoker_core.network import fill
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.serving import peers
 from stoker_core.tiers.tier import Pieces
@@ -53,16 +54,9 @@ class Incoming:
         digest = memoryview(bytearray(_DIGEST_BYTES))
         for target in self.store.in_place(blocks):
             piece = self.staging[: len(target)]
-            _fill(connection, piece)
-            _fill(connection, digest)
+            fill(connection, piece)
+            fill(connection, digest)
             if xxhash.xxh3_64_digest(piece) != digest:
                 return False
             np.copyto(np.asarray(target), np.asarray(piece))  # without the GIL
         return True
-
-
-def _fill(connection: socket.socket, buffer: memoryview) -> None:
-    while buffer:
-        if not (count := connection.recv_into(buffer, 0, socket.MSG_WAITALL)):
-            raise ConnectionResetError("the peer closed the connection")
-        buffer = buffer[count:]

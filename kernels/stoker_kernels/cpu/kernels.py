@@ -15,8 +15,8 @@ from stoker_kernels.cpu.arguments import (
     activation_strides,
     attention_cache_fields,
     cache_fields,
-    is_vector_of,
     is_parameter_vector,
+    is_vector_of,
     matrix_fields,
     stacked_fields,
 )

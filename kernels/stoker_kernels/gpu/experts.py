@@ -88,7 +88,7 @@ def sum_choices_kernel(out, parts, chosen, first, end, TOP_K: tl.constexpr, WIDT
     total = tl.zeros([COLUMNS], tl.float32)
     for place in tl.static_range(TOP_K):
         expert = tl.load(chosen + token * TOP_K + place)
-        written = (columns < WIDTH) & (expert >= first) & (expert < end)
+        written = columns < tl.where((expert >= first) & (expert < end), WIDTH, 0)
         total += tl.load(parts + (token * TOP_K + place) * WIDTH + columns, mask=written, other=0.0).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), mask=columns < WIDTH)
 

@@ -5,8 +5,8 @@ import triton
 from torch import Tensor
 
 from stoker_kernels.gpu import attention, rowwise
-from stoker_kernels.gpu.latent import expanded_attention, latent_attention
 from stoker_kernels.gpu.experts import mix_experts, route
+from stoker_kernels.gpu.latent import expanded_attention, latent_attention
 from stoker_kernels.gpu.matmul import matmul
 from stoker_kernels.interface import AttentionBatch, Choices, Experts, LayerCache, Matrix, Packed, Partial, Routing
 from stoker_kernels.reference import ReferenceKernels

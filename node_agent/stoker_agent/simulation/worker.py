@@ -189,7 +189,9 @@ class SimulatedWorker:
             "weight_bytes": self._version.weight_bytes,
         }
         log.info("serving on %s, which is simulated, with %d KV blocks", self.gpu.device, kv_blocks)
-        api.start_serving(Loaded(service, language.text_files(), facts, self.gpu.free_bytes))
+        api.start_serving(
+            Loaded(service, language.text_files(), facts, lambda: {"device_free_bytes": self.gpu.free_bytes()})
+        )
         await service.run()
 
     def _take_memory(self, held: ExitStack, model_kv: KvFormat, wanted_tokens: int) -> int:

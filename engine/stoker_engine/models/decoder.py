@@ -1,0 +1,105 @@
+"""One rank's part of a model of any family."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, ExpertsPlan, LatentPlan, LayerPlan
+from stoker_core.parallel.layout import slice_of
+from stoker_engine.batch import Batch
+from stoker_engine.models.attention import Attention, Positions
+from stoker_engine.models.experts import ExpertTally, RoutedExperts
+from stoker_engine.models.latent import LatentAttention
+from stoker_engine.models.layers import GatedMlp, Linear, Parts, RmsNorm, is_finite
+from stoker_engine.models.rope import RotaryAngles
+from stoker_kernels.interface import LayerCache
+
+
+class _Layer:
+    def __init__(self, parts: Parts, plan: LayerPlan, tally: Tensor | None) -> None:
+        attention, mixture = plan.attention, parts.config.mixture
+        self.number = plan.number
+        self.group = parts.config.cache_group_of(plan.number)
+        self.attention_norm = RmsNorm(parts, plan.attention_norm)
+        self.attention = (
+            LatentAttention(parts, attention)
+            if isinstance(attention, LatentPlan)
+            else Attention(parts, attention, plan.number)
+        )
+        self.mlp_norm = RmsNorm(parts, plan.mlp_norm)
+        self.mlp: RoutedExperts | GatedMlp
+        if isinstance(plan.mlp, ExpertsPlan):
+            assert mixture
+            self.mlp = RoutedExperts(parts, plan.mlp, mixture, tally)
+        else:
+            self.mlp = GatedMlp(parts, plan.mlp)
+
+
+class Decoder:
+    def __init__(self, parts: Parts, blueprint: Blueprint) -> None:
+        config, weights, place = parts.config, parts.weights, blueprint.place
+        self._config, self._links, self._dtype = config, parts.links, parts.dtype
+        self._vocabulary = blueprint.vocabulary
+        self._embedding = weights.tensor(blueprint.embedding) if blueprint.embedding else None
+        self._angles = RotaryAngles(config.rope, config.head_dim, weights.device)
+        routed = [plan.number for plan in blueprint.layers if isinstance(plan.mlp, ExpertsPlan)]
+        self.tally: ExpertTally | None = None
+        if config.mixture and routed and place.index == 0:  # the other ranks of the stage choose the same
+            self.tally = ExpertTally(len(routed), config.mixture.experts, place.layout.ep, weights.device)
+        tallies = dict(zip(routed, self.tally.unread, strict=True)) if self.tally else {}
+        self._layers = [_Layer(parts, plan, tallies.get(plan.number)) for plan in blueprint.layers]
+        self._head = blueprint.head and (RmsNorm(parts, blueprint.head[0]), Linear(parts, blueprint.head[1]))
+
+    def not_finite(self) -> str | None:
+        """Names the first of the weights that one forward pass does not meet in full, and that hold NaN or infinity."""
+        if self._embedding is not None and not self._config.tied_head and not is_finite(self._embedding):
+            return EMBEDDING
+        for layer in self._layers:
+            if isinstance(layer.mlp, RoutedExperts) and not layer.mlp.is_finite():
+                return f"an expert or the router of layer {layer.number}"
+        return None
+
+    def inputs(self, batch: Batch) -> Tensor:
+        """A later stage waits here for the one before it."""
+        if self._embedding is None:
+            return self._links.receive((len(batch.token_ids), self._config.hidden_size), self._dtype)
+        if self._links.width == 1:
+            x = self._embedding[batch.token_ids].to(self._dtype)
+        else:
+            rows = batch.token_ids - self._vocabulary.start
+            own_rows = rows.clamp(0, len(self._vocabulary) - 1)
+            x = self._links.sum(self._embedding[own_rows].to(self._dtype).masked_fill_((rows != own_rows)[:, None], 0))
+        return _scaled(x, self._config.embedding_scale)
+
+    def logits(self, x: Tensor, batch: Batch, caches: Sequence[Sequence[LayerCache]]) -> Tensor | None:
+        """Write every token's KV. The first rank of the last stage returns the logits of `batch.sample_rows`."""
+        links, scale = self._links, self._config.residual_scale
+        positions = Positions(batch.positions, self._angles(batch.positions), self._config.interleaving)
+        layer_caches = [iter(group) for group in caches]
+        residual = torch.zeros_like(x)
+        for layer in self._layers:
+            x = layer.attention_norm.after_adding(x, residual)
+            x = layer.attention(x, positions, batch.groups[layer.group], next(layer_caches[layer.group]))
+            x = layer.mlp(layer.mlp_norm.after_adding(_scaled(links.sum(x), scale), residual))
+            x = _scaled(links.sum(x), scale)
+            links.pulse.layers += 1
+        if self._head is None:
+            links.send(residual.add_(x))
+        elif batch.sampling:
+            x = self._head[0].after_adding(x[batch.sample_rows], residual[batch.sample_rows])
+            return self._whole_vocabulary(_scaled(self._head[1](x), self._config.logit_scale))
+        return None
+
+    def _whole_vocabulary(self, logits: Tensor) -> Tensor | None:
+        width = self._links.width
+        if width == 1:
+            return logits
+        sizes = [len(slice_of(self._config.vocab_size, width, index)) for index in range(width)]
+        parts = self._links.gather_to_first(F.pad(logits, (0, max(sizes) - logits.shape[1])))
+        return torch.cat([part[:, :size] for part, size in zip(parts, sizes, strict=True)], dim=1) if parts else None
+
+
+def _scaled(x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else x.mul_(scale)

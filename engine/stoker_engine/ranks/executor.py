@@ -1,0 +1,88 @@
+"""The `Executor` of a worker with several ranks."""
+
+import asyncio
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+from stoker_core.scheduling.cache import Blocks
+from stoker_core.scheduling.plan import Plan, StepResult
+from stoker_core.tiers.tier import Pieces
+from stoker_engine.executor import ThreadedExecutor
+from stoker_engine.ranks.culprit import culprit
+from stoker_engine.ranks.group import Follower, RankGroup, next_message
+from stoker_engine.ranks.messages import Done, Pulse, framed
+from stoker_engine.ranks.whole_blocks import WholeBlocks
+from stoker_engine.startup import Engine
+
+
+class GroupExecutor(ThreadedExecutor):
+    """A step has ended once every rank has finished it. So a rank that falls out of step never yields a token."""
+
+    def __init__(self, engine: Engine, step_thread: ThreadPoolExecutor, group: RankGroup) -> None:
+        super().__init__(engine.runner, step_thread)
+        self._group, self._layout = group, engine.footprint.layout
+        parts = [rank.kv for rank in engine.footprint.ranks]
+        lines = {each.rank: each.lines["copies"] for each in group.followers}
+        self._whole = WholeBlocks(engine.kv_format, parts, engine.runner.store, lines)
+        # No more plans than stages are in flight, which bounds each of these.
+        self._unsent = {each.rank: asyncio.Queue[bytes]() for each in group.followers}
+        self._awaited = {each.rank: deque[asyncio.Future[StepResult]]() for each in group.followers}
+        self._last_step: asyncio.Future[None] | None = None
+        self._steps_given = engine.runner.pulse.steps
+
+    @property
+    def progress(self) -> int:
+        return sum(pulse.layers for pulse in self._pulses())
+
+    @property
+    def culprit(self) -> str | None:
+        return culprit(self._layout, self._pulses(), self._group.silent, self._steps_given)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for follower in self._group.followers:
+                tasks.create_task(self._send_plans(follower))
+                tasks.create_task(self._collect_results(follower))
+
+    async def execute(self, plan: Plan) -> StepResult:
+        loop, message = asyncio.get_running_loop(), framed(plan)
+        earlier, this = self._last_step, loop.create_future()
+        self._last_step = this
+        self._steps_given += 1
+        answers = [loop.create_future() for _ in self._awaited]
+        for rank, answer in zip(self._awaited, answers, strict=True):
+            self._awaited[rank].append(answer)
+            self._unsent[rank].put_nowait(message)
+        async with self._group.blaming():
+            result = await super().execute(plan)
+        for answer in answers:
+            result |= await answer
+        if earlier:
+            await earlier
+        this.set_result(None)
+        return result
+
+    async def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
+        async with self._group.blaming():
+            await self.copy(lambda: self._whole.read_blocks(blocks, into))
+
+    async def write_blocks(self, blocks: Blocks, data: Pieces) -> None:
+        async with self._group.blaming():
+            await self.copy(lambda: self._whole.write_blocks(blocks, data))
+
+    def _pulses(self) -> list[Pulse]:
+        return [self._runner.pulse, *(each.beat.pulse or Pulse() for each in self._group.followers)]
+
+    async def _send_plans(self, follower: Follower) -> NoReturn:
+        async with self._group.blaming():
+            while True:
+                message = await self._unsent[follower.rank].get()
+                await asyncio.get_running_loop().sock_sendall(follower.lines["steps"], message)
+
+    async def _collect_results(self, follower: Follower) -> NoReturn:
+        async with self._group.blaming():
+            while True:
+                done = await next_message(follower.lines["steps"], Done)
+                if not (answer := self._awaited[follower.rank].popleft()).cancelled():
+                    answer.set_result(done.result)

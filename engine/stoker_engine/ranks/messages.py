@@ -1,0 +1,96 @@
+"""What rank 0 and the other ranks say to each other, beside their tensors: MessagePack, each after its length.
+
+Each follower opens three connections, so that neither a copy nor a stuck step holds up anything else.
+"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stoker_core.network import fill
+from stoker_core.report import Progress, RankReport
+from stoker_core.scheduling.cache import Blocks
+from stoker_core.scheduling.plan import StepResult
+
+BEAT_S = 0.5
+LENGTH_BYTES = 4
+Line = Literal["steps", "copies", "beats"]
+LINES: tuple[Line, ...] = ("steps", "copies", "beats")
+
+Message = TypeVar("Message")
+
+
+class Hello(Struct, frozen=True):
+    token: str
+    rank: int
+    line: Line
+
+
+class Begin(Struct, frozen=True):
+    """The first message on the steps' line. Each one after it is a `Plan`, and is answered with `Done`."""
+
+    meeting_port: int  # of torch's store
+
+
+class Done(Struct, frozen=True):
+    result: StepResult
+
+
+class Copy(Struct, frozen=True):
+    """The rank's part of the blocks follows a write, and answers a read. A write is answered with one byte."""
+
+    blocks: Blocks
+    writes: bool
+
+
+class Pulse(Struct):
+    """How far a rank's steps have come."""
+
+    steps: int = 0
+    layers: int = 0
+    waiting: bool = False  # for another rank
+    busy_s: float = 0.0
+
+    @contextmanager
+    def waits(self, really: bool = True) -> Iterator[None]:
+        self.waiting = really
+        yield
+        self.waiting = False
+
+
+class ExpertCounts(Struct, frozen=True):
+    """Of one stage. The last three are recent tokens, summed over its layers."""
+
+    tokens: list[int]
+    recent: float
+    busiest_expert: float
+    busiest_group: float
+
+
+class Figures(Struct, frozen=True):
+    rank: RankReport
+    experts: ExpertCounts | None
+
+
+class Beat(Struct):
+    progress: Progress = Progress("starting")
+    pulse: Pulse | None = None  # this and the figures come once it is ready
+    figures: Figures | None = None
+    failure: str | None = None
+    blameless: bool = False  # the failure may only follow from another rank's
+
+
+def framed(message: Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(LENGTH_BYTES) + body
+
+
+def receive(connection: socket.socket, message_type: type[Message]) -> Message:
+    """Blocks. Raises `OSError` once the other end has gone."""
+    fill(connection, length := memoryview(bytearray(LENGTH_BYTES)))
+    fill(connection, body := memoryview(bytearray(int.from_bytes(length))))
+    return msgspec.msgpack.decode(body, type=message_type)

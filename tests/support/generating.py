@@ -1,0 +1,55 @@
+"""Runs requests through the real scheduler and an engine, and checks the outcome against `transformers`."""
+
+import random
+from collections import defaultdict
+
+import torch
+
+from stoker_core.protocol import Sampling, Submit
+from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.scheduler import Scheduler
+
+GREEDY = Sampling(temperature=0, logprobs=3)
+SIZES = [(0, 1), (40, 90), (40, 8), (16, 0), (33, 30)]  # of what a prompt shares with the others, and of its rest
+
+
+def generate(engine, requests, budget=37, blocks=None, share=lambda result: result):
+    """With several ranks, each schedules alike, and `share` gives it the sampling rank's result."""
+    scheduler = Scheduler(KvCache(engine.kv_format, blocks or engine.kv_blocks), 8, lambda *_: None)
+    for request in requests:
+        scheduler.add(request)
+    tokens, logprobs = defaultdict(list), defaultdict(list)
+    while plan := scheduler.schedule(budget):
+        for output in scheduler.update(plan, share(engine.runner.execute(plan))):
+            tokens[output.request_id] += output.token_ids
+            logprobs[output.request_id] += output.logprobs or []
+    return tokens, logprobs, scheduler.counters
+
+
+def mixed_requests(sampling=GREEDY):
+    chance = random.Random(0)
+    shared = [chance.randrange(256) for _ in range(40)]
+    prompts = [shared[:size] + [chance.randrange(256) for _ in range(more)] for size, more in SIZES]
+    return [Submit(str(index), prompt, len(prompt), 40, sampling) for index, prompt in enumerate(prompts)]
+
+
+def crowded_run(engine, **options):
+    return generate(engine, mixed_requests(), blocks=208 // engine.kv_format.block_size, **options)
+
+
+def assert_matches_reference(engine, oracle, margin=1e-3):
+    assert_run_matches(crowded_run(engine), oracle, margin)
+
+
+def assert_run_matches(run, oracle, margin=1e-3):
+    tokens, logprobs, counters = run
+    assert counters.preemptions and counters.hit_tokens, "the run must cover both"
+    for request in mixed_requests():
+        output = tokens[request.request_id]
+        assert len(output) == 40
+        oracle.assert_greedy(request.token_ids, output, margin)
+        expected = oracle.logits(request.token_ids, output).log_softmax(dim=1)
+        chosen = torch.tensor([each.chosen for each in logprobs[request.request_id]])
+        top = torch.tensor([[value for _, value in each.top] for each in logprobs[request.request_id]])
+        torch.testing.assert_close(chosen, expected[range(40), output], atol=margin, rtol=0)
+        torch.testing.assert_close(top, expected.topk(3).values, atol=margin, rtol=0)
