@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -44,6 +44,12 @@ def gpu_numbers(device: str | None) -> list[int]:
 def each_device(device: str | None) -> list[str]:
     """A worker's device, as its ranks name theirs."""
     return [f"cuda:{number}" for number in gpu_numbers(device)] or ([device] if device else [])
+
+
+def device_of(devices: Iterable[str]) -> str:
+    """The reverse of `each_device`."""
+    numbers = [str(number) for device in devices for number in gpu_numbers(device)]
+    return f"cuda:{','.join(numbers)}" if numbers else "cpu"
 
 
 class Span(Struct, frozen=True):

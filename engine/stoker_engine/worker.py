@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stoker_core.checkpoint.source import Checkpoint, open_checkpoint
-from stoker_core.launch import WorkerSpec, serving
+from stoker_core.launch import WorkerSpec, device_of, serving
 from stoker_core.mooncake import load_transfer_engine
 from stoker_core.network import listen
 from stoker_core.parallel.advice import require_divides
@@ -93,7 +93,7 @@ class _Worker:
         service = WorkerService(config, self._duty, executor, source, lower)
         service.tiers.set_budget(spec.kv_budget)
         facts = {
-            "device": figures.device_of(self._figures(engine)[: spec.local_ranks]),
+            "device": device_of(each.rank.device for each in self._figures(engine)[: spec.local_ranks]),
             "device_name": f"{engine.hardware.name}, {layout}" if several else engine.hardware.name,
             "kernels": engine.selection.kernels.name,
             "threads": max(spec.threads, spec.local_ranks),

@@ -58,6 +58,7 @@ def control_app(node: Node, cache: CacheControl, token: str) -> web.Application:
     app.router.add_get("/v1/stream", stream)
     app.add_routes([*_asking_routes(node, cache), *node.machine.models.routes(), *node.machine.routes()])
     app.add_routes(_cache_routes(node, cache))
+    app.router.add_post("/v1/ranks", node.guests.host)
     app.router.add_post("/v1/stop", stop)
     return app
 

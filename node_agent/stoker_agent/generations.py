@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 import aiohttp
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from stoker_agent import succession
@@ -146,7 +147,7 @@ class Generations:
     def _new_process(self, posting: Posting) -> WorkerProcess:
         # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
         settings = replace(self._spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
-        settings = replace(settings, kv_budget=TierBudget())
+        settings = replace(settings, kv_budget=TierBudget(), gpu_order=UNSET)
         program = Program(
             name=self._spec.id,
             module="stoker_engine",
@@ -170,8 +171,10 @@ class Generations:
         record, pending, duty = self.record, self.record.succession, self._duty_of(posting.generation)
         version = record.current.version if posting.generation == record.current.generation else posting.version
         source = (self._node.machine.models.folder(version.id) or version.source) if version else posting.origin
+        origin = version.source if version else posting.origin
         return replace(
             self._spec,
+            spans=tuple(replace(span, source=origin) for span in self._spec.spans or ()) or UNSET,
             model=posting.model,
             source=source,
             role=duty.role,

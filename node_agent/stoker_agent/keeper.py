@@ -15,6 +15,11 @@ class Keeper:
         self._models = models
         self._claimed: set[str] | None = None
         self._given_up: set[str] = set()
+        self._for_guests: dict[str, tuple[Version, Version]] = {}  # by worker: the latest, and the one before
+
+    def keep_for_guest(self, worker_id: str, version: Version) -> None:
+        latest, before = self._for_guests.get(worker_id, (version, version))
+        self._for_guests[worker_id] = (version, before if latest.id == version.id else latest)
 
     def claim(self) -> None:
         records = [record for record in self._store.workers.values() if not record.retired]
@@ -23,6 +28,7 @@ class Keeper:
         versions = [posting.version for posting in postings]
         for release in self._store.releases.values():  # with no worker here too: its last may just have left
             versions += [release.current, release.previous, release.candidate]
+        versions += [version for pair in self._for_guests.values() for version in pair]
         needed = {version.id for version in versions if version}
         if needed != self._claimed:
             self._models.keep(needed)
@@ -40,6 +46,8 @@ class Keeper:
         for record in self._store.workers.values():
             if record.current.version and not record.retired:
                 self._copy(record.current.version)
+        for latest, _ in self._for_guests.values():
+            self._copy(latest)
 
     def _copy(self, version: Version) -> None:
         if version.id not in self._given_up and self._models.folder(version.id) is None:

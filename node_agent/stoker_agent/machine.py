@@ -107,6 +107,9 @@ class Machine(Protocol):
     def idle_gpus(self) -> list[str]:
         """Healthy ones that nothing is using, as the "cuda:N" by which a worker would name them."""
 
+    def gpu_order(self) -> tuple[int, ...]:
+        """Device numbers, with the best connected side by side. It may wait some seconds for the driver."""
+
     def start(self, launch: Launch) -> Process:
         """Raises `OSError` or `StokerError`."""
 

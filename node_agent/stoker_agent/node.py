@@ -12,16 +12,18 @@ from msgspec.structs import replace
 
 from stoker_agent.cluster_cache.parts import ManagedPart, cluster_parts
 from stoker_agent.gateway import ManagedGateway
+from stoker_agent.guests import Guests
 from stoker_agent.host_trend import TrendKeeper
 from stoker_agent.keeper import Keeper
 from stoker_agent.machine import Hooks, Machine
-from stoker_agent.placement import gateway_spec
+from stoker_agent.placement import gateway_spec, guest_specs, has_groups
 from stoker_agent.processes import find_survivors
 from stoker_agent.roster import Roster
 from stoker_agent.store import NodeStore
 from stoker_agent.supervisor import NodeContext
 from stoker_agent.workers import POLL_S, ManagedWorker
 from stoker_core.errors import StokerError
+from stoker_core.host import usable_cores
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability
 from stoker_fleet.config import FleetConfig, NodeEntry
@@ -53,8 +55,11 @@ class Node:
         self._changed = asyncio.Event()
         self.machine = machine_for(Hooks(self.announce, store.journal))
         self._context = NodeContext(directory, store, token, self.announce, self.machine)
-        self.roster = Roster(fleet, entry, store)
+        gpu_order = self._gpu_order = self.machine.gpu_order() if has_groups(fleet, entry) else ()
+        self.roster = Roster(fleet, entry, store, gpu_order)
         self.keeper = Keeper(entry.id, store, self.machine.models)
+        guests = guest_specs(fleet, entry, usable_cores(), gpu_order)
+        self.guests = Guests(entry.id, guests, self._context, self.keeper.keep_for_guest)
         self.workers = {spec.id: self._manage(spec) for spec in self.roster.specs().values()}
         spec = gateway_spec(fleet, entry)
         self.gateway = ManagedGateway(spec, self._context, session) if spec else None
@@ -85,7 +90,7 @@ class Node:
             await self.stop_wanted.wait()
             for task in self._tasks:
                 task.cancel()
-        await asyncio.gather(*(member.stop() for member in self._members))
+        await asyncio.gather(self.guests.stop(), *(member.stop() for member in self._members))
         self.stopped.set()
 
     async def poll(self) -> None:
@@ -166,7 +171,7 @@ class Node:
         visible = sum(gpu.device is not None for gpu in gpus)
         placed: dict[str | None, list[str]] = {}
         for worker_id, worker in self.workers.items():
-            if device := worker.device_among(visible):
+            for device in worker.devices_among(visible):
                 placed.setdefault(device, []).append(worker_id)
         return placed
 
@@ -175,7 +180,10 @@ class Node:
         if any(worker.device is None and not worker.halted for worker in workers):
             return []
         taken = {gpu.device for gpu in gpus if gpu.workers or gpu.recovery.needs_a_person}
-        return [device for device in self.machine.idle_gpus() if device not in taken]
+        taken |= self.guests.devices(sum(gpu.device is not None for gpu in gpus))
+        spare = [device for device in self.machine.idle_gpus() if device not in taken]
+        near_together = [f"cuda:{number}" for number in self._gpu_order]
+        return [device for device in near_together if device in spare] if near_together else spare
 
     async def _run_worker(self, worker_id: str) -> None:
         await self.workers[worker_id].run()

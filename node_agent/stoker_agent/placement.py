@@ -1,23 +1,27 @@
 """Turns the fleet file's entries for one node into what its processes are started with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.host import even_share
-from stoker_core.launch import WorkerSpec
+from stoker_core.launch import Span, WorkerSpec
 from stoker_fleet.config import (
     DEFAULT_DISK_WRITE_BYTES_PER_S,
     ByteCount,
     FleetConfig,
     NodeEntry,
+    WorkerEntry,
     host_and_port,
     host_of,
 )
 from stoker_fleet.control import GatewaySpec
 from stoker_fleet.fleet_file import default_state_dir
+
+GpuOrder = tuple[int, ...]  # device numbers, with those that are best connected side by side; empty for any
 
 
 def state_root(fleet: FleetConfig) -> Path:
@@ -56,40 +60,70 @@ def with_sizes(node: NodeEntry, size_of: Callable[[str, TierName], int | None]) 
     return replace(node, workers=workers, kv_disk=sized(node.id, TierName.DISK, node.kv_disk))
 
 
-def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int) -> list[WorkerSpec]:
-    """All workers of a host divide its cores and devices, whichever agent runs them."""
-    neighbours = [worker for other in fleet.nodes if host_of(other) == host_of(node) for worker in other.workers]
-    unpinned = [worker for worker in neighbours if worker.threads is None]
-    spare_cores = cores - sum(worker.threads or 0 for worker in neighbours)
-    specs = []
-    for worker in node.workers:
-        peers = [other for other in neighbours if other.device == worker.device]
-        specs.append(
-            WorkerSpec(
-                id=worker.id,
-                model=worker.model,
-                source=fleet.source_of(worker.model),
-                role=worker.role,
-                host=host_and_port(node.url)[0],
-                transport=fleet.transport,
-                wire=fleet.wire,
-                device=worker.device,
-                peer_index=peers.index(worker),
-                peer_count=len(peers),
-                peer_dir=str(state_root(fleet) / "memory"),
-                sole_reader=sum(other.model == worker.model for other in neighbours) == 1,
-                threads=worker.threads or max(1, even_share(spare_cores, len(unpinned), unpinned.index(worker))),
-                kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
-                kv_budget=tier_budget(node, worker.kv_host, len(node.workers)),
-                kv_disk_dirs=tuple(map(str, disk_directories(fleet, node))),
-                kv_cluster_master=fleet.cluster_cache.master if fleet.cluster_cache else None,
-                kv_dtype=worker.kv_dtype,
-                block_size=worker.block_size,
-                step_tokens=worker.step_tokens,
-                kernels=worker.kernels,
-            )
-        )
-    return specs
+def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int, gpu_order: GpuOrder = ()) -> list[WorkerSpec]:
+    return [_spec(fleet, node, worker, cores, gpu_order) for worker in node.workers]
+
+
+def guest_specs(fleet: FleetConfig, node: NodeEntry, cores: int, gpu_order: GpuOrder) -> list[WorkerSpec]:
+    """Of other nodes' workers that have ranks on this one."""
+    return [_spec(fleet, node, worker, cores, gpu_order) for worker in _guests(fleet, node)]
+
+
+def has_groups(fleet: FleetConfig, node: NodeEntry) -> bool:
+    """Whether it matters which of its host's GPUs are near each other."""
+    return any(worker.local_ranks > 1 for _, worker in _tenants(fleet, node))
+
+
+def _guests(fleet: FleetConfig, node: NodeEntry) -> list[WorkerEntry]:
+    return [worker for other in fleet.nodes for worker in other.workers if node.id in worker.spans]
+
+
+def _tenants(fleet: FleetConfig, node: NodeEntry) -> list[tuple[str, WorkerEntry]]:
+    """Who has ranks on its host, and through which node. The largest come first, so that each gets an aligned run."""
+    nodes = [other for other in fleet.nodes if host_of(other) == host_of(node)]
+    tenants = [(other.id, worker) for other in nodes for worker in (*other.workers, *_guests(fleet, other))]
+    return sorted(tenants, key=lambda tenant: -tenant[1].local_ranks)
+
+
+def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, gpu_order: GpuOrder) -> WorkerSpec:
+    """All ranks of a host divide its cores and devices, whichever agent runs them."""
+    tenants, layout = _tenants(fleet, node), worker.layout
+    neighbours = [other for _, other in tenants]
+    earlier = neighbours[: tenants.index((node.id, worker))]
+
+    def ranks(workers: Iterable[WorkerEntry]) -> int:
+        return sum(other.local_ranks for other in workers)
+
+    spare_cores = cores - sum(other.threads or 0 for other in neighbours)
+    unpinned, first = (ranks(other for other in some if other.threads is None) for some in (neighbours, earlier))
+    shares = (max(1, even_share(spare_cores, unpinned, first + rank)) for rank in range(worker.local_ranks))
+    urls = {other.id: other.url for other in fleet.nodes}
+    return WorkerSpec(
+        id=worker.id,
+        model=worker.model,
+        source=fleet.source_of(worker.model),
+        role=worker.role,
+        host=host_and_port(node.url)[0],
+        transport=fleet.transport,
+        wire=fleet.wire,
+        device=worker.device,
+        peer_index=ranks(other for other in earlier if other.device == worker.device),
+        peer_count=ranks(other for other in neighbours if other.device == worker.device),
+        peer_dir=str(state_root(fleet) / "memory"),
+        sole_reader=ranks(other for other in neighbours if other.model == worker.model) == 1,
+        threads=worker.threads or sum(shares),
+        kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
+        kv_budget=tier_budget(node, worker.kv_host, max(1, len(node.workers))),
+        kv_disk_dirs=tuple(map(str, disk_directories(fleet, node))),
+        kv_cluster_master=fleet.cluster_cache.master if fleet.cluster_cache else None,
+        kv_dtype=worker.kv_dtype,
+        block_size=worker.block_size,
+        step_tokens=worker.step_tokens,
+        kernels=worker.kernels,
+        layout=layout if layout.ranks > 1 else UNSET,
+        spans=tuple(Span(other, urls[other]) for other in worker.spans) or UNSET,
+        gpu_order=gpu_order or UNSET,
+    )
 
 
 def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:

@@ -7,12 +7,14 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 import psutil
+import pynvml
 from aiohttp import web
 
 from stoker_agent.gpus import idle_devices
 from stoker_agent.machine import Launch, ModelStore, Process
 from stoker_agent.processes import MARK_VARIABLE, ProcessGroup, find_survivors
 from stoker_agent.telemetry import HostMonitor, boot_id
+from stoker_agent.topology import read_gpu_order
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.errors import StokerError
 from stoker_core.launch import DUMP_FILE_VARIABLE, FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
@@ -35,6 +37,9 @@ class RealMachine:
 
     def idle_gpus(self) -> list[str]:
         return idle_devices(self._host.gpus())
+
+    def gpu_order(self) -> tuple[int, ...]:
+        return read_gpu_order(pynvml)
 
     def start(self, launch: Launch) -> Process:
         return start_process(launch)

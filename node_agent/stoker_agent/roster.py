@@ -2,23 +2,24 @@
 
 from msgspec.structs import replace
 
-from stoker_agent.placement import tier_budget, with_sizes, worker_specs
+from stoker_agent.placement import GpuOrder, tier_budget, with_sizes, worker_specs
 from stoker_agent.store import NodeStore, Resized
 from stoker_agent.worker_record import Addition, Posting, WorkerRecord
 from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.errors import StokerError
 from stoker_core.host import usable_cores
-from stoker_core.launch import WorkerSpec
+from stoker_core.launch import WorkerSpec, gpu_numbers
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.orders import AddWorker
 
 
 class Roster:
-    def __init__(self, fleet: FleetConfig, entry: NodeEntry, store: NodeStore) -> None:
+    def __init__(self, fleet: FleetConfig, entry: NodeEntry, store: NodeStore, gpu_order: GpuOrder = ()) -> None:
         """A change holds until the fleet file says something new about what it changed."""
         self._fleet = fleet
         self._entry = entry
         self._store = store
+        self._gpu_order = gpu_order
         self.origins = {model.name: model.source for model in fleet.models}
         self._configured = {worker.id: worker.model for worker in entry.workers}
         for release in list(store.releases.values()):
@@ -39,8 +40,8 @@ class Roster:
         # Retired workers still count, or the others' turns for the `auto` device would shift.
         node = replace(self._entry, workers=tuple(self._entries().values()))
         fleet = replace(self._fleet, nodes=tuple(node if each.id == node.id else each for each in self._fleet.nodes))
-        specs = {spec.id: spec for spec in worker_specs(self._fleet, self._entry, usable_cores())}
-        for spec in worker_specs(fleet, node, usable_cores()):
+        specs = {spec.id: spec for spec in worker_specs(self._fleet, self._entry, usable_cores(), self._gpu_order)}
+        for spec in worker_specs(fleet, node, usable_cores(), self._gpu_order):
             # An added worker's record says what it runs; a move to another model must not change its settings.
             if self._store.workers[spec.id].addition:
                 specs[spec.id] = replace(spec, model="", source="")
@@ -110,9 +111,13 @@ class Roster:
     def _entry_for(self, worker_id: str, addition: Addition) -> WorkerEntry:
         """It takes the settings of the worker that is most like it, so that they can exchange KV."""
         others = [worker for node in self._fleet.nodes for worker in node.workers]
-        alike = max(
-            others,
-            key=lambda other: (other.model == addition.model, other.id == worker_id, other.id in self._configured),
-            default=WorkerEntry(worker_id),
-        )
-        return replace(alike, id=worker_id, role=addition.role, model=addition.model, device=addition.device)
+        gpus = len(gpu_numbers(addition.device))
+
+        def likeness(other: WorkerEntry) -> tuple[bool, ...]:
+            fits = other.layout.ranks == gpus
+            return other.model == addition.model, fits, other.id == worker_id, other.id in self._configured
+
+        alike = max(others, key=likeness, default=WorkerEntry(worker_id))
+        if gpus and alike.layout.ranks != gpus:
+            alike = replace(alike, tp=1, pp=1, ep=1)
+        return replace(alike, id=worker_id, role=addition.role, model=addition.model, device=addition.device, spans=())

@@ -31,6 +31,16 @@ _REMAINS_WAIT_S = 10.0
 _REMAINS_WATCH_S = 0.05
 
 
+def trim_log(log_file: Path) -> None:
+    # The process keeps its file open, so the file is copied and emptied, not renamed.
+    with suppress(OSError):
+        if log_file.stat().st_size > MAX_LOG_BYTES:
+            try:
+                shutil.copyfile(log_file, f"{log_file}.1")
+            finally:
+                os.truncate(log_file, 0)
+
+
 class Backoff:
     """Pauses that double while a process keeps dying young."""
 
@@ -137,13 +147,7 @@ class Supervisor:
             self._node.store.forget_process(self.name)
 
     def trim_log(self) -> None:
-        # The process keeps its file open, so the file is copied and emptied, not renamed.
-        with suppress(OSError):
-            if self._log_file.stat().st_size > MAX_LOG_BYTES:
-                try:
-                    shutil.copyfile(self._log_file, f"{self._log_file}.1")
-                finally:
-                    os.truncate(self._log_file, 0)
+        trim_log(self._log_file)
 
     async def _wait_while_halted(self) -> None:
         while (reason := self._program.halt()) and not self._restart_wanted.is_set():

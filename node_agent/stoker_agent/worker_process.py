@@ -99,10 +99,11 @@ class WorkerProcess:
         report = self.report
         if report and report.stalled_s and self._silent_s() <= SILENT_AFTER_S:
             running = max(report.running, self._running_before_stall)
-            return f"{running} running, and no progress for {report.stalled_s:.0f} s"
+            stall = f"{running} running, and no progress for {report.stalled_s:.0f} s"
+            return f"{report.culprit.partition(':')[0]}; {stall}" if report.culprit else stall
         if self._is_stuck():
             return f"no progress in {self.progress.phase} for {STUCK_LOADING_S:g} s"
-        return f"it has not answered for {self._silent_s():.0f} s"
+        return f"{'rank 0' if report and report.ranks else 'it'} has not answered for {self._silent_s():.0f} s"
 
     @property
     def rates(self) -> WorkerRates | None:
@@ -186,7 +187,15 @@ class WorkerProcess:
             received_bytes_per_s=(now.kv.received_bytes - then.kv.received_bytes) / span_s,
             cache=sample_between(then.kv, now.kv, span_s, second=0),
             cache_history=self._cache.samples,
+            stage_idle_shares=_stage_idle_shares(then, now, span_s),
         )
+
+
+def _stage_idle_shares(then: WorkerReport, now: WorkerReport, span_s: float) -> tuple[float, ...]:
+    if now.layout is None or len(then.ranks) != len(now.ranks):
+        return ()
+    firsts = list(zip(then.ranks, now.ranks, strict=True))[:: now.layout.tp]
+    return tuple(round(min(1.0, max(0.0, 1 - (late.busy_s - early.busy_s) / span_s)), 3) for early, late in firsts)
 
 
 def _has_work(report: WorkerReport) -> bool:

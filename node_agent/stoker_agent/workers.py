@@ -15,8 +15,9 @@ from stoker_agent.store import PendingRestart
 from stoker_agent.supervisor import NodeContext
 from stoker_agent.worker_process import WorkerProcess
 from stoker_core.errors import StokerError
-from stoker_core.launch import WorkerSpec
+from stoker_core.launch import WorkerSpec, each_device
 from stoker_core.protocol import Availability, Duty, Role
+from stoker_core.report import WorkerReport
 from stoker_fleet.config import AGENT_ID
 from stoker_fleet.operation import AUTOPILOT
 from stoker_fleet.orders import Assign
@@ -73,9 +74,9 @@ class ManagedWorker:
     async def stop(self) -> None:
         await self.generations.stop()
 
-    def device_among(self, gpu_count: int) -> str | None:
+    def devices_among(self, gpu_count: int) -> list[str]:
         """Where it runs, or would by the worker's own rule if it has yet to say."""
-        return self._device or (f"cuda:{self._spec.peer_index % gpu_count}" if gpu_count else None)
+        return each_device(self._device) or [f"cuda:{number}" for number in self._spec.gpus_among(gpu_count)]
 
     @property
     def started_at(self) -> float:
@@ -221,8 +222,14 @@ def _with_process(status: WorkerStatus, shown: WorkerProcess) -> WorkerStatus:
         restarts=max(0, shown.incarnation - 1),
         crashes=shown.supervisor.crashes,
         error={State.DOWN: shown.supervisor.error, State.STALLED: shown.stall_reason}.get(state),
-        memory_bytes=process.memory_bytes if process else None,
+        memory_bytes=_resident_bytes(report) or (process.memory_bytes if process else None),
         report=report,
         rates=shown.rates,
         stacks_file=str(stacks_file) if (stacks_file := shown.supervisor.stacks.file) else None,
     )
+
+
+def _resident_bytes(report: WorkerReport | None) -> int:
+    """Of its ranks on this host, if they run on the CPU."""
+    ranks = report.ranks if report else ()
+    return sum(rank.used_bytes for rank in ranks if (rank.host, rank.device) == (ranks[0].host, "cpu"))

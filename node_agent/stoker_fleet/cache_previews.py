@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stoker_core.cache_report import KvReport, TierName
 from stoker_core.errors import StokerError
+from stoker_core.launch import each_device
 from stoker_core.memory_plan import GPU_USABLE_SHARE
 from stoker_core.report import WorkerReport
 from stoker_fleet.cache_change import CacheChange, CacheVerb, pool_has_size
@@ -214,7 +215,9 @@ def _check_device_fit(size: int, workers: list[_Serving]) -> None:
             raise StokerError(f"{each.status.id} is being replaced or retired; wait for that operation to end")
     for (hostname, device), group in sharers.items():
         free = [each.report.device_free_bytes for each in group if each.report.device_free_bytes is not None]
-        totals = [gpu.memory_total_bytes or 0 for gpu in group[0].host.gpus if f"cuda:{gpu.index}" == device]
+        totals = [
+            gpu.memory_total_bytes or 0 for gpu in group[0].host.gpus if f"cuda:{gpu.index}" in each_device(device)
+        ]
         spare = max(0, min(free, default=0) - int(sum(totals) * (1 - GPU_USABLE_SHARE)))
         room = (spare + sum(each.kv.tiers.device.capacity_bytes for each in group)) // len(group)
         if free and size > room:

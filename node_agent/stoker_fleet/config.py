@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from stoker_core.launch import KernelChoice, KvDtype, TransportChoice, WireChoice
 from stoker_core.network import http_url, is_loopback
+from stoker_core.parallel.layout import MAX_RANKS, Degree, Layout
 from stoker_core.protocol import Role
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
@@ -46,7 +47,7 @@ class WorkerEntry(Entry, frozen=True, omit_defaults=True):
     id: Id
     role: Role = Role.MIXED
     model: str = ""  # may be left out when the fleet has one
-    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda:(0|[1-9][0-9]?))\Z")] = "auto"
+    device: Annotated[str, Meta(pattern=r"^(auto|cpu|cuda:(0|[1-9][0-9]?)(, ?(0|[1-9][0-9]?))*)\Z")] = "auto"
     threads: Annotated[int, Meta(ge=1, le=1024)] | None = None
     kv_device: ByteCount | None = None
     kv_host: ByteCount | None = None
@@ -54,6 +55,18 @@ class WorkerEntry(Entry, frozen=True, omit_defaults=True):
     block_size: Annotated[int, Meta(ge=4, le=256)] = 16
     step_tokens: Annotated[int, Meta(ge=8, le=65_536)] | None = None
     kernels: KernelChoice = "auto"
+    tp: Degree = 1
+    pp: Degree = 1
+    ep: Degree = 1
+    spans: Annotated[tuple[Id, ...], Meta(max_length=MAX_RANKS)] = ()  # further nodes; each gets as many ranks
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.asked(self.tp, self.pp, self.ep)
+
+    @property
+    def local_ranks(self) -> int:
+        return self.layout.ranks // (1 + len(self.spans))
 
 
 class GatewayEntry(Entry, frozen=True):

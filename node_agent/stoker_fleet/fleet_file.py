@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
+from stoker_core.launch import gpu_numbers
 from stoker_core.mooncake import LENDING_UNIT_BYTES
 from stoker_core.network import http_url, is_loopback
 from stoker_fleet import config
@@ -59,6 +60,7 @@ def load_fleet(path: Path) -> FleetConfig:
         _check_paging(fleet)
         fleet = _complete(fleet, path.absolute().parent)
         _check_references(fleet)
+        _check_layouts(fleet)
         _check_cluster_cache(fleet)
     except msgspec.ValidationError as error:
         raise FleetFileError(f"{path}: {explain(error)}") from error
@@ -186,7 +188,10 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         if gateway := node.gateway:
             keys_file = gateway.api_keys_file and absolute(gateway.api_keys_file)
             gateway = replace(gateway, url=canonical(gateway.url), api_keys_file=keys_file)
-        workers = tuple(replace(worker, model=worker.model or only_model) for worker in node.workers)
+        workers = tuple(
+            replace(worker, model=worker.model or only_model, device=worker.device.replace(" ", ""))
+            for worker in node.workers
+        )
         disk_dirs = tuple(map(absolute, node.kv_disk_dirs))
         return replace(node, url=canonical(node.url), gateway=gateway, workers=workers, kv_disk_dirs=disk_dirs)
 
@@ -245,6 +250,29 @@ def _check_references(fleet: FleetConfig) -> None:
         gateway = node.gateway
         if gateway and not gateway.api_keys_file and not is_loopback(config.host_and_port(gateway.url)[0]):
             raise ValueError(f"node {node.id}: a gateway that listens beyond loopback needs api_keys_file")
+
+
+def _check_layouts(fleet: FleetConfig) -> None:
+    for node in fleet.nodes:
+        for worker in node.workers:
+            if problem := _layout_problem(fleet, node, worker):
+                raise ValueError(f"worker {worker.id}: {problem}")
+
+
+def _layout_problem(fleet: FleetConfig, node: NodeEntry, worker: config.WorkerEntry) -> str | None:
+    layout, gpus = worker.layout, gpu_numbers(worker.device)
+    others = {other.id: other for other in fleet.nodes if other is not node}
+    if fleet.simulation and layout.ranks > 1:
+        return "tp, pp and ep are not simulated"
+    if len(set(worker.spans) & others.keys()) < len(worker.spans):
+        return f"spans must name other nodes, each once; there are: {', '.join(others) or 'none'}"
+    if layout.ranks % (1 + len(worker.spans)):
+        return f"the ranks of {layout} cannot be divided evenly among {1 + len(worker.spans)} nodes"
+    if len({config.host_of(each) == "localhost" for each in (node, *map(others.__getitem__, worker.spans))}) > 1:
+        return "some of its nodes are on loopback, where the others cannot reach them"
+    if gpus and not len(gpus) == len(set(gpus)) == worker.local_ranks:
+        return f"device must name {worker.local_ranks} different GPUs, one for each of its ranks on a node"
+    return layout.problem
 
 
 def _check_paging(fleet: FleetConfig) -> None:

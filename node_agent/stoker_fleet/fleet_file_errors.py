@@ -30,7 +30,7 @@ _HINTS = {
     "wire": "auto, rdma, nvlink or tcp",
     "routing": "cache or round_robin",
     "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
-    "device": "auto, cpu or cuda:N",
+    "device": "auto, cpu or cuda:N, or cuda:N,M for several ranks",
     "kernels": "auto, reference, cpu or triton",
     "kv_dtype": "float32, float16 or bfloat16",
     "webhooks": "up to 8 tables, each headed [[webhooks]]",

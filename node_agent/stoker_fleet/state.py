@@ -46,6 +46,7 @@ class WorkerRates(Struct, frozen=True, gc=False):
     received_bytes_per_s: float
     cache: CacheSample | None = None  # its `second` is not used
     cache_history: list[CacheSample] = []  # further back, oldest first
+    stage_idle_shares: tuple[float, ...] = ()  # of a worker with several ranks
 
 
 class Pin(StrEnum):

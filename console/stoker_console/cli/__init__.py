@@ -28,6 +28,7 @@ _MODULES = {  # of each command, in the order of the help
     "fault": "fault",
     "down": "down",
     "agent": "agent",
+    "plan": "plan",
     "check": "check",
     "doctor": "doctor",
     "context": "context",

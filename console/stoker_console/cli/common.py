@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ import typer
 from stoker_console.contexts import context_in_use, default_fleet_file
 from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
+from stoker_core.parallel.layout import MAX_RANKS, Layout
 from stoker_fleet.config import ByteCount, FleetConfig
 from stoker_fleet.fleet_file import find_fleet_file, load_fleet
 from stoker_fleet.preview import Preview
@@ -33,6 +35,26 @@ NoWaitOption = Annotated[bool, typer.Option("--no-wait", help="Do not wait for t
 ConfirmOption = Annotated[
     str | None, typer.Option("--confirm", metavar="MODEL", help="Needed to leave a model with no worker.")
 ]
+TpOption = Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, metavar="N", help="Ranks that share each layer.")]
+PpOption = Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, metavar="N", help="Pipeline stages.")]
+EpOption = Annotated[
+    int | None, typer.Option(min=1, max=MAX_RANKS, metavar="N", help="Groups of ranks that hold different experts.")
+]
+
+
+class KvDtypeChoice(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT8 = "float8"
+
+
+KvDtypeOption = Annotated[
+    KvDtypeChoice | None, typer.Option(case_sensitive=False, help="Of the KV cache. Default: that of activations.")
+]
+StepTokensOption = Annotated[
+    int | None, typer.Option(min=8, max=65_536, metavar="N", help="Tokens a step. Default: by role and device.")
+]
 
 
 @dataclass(frozen=True)
@@ -40,6 +62,13 @@ class Globals:
     """Options given before the command's name."""
 
     fleet: Path | None
+
+
+def layout_of(tp: int | None, pp: int | None, ep: int | None) -> Layout:
+    layout = Layout.asked(tp or 1, pp or 1, ep or 1)
+    if layout.problem:
+        raise typer.BadParameter(layout.problem, param_hint="--tp, --pp, --ep")
+    return layout
 
 
 def size_option(meaning: str) -> object:

@@ -17,7 +17,17 @@ import typer
 from stoker_agent.cache.capacity import require_room
 from stoker_agent.simulation.costs import default_targets
 from stoker_agent.simulation.sources import DEFAULT_SOURCE
-from stoker_console.cli.common import accept_signals, has_terminal, size_option
+from stoker_console.cli.common import (
+    EpOption,
+    KvDtypeOption,
+    PpOption,
+    StepTokensOption,
+    TpOption,
+    accept_signals,
+    has_terminal,
+    layout_of,
+    size_option,
+)
 from stoker_console.cli.console import (
     AsciiOption,
     ThemeOption,
@@ -31,6 +41,8 @@ from stoker_console.local.startup import StartupProgress
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import expand_home
 from stoker_core.mooncake import LENDING_UNIT_BYTES, load_transfer_engine, master_program
+from stoker_core.parallel.advice import require_divides
+from stoker_core.parallel.footprint import Setup
 from stoker_core.protocol import Role
 from stoker_fleet.config import (
     DEFAULT_SLOWDOWN,
@@ -107,6 +119,9 @@ def up(
     prefill: Annotated[int | None, _count_option("prefill")] = None,
     decode: Annotated[int | None, _count_option("decode")] = None,
     mixed: Annotated[int | None, _count_option("mixed")] = None,
+    tp: TpOption = None,
+    pp: PpOption = None,
+    ep: EpOption = None,
     transport: Annotated[Transport, typer.Option(case_sensitive=False, help="How KV moves.")] = Transport.AUTO,
     wire: Annotated[Wire, typer.Option(case_sensitive=False, help="What Mooncake is asked to use.")] = Wire.AUTO,
     routing: Annotated[Routing, typer.Option(case_sensitive=False, help="How a worker is chosen.")] = Routing.CACHE,
@@ -126,9 +141,8 @@ def up(
         str | None,
         typer.Option(metavar="HOST:PORT", parser=_checked_address, help="Its master. Default: node-0 runs one."),
     ] = None,
-    step_tokens: Annotated[
-        int | None, typer.Option(min=8, max=65_536, metavar="N", help="Tokens a step. Default: by role and device.")
-    ] = None,
+    kv_dtype: KvDtypeOption = None,
+    step_tokens: StepTokensOption = None,
     traffic: Annotated[Profile | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
     ttft_ms: Annotated[float | None, _target_option("time to first token")] = None,
     inter_token_ms: Annotated[float | None, _target_option("inter-token latency")] = None,
@@ -170,6 +184,9 @@ def up(
         model = DEFAULT_SOURCE if simulation else DEFAULT_MODEL
     cache = CacheOptions(kv_device, kv_host, kv_disk, kv_disk_write, kv_cluster, kv_cluster_ssd, kv_cluster_master)
     _check_cache(cache, simulated=simulation is not None)
+    layout = layout_of(tp, pp, ep)
+    if simulation and layout.ranks > 1:
+        raise typer.BadParameter("layouts are not simulated: leave out --tp, --pp and --ep", param_hint="--simulate")
     options = LocalOptions(
         source=_checked_text(model, "--model"),
         name=_checked_text(name or model, "--name"),
@@ -186,6 +203,8 @@ def up(
         autopilot=autopilot,
         simulation=simulation,
         webhook_url=webhook,
+        layout=layout,
+        kv_dtype=kv_dtype.value if kv_dtype else None,
     )
     serving = Serving(traffic, headless or not has_terminal(), duration, theme, ascii)
     if serving.draws:
@@ -210,7 +229,12 @@ def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
         require_room(fleet.config, fleet.config.nodes[0])
         _say_disk_total(options.cache, len(fleet.config.nodes))
         with StartupProgress() as progress:
-            open_checkpoint(fleet.config.models[0].source, lambda step: progress.show(options.source, step))
+            checkpoint = open_checkpoint(
+                fleet.config.models[0].source, lambda step: progress.show(options.source, step)
+            )
+        setup = Setup(checkpoint.config, checkpoint.tensors, "cpu")
+        setup.require_whole()
+        require_divides(setup, options.layout)
     except KeyboardInterrupt:
         sys.stdout.flush()
         os._exit(0)  # nothing has been started, and a download's threads would hold up a normal exit

@@ -9,6 +9,7 @@ from types import ModuleType
 from stoker_agent.gpus import GpuReader
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.formatting import size
+from stoker_core.launch import gpu_numbers
 from stoker_fleet.config import NodeEntry
 from stoker_fleet.gpu import GpuStatus, Recovery
 
@@ -19,7 +20,7 @@ _KERNEL_LOG = "`sudo dmesg | grep -i nvrm` has the cause"
 
 def check_gpus(nvml: ModuleType, sysfs: Path, nodes: list[NodeEntry], torch_cuda: str | None) -> Iterator[Finding]:
     """`nodes` are this host's. A sick driver can make this block."""
-    wanted = {w.id: int(w.device[5:]) for node in nodes for w in node.workers if w.device.startswith("cuda:")}
+    wanted = {w.id: max(gpu_numbers(w.device)) for node in nodes for w in node.workers if gpu_numbers(w.device)}
     gpus, why_none = GpuReader(nvml).read()
     cards = _cards_on_the_bus(sysfs)
     if not gpus and not cards and not wanted:

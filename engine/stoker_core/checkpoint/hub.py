@@ -2,7 +2,9 @@
 
 import io
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ from stoker_core.checkpoint.tensors import INDEX_FILE, shard_names
 from stoker_core.errors import StokerError
 from stoker_core.report import OnProgress, Progress
 
+TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model")  # the first that a model has is used
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    *TOKENIZER_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -43,11 +46,24 @@ def cached_snapshot(repo_id: str, revision: str) -> Path | None:
 
 def hub_folder(source: str, on_progress: OnProgress) -> Path:
     """A complete cached copy is used without asking the hub, so that a restart needs no network."""
+    with _explained(source) as (repo_id, revision):
+        return cached_snapshot(repo_id, revision) or _download(repo_id, revision, on_progress)
+
+
+def hub_config(source: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _explained(source) as (repo_id, revision):
+        return Path(hf_hub_download(repo_id, "config.json", revision=revision))
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[tuple[str, str]]:
     from huggingface_hub import errors
 
     repo_id, revision = split_revision(source)
     try:
-        return cached_snapshot(repo_id, revision) or _download(repo_id, revision, on_progress)
+        yield repo_id, revision
     except StokerError:
         raise
     except errors.HFValidationError as error:
@@ -60,7 +76,8 @@ def hub_folder(source: str, on_progress: OnProgress) -> Path:
 
 
 def _is_complete(folder: Path) -> bool:
-    return all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json", *shard_names(folder)))
+    has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
+    return has_tokenizer and all((folder / name).exists() for name in ("tokenizer_config.json", *shard_names(folder)))
 
 
 def _download(repo_id: str, revision: str, on_progress: OnProgress) -> Path:

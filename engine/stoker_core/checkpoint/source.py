@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import msgspec
 
 from stoker_core.checkpoint.architecture import ModelConfig
 from stoker_core.checkpoint.config import read_config
-from stoker_core.checkpoint.hub import TEXT_FILES, hub_folder
+from stoker_core.checkpoint.hub import TEXT_FILES, TOKENIZER_FILES, hub_config, hub_folder
 from stoker_core.checkpoint.identity import file_state, weights_identity
 from stoker_core.checkpoint.tensors import INDEX_FILE, StoredTensor, find_tensors, shard_names
 from stoker_core.errors import StokerError
@@ -77,6 +78,15 @@ def open_checkpoint(source: str, on_progress: OnProgress = lambda _: None) -> Ch
     return Checkpoint(folder, config, tensors, text_files, identity, state)
 
 
+def find_config(source: str) -> ModelConfig:
+    """`source` may also be a lone config file. No weights are read or fetched."""
+    path = expand_home(source)
+    if source.endswith(".json") or os.path.isfile(path):  # noqa: PTH113 (it takes a name that is too long for no file)
+        return read_config(path)
+    folder = local_folder(source)
+    return read_config(folder / "config.json" if folder else hub_config(source))
+
+
 def local_folder(source: str) -> Path | None:
     """None for what can only be a Hugging Face id."""
     path = expand_home(source)
@@ -94,7 +104,7 @@ def local_folder(source: str) -> Path | None:
 
 
 def read_small_files(folder: Path) -> dict[str, bytes]:
-    if not (folder / "tokenizer.json").exists():
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise StokerError(f"{folder / 'tokenizer.json'} is missing")
     return {name: (folder / name).read_bytes() for name in SMALL_FILES if (folder / name).exists()}
 
@@ -103,4 +113,5 @@ def decode_text_files(small_files: Mapping[str, bytes]) -> TextFiles:
     def decode(name: str) -> str:
         return io.TextIOWrapper(io.BytesIO(small_files[name]), "utf-8-sig", errors="replace").read()
 
-    return TextFiles({name: decode(name) for name in TEXT_FILES if name in small_files})
+    unused = [name for name in TOKENIZER_FILES if name in small_files][1:]
+    return TextFiles({name: decode(name) for name in TEXT_FILES if name in small_files and name not in unused})

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from stoker_core.checkpoint.architecture import ModelConfig
@@ -39,7 +40,7 @@ class Setup:
         settings = (spec.kv_dtype, spec.block_size, spec.step_tokens)
         return cls(checkpoint.config, checkpoint.tensors, device_type, checkpoint.identity, *settings)
 
-    @property
+    @cached_property
     def storage(self) -> Storage:
         return DeclaredStorage(self.config) if self.tensors is None else FoundStorage(self.config, self.tensors)
 

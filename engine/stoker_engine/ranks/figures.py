@@ -18,12 +18,6 @@ def expert_load(figures: Sequence[Figures], groups: int) -> ExpertLoad | None:
     )
 
 
-def device_of(figures: Sequence[Figures]) -> str:
-    """Of the ranks on one host."""
-    numbers = [each.rank.device.removeprefix("cuda:") for each in figures if each.rank.device != "cpu"]
-    return f"cuda:{','.join(numbers)}" if numbers else "cpu"
-
-
 def free_bytes(figures: Sequence[Figures]) -> int:
     """For something that is divided among the ranks as the weights are."""
     least = min(each.rank.free_bytes for each in figures)

@@ -109,7 +109,8 @@ class Pilot:
             return Verdict()
         shapes = await self._helm.shapes(model, since)
         nodes = [node.status for node in view.nodes if node.status and not node.stale and not node.status.cordoned]
-        room = Room(sum(len(node.spare_devices) for node in nodes), self._helm.worker_ceiling(model))
+        ranks = max((len(each.report.ranks) for each in workers if each.report and each.model == model), default=0)
+        room = Room(sum(len(node.spare_devices) // (ranks or 1) for node in nodes), self._helm.worker_ceiling(model))
 
         def think() -> Verdict:
             began_s = time.thread_time()

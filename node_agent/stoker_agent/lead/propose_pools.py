@@ -9,6 +9,7 @@ from stoker_agent.lead.fit import load_s
 from stoker_agent.lead.plans import Growth, Reshuffle, RoleMove, Seat, Shrinkage
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
 from stoker_core.errors import StokerError
+from stoker_core.launch import device_of, each_device
 from stoker_core.protocol import Role
 from stoker_fleet.operation import AUTOPILOT, LEAD, Rebalance, Scale
 from stoker_fleet.preview import Preview
@@ -84,15 +85,13 @@ def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str, b
     if actor == LEAD:  # it replaces a halted worker, whose host may be about to restart
         nodes = [node for node in nodes if not any(worker.halted for worker in node.workers)]
     has_gpus = any(status.host.gpus for status in crew.statuses())
-    places = list(
-        islice(
-            _spare_gpus(nodes, crew.statuses(), booked) if has_gpus or actor == AUTOPILOT else _cpu_places(nodes),
-            wanted,
-        )
-    )
+    ranks = _ranks_of_new_worker(crew, change)
+    on_gpus = has_gpus or actor == AUTOPILOT
+    places = list(islice(_spare_gpus(nodes, crew.statuses(), booked, ranks) if on_gpus else _cpu_places(nodes), wanted))
     if len(places) < wanted:
-        room = counted(len(places), "spare GPU") if has_gpus else f"room for {len(places)}"
-        raise StokerError(f"that takes {counted(wanted, 'more worker')}, and the fleet has {room}")
+        room = counted(len(places), "spare GPU") if has_gpus and ranks == 1 else f"room for {len(places)}"
+        each = f" of {ranks} GPUs on one node" if has_gpus and ranks > 1 else ""
+        raise StokerError(f"that takes {counted(wanted, 'more worker')}{each}, and the fleet has {room}")
 
     present = {worker.id for worker in view.workers} | {seat.worker for seat in booked}
     retired = {node.id: [w.id for w in node.workers if w.id not in present] for node in crew.config.nodes}
@@ -107,15 +106,24 @@ def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str, b
     return seats
 
 
-def _spare_gpus(nodes: list[NodeStatus], every_node: list[NodeStatus], booked: list[Seat]) -> Iterator[tuple[str, str]]:
+def _ranks_of_new_worker(crew: Crew, change: Scale) -> int:
+    configured = [worker for node in crew.config.nodes for worker in node.workers if worker.model == change.model]
+    alike = max(configured, key=lambda worker: worker.role == change.role, default=None)
+    return alike.layout.ranks if alike else 1
+
+
+def _spare_gpus(
+    nodes: list[NodeStatus], every_node: list[NodeStatus], booked: list[Seat], ranks: int
+) -> Iterator[tuple[str, str]]:
     """Agents that share a host all see its GPUs."""
-    taken = {(node.host.hostname, worker.device) for node in every_node for worker in node.workers}
-    taken |= {(node.host.hostname, seat.device) for node in every_node for seat in booked if seat.node == node.id}
+    claims = [(node, worker.device) for node in every_node for worker in node.workers]
+    claims += [(node, seat.device) for node in every_node for seat in booked if seat.node == node.id]
+    taken = {(node.host.hostname, device) for node, devices in claims for device in each_device(devices)}
     for node in nodes:
-        for device in node.spare_devices:
-            if (node.host.hostname, device) not in taken:
-                taken.add((node.host.hostname, device))
-                yield node.id, device
+        free = [device for device in node.spare_devices if (node.host.hostname, device) not in taken]
+        for first in range(0, len(free) - ranks + 1, ranks):
+            taken |= {(node.host.hostname, device) for device in free[first : first + ranks]}
+            yield node.id, device_of(free[first : first + ranks])
 
 
 def _cpu_places(nodes: list[NodeStatus]) -> Iterator[tuple[str, str]]:

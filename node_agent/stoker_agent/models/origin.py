@@ -42,11 +42,13 @@ class Origin(Protocol):
 
 def checked_family(small_files: Mapping[str, bytes], place: Path) -> str:
     """Refuses what could not be served."""
-    for name in ("config.json", "tokenizer.json"):
+    for name in ("config.json", "tiktoken.model" if "tiktoken.model" in small_files else "tokenizer.json"):
         if name not in small_files:
             raise StokerError(f"{place / name} is missing")
     try:
-        msgspec.json.decode(small_files["tokenizer.json"].removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw])
+        msgspec.json.decode(
+            small_files.get("tokenizer.json", b"{}").removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
+        )
     except ValueError as error:
         raise StokerError(f"{place / 'tokenizer.json'} is corrupt: {error}") from error
     return decode_config(small_files["config.json"], place / "config.json").family

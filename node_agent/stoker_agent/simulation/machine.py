@@ -74,6 +74,9 @@ class SimulatedMachine:
     def idle_gpus(self) -> list[str]:
         return [gpu.device for gpu in self._gpus if gpu.idle]
 
+    def gpu_order(self) -> tuple[int, ...]:
+        return ()
+
     def start(self, launch: Launch) -> Process:
         spec = launch.spec
         process = self._start_worker(launch, spec) if isinstance(spec, WorkerSpec) else start_process(launch)

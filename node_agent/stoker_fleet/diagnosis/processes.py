@@ -26,6 +26,10 @@ def stalled_workers(scene: Scene) -> Iterator[Finding]:
             continue
         report = worker.report
         hangs = report is not None and bool(report.stalled_s)
+        cause = "A step hangs, in a kernel or on a lock" if hangs else "Its process is frozen, or starved of the CPU"
+        if report and report.culprit:
+            cause = report.culprit[0].upper() + report.culprit[1:]
+        ranks = f", all {len(report.ranks)} ranks" if report and report.ranks else ""
         evidence = ["It is already unrouted, and gateways move its streams to other workers"]
         evidence += ["Its listener still answers, so probes pass"] if hangs else []
         evidence += [
@@ -43,8 +47,8 @@ def stalled_workers(scene: Scene) -> Iterator[Finding]:
             subject=worker.id,
             severity=Severity.CRITICAL,
             summary=f"{worker.id} STALLED: {worker.error or 'it makes no progress'}",
-            cause="A step hangs, in a kernel or on a lock" if hangs else "Its process is frozen, or starved of the CPU",
-            remedy=remedies.on_process(f"Restart {worker.id}; its stacks are saved first", Verb.RESTART, worker),
+            cause=cause,
+            remedy=remedies.on_process(f"Restart {worker.id}{ranks}; its stacks are saved first", Verb.RESTART, worker),
             evidence=evidence,
             workers=[worker.id],
             opens_after_s=0.0,  # its agent has waited already

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -10,6 +11,7 @@ from stoker_core.errors import StokerError
 from stoker_gateway.backend import Chat, too_long
 from stoker_gateway.text.spelling import read_spelling
 from stoker_gateway.text.template import ChatTemplate
+from stoker_gateway.text.tiktoken_model import END_OF_TURN, KIMI_MODEL_TYPES, tokenizer_from
 
 _SLICE_CHARACTERS = 65_536
 _USUAL_CHARACTERS_PER_TOKEN = 5
@@ -21,9 +23,9 @@ class TextCodec:
     """Safe to share between threads."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
-        self._tokenizer = _load_tokenizer(files)
-        self.spelling = read_spelling(_decoder_section(self._tokenizer))
         tokenizer_config = _json_object(files, "tokenizer_config.json")
+        self._tokenizer = _load_tokenizer(files, tokenizer_config)
+        self.spelling = read_spelling(_decoder_section(self._tokenizer))
         special_tokens = _named_special_tokens(tokenizer_config, _json_object(files, "special_tokens_map.json"))
         _add_declared_tokens(self._tokenizer, tokenizer_config, special_tokens)
         self._template = ChatTemplate(files, tokenizer_config, special_tokens)
@@ -39,6 +41,8 @@ class TextCodec:
             eos_token_id = self._tokenizer.token_to_id(special_tokens["eos_token"])
             assert eos_token_id is not None, "named tokens were added above"
             eos_token_ids.add(eos_token_id)
+        if _is_kimi(files) and (end_of_turn := self._tokenizer.token_to_id(END_OF_TURN)) is not None:
+            eos_token_ids.add(end_of_turn)
         self.eos_token_ids: frozenset[int] = frozenset(eos_token_ids)
 
     def encode(self, prompt: Chat | str, limit_tokens: int | None = None) -> list[int]:
@@ -75,9 +79,18 @@ class TextCodec:
         return data
 
 
-def _load_tokenizer(files: Mapping[str, str]) -> Tokenizer:
+def _is_kimi(files: Mapping[str, str]) -> bool:
+    """K2 calls itself DeepSeek-V3 in some configs, but only Kimi has such a vocabulary."""
+    model_type = _json_object(files, "config.json").get("model_type")
+    return model_type in KIMI_MODEL_TYPES or (model_type == "deepseek_v3" and "tiktoken.model" in files)
+
+
+def _load_tokenizer(files: Mapping[str, str], tokenizer_config: Mapping[str, Any]) -> Tokenizer:
     if "tokenizer.json" not in files:
-        raise StokerError("the model has no tokenizer.json")
+        if "tiktoken.model" not in files or not _is_kimi(files):
+            raise StokerError("the model has no tokenizer.json")
+        with _reading_declared_tokens():
+            return tokenizer_from(files["tiktoken.model"], _declared_tokens(tokenizer_config))
     try:
         tokenizer: Tokenizer = Tokenizer.from_str(files["tokenizer.json"])
     except Exception as error:  # `tokenizers` raises nothing narrower
@@ -116,18 +129,28 @@ def _named_special_tokens(tokenizer_config: Mapping[str, Any], tokens_map: Mappi
     return named
 
 
+def _declared_tokens(tokenizer_config: Mapping[str, Any]) -> dict[int, Any]:
+    declared = {int(key): entry for key, entry in (tokenizer_config.get("added_tokens_decoder") or {}).items()}
+    return dict(sorted(declared.items()))
+
+
+@contextmanager
+def _reading_declared_tokens() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise StokerError(f"tokenizer_config.json has a malformed `added_tokens_decoder`: {error!r}") from error
+
+
 def _add_declared_tokens(
     tokenizer: Tokenizer, tokenizer_config: Mapping[str, Any], special_tokens: Mapping[str, str]
 ) -> None:
     """Fine-tunes often declare their new tokens in tokenizer_config.json alone."""
-    try:
-        declared = {int(key): entry for key, entry in (tokenizer_config.get("added_tokens_decoder") or {}).items()}
-        for _, entry in sorted(declared.items()):
+    with _reading_declared_tokens():
+        for entry in _declared_tokens(tokenizer_config).values():
             if tokenizer.token_to_id(entry["content"]) is None:
                 flags = {flag: entry[flag] for flag in _ADDED_TOKEN_FLAGS if flag in entry}
                 tokenizer.add_tokens([AddedToken(entry["content"], **flags)])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise StokerError(f"tokenizer_config.json has a malformed `added_tokens_decoder`: {error!r}") from error
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_special_tokens([content for content in special_tokens.values() if content not in added])
 

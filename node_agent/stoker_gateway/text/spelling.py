@@ -21,7 +21,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(stand_ins.get(byte, byte)): byte for byte in range(256)}
 
 
-_BYTE_BY_CHARACTER = _byte_level_alphabet()
+BYTE_BY_CHARACTER = _byte_level_alphabet()
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Spelling:
 
     def to_bytes(self, token: str, *, added: bool) -> bytes:
         """Added tokens are stored as plain text, even in a byte-level vocabulary."""
-        if self.byte_level and not added and all(character in _BYTE_BY_CHARACTER for character in token):
-            return bytes(_BYTE_BY_CHARACTER[character] for character in token)
+        if self.byte_level and not added and all(character in BYTE_BY_CHARACTER for character in token):
+            return bytes(BYTE_BY_CHARACTER[character] for character in token)
         if self.byte_fallback and (byte_token := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte_token[1])
         for written, meant in self.replacements:

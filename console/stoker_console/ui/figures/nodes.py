@@ -35,8 +35,10 @@ def gpu_memory(gpu: GpuStatus, workers: Sequence[WorkerStatus]) -> MemorySplit |
     if gpu.memory_used_bytes is None:
         return None
     reports = [worker.report for worker in workers if worker.report]
-    kv_bytes = sum(report.kv.tiers.device.capacity_bytes for report in reports)
-    return _split(gpu.memory_used_bytes, sum(report.weight_bytes for report in reports), kv_bytes)
+    parts = [(each.weight_bytes, each.kv.tiers.device.capacity_bytes) for each in reports if not each.ranks]
+    for report in reports:  # its ranks on this host come first
+        parts += [(rank.weight_bytes, rank.kv_bytes) for rank in report.ranks if rank.device == gpu.device][:1]
+    return _split(gpu.memory_used_bytes, sum(weights for weights, _ in parts), sum(kv for _, kv in parts))
 
 
 def worker_memory(worker: WorkerStatus) -> MemorySplit | None:

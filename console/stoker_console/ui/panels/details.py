@@ -7,6 +7,7 @@ from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT, W
 from stoker_console.ui.figures.warnings import worker_warnings
 from stoker_console.ui.figures.workers import Worker
 from stoker_console.ui.panels.marks import CHANGING, ROLE_STYLES, counted, stale_mark, state_mark, tier_fill
+from stoker_console.ui.panels.ranks import parallel_facts, rank_lines
 from stoker_core.cache_report import KvReport, TierName, TierReport
 from stoker_fleet.state import Pin
 
@@ -20,6 +21,7 @@ def details_caption(worker: Worker, width: int) -> Line:
     status, report = worker.status, worker.status.report
     facts = [
         *_changes(worker),
+        report and report.layout and str(report.layout),
         report and report.device,
         report and report.kernels and f"{report.kernels} kernels",
         report and report.threads and counted(report.threads, "thread"),
@@ -44,6 +46,7 @@ def details_page(worker: Worker, width: int) -> list[Line]:
     lines = [joined([_title(worker, width), _age(worker)], width)]
     for message, severe in _problems(worker):
         lines += wrapped(f"▲ {message}", width, BAD if severe else WARNING)
+    lines += rank_lines(worker, width)
     for grid in _grids(worker, width):
         lines += [[], *grid]
     return lines
@@ -117,6 +120,7 @@ def _groups(worker: Worker) -> list[_Group]:
     status, report, rates = worker.status, worker.status.report, worker.rates
     kv = report.kv if report else None
     return [
+        *filter(None, [parallel_facts(worker)]),
         [
             ("device", report.device if report else None),
             ("kernels", report.kernels if report else None),
