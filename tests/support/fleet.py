@@ -108,7 +108,8 @@ class Fleet:
         return (self.file.parent / "nodes" / node / f"{name}.log").read_text()
 
     def metric(self, name, **labels):
-        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+        request = urllib.request.Request(f"{self.url}/metrics", headers=bearer(self.client.api_key))
+        with urllib.request.urlopen(request) as response:
             families = list(text_string_to_metric_families(response.read().decode()))
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())

@@ -119,23 +119,33 @@ class Worker:
         world,
         role,
         kv_blocks=64,
-        kv_format=KV_FORMAT,
+        kv_format=None,
         max_running=8,
         max_queued=64,
         name=None,
         host_blocks=0,
         tiers=(),
+        stages=1,
     ):
+        kv_format = kv_format or world.kv_format
         self.world = world
         self.id = name or f"{role}-{len(world.workers)}"
         self.alive = True
         self.awake, self.serves_kv = asyncio.Event(), asyncio.Event()
         self.awake.set()
         self.serves_kv.set()
-        self.executor = ToyExecutor(kv_blocks, self.awake, lambda plan: world.before_step(self, plan))
+        self.executor = ToyExecutor(kv_blocks, self.awake, lambda plan: world.before_step(self, plan), world.kv_format)
         limits = Limits(VOCAB_SIZE, 512, max_running, {Role.PREFILL: 24, Role.MIXED: 12, Role.DECODE: 10}, max_queued)
         config = ServiceConfig(
-            self.id, "toy", kv_format.weights, kv_format, kv_blocks, limits, ("sim", len(world.workers)), CHUNK_BYTES
+            self.id,
+            "toy",
+            kv_format.weights,
+            kv_format,
+            kv_blocks,
+            limits,
+            ("sim", len(world.workers)),
+            CHUNK_BYTES,
+            stages,
         )
         lower = LowerTiers([HostTier(LoopMemory(), kv_format.block_bytes, host_blocks * kv_format.block_bytes), *tiers])
         self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)), lower)
@@ -204,7 +214,8 @@ class Worker:
 
 
 class World:
-    def __init__(self, seed, max_wait_s=15.0, max_waiting=1024, policy=None):
+    def __init__(self, seed, max_wait_s=15.0, max_waiting=1024, policy=None, kv_format=KV_FORMAT):
+        self.kv_format = kv_format
         self.chance = random.Random(seed)
         self.dispatcher = Dispatcher(max_wait_s, max_waiting, policy)
         self.flip_chance = 0.0
@@ -287,7 +298,7 @@ class World:
         assert self.held() == {}
         for call in self.calls:
             job = call.job
-            expected = expected_output(job.prompt, job.max_tokens, job.stop_token_ids)
+            expected = expected_output(job.prompt, job.max_tokens, job.stop_token_ids, self.kv_format)
             finished = call.outcome in ("stop", "length")
             assert call.token_ids == (
                 expected if finished and not job.open_ended else expected[: len(call.token_ids)]

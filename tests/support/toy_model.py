@@ -11,6 +11,10 @@ VOCAB_SIZE = 50
 BLOCK_SIZE = 4
 # Two groups, each with eight bytes to a token.
 KV_FORMAT = KvFormat("toy", "float32", BLOCK_SIZE, (CacheGroup("first", 1, 1, 1), CacheGroup("second", 1, 1, 1)))
+CHUNK_TOKENS = 4 * BLOCK_SIZE
+CHUNKED_FORMAT = KvFormat(
+    "toy", "float32", BLOCK_SIZE, (KV_FORMAT.layout[0], CacheGroup("second", 1, 1, 1, CHUNK_TOKENS))
+)
 
 
 def _cell(group, previous, token_id):
@@ -21,12 +25,14 @@ def _next_token(cells_by_group):
     return hash(tuple(map(tuple, cells_by_group))) % VOCAB_SIZE
 
 
-def expected_output(prompt, max_tokens, stop_token_ids=()):
+def expected_output(prompt, max_tokens, stop_token_ids=(), kv_format=KV_FORMAT):
     """With no paging, batching or cache."""
     cells, output, unread = [[0] for _ in KV_FORMAT.layout], [], prompt
     while len(output) < max_tokens and not (output and output[-1] in stop_token_ids):
         for token_id in unread:
             for group, column in enumerate(cells):
+                if len(column) - 1 == kv_format.layout[group].chunk_tokens:
+                    del column[1:]
                 column.append(_cell(group, column[-1], token_id))
         unread = [_next_token(cells)]
         output += unread
@@ -34,8 +40,10 @@ def expected_output(prompt, max_tokens, stop_token_ids=()):
 
 
 class ToyModel:
-    def __init__(self, block_count):
-        self.memory = [[array("q", [-7] * BLOCK_SIZE) for _ in range(block_count)] for _ in KV_FORMAT.layout]
+    def __init__(self, block_count, kv_format=KV_FORMAT):
+        sizes = kv_format.pool_blocks(block_count)
+        self.memory = [[array("q", [-7] * BLOCK_SIZE) for _ in range(size)] for size in sizes]
+        self._chunk_tokens = [group.chunk_tokens for group in kv_format.layout]
         self._tables = {}
 
     def run(self, plan):
@@ -52,9 +60,13 @@ class ToyModel:
         return result
 
     def _extend(self, group, table, work):
+        start = work.start
+        if chunk_tokens := self._chunk_tokens[group]:
+            del table[: (len(table) - 1) * BLOCK_SIZE // chunk_tokens * chunk_tokens // BLOCK_SIZE]
+            start %= chunk_tokens
         blocks = [self.memory[group][block] for block in table]
-        column = [0, *[cell for block in blocks for cell in block][: work.start]]
-        for position, token_id in enumerate(work.token_ids, work.start):
+        column = [0, *[cell for block in blocks for cell in block][:start]]
+        for position, token_id in enumerate(work.token_ids, start):
             column.append(_cell(group, column[-1], token_id))
             blocks[position // BLOCK_SIZE][position % BLOCK_SIZE] = column[-1]
         return column
@@ -63,8 +75,9 @@ class ToyModel:
 class ToyExecutor:
     """Memory is touched at the end of each operation, which is when a block freed too early would be someone else's."""
 
-    def __init__(self, block_count, awake, before_step):
-        self.model = ToyModel(block_count)
+    def __init__(self, block_count, awake, before_step, kv_format=KV_FORMAT):
+        self.model = ToyModel(block_count, kv_format)
+        self.in_flight = []
         self.read_s = self.write_s = 0.002
         self.token_s = 0.001
         self.progress = 0
@@ -74,15 +87,18 @@ class ToyExecutor:
         self._before_step = before_step
 
     async def execute(self, plan):
+        self.in_flight.append(plan)
         step_s = 0.01 + self.token_s * sum(len(work.token_ids) for work in plan.work)
         for _ in range(layers := 1 + int(step_s)):
             await asyncio.sleep(step_s / layers)
             await self._awake.wait()
             await self.unstuck.wait()
             self.progress += 1
+        while self.in_flight[0] is not plan:
+            await asyncio.sleep(0.001)
         self._before_step(plan)
         await asyncio.sleep(0)  # where a worker that was just killed ends
-        return self.model.run(plan)
+        return self.model.run(self.in_flight.pop(0))
 
     async def read_blocks(self, blocks, into):
         def read():
@@ -100,7 +116,8 @@ class ToyExecutor:
         await _uninterrupted(self.write_s, write)
 
     def _in_wire_order(self, blocks):
-        return [self.model.memory[group][block] for ids in zip(*blocks, strict=True) for group, block in enumerate(ids)]
+        moved = [(self.model.memory[group], ids) for group, ids in enumerate(blocks) if ids]
+        return [memory[ids[index]] for index in range(len(blocks[0])) for memory, ids in moved]
 
 
 async def _uninterrupted(seconds, action):
