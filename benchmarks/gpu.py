@@ -1,4 +1,4 @@
-"""Checks and times every Triton kernel and a whole prefill-to-decode run, on random weights, with no network.
+"""Checks and times every Triton kernel, a prefill-to-decode run and each layout, on random weights, with no network.
 
 It runs from a checkout, installed or not. On a host that has only torch, Triton and transformers, bring the folder
 that `make gpu-deps` fills.
@@ -57,6 +57,17 @@ def check_fleet(device: "torch.device", small: bool) -> bool:
     return gpu_fleet.run(device, small=small)
 
 
+def check_layouts(device: "torch.device", small: bool) -> bool:
+    import torch
+
+    import gpu_layouts
+
+    torch.cuda.empty_cache()
+    if small:  # the kernels have had their turn, and a whole model would take minutes in the interpreter
+        del os.environ["TRITON_INTERPRET"]
+    return gpu_layouts.run(device, small=small)
+
+
 def check_hand_off(device: "torch.device", small: bool) -> bool:
     """From pool to pool. Mooncake takes RDMA if there is any; a second GPU adds a run over NVLink."""
     import torch
@@ -88,7 +99,7 @@ def give_up(*_: object) -> None:
 
 
 def main() -> int:
-    parts = {"kernels": check_kernels, "fleet": check_fleet, "hand-off": check_hand_off}
+    parts = {"kernels": check_kernels, "fleet": check_fleet, "hand-off": check_hand_off, "layouts": check_layouts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run the same code at tiny shapes on the CPU")
     parser.add_argument("--only", choices=parts)

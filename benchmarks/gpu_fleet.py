@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, decoders, models
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from live_fleet import LiveFleet, live_fleet
+from random_models import shortfall, write_random_model
 
 # How far below the reference's top logit a token may be. bfloat16 activations cost a few hundredths; a token chosen
 # from wrong KV falls short by whole units.
@@ -48,7 +48,8 @@ SMALL = Scale("a tiny shape", _shape(512, 128, 256, 2, 4, 2), 600, 4, 0)
 def run(device: torch.device, *, small: bool) -> bool:
     scale = SMALL if small else FULL
     with tempfile.TemporaryDirectory() as folder:
-        reference = _write_checkpoint(Path(folder), scale, device)
+        config = scale.config | {"max_position_embeddings": 16_384}
+        reference = write_random_model(Path(folder), "llama", config, device)
         # The workers size their pools from free memory, so what the reference will need is taken while they start.
         ballast = torch.empty(scale.reference_bytes, dtype=torch.uint8, device=device)
         with live_fleet(folder, "--prefill", "1", "--decode", "1") as fleet:
@@ -62,19 +63,6 @@ def run(device: torch.device, *, small: bool) -> bool:
     return passed
 
 
-def _write_checkpoint(folder: Path, scale: Scale, device: torch.device) -> PreTrainedModel:
-    """Returns the same weights in float32. Each token's text is its id, so that the API's output can be checked."""
-    torch.manual_seed(0)
-    with device:
-        config = LlamaConfig(**scale.config, max_position_embeddings=16_384)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    model.save_pretrained(folder)
-    tokenizer = Tokenizer(models.BPE({f"{token_id},": token_id for token_id in range(config.vocab_size)}, []))
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return model.float()
-
-
 @torch.inference_mode()
 def _check(fleet: LiveFleet, reference: PreTrainedModel, scale: Scale) -> bool:
     chance = random.Random(0)
@@ -82,12 +70,7 @@ def _check(fleet: LiveFleet, reference: PreTrainedModel, scale: Scale) -> bool:
     prompts = [chance.choices(range(reference.config.vocab_size), k=length) for length in lengths]
     with ThreadPoolExecutor(len(prompts)) as pool:
         cold, warm = (list(pool.map(lambda prompt: fleet.stream(prompt, _CHECKED_TOKENS), prompts)) for _ in range(2))
-    worst = 0.0
-    for prompt, stream in zip(prompts * 2, cold + warm, strict=True):
-        output = [int(token_id) for token_id in stream.text.split(",")[:-1]]
-        inputs = torch.tensor([prompt + output[:-1]], device=reference.device)
-        logits = reference(inputs, logits_to_keep=len(output), use_cache=False).logits[0]
-        worst = max(worst, float((logits.max(dim=1).values - logits[range(len(output)), output]).max()))
+    worst = max(shortfall(reference, prompt, each.text) for prompt, each in zip(prompts * 2, cold + warm, strict=True))
 
     margin, decode = LOGIT_MARGIN[reference.device.type], fleet.status()["workers"][1]
     checks = {
@@ -111,13 +94,9 @@ def _time(fleet: LiveFleet, peer: PreTrainedModel, scale: Scale) -> None:
     peer_ttft_s = statistics.median(_peer_seconds(peer, [prompt], 1) for prompt in long_prompts)
     print(f"TTFT at {len(long_prompts[0])} tokens: {ttft_s * 1000:.1f} ms, transformers {peer_ttft_s * 1000:.1f} ms")
     for streams in (1, scale.streams):
-        batch, started_s = prompts(streams, 128), time.perf_counter()
-        with ThreadPoolExecutor(streams) as pool:
-            tokens = sum(
-                stream.tokens for stream in pool.map(lambda prompt: fleet.stream(prompt, _TIMED_TOKENS), batch)
-            )
-        ours = tokens / (time.perf_counter() - started_s)
-        theirs = tokens / _peer_seconds(peer, batch, _TIMED_TOKENS)
+        batch = prompts(streams, 128)
+        ours = fleet.tokens_per_s(batch, _TIMED_TOKENS)
+        theirs = streams * _TIMED_TOKENS / _peer_seconds(peer, batch, _TIMED_TOKENS)
         print(f"{streams} stream(s): {ours:.0f} tokens/s, transformers {theirs:.0f}, ratio {ours / theirs:.2f}")
 
 

@@ -8,17 +8,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stoker_kernels.interface import AttentionBatch, Kernels, LayerCache
+import gpu_moe_cases
+from gpu_cases import BLOCK_SIZE, Case, Sequences, Setup
+from stoker_kernels.interface import AttentionBatch, Kernels
 from stoker_kernels.reference import ReferenceKernels
 from stoker_kernels.select import select_kernels
 
-BLOCK_SIZE = 16
 EPS = 1e-5
 TIMED_RUNS = 20
 # Relative to the largest value of a row: a few roundings of the dtype.
@@ -37,45 +38,8 @@ class KernelResult:
     peer_time_us: float
 
 
-@dataclass(frozen=True)
-class Sequences:
-    count: int
-    rows: int  # 1, or the whole context
-    context: int
-
-
-@dataclass(frozen=True)
-class Setup:
-    device: torch.device
-    dtype: torch.dtype
-    hidden: int
-    mlp: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    decode: Sequences
-    prefill: Sequences
-
-    def randn(self, *shape: int) -> Tensor:
-        return torch.randn(shape, device=self.device, dtype=self.dtype)
-
-    def cache(self, blocks: int) -> LayerCache:
-        pool = self.randn(blocks, 2, self.kv_heads, BLOCK_SIZE, self.head_dim)
-        return LayerCache(pool[:, 0], pool[:, 1])
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    shape: str
-    call: Callable[[Kernels], Tensor]
-    peer: str
-    call_peer: Callable[[], object]
-    mutated: tuple[Tensor, ...] = ()
-
-
 def run(device: torch.device, *, small: bool) -> list[KernelResult]:
-    """Llama-8B shapes in bfloat16; with `small`, tiny ones in float16, which Triton's interpreter can run."""
+    """Llama-8B's and Kimi's shapes in bfloat16; with `small`, tiny ones in float16, for Triton's interpreter."""
     kernels = select_kernels(device, 1, "triton").kernels
     torch.manual_seed(0)
     if small:
@@ -83,7 +47,7 @@ def run(device: torch.device, *, small: bool) -> list[KernelResult]:
     else:
         setup = Setup(device, torch.bfloat16, 4096, 14336, 32, 8, 128, Sequences(64, 1, 2048), Sequences(1, 2048, 2048))
     results = []
-    for case in _cases(setup):
+    for case in chain(_cases(setup), gpu_moe_cases.cases(setup, gpu_moe_cases.TINY if small else gpu_moe_cases.KIMI)):
         error, tolerance = _max_error(case, kernels), TOLERANCES[setup.dtype]
         time_us = _time_us(lambda case=case: case.call(kernels), device)
         peer_time_us = _time_us(case.call_peer, device)

@@ -1,6 +1,7 @@
 """A real local fleet for benchmarks, and a client that times its streams."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Any
 import psutil
 
 _STOKER = [sys.executable, "-m", "stoker_console"]
-_TIMEOUT_S = 300
+_TIMEOUT_S = 1800
 _MOST_LOGS_SHOWN = 12
 _LOWEST_PRIORITY = 19
 
@@ -80,6 +82,17 @@ class LiveFleet:
         return Stream(
             text, usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"], ttft_s, total_s
         )
+
+    def tokens_per_s(self, prompts: list[list[int]], max_tokens: int) -> float:
+        """Of output, with all of the prompts sent at once."""
+        started_s = time.perf_counter()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            tokens = sum(stream.tokens for stream in pool.map(lambda prompt: self.stream(prompt, max_tokens), prompts))
+        return tokens / (time.perf_counter() - started_s)
+
+
+def peak_resident_bytes(pid: int) -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 @contextmanager

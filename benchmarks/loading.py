@@ -7,7 +7,6 @@ so judge a change by the time to the first token too.
 import argparse
 import mmap
 import os
-import re
 import statistics
 import sys
 import time
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from live_fleet import SMALL_MODEL, live_fleet, spread
+from live_fleet import SMALL_MODEL, live_fleet, peak_resident_bytes, spread
 from stoker_core.checkpoint.source import open_checkpoint
 
 PIECE_BYTES = 16 * 2**20
@@ -67,8 +66,7 @@ def start(source: str) -> tuple[float, dict, int]:
     with live_fleet(source, "--mixed", "1") as fleet:
         first_token_s = fleet.ready_s + fleet.stream(list(range(100, 116)), 1).ttft_s
         (worker,) = fleet.status()["workers"]
-        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{worker['pid']}/status").read_text())[1]
-    return first_token_s, worker, 1024 * int(peak_kib)
+        return first_token_s, worker, peak_resident_bytes(worker["pid"])
 
 
 def main() -> int:

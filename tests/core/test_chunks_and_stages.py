@@ -15,9 +15,9 @@ GROUP_BYTES = KV_FORMAT.block_bytes // 2
 
 
 def test_a_long_sequence_holds_one_chunk_and_a_later_turn_reuses_it():
-    cache, model = KvCache(CHUNKED_FORMAT, 64), ToyModel(64, CHUNKED_FORMAT)
+    cache, model = KvCache(CHUNKED_FORMAT, 70), ToyModel(70, CHUNKED_FORMAT)
     scheduler, prompt, most_held = Scheduler(cache, 4, lambda *_: None), [index % 50 for index in range(200)], 0
-    assert [pool.size for pool in cache.pools] == [64, 8]
+    assert [pool.size for pool in cache.pools] == [70, 8]
     for name, cached_tokens in [("first", 0), ("second", 228)]:
         scheduler.add(Submit(name, prompt, len(prompt), 30))
         outputs = []

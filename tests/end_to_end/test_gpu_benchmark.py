@@ -11,3 +11,4 @@ def test_the_gpu_benchmark_passes_its_rehearsal():
     result = subprocess.run([sys.executable, script, "--rehearse"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "ok   the decode worker computed no prompt token" in result.stdout
+    assert "ok   mix_experts (int4)" in result.stdout and "ok   EP2 on cpu" in result.stdout

@@ -28,6 +28,10 @@ def ask(fleet, reference, prompt, max_tokens=24):
     return completion.usage.prompt_tokens_details.cached_tokens
 
 
+def journal(fleet):
+    return str(fleet.ask_agent("node-0", "/v1/status")["events"])
+
+
 def pids_of(worker):
     return [rank["pid"] for rank in worker["ranks"]]
 
@@ -91,7 +95,7 @@ def test_streams_survive_a_drain_a_killed_rank_and_a_reload(tmp_path, tiny_model
 
             group = pids_of(fleet.workers()["w01"])
             os.kill(group[1], signal.SIGKILL)
-            eventually(lambda: f"rank 1 (process {group[1]}) was killed by signal 9" in str(fleet.status()["events"]))
+            eventually(lambda: f"rank 1 (process {group[1]}) was killed by signal 9" in journal(fleet))
             assert not any(map(is_running, group))
             eventually(lambda: fleet.workers()["w01"]["state"] == "ready")
             do(fleet, "reload", retrained)

@@ -103,8 +103,14 @@ def assert_close(actual, expected, equal_nan=False):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=equal_nan)
 
 
-def test_triton_kernels_pass_these_tests_in_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-x", __file__, "-k", "not these_tests"]
+_SLOW = "latent or expanded or route or experts"
+
+
+@pytest.mark.parametrize(
+    "chosen", [f"not ({_SLOW})", pytest.param(_SLOW, marks=pytest.mark.full)], ids=["dense", "rest"]
+)
+def test_triton_kernels_pass_these_tests_in_the_interpreter(chosen):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", __file__, "-k", f"not these_tests and ({chosen})"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 

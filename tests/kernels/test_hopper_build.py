@@ -121,7 +121,8 @@ def test_latent_attention_compiles_at_real_shapes(compiled, tmp_path, heads, ran
             on_meta(tokens, heads, 576), cache, AttentionBatch(*indices, rows, 9999), visible, 512, 1.0
         )
         kernels.expanded_attention(query, on_meta(8192, own, 192), on_meta(8192, own, 256)[..., 128:], visible, 1.0)
-    assert_fit_hopper(compiled, tmp_path, 3, ("latent_attention_kernel", "expanded_attention_kernel"))
+    wide = ["latent_attention_kernel"] if (heads, kv_dtype) == (64, torch.bfloat16) else []
+    assert_fit_hopper(compiled, tmp_path, 3, (*wide, "expanded_attention_kernel"))
 
 
 @pytest.mark.full

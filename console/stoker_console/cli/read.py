@@ -82,6 +82,7 @@ def _worker_json(worker: WorkerStatus) -> dict[str, Any]:
         "retiring": worker.retiring,
         "halted": worker.halted,
         "stacks_file": worker.stacks_file,
+        "stage_idle_shares": worker.rates.stage_idle_shares if worker.rates else (),
         "speculation": {"drafted_tokens": 0, "accepted_tokens": 0},  # no worker drafts
     }
 

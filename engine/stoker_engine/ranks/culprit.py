@@ -6,11 +6,13 @@ from stoker_core.parallel.layout import Layout
 from stoker_engine.ranks.messages import Pulse
 
 
-def culprit(layout: Layout, pulses: Sequence[Pulse], silent: Collection[int], steps_given: int) -> str | None:
+def culprit(layout: Layout, pulses: Sequence[Pulse], silent: Collection[int], steps_given: Sequence[int]) -> str | None:
+    """`steps_given` has a count for each stage."""
+    unfinished = [rank for rank, pulse in enumerate(pulses) if pulse.steps < steps_given[rank // layout.tp]]
     if silent:
         return f"rank {min(silent)} is behind: its process is frozen or cut off, and sends no heartbeat"
-    for rank, pulse in enumerate(pulses):
-        if pulse.steps < steps_given and not pulse.waiting:
+    for rank in unfinished:
+        if not pulses[rank].waiting:
             return f"rank {rank} is behind: it stands in the middle of a step, and the others wait for it"
     for first in range(0, layout.ranks, layout.tp):
         # Each layer ends in a collective, so only a rank that has left one out can be further than its stage.
@@ -22,7 +24,6 @@ def culprit(layout: Layout, pulses: Sequence[Pulse], silent: Collection[int], st
             return (
                 f"rank {first + reached.index(min(reached))} is behind: it waits in a collective that others have left"
             )
-    unfinished = [rank for rank, pulse in enumerate(pulses) if pulse.steps < steps_given]
     if not unfinished:
         return None
     first = unfinished[0] - unfinished[0] % layout.tp

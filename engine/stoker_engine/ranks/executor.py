@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import NoReturn
 
 from stoker_core.scheduling.cache import Blocks
@@ -17,7 +18,10 @@ from stoker_engine.startup import Engine
 
 
 class GroupExecutor(ThreadedExecutor):
-    """A step has ended once every rank has finished it. So a rank that falls out of step never yields a token."""
+    """A step has ended once every rank has finished it, and no rank starts one before its stage has finished the last.
+
+    So a rank that leaves out a collective cannot make up for it with one of the next step, and never yields a token.
+    """
 
     def __init__(self, engine: Engine, step_thread: ThreadPoolExecutor, group: RankGroup) -> None:
         super().__init__(engine.runner, step_thread)
@@ -28,8 +32,9 @@ class GroupExecutor(ThreadedExecutor):
         # No more plans than stages are in flight, which bounds each of these.
         self._unsent = {each.rank: asyncio.Queue[bytes]() for each in group.followers}
         self._awaited = {each.rank: deque[asyncio.Future[StepResult]]() for each in group.followers}
+        self._turns = [asyncio.Lock() if self._layout.tp > 1 else nullcontext() for _ in range(self._layout.pp)]
         self._last_step: asyncio.Future[None] | None = None
-        self._steps_given = engine.runner.pulse.steps
+        self._steps_given = [engine.runner.pulse.steps] * self._layout.pp
 
     @property
     def progress(self) -> int:
@@ -46,22 +51,13 @@ class GroupExecutor(ThreadedExecutor):
                 tasks.create_task(self._collect_results(follower))
 
     async def execute(self, plan: Plan) -> StepResult:
-        loop, message = asyncio.get_running_loop(), framed(plan)
-        earlier, this = self._last_step, loop.create_future()
+        earlier, this, message = self._last_step, asyncio.get_running_loop().create_future(), framed(plan)
         self._last_step = this
-        self._steps_given += 1
-        answers = [loop.create_future() for _ in self._awaited]
-        for rank, answer in zip(self._awaited, answers, strict=True):
-            self._awaited[rank].append(answer)
-            self._unsent[rank].put_nowait(message)
-        async with self._group.blaming():
-            result = await super().execute(plan)
-        for answer in answers:
-            result |= await answer
+        results = await asyncio.gather(*(self._on_stage(stage, plan, message) for stage in range(self._layout.pp)))
         if earlier:
             await earlier
         this.set_result(None)
-        return result
+        return results[-1]
 
     async def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
         async with self._group.blaming():
@@ -70,6 +66,20 @@ class GroupExecutor(ThreadedExecutor):
     async def write_blocks(self, blocks: Blocks, data: Pieces) -> None:
         async with self._group.blaming():
             await self.copy(lambda: self._whole.write_blocks(blocks, data))
+
+    async def _on_stage(self, stage: int, plan: Plan, message: bytes) -> StepResult:
+        """The result of the stage's first rank."""
+        ranks = range(stage * self._layout.tp, (stage + 1) * self._layout.tp)
+        async with self._turns[stage], self._group.blaming():
+            self._steps_given[stage] += 1
+            answers = [self._give(rank, message) for rank in ranks if rank]
+            results = [await super().execute(plan)] if stage == 0 else []
+            return [*results, *[await answer for answer in answers]][0]
+
+    def _give(self, rank: int, message: bytes) -> asyncio.Future[StepResult]:
+        self._awaited[rank].append(answer := asyncio.get_running_loop().create_future())
+        self._unsent[rank].put_nowait(message)
+        return answer
 
     def _pulses(self) -> list[Pulse]:
         return [self._runner.pulse, *(each.beat.pulse or Pulse() for each in self._group.followers)]

@@ -101,7 +101,10 @@ def latent_attention(
     """A few long contexts would leave most of the GPU idle, so each is split, and the parts are merged."""
     (tokens, heads, width), sequences = query.shape, batch.context_lengths.shape[0]
     exact = max(query.element_size(), cache.element_size()) == 4
-    tile_queries = MIN_DOT_SIDE if exact else max(MIN_DOT_SIDE, min(64, power_of_two_from(heads)))
+    # Hopper's warp-group products need 64 queries, whose sums leave next to no registers: none to widen 8-bit keys in.
+    most_queries = 64 if cache.element_size() == 2 and heads <= 64 else 32
+    tile_queries = MIN_DOT_SIDE if exact else max(MIN_DOT_SIDE, min(most_queries, power_of_two_from(heads)))
+    span_keys = MIN_DOT_SIDE if exact or tile_queries == 64 else 32
     tiles = tokens * heads // tile_queries
     splits = max(1, min(MAX_SPLITS, BUSY_PROGRAMS // max(1, tiles), batch.max_context_length // MIN_SPLIT_KEYS))
     out = query.new_empty(splits, tokens, heads, latent_size)
@@ -112,7 +115,7 @@ def latent_attention(
             scale * _LOG2_E, sequences, batch.block_tables.stride(0), tokens, *query.stride()[:2], cache.stride(0),
             HEADS=heads, LATENT=latent_size, WIDTH=width, PADDED_LATENT=_padded(latent_size),
             PADDED_ROPE=_padded(width - latent_size), BLOCK_SLOTS=cache.shape[1], TILE_QUERIES=tile_queries,
-            SPAN_KEYS=MIN_DOT_SIDE if exact else 32, num_warps=8, num_stages=2, enable_fp_fusion=True,
+            SPAN_KEYS=span_keys, num_warps=8, num_stages=2, enable_fp_fusion=True,
         )  # fmt: skip
     if splits == 1:
         return Partial(out[0], log_totals[0])
