@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -21,7 +22,7 @@ from stoker_core.parallel.footprint import Setup, footprint
 from stoker_core.parallel.layout import Layout
 
 PIPELINE_FLOOR = 1.6
-STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 32, 64
+STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 8, 64
 LONG_PROMPT_TOKENS = 256 * 1024
 LOADING_LIMIT = 1.2  # times a rank's weights, beyond the runtime
 EXPERT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -40,27 +41,35 @@ def rank_pids(fleet: LiveFleet) -> list[int]:
 
 
 def pipeline(rounds: int) -> bool:
-    """The one-core fleet's gateway and clients have the other core; the pipeline's must share its two."""
+    """Three fleets take turns. Two replicas need no link between them, and so show what a second core can give.
+
+    The one-core worker's gateway and clients have the other core; those of the other fleets must share their two.
+    """
     cores, chance = sorted(os.sched_getaffinity(0))[:2], random.Random(0)
-    os.sched_setaffinity(0, cores[:1])  # a worker takes as many threads as it has cores
-    with live_fleet(SMALL_MODEL, "--mixed", "1") as single:
+    with ExitStack() as stack:
+
+        def start(*flags: str) -> LiveFleet:
+            return stack.enter_context(live_fleet(SMALL_MODEL, "--max-wait", "600", *flags))
+
+        os.sched_setaffinity(0, cores[:1])  # a worker takes as many threads as it has cores
+        single = start("--mixed", "1")
         os.sched_setaffinity(0, cores)
         (worker_pid,) = rank_pids(single)
         for process in psutil.Process(single.pid).children(recursive=True):
             for thread in process.threads() if process.pid != worker_pid else ():
                 os.sched_setaffinity(thread.id, cores)
-        with live_fleet(SMALL_MODEL, "--mixed", "1", "--pp", "2") as staged:
-            rates: list[list[float]] = [[], []]
-            for _ in range(1 + rounds):  # the first warms both up
-                prompts = [chance.choices(range(100, 49_000), k=PROMPT_TOKENS) for _ in range(STREAMS)]
-                for fleet, own in zip((single, staged), rates, strict=True):
-                    own.append(fleet.tokens_per_s(prompts, OUTPUT_TOKENS))
-            idle = staged.status()["workers"][0]["stage_idle_shares"]
-    one, two = rates[0][1:], rates[1][1:]
-    ratios = [b / a for a, b in zip(one, two, strict=True)]
-    print(f"  {STREAMS} streams, tokens/s: one core {spread(one)}, PP2 {spread(two)}; stages idle {idle}")
-    print(f"  ratio {spread(ratios, 2)} (floor {PIPELINE_FLOOR})")
-    return statistics.median(ratios) >= PIPELINE_FLOOR
+        fleets = {"one core": single, "two replicas": start("--mixed", "2"), "PP2": start("--mixed", "1", "--pp", "2")}
+        rates: dict[str, list[float]] = {name: [] for name in fleets}
+        for _ in range(rounds):
+            prompts = [chance.choices(range(100, 49_000), k=PROMPT_TOKENS) for _ in range(STREAMS)]
+            for name, fleet in fleets.items():
+                rates[name].append(fleet.tokens_per_s(prompts, OUTPUT_TOKENS))
+        idle = fleets["PP2"].status()["workers"][0]["stage_idle_shares"]
+    ratios = {name: [a / b for a, b in zip(own, rates["one core"], strict=True)] for name, own in rates.items()}
+    for name, own in rates.items():
+        print(f"  {name}: {spread(own)} tokens/s, ratio {spread(ratios[name], 2)}")
+    print(f"  PP2's floor is {PIPELINE_FLOOR}; at the end its stages were idle for shares of {idle}")
+    return statistics.median(ratios["PP2"]) >= PIPELINE_FLOOR
 
 
 def long_prompt(_: int) -> bool:

@@ -15,7 +15,7 @@ from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, draw, layer_byt
 from stoker_core.parallel.kv_parts import KvPart, kv_part
 from stoker_core.parallel.layout import Layout, Place
 from stoker_core.parallel.manifest import stored_for
-from stoker_core.parallel.overhead import activation_bytes, gpu_allowance
+from stoker_core.parallel.overhead import CPU_ALLOWANCE, activation_bytes, gpu_allowance
 from stoker_core.parallel.storage import DeclaredStorage, FoundStorage, Storage
 from stoker_core.scheduling.limits import Limits
 
@@ -136,7 +136,7 @@ def footprint(setup: Setup, layout: Layout, device_bytes: int) -> Footprint:
 
 def _staged(setup: Setup, layout: Layout, device_bytes: int, stages: Sequence[range]) -> Footprint:
     config, storage, kv_format, limits = setup.config, setup.storage, setup.kv_format, setup.limits(layout)
-    allowance = gpu_allowance(layout, device_bytes) if setup.device_type == "cuda" else {}
+    allowance = gpu_allowance(layout, device_bytes) if setup.device_type == "cuda" else CPU_ALLOWANCE
     ranks = []
     for rank in range(layout.ranks):
         place = Place(layout, rank, stages[rank // layout.tp])

@@ -15,6 +15,8 @@ CONTEXT_BYTES = 768 * _MIB
 _SAMPLER_BYTES_PER_LOGIT = 48  # float32 copies, a sort with its int64 indices, and the noise
 _PENALTY_BYTES_PER_LOGIT = 5
 _SPLIT_QUERIES = 2 * 264 * 64  # the most partial results of a long latent context that is split over a GPU
+# On a GPU host these are not in the device's memory: requests' tokens, blocks' names, and the allocator's slack.
+CPU_ALLOWANCE = {"bookkeeping": 48 * _MIB}
 
 
 def gpu_allowance(layout: Layout, device_bytes: int) -> dict[str, int]:

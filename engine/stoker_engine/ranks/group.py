@@ -41,6 +41,7 @@ class RankGroup:
     def __init__(self, spec: WorkerSpec, token: str, on_progress: OnProgress) -> None:
         self._spec, self._token, self._on_progress = spec, token, on_progress
         self._own_progress = Progress("starting")
+        self._totals: dict[tuple[int, str], int] = {}  # by rank and phase
         self._loading = False
         self._heard = asyncio.Event()
         self.followers = [Follower(rank) for rank in range(1, spec.own_layout.ranks)]
@@ -78,10 +79,10 @@ class RankGroup:
         self._own_progress = own
         every = [own, *(each.beat.progress for each in self.followers)]
         phase = min((each.phase for each in every), key=_PHASES.index)
-        in_phase = [each for each in every if each.phase == phase]
-        self._on_progress(
-            Progress(phase, sum(each.done_bytes for each in in_phase), sum(each.total_bytes for each in in_phase))
-        )
+        self._totals |= {(rank, each.phase): each.total_bytes for rank, each in enumerate(every)}
+        totals = [self._totals.get((rank, phase), 0) for rank in range(len(every))]
+        done = (each.done_bytes if each.phase == phase else total for each, total in zip(every, totals, strict=True))
+        self._on_progress(Progress(phase, sum(done), sum(totals)))
 
     async def wait_until_ready(self) -> None:
         while not all(each.beat.figures for each in self.followers):
