@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ from stoker_kernels.select import Selection, select_kernels
 
 log = logging.getLogger(__name__)
 
+_PREDECESSOR_S = 15.0
 _WARM_UP_TOKENS = {"cpu": (4, 1), "cuda": (256, 16, 1)}  # query lengths that select different compiled kernels
 
 
@@ -65,7 +67,7 @@ class Engine:
     def figures(self) -> Figures:
         """Safe to call from any thread, and in the middle of a step."""
         own, runner, hardware = self.footprint.ranks[self.rank], self.runner, self.hardware
-        layers, tally = own.blueprint.place.layers, runner.model.tally
+        layers, tally = own.place.layers, runner.model.tally
         report = RankReport(
             host=self.host,
             pid=os.getpid(),
@@ -99,6 +101,8 @@ def start_engine(
     own, kv_format, limits = planned.ranks[rank], planned.kv_format, planned.limits
     weights = Weights(device, arena)
 
+    if spec.spans and device.type == "cuda":
+        _wait_for_predecessor(hardware)
     with _share_of_memory(hardware, spec, arena.settle() if arena else 0) as share_bytes:
         kv_blocks = _pool_blocks(planned, spec, device, share_bytes)
         model = Decoder(
@@ -115,7 +119,11 @@ def start_engine(
     samples = rank == layout.ranks - layout.tp
     runner = Runner(model, store, batches, Sampler(config.vocab_size, device) if samples else None, links.pulse)
     on_progress(Progress("warming up"))
-    _warm_up(runner, kv_format, config.vocab_size, min(max_tokens, kv_format.chunk_tokens or max_tokens))
+    lengths = [*_WARM_UP_TOKENS[device.type]]
+    if config.mixture and device.type == "cuda":  # only a full step gives each expert enough rows for the large tiles
+        lengths.append(max(limits.step_tokens.values()))
+    most_tokens = min(max_tokens, kv_format.chunk_tokens or max_tokens)
+    _warm_up(runner, kv_format, config.vocab_size, [min(length, most_tokens) for length in lengths])
     name = f"rank {rank} of {layout} is " if meeting else ""
     log.info("%sserving on %s with %s kernels and %d KV blocks", name, device, selection.kernels.name, kv_blocks)
     return Engine(runner, planned, kv_blocks, hardware, selection, rank, spec.host)
@@ -149,6 +157,13 @@ def _prepare(hardware: Hardware, spec: WorkerSpec) -> Selection:
     return selection
 
 
+def _wait_for_predecessor(hardware: Hardware) -> None:
+    """An agent sees off its own host's ranks before new ones load, but cannot see those of other hosts."""
+    deadline_s = time.monotonic() + _PREDECESSOR_S
+    while hardware.free_bytes() < 0.9 * hardware.total_bytes() / hardware.sharers and time.monotonic() < deadline_s:
+        time.sleep(0.1)
+
+
 @contextmanager
 def _share_of_memory(hardware: Hardware, spec: WorkerSpec, early_bytes: int) -> Iterator[int]:
     device = hardware.device
@@ -171,11 +186,11 @@ def _share_of_memory(hardware: Hardware, spec: WorkerSpec, early_bytes: int) -> 
                 raise StokerError(f"the model does not fit in {share_bytes / 2**30:.1f} GiB of {device}") from error
 
 
-def _warm_up(runner: Runner, kv_format: KvFormat, vocab_size: int, most_tokens: int) -> None:
+def _warm_up(runner: Runner, kv_format: KvFormat, vocab_size: int, lengths: list[int]) -> None:
     if name := runner.model.not_finite():
         raise StokerError(f"the probe failed: {name} holds NaN or infinite values")
-    for length in _WARM_UP_TOKENS[runner.store.device.type]:
-        _probe(runner, kv_format, vocab_size, min(length, most_tokens))
+    for length in lengths:
+        _probe(runner, kv_format, vocab_size, length)
     if runner.model.tally:
         runner.model.tally.reset()
 

@@ -60,6 +60,7 @@ class _Worker:
         from stoker_engine.ranks.links import Meeting
         from stoker_engine.startup import start_engine
 
+        await group.wait_until_prepared()
         if spec.waits_to_load:  # nothing so far has taken room on a device
             await self.api.wait_for_room()
         meeting = None

@@ -147,7 +147,7 @@ class Generations:
     def _new_process(self, posting: Posting) -> WorkerProcess:
         # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
         settings = replace(self._spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
-        settings = replace(settings, kv_budget=TierBudget(), gpu_order=UNSET)
+        settings = replace(settings, kv_budget=TierBudget())
         program = Program(
             name=self._spec.id,
             module="stoker_engine",

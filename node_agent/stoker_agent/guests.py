@@ -14,6 +14,7 @@ from stoker_agent.supervisor import NodeContext, trim_log
 from stoker_core.errors import StokerError
 from stoker_core.launch import FOLLOWER_MODULE, RankSpec, WorkerSpec
 from stoker_core.network import listen
+from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.stored import Version
 
 _MOST_GENERATIONS = 5  # of one worker at once: its own, its successor's, and those that are leaving
@@ -22,12 +23,18 @@ _OWN_EXIT_S = 2.0  # a rank that is not frozen ends by itself
 
 class Guests:
     def __init__(
-        self, node_id: str, specs: Iterable[WorkerSpec], node: NodeContext, keep: Callable[[str, Version], None]
+        self,
+        node_id: str,
+        specs: Iterable[WorkerSpec],
+        node: NodeContext,
+        keep: Callable[[str, Version], None],
+        gpus: Callable[[], list[GpuStatus]],
     ) -> None:
         self._node_id = node_id
         self._specs = {spec.id: spec for spec in specs}
         self._node = node
         self._keep = keep
+        self._gpus = gpus
         self._running: dict[Process, str] = {}
         self._farewells: set[asyncio.Task[None]] = set()
 
@@ -68,6 +75,10 @@ class Guests:
             raise StokerError(f"by the fleet file of {self._node_id}, {theirs.id} has no such ranks there")
         if list(self._running.values()).count(own.id) >= _MOST_GENERATIONS * own.local_ranks:
             raise StokerError(f"{self._node_id} has too many ranks of {own.id} already")
+        gpus = {gpu.device: gpu for gpu in self._gpus() if gpu.device}
+        for gpu in filter(None, (gpus.get(f"cuda:{number}") for number in own.gpus_among(len(gpus)))):
+            if gpu.recovery.needs_a_person:
+                raise StokerError(f"GPU {gpu.index} has {gpu.fault or 'a fault'}: {gpu.recovery}")
         self._keep(own.id, Version(spec.version, theirs.source, 0))
         worker = replace(
             theirs,

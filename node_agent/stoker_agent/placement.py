@@ -1,6 +1,7 @@
 """Turns the fleet file's entries for one node into what its processes are started with."""
 
 from collections.abc import Callable, Iterable
+from itertools import accumulate, count
 from pathlib import Path
 
 from msgspec import UNSET
@@ -79,10 +80,24 @@ def _guests(fleet: FleetConfig, node: NodeEntry) -> list[WorkerEntry]:
 
 
 def _tenants(fleet: FleetConfig, node: NodeEntry) -> list[tuple[str, WorkerEntry]]:
-    """Who has ranks on its host, and through which node. The largest come first, so that each gets an aligned run."""
+    """Who has ranks on its host, and through which node."""
     nodes = [other for other in fleet.nodes if host_of(other) == host_of(node)]
-    tenants = [(other.id, worker) for other in nodes for worker in (*other.workers, *_guests(fleet, other))]
-    return sorted(tenants, key=lambda tenant: -tenant[1].local_ranks)
+    return [(other.id, worker) for other in nodes for worker in (*other.workers, *_guests(fleet, other))]
+
+
+def _first_places(sizes: list[int], gpu_count: int) -> list[int]:
+    """Each takes the first free run that is aligned to its size, so one that is appended moves no other.
+
+    They are packed instead if the gaps would leave one without GPUs of its own.
+    """
+    packed, taken = [0, *accumulate(sizes)], set[int]()
+    if packed[-1] > gpu_count:
+        return packed
+    firsts = []
+    for size in sizes:
+        firsts.append(next(first for first in count(0, size) if taken.isdisjoint(range(first, first + size))))
+        taken.update(range(firsts[-1], firsts[-1] + size))
+    return firsts if max(taken) < gpu_count else packed
 
 
 def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, gpu_order: GpuOrder) -> WorkerSpec:
@@ -97,6 +112,7 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
     spare_cores = cores - sum(other.threads or 0 for other in neighbours)
     unpinned, first = (ranks(other for other in some if other.threads is None) for some in (neighbours, earlier))
     shares = (max(1, even_share(spare_cores, unpinned, first + rank)) for rank in range(worker.local_ranks))
+    peers = [other.local_ranks for other in neighbours if other.device == worker.device]
     urls = {other.id: other.url for other in fleet.nodes}
     return WorkerSpec(
         id=worker.id,
@@ -107,8 +123,8 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
         transport=fleet.transport,
         wire=fleet.wire,
         device=worker.device,
-        peer_index=ranks(other for other in earlier if other.device == worker.device),
-        peer_count=ranks(other for other in neighbours if other.device == worker.device),
+        peer_index=_first_places(peers, len(gpu_order))[sum(other.device == worker.device for other in earlier)],
+        peer_count=sum(peers),
         peer_dir=str(state_root(fleet) / "memory"),
         sole_reader=ranks(other for other in neighbours if other.model == worker.model) == 1,
         threads=worker.threads or sum(shares),
@@ -122,7 +138,7 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
         kernels=worker.kernels,
         layout=layout if layout.ranks > 1 else UNSET,
         spans=tuple(Span(other, urls[other]) for other in worker.spans) or UNSET,
-        gpu_order=gpu_order or UNSET,
+        gpu_order=gpu_order if worker.device == "auto" and list(gpu_order) != sorted(gpu_order) else UNSET,
     )
 
 

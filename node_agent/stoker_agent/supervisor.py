@@ -139,6 +139,7 @@ class Supervisor:
         """Call it once `run` is cancelled."""
         if self.process:
             await self.process.stop()
+            await self._see_off(self.process)
             self._journal(f"stopped process {self.process.pid}")
         self.process = None
         with suppress(StokerError, OSError):

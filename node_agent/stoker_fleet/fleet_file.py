@@ -270,6 +270,12 @@ def _layout_problem(fleet: FleetConfig, node: NodeEntry, worker: config.WorkerEn
         return f"the ranks of {layout} cannot be divided evenly among {1 + len(worker.spans)} nodes"
     if len({config.host_of(each) == "localhost" for each in (node, *map(others.__getitem__, worker.spans))}) > 1:
         return "some of its nodes are on loopback, where the others cannot reach them"
+    if len(gpus) > 1 == worker.local_ranks:
+        return "device must name one GPU, since it has one rank on a node; to use more, set tp or pp"
+    beside = (other for each in fleet.nodes if config.host_of(each) == config.host_of(node) for other in each.workers)
+    for other in beside if gpus and not fleet.simulation else ():
+        if other.device != worker.device and set(gpus) & set(gpu_numbers(other.device)):
+            return f"it shares some of its GPUs with {other.id}; workers that share must have the same device"
     if gpus and not len(gpus) == len(set(gpus)) == worker.local_ranks:
         return f"device must name {worker.local_ranks} different GPUs, one for each of its ranks on a node"
     return layout.problem

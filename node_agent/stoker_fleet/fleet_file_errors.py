@@ -32,7 +32,7 @@ _HINTS = {
     "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
     "device": "auto, cpu or cuda:N, or cuda:N,M for several ranks",
     "kernels": "auto, reference, cpu or triton",
-    "kv_dtype": "float32, float16 or bfloat16",
+    "kv_dtype": "float32, float16, bfloat16 or float8",
     "webhooks": "up to 8 tables, each headed [[webhooks]]",
     "format": "plain, slack or pagerduty",
     "min_severity": "warning or critical",

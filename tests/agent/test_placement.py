@@ -50,16 +50,23 @@ def test_groups_get_gpus_that_are_near_each_other_and_none_twice(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     fleet = fleet_of([WorkerEntry("a"), WorkerEntry("b", tp=2), WorkerEntry("c", ep=2, pp=2), WorkerEntry("d")])
     specs = worker_specs(fleet, fleet.nodes[0], 16, read_gpu_order(fake_nvml()))
-    assert {spec.id: spec.gpus_among(8) for spec in specs} == {"c": [0, 4, 2, 6], "b": [1, 3], "a": [5], "d": [7]}
+    assert {spec.id: spec.gpus_among(8) for spec in specs} == {"a": [0], "b": [2, 6], "c": [1, 3, 5, 7], "d": [4]}
     assert [spec.threads for spec in specs] == [2, 4, 8, 2]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
     assert read_gpu_order(fake_nvml()) == (0, 2, 1, 3)
 
 
+@pytest.mark.parametrize(("gpu_count", "expected"), [(8, [4, 5, 6, 7]), (6, [2, 3, 4, 5])])
+def test_an_appended_group_moves_no_worker_and_shares_with_none(gpu_count, expected):
+    fleet = fleet_of([WorkerEntry("a"), WorkerEntry("b"), WorkerEntry("c", tp=4)])
+    specs = worker_specs(fleet, fleet.nodes[0], 8, tuple(range(gpu_count)))
+    assert [spec.gpus_among(gpu_count) for spec in specs] == [[0], [1], expected]
+
+
 def test_a_spanning_worker_takes_its_share_of_the_second_host():
     fleet = fleet_of([WorkerEntry("wide", tp=4, pp=2, spans=("node-1",))], [WorkerEntry("own")])
     (guest,), (own,) = guest_specs(fleet, fleet.nodes[1], 8, ()), worker_specs(fleet, fleet.nodes[1], 8)
-    assert (guest.host, guest.gpus_among(8), own.gpus_among(8)) == ("10.0.0.2", [0, 1, 2, 3], [4])
+    assert (guest.host, guest.gpus_among(8), own.gpus_among(8)) == ("10.0.0.2", [1, 2, 3, 4], [0])
 
 
 def test_a_worker_of_one_rank_is_described_as_earlier_agents_did_so_that_it_is_adopted():
@@ -76,6 +83,11 @@ def test_a_worker_of_one_rank_is_described_as_earlier_agents_did_so_that_it_is_a
         ("tp = 0", "tp"),
         ('tp = 2\ndevice = "cuda:0"', "device must name 2 different GPUs"),
         ('tp = 2\ndevice = "cuda:1, 1"', "device must name 2 different GPUs"),
+        ('device = "cuda:0,1"', "device must name one GPU.* set tp or pp"),
+        (
+            'device = "cuda:1"\n[[nodes.workers]]\nid = "x"\ntp = 2\ndevice = "cuda:0,1"',
+            "shares some of its GPUs with x",
+        ),
         ('tp = 2\nspans = ["a"]', "spans must name other nodes, each once; there are: b, c"),
         ('tp = 3\nspans = ["b"]', "TP3 cannot be divided evenly among 2 nodes"),
         ('tp = 2\nspans = ["c"]', "on loopback"),

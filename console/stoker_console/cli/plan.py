@@ -59,7 +59,9 @@ def plan(
     if as_json:
         ranks = [_rank(rank, chosen) for rank in chosen.footprint.ranks]
         extras = {"ranks": ranks, "disk_bytes_per_s": stored_bytes // LOAD_S, "alternatives": _alternatives(every)}
-        print_json({"fits": True} | _totals(chosen) | extras)
+        print_json(
+            {"fits": True, "weight_bytes": chosen.replicas * chosen.footprint.weight_bytes} | _totals(chosen) | extras
+        )
         return
     replicas = f", in each of {chosen.replicas} workers" if chosen.replicas > 1 else ""
     lines = [
@@ -76,7 +78,6 @@ def plan(
 def _totals(chosen: Option) -> dict[str, object]:
     layout, replicas = chosen.layout, chosen.replicas
     return {
-        "weight_bytes": replicas * chosen.footprint.weight_bytes,
         "kv_bytes": replicas * chosen.footprint.kv_bytes(chosen.blocks),
         "kv_tokens": replicas * chosen.kv_tokens,
         "layout": {"tp": layout.tp, "pp": layout.pp, "ep": layout.ep, "replicas": replicas},
@@ -88,7 +89,7 @@ def _alternatives(every: list[Option]) -> list[dict[str, object]]:
 
 
 def _rank(rank: RankFootprint, chosen: Option) -> dict[str, object]:
-    layers = rank.blueprint.place.layers
+    layers = rank.place.layers
     return {
         "layers": [layers.start, layers.stop],
         "weight_bytes": rank.weight_bytes,
@@ -107,13 +108,13 @@ def _chunk_note(chosen: Option) -> list[str]:
 
 def _rank_table(chosen: Option) -> list[str]:
     def cells(rank: RankFootprint) -> list[str]:
-        layers = rank.blueprint.place.layers
+        layers = rank.place.layers
         sizes = (rank.weight_bytes, sum(rank.overhead.values()), rank.kv.format.pool_bytes(chosen.blocks))
         return [f"{layers.start}-{layers.stop - 1}", *map(size, sizes)]
 
     rows = [["RANKS", "LAYERS", "WEIGHTS", "OVERHEAD", "KV"]]
     for each, alike in groupby(chosen.footprint.ranks, cells):
-        first, *rest = (rank.blueprint.place.rank for rank in alike)
+        first, *rest = (rank.place.rank for rank in alike)
         rows.append([f"{first}-{rest[-1]}" if rest else str(first), *each])
     return _aligned(rows)
 

@@ -1,6 +1,7 @@
 """Which layouts of a model fit some devices, and which to prefer."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stoker_core.errors import StokerError
@@ -34,23 +35,19 @@ def options(setup: Setup, devices: int, device_bytes: int) -> list[Option]:
     """Every layout that divides the model and takes at most so many devices, best first."""
     found = []
     for layout in _candidates(setup, devices):
-        try:
+        with suppress(LayoutError):
             found.append(option(setup, layout, devices, device_bytes))
-        except LayoutError:
-            continue
     wanted_tokens = min(setup.config.context_tokens, WANTED_TOKENS)
-    mixture = setup.config.mixture
 
     def merit(each: Option) -> tuple[int, ...]:
         layout = each.layout
-        thin = mixture is not None and mixture.width // layout.tp < _THIN_EXPERT_COLUMNS
         return (
             -min(each.kv_tokens, wanted_tokens),
             0 if each.blocks else each.footprint.short_bytes(device_bytes),
             devices % layout.ranks,  # left idle
             layout.ranks,  # replicas need no collectives
             layout.pp,  # stages add to each token's latency
-            -layout.ep if thin else layout.ep,
+            _expert_merit(setup, layout),
         )
 
     return sorted(found, key=merit)
@@ -82,9 +79,9 @@ def require_divides(setup: Setup, layout: Layout) -> None:
 
 
 def shortfall(found: Footprint, device_bytes: int) -> str:
-    fullest = max(found.ranks, key=lambda rank: rank.fixed_bytes)
+    fullest = max(found.fullest_ranks, key=lambda rank: rank.fixed_bytes)
     return (
-        f"it does not fit: rank {fullest.blueprint.place.rank} needs {_gib(fullest.weight_bytes)} for weights and "
+        f"it does not fit: rank {fullest.place.rank} needs {_gib(fullest.weight_bytes)} for weights and "
         f"{_gib(fullest.fixed_bytes - fullest.weight_bytes)} of overhead, and has {_gib(device_bytes)}"
     )
 
@@ -94,10 +91,15 @@ def flags_of(layout: Layout) -> str:
 
 
 def fewest_devices(setup: Setup, more_than: int, device_bytes: int) -> Option | None:
-    """The best layout on the first power of two that is enough."""
+    """A layout on the first power of two that is enough."""
+    whole_bytes = footprint(setup, Layout(), device_bytes).weight_bytes
     for devices in (2**power for power in range(MAX_RANKS.bit_length())):
-        if devices > more_than and (best := options(setup, devices, device_bytes)[0]).blocks:
-            return best
+        layouts = [each for each in _candidates(setup, devices) if each.ranks == devices]
+        layouts.sort(key=lambda each: (each.pp, _expert_merit(setup, each)))
+        for layout in layouts if devices > more_than and devices * device_bytes > whole_bytes else ():
+            with suppress(LayoutError):
+                if (found := option(setup, layout, devices, device_bytes)).blocks:
+                    return found
     return None
 
 
@@ -109,6 +111,11 @@ def _remedy(setup: Setup, asked: Layout, devices: int, device_bytes: int) -> str
     if setup.device_type == "cuda" and (larger := fewest_devices(setup, devices, device_bytes)):
         return f"It takes {larger.layout.ranks} such GPUs, as {larger.layout}: {flags_of(larger.layout)}"
     return "No layout fits here"
+
+
+def _expert_merit(setup: Setup, layout: Layout) -> int:
+    mixture = setup.config.mixture
+    return -layout.ep if mixture and mixture.width // layout.tp < _THIN_EXPERT_COLUMNS else layout.ep
 
 
 def _candidates(setup: Setup, devices: int) -> Iterator[Layout]:

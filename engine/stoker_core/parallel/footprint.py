@@ -73,10 +73,18 @@ class Setup:
 
 @dataclass(frozen=True)
 class RankFootprint:
-    blueprint: Blueprint
-    weight_bytes: int
+    setup: Setup
+    place: Place
     overhead: dict[str, int]
     kv: KvPart
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        return draw(self.setup.config, self.setup.storage, self.place, self.setup.cast)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return self.blueprint.weight_bytes
 
     @property
     def fixed_bytes(self) -> int:
@@ -98,6 +106,11 @@ class Footprint:
         return sum(rank.kv.format.pool_bytes(blocks) for rank in self.ranks)
 
     @property
+    def fullest_ranks(self) -> list[RankFootprint]:
+        """One of each stage."""
+        return self.ranks[:: self.layout.tp]
+
+    @property
     def useful_tokens(self) -> int:
         return self.limits.max_running * self.limits.context_tokens
 
@@ -105,7 +118,7 @@ class Footprint:
         """The most that leave every rank within its device, and its part of the pool within `kv_bytes`."""
 
         def overflows(blocks: int) -> bool:
-            pools = [(rank.fixed_bytes, rank.kv.format.pool_bytes(blocks)) for rank in self.ranks]
+            pools = [(rank.fixed_bytes, rank.kv.format.pool_bytes(blocks)) for rank in self.fullest_ranks]
             return any(fixed + pool > device_bytes or pool > (kv_bytes or pool) for fixed, pool in pools)
 
         return bisect_right(range(1, _MAX_BLOCKS), False, key=overflows)
@@ -115,13 +128,15 @@ class Footprint:
 
     def short_bytes(self, device_bytes: int) -> int:
         """How much the fullest rank lacks for one block of KV."""
-        return max(rank.fixed_bytes + rank.kv.format.block_bytes for rank in self.ranks) - device_bytes
+        return max(rank.fixed_bytes + rank.kv.format.block_bytes for rank in self.fullest_ranks) - device_bytes
 
 
 def footprint(setup: Setup, layout: Layout, device_bytes: int) -> Footprint:
     """Raises `LayoutError` if the layout does not divide the model. Whether it fits is for the caller to ask."""
     config = setup.config
     require_divisible(config, layout, setup.kv_format.block_size)
+    if layout.tp > 1:  # the second rank's cuts show whether any falls inside a quantisation block
+        draw(config, setup.storage, Place(layout, 1, range(config.layers)), setup.cast)
     head_size = config.vocab_size * config.hidden_size
     work = [_multiplications(config, layer) for layer in range(config.layers)]
     even = _staged(setup, layout, device_bytes, _balance(work, 0, head_size, layout.pp))
@@ -135,15 +150,14 @@ def footprint(setup: Setup, layout: Layout, device_bytes: int) -> Footprint:
 
 
 def _staged(setup: Setup, layout: Layout, device_bytes: int, stages: Sequence[range]) -> Footprint:
-    config, storage, kv_format, limits = setup.config, setup.storage, setup.kv_format, setup.limits(layout)
+    config, kv_format, limits = setup.config, setup.kv_format, setup.limits(layout)
     allowance = gpu_allowance(layout, device_bytes) if setup.device_type == "cuda" else CPU_ALLOWANCE
     ranks = []
     for rank in range(layout.ranks):
         place = Place(layout, rank, stages[rank // layout.tp])
-        blueprint = draw(config, storage, place, setup.cast)
         activations = activation_bytes(config, place, limits, DTYPE_BYTES[setup.activation_dtype])
         overhead = {"activations": activations} | allowance
-        ranks.append(RankFootprint(blueprint, blueprint.weight_bytes, overhead, kv_part(config, kv_format, place)))
+        ranks.append(RankFootprint(setup, place, overhead, kv_part(config, kv_format, place)))
     return Footprint(layout, kv_format, limits, ranks)
 
 

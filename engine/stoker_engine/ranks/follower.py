@@ -71,6 +71,7 @@ class _Follower:
         from stoker_engine.ranks.links import Meeting  # torch takes seconds to import, and the beats must begin
         from stoker_engine.startup import start_engine
 
+        self._beat.prepared = True
         meeting = Meeting(spec.rank, spec.local_rank, spec.leader[0], receive(steps, Begin).meeting_port)
         engine = self._engine = start_engine(spec.worker, checkpoint, self._show, meeting=meeting)
         self._start(self._copy)

@@ -42,7 +42,7 @@ class RankGroup:
         self._spec, self._token, self._on_progress = spec, token, on_progress
         self._own_progress = Progress("starting")
         self._totals: dict[tuple[int, str], int] = {}  # by rank and phase
-        self._loading = False
+        self._shows_progress, self._serves = True, False
         self._heard = asyncio.Event()
         self.followers = [Follower(rank) for rank in range(1, spec.own_layout.ranks)]
 
@@ -67,9 +67,15 @@ class RankGroup:
                 raise StokerError(f"rank {self._missing()[0]} did not call in within {JOIN_S:g} s") from None
         for follower in self.followers:
             tasks.create_task(self._hear(follower))
+        tasks.create_task(self._count_silence())
+
+    async def wait_until_prepared(self) -> None:
+        """So that a worker which this one replaces keeps serving while another host fetches the files."""
+        await self._wait_for_all(lambda beat: beat.prepared)
+        self._shows_progress = False  # the worker may now wait for room, and says so itself
 
     def begin(self, meeting_port: int) -> None:
-        self._loading = True
+        self._shows_progress = True
         for follower in self.followers:
             with suppress(OSError):  # `_hear` tells why
                 follower.lines["steps"].send(framed(Begin(meeting_port)))
@@ -85,19 +91,17 @@ class RankGroup:
         self._on_progress(Progress(phase, sum(done), sum(totals)))
 
     async def wait_until_ready(self) -> None:
-        while not all(each.beat.figures for each in self.followers):
-            self._heard.clear()
-            await self._heard.wait()
-        self._loading = False
+        await self._wait_for_all(lambda beat: beat.figures is not None)
+        self._shows_progress, self._serves = False, True
 
     async def watch(self, needs_progress: Callable[[], AbstractContextManager[None]]) -> NoReturn:
         """A silent rank is a stall even while there is no step to make."""
         while True:
-            await self._tick()
+            await asyncio.sleep(BEAT_S)
             if self.silent:
                 with needs_progress():
                     while self.silent:
-                        await self._tick()
+                        await asyncio.sleep(BEAT_S)
 
     @asynccontextmanager
     async def blaming(self) -> AsyncIterator[None]:
@@ -108,10 +112,20 @@ class RankGroup:
             await asyncio.sleep(2 * _SECOND_THOUGHTS_S if self.followers else 0)
             raise
 
-    async def _tick(self) -> None:
-        await asyncio.sleep(BEAT_S)
-        for follower in self.followers:
-            follower.quiet_ticks += 1
+    async def _wait_for_all(self, holds: Callable[[Beat], bool]) -> None:
+        while not all(holds(each.beat) for each in self.followers):
+            self._heard.clear()
+            await self._heard.wait()
+
+    async def _count_silence(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(BEAT_S)
+            for follower in self.followers:
+                follower.quiet_ticks += 1
+                if not self._serves and follower.quiet_ticks * BEAT_S > JOIN_S:
+                    raise StokerError(
+                        f"rank {follower.rank} froze, or was cut off, while {follower.beat.progress.phase}"
+                    )
 
     def _missing(self) -> list[int]:
         return [each.rank for each in self.followers if len(each.lines) < len(LINES)]
@@ -137,7 +151,7 @@ class RankGroup:
                 raise StokerError(f"rank {follower.rank} has gone: {error}") from error
             follower.quiet_ticks = 0
             self._heard.set()
-            if self._loading:
+            if self._shows_progress:
                 self.show_progress(self._own_progress)
         if follower.beat.blameless:
             await asyncio.sleep(_SECOND_THOUGHTS_S)

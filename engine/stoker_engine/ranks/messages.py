@@ -78,6 +78,7 @@ class Figures(Struct, frozen=True):
 
 class Beat(Struct):
     progress: Progress = Progress("starting")
+    prepared: bool = False  # it has the files and torch, and waits for `Begin`
     pulse: Pulse | None = None  # this and the figures come once it is ready
     figures: Figures | None = None
     failure: str | None = None
