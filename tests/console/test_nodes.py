@@ -10,6 +10,8 @@ from stoker_console.ui.drawing.lines import width_of
 from stoker_console.ui.figures.nodes import SORTS, MemorySplit, gpu_memory, worker_memory
 from stoker_console.ui.panels.nodes.layout import nodes_body
 from stoker_console.ui.panels.nodes.page import node_page
+from stoker_core.parallel.layout import Layout
+from stoker_core.report import ExpertLoad, RankReport
 from stoker_fleet.action import Verb
 from stoker_fleet.state import TREND_SAMPLES, TREND_STEP_S
 from support import fleet_views as views
@@ -92,3 +94,20 @@ async def test_keys_find_a_node_describe_it_and_drain_the_marked():
         await operator.until(lambda _: len(operator.source.actions) == 2)
         asked = [(action.verb, action.node, action.worker) for action in operator.source.actions]
         assert asked == [(Verb.DRAIN, "node-1", None), (Verb.DRAIN, "node-4", None)]
+
+
+async def test_a_workers_ranks_stages_and_experts_are_shown_and_each_gpu_has_only_its_rank():
+    worker = views.worker()
+    ranks = tuple(
+        RankReport("host", 70 + n, f"cuda:{n}", (30 * n, 30 * n + 30), (20 + n) * GIB, 9 * GIB, (33 + n) * GIB)
+        for n in range(2)
+    )
+    report = replace(worker.report, layout=Layout(pp=2), ranks=ranks, experts=ExpertLoad((10, 70, 20), 2.1, 1.0))
+    worker = replace(worker, report=report, rates=replace(worker.rates, stage_idle_shares=(0.05, 0.4)))
+    gpu = replace(node_views.gpu(1, worker), device="cuda:1", memory_used_bytes=34 * GIB)
+    assert gpu_memory(gpu, [worker]) == MemorySplit(21 * GIB, 9 * GIB, 4 * GIB)
+    async with console(views.fleet(views.node(workers=[worker]))) as operator:
+        await operator.press("d", sees="RANK")
+        shown = " ".join(operator.screen().split())
+    assert "1 1 30-59 40% 34 GiB 21 GiB 9 GiB cuda:1 71" in shown
+    assert "3 experts: a layer's busiest gets 2.10x the mean" in shown and "#1 70.0% · #2 20.0%" in shown

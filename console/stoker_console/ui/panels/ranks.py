@@ -1,8 +1,8 @@
 """A worker's ranks, stages and experts."""
 
 from stoker_console.formatting import UNKNOWN, count, percent, size
-from stoker_console.ui.drawing.lines import Line, clip, fit, text
-from stoker_console.ui.drawing.palette import MUTED, STRONG, TEXT
+from stoker_console.ui.drawing.lines import Line, clip, fit, joined, text, wrapped
+from stoker_console.ui.drawing.palette import MUTED, TEXT
 from stoker_console.ui.figures.workers import Worker
 from stoker_core.report import ExpertLoad, WorkerReport
 
@@ -29,7 +29,7 @@ def rank_lines(worker: Worker, width: int) -> list[Line]:
     if report and report.ranks:
         lines += [[], *_table(_rank_rows(report, worker.rates.stage_idle_shares if worker.rates else ()))]
     if report and report.experts:
-        lines += [[], *_expert_lines(report.experts, report.layout.ep if report.layout else 1)]
+        lines += [[], *_expert_lines(report.experts, report.layout.ep if report.layout else 1, width)]
     return [clip(line, width) for line in lines]
 
 
@@ -53,13 +53,13 @@ def _table(rows: list[list[str]]) -> list[Line]:
     ]
 
 
-def _expert_lines(load: ExpertLoad, groups: int) -> list[Line]:
+def _expert_lines(load: ExpertLoad, groups: int, width: int) -> list[Line]:
     total = max(1, sum(load.tokens))
     busiest = sorted(range(len(load.tokens)), key=lambda expert: -load.tokens[expert])[:_BUSIEST_EXPERTS]
     imbalance = f"a layer's busiest gets {load.imbalance:.2f}x the mean"
     imbalance += f", and its busiest rank {load.rank_imbalance:.2f}x" if groups > 1 else ""
-    shares = "  ".join(f"#{expert} {load.tokens[expert] / total:.1%}" for expert in busiest)
+    shares = [text(f"#{expert} {load.tokens[expert] / total:.1%}") for expert in busiest]
     return [
-        text(f"{len(load.tokens)} experts", STRONG) + text(f": {imbalance}"),
-        text(f"most chosen, of {count(total)} choices  ", MUTED) + text(shares),
+        *wrapped(f"{len(load.tokens)} experts: {imbalance}", width, TEXT),
+        joined([text(f"most chosen, of {count(total)} choices", MUTED), *shares], width),
     ]
