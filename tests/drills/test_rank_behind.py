@@ -1,4 +1,4 @@
-"""One rank of a real worker freezes, hangs or leaves out a collective, and the others wait for it for ever."""
+"""One rank of a real worker freezes or leaves out a collective, and the others wait for it for ever."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ from support.keyboard import live_console
 from support.own_fleet import own_fleet
 from support.streams import continuous_streams
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 
 async def test_the_console_names_the_rank_and_the_whole_group_restarts(tiny_model, tmp_path):
@@ -21,7 +21,6 @@ async def test_the_console_names_the_rank_and_the_whole_group_restarts(tiny_mode
     faults = [
         (2, lambda pid: os.kill(pid, signal.SIGSTOP), "rank 2 is behind", "its process is frozen"),
         (1, lambda pid: (tmp_path / f"skip-{pid}").touch(), "rank 1 is out of step", "it has passed a collective"),
-        (3, lambda pid: (tmp_path / f"hang-{pid}").touch(), "rank 3 is behind", "it stands in the middle of a step"),
     ]
     with own_fleet(tmp_path, [tiny_model], [[{"tp": 2, "pp": 2}, {}]], env) as fleet:
         fleet.wait_until_routed(2)

@@ -95,6 +95,7 @@ def test_a_stuck_step_shows_as_stalled_while_its_listener_answers(fleet):
         do(fleet, "restart", "worker-0")
 
 
+@pytest.mark.timeout(900)  # it takes minutes on a slow host, and each of its waits has a deadline of its own
 def test_fifty_role_changes_and_a_kill_and_a_freeze_of_each_role_are_not_noticed(fleet):
     chance = random.Random(0)
     with continuous_streams(fleet, fleet.checkpoint):

@@ -81,6 +81,7 @@ def test_the_only_worker_swaps_while_requests_wait_and_a_restart_keeps_its_versi
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.timeout(900)  # it takes minutes on a slow host, and each of its waits has a deadline of its own
 def test_ten_reloads_are_not_noticed_and_outlast_the_operator_and_the_lead(
     tmp_path, tiny_model, retrained, other_family
 ):

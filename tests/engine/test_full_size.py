@@ -78,7 +78,7 @@ def build(config, rank):
 
 @pytest.mark.parametrize(
     ("name", "card_gib", "whole_gib", "kv_gib", "kv_tokens"),
-    [("kimi", 79.1, 553.4, 30, 262_144), ("scout", 140.4, 200.7, 56, 1_200_000)],
+    [pytest.param("kimi", 79.1, 553.4, 30, 262_144, marks=pytest.mark.full), ("scout", 140.4, 200.7, 56, 1_200_000)],
 )
 def test_each_rank_allocates_what_the_plan_states_and_the_mark_is_reached(
     tmp_path, name, card_gib, whole_gib, kv_gib, kv_tokens

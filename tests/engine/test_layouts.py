@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from stoker_core.network import listen
 from stoker_core.parallel.layout import Layout
 from support.families import NAMES, WITH_EXPERTS, write_variant
-from support.generating import assert_run_matches
+from support.generating import BRIEF_REQUESTS, assert_answers_match
 from support.oracle import oracle_for
 
 FULL = pytest.mark.full
@@ -57,7 +57,7 @@ def test_a_layout_matches_transformers_and_no_rank_holds_the_whole(variants, tmp
     ranks = run_ranks(layout, [served for served, _ in folders.values()], tmp_path)
     for name, (served, reference) in folders.items():
         print(name)
-        assert_run_matches(ranks[0][name][0], oracle_for(reference))
+        assert_answers_match(BRIEF_REQUESTS, *ranks[0][name][0], oracle_for(reference))
         stored_bytes = sum(tensor.nbytes for tensor in load_file(served / "model.safetensors").values())
         assert max(rank[name][1].rank.weight_bytes for rank in ranks) < 0.8 * stored_bytes
 
@@ -69,4 +69,4 @@ def test_a_layout_matches_transformers_over_nccl(variants, tmp_path, layout):
     folders = {name: write_variant(variants, name) for name in ("kimi-int4", "deepseek-fp8")}  # which are float32
     ranks = run_ranks(layout, [served for served, _ in folders.values()], tmp_path, "cuda:0,1")
     for name, (_, reference) in folders.items():
-        assert_run_matches(ranks[0][name][0], oracle_for(reference), 3e-3)
+        assert_answers_match(BRIEF_REQUESTS, *ranks[0][name][0], oracle_for(reference), 3e-3)

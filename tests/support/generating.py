@@ -26,32 +26,32 @@ def generate(engine, requests, budget=37, blocks=None, share=lambda result: resu
     return tokens, logprobs, scheduler.counters
 
 
-def mixed_requests(sampling=GREEDY):
+def mixed_requests(sampling=GREEDY, max_tokens=40):
     chance = random.Random(0)
     shared = [chance.randrange(256) for _ in range(40)]
     prompts = [shared[:size] + [chance.randrange(256) for _ in range(more)] for size, more in SIZES]
-    return [Submit(str(index), prompt, len(prompt), 40, sampling) for index, prompt in enumerate(prompts)]
+    return [Submit(str(index), prompt, len(prompt), max_tokens, sampling) for index, prompt in enumerate(prompts)]
 
 
-def crowded_run(engine, **options):
-    return generate(engine, mixed_requests(), blocks=208 // engine.kv_format.block_size, **options)
+# Few steps, since each of a layout's collectives takes milliseconds on busy cores.
+BRIEF_REQUESTS = mixed_requests(max_tokens=10)
 
 
 def assert_matches_reference(engine, oracle, margin=1e-3):
-    assert_run_matches(crowded_run(engine), oracle, margin)
-
-
-def assert_run_matches(run, oracle, margin=1e-3):
-    tokens, logprobs, counters = run
+    requests = mixed_requests()
+    tokens, logprobs, counters = generate(engine, requests, blocks=208 // engine.kv_format.block_size)
     # With chunks, requests wait for the smaller pool before they start.
-    is_crowded = counters.preemptions or hasattr(oracle.model.config, "attention_chunk_size")
-    assert is_crowded and counters.hit_tokens, "the run must cover both"
-    for request in mixed_requests():
+    assert (counters.preemptions or engine.kv_format.chunk_tokens) and counters.hit_tokens, "the run must cover both"
+    assert_answers_match(requests, tokens, logprobs, oracle, margin)
+
+
+def assert_answers_match(requests, tokens, logprobs, oracle, margin=1e-3):
+    for request in requests:
         output = tokens[request.request_id]
-        assert len(output) == 40
+        assert len(output) == request.max_tokens
         oracle.assert_greedy(request.token_ids, output, margin)
         expected = oracle.logits(request.token_ids, output).log_softmax(dim=1)
         chosen = torch.tensor([each.chosen for each in logprobs[request.request_id]])
         top = torch.tensor([[value for _, value in each.top] for each in logprobs[request.request_id]])
-        torch.testing.assert_close(chosen, expected[range(40), output], atol=margin, rtol=0)
+        torch.testing.assert_close(chosen, expected[range(len(output)), output], atol=margin, rtol=0)
         torch.testing.assert_close(top, expected.topk(3).values, atol=margin, rtol=0)

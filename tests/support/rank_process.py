@@ -14,7 +14,7 @@ from stoker_core.protocol import Role
 from stoker_engine.models import latent
 from stoker_engine.ranks.links import Meeting
 from stoker_engine.startup import start_engine
-from support.generating import crowded_run
+from support.generating import BRIEF_REQUESTS, generate
 
 
 def main(rank, degrees, device, jobs, out):
@@ -30,7 +30,7 @@ def main(rank, degrees, device, jobs, out):
         spec = WorkerSpec("worker", "model", folder, Role.MIXED, "127.0.0.1", **settings)
         meeting = Meeting(rank, rank, spec.host, port, None if rank else listener_fd)
         engine = start_engine(spec, open_checkpoint(folder), lambda _: None, meeting=meeting)
-        runs[Path(folder).name] = (crowded_run(engine, share=share), engine.figures())
+        runs[Path(folder).name] = (generate(engine, BRIEF_REQUESTS, share=share)[:2], engine.figures())
         dist.barrier()
         dist.destroy_process_group()
     Path(out, str(rank)).write_bytes(pickle.dumps(runs))

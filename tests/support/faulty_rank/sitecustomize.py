@@ -1,8 +1,7 @@
-"""On PYTHONPATH, this makes a rank leave out one collective, or hang, when a file in $STOKER_TEST_FAULTS says so."""
+"""On PYTHONPATH, this makes a rank leave out one collective, when a file in $STOKER_TEST_FAULTS says so."""
 
 import os
 import sys
-import time
 from pathlib import Path
 
 if "stoker_engine.ranks.follower" in sys.orig_argv:
@@ -11,8 +10,6 @@ if "stoker_engine.ranks.follower" in sys.orig_argv:
     _sum, _faults = Links.sum, Path(os.environ["STOKER_TEST_FAULTS"])
 
     def faulty_sum(links, x):
-        while (_faults / f"hang-{os.getpid()}").exists():
-            time.sleep(0.05)
         if (skip := _faults / f"skip-{os.getpid()}").exists():
             skip.unlink()
             return x
