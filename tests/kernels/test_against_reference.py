@@ -109,6 +109,7 @@ _SLOW = "latent or expanded or route or experts"
 @pytest.mark.parametrize(
     "chosen", [f"not ({_SLOW})", pytest.param(_SLOW, marks=pytest.mark.full)], ids=["dense", "rest"]
 )
+@pytest.mark.timeout(900)  # a whole test run in itself, which a busy fleet beside it slows fourfold
 def test_triton_kernels_pass_these_tests_in_the_interpreter(chosen):
     command = [sys.executable, "-m", "pytest", "-q", "-x", __file__, "-k", f"not these_tests and ({chosen})"]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
