@@ -20,6 +20,7 @@ from msgspec import UNSET, Struct, UnsetType
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.cache_report import TierBudget
 from stoker_core.errors import StokerError
+from stoker_core.garbage import collect_seldom
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
 
@@ -133,17 +134,22 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], ConnectionResetError))
 
 
-def dump_stacks_on_signal() -> None:
+def _dump_stacks_on_signal() -> None:
     """The handler is in C, so it runs even while a thread holds the GIL."""
     with suppress(KeyError, OSError):
         descriptor = os.open(os.environ[DUMP_FILE_VARIABLE], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
 
 
+def set_up_child() -> None:
+    collect_seldom()
+    configure_logging()
+    _dump_stacks_on_signal()
+
+
 def run_child(spec_type: type[Spec], serve: Callable[[Spec, socket.socket, str], Coroutine[Any, Any, None]]) -> None:
     """The whole life of a supervised process: call `serve(spec, listener, token)` until SIGTERM, then exit."""
-    configure_logging()
-    dump_stacks_on_signal()
+    set_up_child()
     spec = msgspec.json.decode(sys.argv[1], type=spec_type)
     listener = socket.socket(fileno=int(os.environ.pop(LISTENER_FD_VARIABLE)))
     listener.set_inheritable(False)

@@ -3,12 +3,16 @@
 import os
 import random
 import signal
+import time
 from pathlib import Path
 
 import openai
 import pytest
 
-from support.fleet import eventually, fleet_up
+from stoker_core.protocol import Role
+from stoker_fleet.client import connect
+from stoker_fleet.fleet_file import load_fleet
+from support.fleet import eventually, fleet_up, on_its_own_loop
 from support.streams import PROMPTS, continuous_streams, do, start
 
 pytestmark = pytest.mark.full
@@ -33,6 +37,12 @@ def fleet(running_fleet):
 
 def states(fleet):
     return [worker["state"] for worker in fleet.workers().values()]
+
+
+async def set_role(fleet, worker_id, role):
+    async with connect(load_fleet(fleet.file)) as client:
+        view = await client.refresh()
+        await client.set_role(next(each for each in view.workers if each.id == worker_id), Role(role))
 
 
 def test_a_drain_moves_a_stream_with_its_kv(fleet):
@@ -103,7 +113,9 @@ def test_fifty_role_changes_and_a_kill_and_a_freeze_of_each_role_are_not_noticed
         for _ in range(50):
             worker = chance.choice(list(roles))
             roles[worker] = chance.choice([role for role in ("prefill", "decode", "mixed") if role != roles[worker]])
-            do(fleet, "role", worker, roles[worker])
+            on_its_own_loop(set_role(fleet, worker, roles[worker]))
+            eventually(lambda: {name: each["role"] for name, each in fleet.workers().items()} == roles)
+            time.sleep(0.5)  # for requests to arrive under the new roles
         for worker, role in zip(roles, ("prefill", "decode", "mixed"), strict=True):
             do(fleet, "role", worker, role)
         for worker in roles:

@@ -2,18 +2,20 @@
 
 import os
 import random
+import shutil
 import signal
 import time
+from base64 import b64encode
 
 import psutil
 import pytest
 
-from support.checkpoints import GRANITE, SMOLLM, write_tiny_checkpoint
+from support.checkpoints import GRANITE, SMOLLM
 from support.families import write_variant
 from support.fleet import Family, eventually, fleet_up, is_running, stoker
 from support.oracle import Oracle, oracle_for
 from support.own_fleet import own_fleet
-from support.streams import PROMPTS, answer, continuous_streams, do, reference_text
+from support.streams import PROMPTS, UNHURRIED, answer, continuous_streams, do, reference_text
 
 pytestmark = pytest.mark.full
 
@@ -83,23 +85,68 @@ def test_kv_moves_between_layouts_and_through_the_tiers(variants, tmp_path, name
         fleet.wait_until_nothing_is_held()
 
 
-def test_streams_survive_a_drain_a_killed_rank_and_a_reload(tmp_path, tiny_model):
-    retrained = write_tiny_checkpoint(tmp_path / "retrained", seed=1)
-    with own_fleet(tmp_path, [tiny_model], [[{"tp": 2}, {"pp": 2}]]) as fleet:
-        fleet.wait_until_routed(2)
-        with continuous_streams(fleet, tiny_model, retrained):
-            eventually(lambda: fleet.workers()["w00"]["running"])
-            do(fleet, "drain", "w00")
-            eventually(lambda: fleet.workers()["w01"]["kv"]["received_bytes"], "a stream to move with its KV")
-            do(fleet, "uncordon", "w00")
+def test_streams_of_latent_and_chunked_caches_survive_a_drain_a_killed_rank_and_a_reload(variants, tmp_path):
+    (latent, latent_reference), (chunked, chunked_reference) = (
+        write_variant(variants, name) for name in ("kimi-int4", "scout")
+    )
 
+    def move_streams(source, target):
+        eventually(lambda: fleet.workers()[source]["running"])
+        before = fleet.workers()[target]["kv"]["received_bytes"]
+        fleet.ask_agent("node-0", "/v1/actions", {"verb": "drain", "node": "node-0", "worker": source})
+        eventually(lambda: fleet.workers()[source]["state"] == "cordoned")
+        eventually(lambda: fleet.workers()[target]["kv"]["received_bytes"] > before, "a stream to move with its KV")
+        do(fleet, "uncordon", source)
+
+    with own_fleet(tmp_path, [latent], [[{"tp": 2}, {"pp": 2}]], UNHURRIED) as fleet:
+        fleet.wait_until_routed(2)
+        with continuous_streams(fleet, latent_reference, chunked_reference):
+            move_streams("w00", "w01")
             group = pids_of(fleet.workers()["w01"])
             os.kill(group[1], signal.SIGKILL)
             eventually(lambda: f"rank 1 (process {group[1]}) was killed by signal 9" in journal(fleet))
             assert not any(map(is_running, group))
             eventually(lambda: fleet.workers()["w01"]["state"] == "ready")
-            do(fleet, "reload", retrained)
-        assert answer(fleet, PROMPTS[0]) == reference_text(retrained, PROMPTS[0])
+            do(fleet, "reload", chunked)
+            move_streams("w00", "w01")
+        assert answer(fleet, PROMPTS[0]) == reference_text(chunked_reference, PROMPTS[0])
+
+
+def test_kimi_as_published_with_fp8_kv_keeps_its_prefix_on_disk_and_in_the_cluster(variants, tmp_path):
+    served, reference = write_variant(variants, "kimi-int4")
+    folder = shutil.copytree(served, tmp_path / "kimi")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tiktoken.model").write_text("".join(f"{b64encode(bytes([n])).decode()} {n}\n" for n in range(256)))
+    prompt = "The quick brown fox jumps over the lazy dog. " * 3
+
+    def complete():
+        reply = fleet.client.completions.create(model="model", prompt=prompt, max_tokens=1, temperature=0, logprobs=1)
+        return reply.choices[0].logprobs.token_logprobs[0], reply.usage.prompt_tokens_details.cached_tokens
+
+    def tier(worker, name):
+        return fleet.workers()[worker]["kv"]["tiers"][name]
+
+    tiers = ("--kv-host", 0, "--kv-disk", "32MiB", "--kv-cluster", "16MiB")
+    with fleet_up(tmp_path / "state", folder, "--mixed", 1, "--tp", 2, "--kv-dtype", "float8", *tiers) as fleet:
+        eventually(lambda: tier("worker-0", "cluster")["capacity_bytes"])
+        logprob, cached_tokens = complete()
+        expected = oracle_for(reference).logits(list(prompt.encode()), [0]).log_softmax(dim=1).max().item()
+        assert (logprob, cached_tokens) == (pytest.approx(expected, abs=0.1), 0) and abs(logprob - expected) > 1e-4
+        eventually(lambda: tier("worker-0", "disk")["used_bytes"] and tier("worker-0", "cluster")["used_bytes"])
+
+        do(fleet, "cache", "flush", "--tier", "device")
+        assert complete() == (pytest.approx(logprob, abs=1e-3), 128)
+        eventually(lambda: tier("worker-0", "disk")["hit_tokens"] == 128)
+
+        do(fleet, "scale", 2)
+        (added,) = {*fleet.workers()} - {"worker-0"}
+        assert len(pids_of(fleet.workers()[added])) == 2
+        eventually(lambda: tier(added, "cluster")["capacity_bytes"])
+        do(fleet, "cache", "flush", "--tier", "device")
+        do(fleet, "cache", "flush", "--tier", "disk")
+        do(fleet, "cordon", "worker-0")
+        assert complete() == (pytest.approx(logprob, abs=1e-3), 128)
+        eventually(lambda: tier(added, "cluster")["hit_tokens"] == 128)
 
 
 def test_a_worker_spans_two_nodes_and_outlives_the_second_ones_agent(tmp_path, tiny_model):
@@ -120,6 +167,7 @@ def test_a_worker_spans_two_nodes_and_outlives_the_second_ones_agent(tmp_path, t
         fleet.agents[1].terminate()
         fleet.agents[1].wait()
         fleet.agents[1] = fleet.start_agent(1)
+        eventually(lambda: fleet.status()["nodes"][1]["pid"] == fleet.agents[1].pid)
         fleet.wait_until_routed(1)
         ask(fleet, tiny_model, PROMPTS[1])
         assert pids_of(fleet.workers()["w00"]) == group

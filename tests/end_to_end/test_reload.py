@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from support.checkpoints import write_tiny_checkpoint
 from support.fleet import DEADLINE_S, eventually, fleet_up
-from support.streams import PROMPTS, answer, continuous_streams, do, reference_text
+from support.streams import PROMPTS, UNHURRIED, answer, continuous_streams, do, reference_text
 
 pytestmark = pytest.mark.full
 
@@ -44,7 +44,7 @@ def wait_for_a_stored_copy(fleet):
 def test_the_same_path_with_new_files_is_a_new_version_and_bad_files_change_nothing(tmp_path, tiny_model, retrained):
     path = shutil.copytree(tiny_model, tmp_path / "model")
     weights = path / "model.safetensors"
-    with fleet_up(tmp_path / "state", path, "--max-wait", 120) as fleet:
+    with fleet_up(tmp_path / "state", path, "--max-wait", 120, env=UNHURRIED) as fleet:
         wait_for_a_stored_copy(fleet)
         with continuous_streams(fleet, tiny_model):
             weights.write_bytes(weights.read_bytes()[:5000])
@@ -72,7 +72,7 @@ def test_the_same_path_with_new_files_is_a_new_version_and_bad_files_change_noth
 
 def test_the_only_worker_swaps_while_requests_wait_and_a_restart_keeps_its_version(tmp_path, tiny_model, other_family):
     path = shutil.copytree(other_family, tmp_path / "model")
-    with fleet_up(tmp_path / "state", tiny_model, "--mixed", 1, "--max-wait", 0) as fleet:
+    with fleet_up(tmp_path / "state", tiny_model, "--mixed", 1, "--max-wait", 0, env=UNHURRIED) as fleet:
         with continuous_streams(fleet, tiny_model, other_family):
             assert "wait while the only worker swaps" in do(fleet, "reload", path, "--swap")
         shutil.rmtree(path)
@@ -80,13 +80,12 @@ def test_the_only_worker_swaps_while_requests_wait_and_a_restart_keeps_its_versi
         assert_serves(fleet, other_family)
 
 
-@pytest.mark.timeout(900)
 @pytest.mark.timeout(900)  # it takes minutes on a slow host, and each of its waits has a deadline of its own
 def test_ten_reloads_are_not_noticed_and_outlast_the_operator_and_the_lead(
     tmp_path, tiny_model, retrained, other_family
 ):
     checkpoints = [tiny_model, retrained, other_family]
-    with fleet_up(tmp_path, tiny_model) as fleet:
+    with fleet_up(tmp_path, tiny_model, env=UNHURRIED) as fleet:
         with continuous_streams(fleet, *checkpoints):
             for number in range(1, 11):
                 checkpoint, flags = checkpoints[number % 3], ["--swap"] if number % 2 else []

@@ -66,7 +66,7 @@ def placement(fleet, seed):
 
 
 def test_status_has_the_documented_shape(fleet):
-    status = fleet.status()
+    status = json.loads(fleet.run("status", "--json").stdout)
     assert [(node["id"], node["state"]) for node in status["nodes"]] == [("node-0", "ready"), ("node-1", "ready")]
     assert [gateway["url"] for gateway in status["gateways"]] == [fleet.url]
     pids = [each["pid"] for kind in ("nodes", "gateways", "workers") for each in status[kind]]

@@ -1,5 +1,6 @@
 """Runs the real `stoker` command, and only ever signals the processes that it started."""
 
+import asyncio
 import json
 import os
 import select
@@ -9,14 +10,18 @@ import sys
 import time
 import urllib.request
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import msgspec
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from stoker_agent.simulation.faults import FAULTS_PATH
+from stoker_console.cli.read import status_json
 from stoker_core.auth import bearer
+from stoker_fleet.client import read_fleet
 from stoker_fleet.fleet_file import load_fleet, read_token
 
 STOKER = [sys.executable, "-m", "stoker_console"]
@@ -40,8 +45,13 @@ def eventually(probe, what="the condition"):
     deadline_s = time.monotonic() + DEADLINE_S
     while not (result := probe()):
         assert time.monotonic() < deadline_s, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
+
+
+def on_its_own_loop(coroutine):
+    with ThreadPoolExecutor(1) as thread:  # the caller may be an async test
+        return thread.submit(asyncio.run, coroutine).result()
 
 
 def is_running(pid):
@@ -99,7 +109,9 @@ class Fleet:
         self.ask_agent("node-0", FAULTS_PATH, {"kind": kind, "target": target, "actor": "a test"})
 
     def status(self):
-        return json.loads(self.run("status", "--json").stdout)
+        """What `stoker status --json` prints. Polling the command itself would take a core from the fleet."""
+        view = on_its_own_loop(read_fleet(load_fleet(self.file)))
+        return json.loads(msgspec.json.encode(status_json(view)))
 
     def workers(self):
         return {worker["id"]: worker for worker in self.status()["workers"]}

@@ -1,13 +1,16 @@
 """Clients that keep a real fleet busy while a test disturbs it."""
 
+import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 from support.fleet import eventually
 from support.oracle import oracle_for
 
+UNHURRIED = {"PYTHONPATH": str(Path(__file__).parent / "unhurried_engine")}
 MAX_TOKENS = 200
 PROMPTS = [tuple(random.Random(seed).choices(range(250), k=40)) for seed in range(4)]
 
@@ -19,7 +22,11 @@ def start(fleet, prompt, max_tokens=MAX_TOKENS):
 
 
 def answer(fleet, prompt):
-    return "".join(chunk.choices[0].text for chunk in start(fleet, prompt))
+    """Parsed here: the official client takes more CPU for a chunk than the fleet does."""
+    with start(fleet, prompt) as stream:
+        events = [line.removeprefix("data: ") for line in stream.response.iter_lines() if line.startswith("data: ")]
+    assert events.pop() == "[DONE]"
+    return "".join(json.loads(event)["choices"][0]["text"] for event in events)
 
 
 def reference_text(checkpoint, prompt):

@@ -24,22 +24,24 @@ def status(context: typer.Context, fleet: FleetOption = None, as_json: JsonOptio
     """Show the nodes, gateways, models, workers, running operations and open incidents."""
     view = asyncio.run(read_fleet(fleet_of(context, fleet)))
     if as_json:
-        print_json(
-            {
-                "nodes": [_node_json(node) for node in view.nodes],
-                "gateways": [{"url": g.url, "pid": g.pid, "state": g.state, "error": g.error} for g in view.gateways],
-                "workers": [_worker_json(worker) for worker in view.workers],
-                "models": view.lead.models if view.lead else [],
-                "operations": running_operations(view),
-                "incidents": view.open_incidents,
-                "autopilot": view.lead.autopilot if view.lead else None,
-                "simulated": is_simulated(view),
-                "warnings": _warnings(view),
-            }
-        )
+        print_json(status_json(view))
     require_an_agent(view)
     if not as_json:
         _print_status(view)
+
+
+def status_json(view: FleetView) -> dict[str, Any]:
+    return {
+        "nodes": [_node_json(node) for node in view.nodes],
+        "gateways": [{"url": g.url, "pid": g.pid, "state": g.state, "error": g.error} for g in view.gateways],
+        "workers": [_worker_json(worker) for worker in view.workers],
+        "models": view.lead.models if view.lead else [],
+        "operations": running_operations(view),
+        "incidents": view.open_incidents,
+        "autopilot": view.lead.autopilot if view.lead else None,
+        "simulated": is_simulated(view),
+        "warnings": _warnings(view),
+    }
 
 
 def _node_json(node: NodeView) -> dict[str, Any]:

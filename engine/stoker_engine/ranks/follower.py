@@ -15,7 +15,7 @@ import msgspec
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.errors import StokerError
-from stoker_core.launch import LISTENER_FD_VARIABLE, RankSpec, configure_logging, dump_stacks_on_signal, record_failure
+from stoker_core.launch import LISTENER_FD_VARIABLE, RankSpec, record_failure, set_up_child
 from stoker_core.network import fill
 from stoker_core.report import Progress
 from stoker_core.scheduling.plan import Plan
@@ -104,8 +104,7 @@ def _connect(spec: RankSpec, token: str, line: Line) -> socket.socket:
 
 
 def main() -> None:
-    configure_logging()
-    dump_stacks_on_signal()
+    set_up_child()
     spec = msgspec.json.decode(sys.argv[1], type=RankSpec)
     if listener_fd := os.environ.pop(LISTENER_FD_VARIABLE, None):  # an agent gives each of its children one
         os.close(int(listener_fd))

@@ -18,7 +18,7 @@ if "stoker_engine" in sys.orig_argv:
             time.sleep(0.05)
         if any(joined.token_ids[: len(POISON)] == POISON for joined in plan.joined):
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.005)  # so that streams last
+        time.sleep(0.01)  # so that streams last
         return _execute(runner, plan)
 
     Runner.execute = execute
