@@ -19,3 +19,13 @@ def tiny_model(tmp_path_factory):
 def variants(tmp_path_factory):
     """For `support.families.write_variant`."""
     return tmp_path_factory.mktemp("variants")
+
+
+@pytest.fixture
+def own_torch_threads():
+    """An engine that starts in this process sets their number."""
+    import torch
+
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

@@ -1,5 +1,6 @@
 """The operations that model code calls. Only implementations of this interface differ by device."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -22,7 +23,8 @@ class AttentionBatch:
     context_lengths: Tensor  # [sequences]
     block_tables: Tensor  # [sequences, blocks]; entries past the context are arbitrary, rows may be strided
     max_query_length: int
-    max_context_length: int
+    max_context_length: int  # or more
+    table_rows: Tensor | None = None  # [sequences]: each one's row of `block_tables`, if not its own number
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,15 @@ class Partial(NamedTuple):
     log_totals: Tensor  # float32 [..., tokens, heads]: the log of the softmax's denominator
 
 
+class Draws(NamedTuple):
+    """How each row's token is drawn."""
+
+    temperatures: Tensor  # float32; 0 takes the top token
+    top_ps: Tensor  # float32
+    top_ks: Tensor  # int32; 0 keeps every token
+    keys: Tensor  # int32 [rows, 2]: all the randomness of a draw
+
+
 class Kernels(Protocol):
     """Weights and the cache may have another dtype than the activations; results take the activations' dtype.
 
@@ -126,7 +137,7 @@ class Kernels(Protocol):
 
         `query`, `key` and `value` are [tokens, heads, head_dim]; dimension i is paired with i + head_dim / 2.
         `cos_sin` is float32 [tokens, head_dim]: each token's cosines, then its sines.
-        `slots` is int64 [tokens]: block * block_size + offset.
+        `slots` is int64 [tokens]: block * block_size + offset. A negative one is padding, and is not written.
         """
 
     def paged_attention(self, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale: float) -> Tensor:
@@ -158,3 +169,23 @@ class Kernels(Protocol):
 
     def mix_experts(self, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
         """For each token, the weighted sum of its chosen experts' gated MLPs."""
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """An int64 token for each row: top-k, then top-p among what is left, both keeping ties; then Gumbel-max.
+
+        The noise is a hash of the key and the token's id, so no generator has to follow a request around. Unlike a walk
+        along the CDF, it lets rounding in another batch or worker matter only at near-ties.
+        """
+
+
+Replay = Sequence[Callable[[], object]]  # to be called in order
+
+
+class Graphs(Protocol):
+    """Repeats a step without its Python, on whatever the same buffers hold by then."""
+
+    def bucket(self, rows: int) -> int:
+        """The rows that a batch is padded to, so that few graphs serve every size."""
+
+    def capture(self, step: Callable[[], None]) -> Replay | None:
+        """Runs `step`, which must leave its results in tensors that it did not make. None if it cannot be repeated."""

@@ -7,7 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stoker_kernels.formats import narrow, unpack
-from stoker_kernels.interface import AttentionBatch, Choices, Experts, LayerCache, Matrix, Packed, Partial, Routing
+from stoker_kernels.interface import (
+    AttentionBatch,
+    Choices,
+    Draws,
+    Experts,
+    LayerCache,
+    Matrix,
+    Packed,
+    Partial,
+    Routing,
+)
 
 # Small enough that a widened slice of the weight is still in the processor's cache when it is multiplied.
 WIDENED_WEIGHT_ELEMENTS = 1 << 19
@@ -56,16 +66,17 @@ class ReferenceKernels:
         self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, slots: Tensor, cache: LayerCache
     ) -> Tensor:
         block_size = cache.keys.shape[2]
-        blocks, offsets = slots // block_size, slots % block_size
-        cache.keys[blocks, :, offsets] = narrow(_rotate(key, cos_sin), cache.keys.dtype)
-        cache.values[blocks, :, offsets] = narrow(value, cache.values.dtype)
+        real = slots >= 0
+        blocks, offsets = slots[real] // block_size, slots[real] % block_size
+        cache.keys[blocks, :, offsets] = narrow(_rotate(key, cos_sin)[real], cache.keys.dtype)
+        cache.values[blocks, :, offsets] = narrow(value[real], cache.values.dtype)
         return _rotate(query, cos_sin).to(query.dtype)
 
     def paged_attention(self, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale: float) -> Tensor:
         out = query.new_zeros(query.shape)
         row_ranges = pairwise(batch.query_starts.tolist())
         for (start, end), context_length, table in zip(
-            row_ranges, batch.context_lengths.tolist(), batch.block_tables, strict=True
+            row_ranges, batch.context_lengths.tolist(), _tables(batch), strict=True
         ):
             if start == end:
                 continue
@@ -93,9 +104,7 @@ class ReferenceKernels:
     ) -> Partial:
         out = _nothing_seen(query, latent_size)
         row_ranges = pairwise(batch.query_starts.tolist())
-        for (start, end), length, table in zip(
-            row_ranges, batch.context_lengths.tolist(), batch.block_tables, strict=True
-        ):
+        for (start, end), length, table in zip(row_ranges, batch.context_lengths.tolist(), _tables(batch), strict=True):
             keys = _gather(cache[:, None], table, length).expand(query.shape[1], -1, -1)
             rows = slice(start, end)
             into = Partial(out.mixed[rows], out.log_totals[rows])
@@ -132,6 +141,44 @@ class ReferenceKernels:
                 mixed = self.linear(self.swiglu(self.linear(inputs, experts.gate_up[expert])), experts.down[expert])
                 out.index_add_(0, tokens, mixed.float() if experts.weigh_input else mixed * weights)
         return out.to(x.dtype)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        chosen, rows = logits.argmax(dim=1), draws.temperatures.nonzero()[:, 0]
+        logits, (temperatures, top_ps, top_ks, keys) = logits[rows].float(), (each[rows] for each in draws)
+        scores = (logits - logits.amax(dim=1, keepdim=True)) / temperatures[:, None]
+        cut = (top_ks > 0) | (top_ps < 1)
+        scores[cut] = _truncate(scores[cut], top_ks[cut], top_ps[cut])
+        chosen[rows] = (scores + _gumbel_noise(keys, logits.shape[1])).argmax(dim=1)
+        return chosen
+
+
+def _truncate(scores: Tensor, top_ks: Tensor, top_ps: Tensor) -> Tensor:
+    ranked, width = scores.sort(dim=1, descending=True).values, scores.shape[1]
+    last = torch.where(top_ks > 0, top_ks.clamp(max=width), width).long()[:, None] - 1
+    within_k = ranked >= ranked.gather(1, last)
+    probabilities = ranked.masked_fill(~within_k, -torch.inf).softmax(dim=1)
+    within_p = (probabilities.cumsum(dim=1) - probabilities < top_ps[:, None]) | (top_ps[:, None] >= 1)
+    kept = (within_k & within_p).sum(dim=1, keepdim=True).clamp(min=1)
+    return scores.masked_fill(scores < ranked.gather(1, kept - 1), -torch.inf)
+
+
+def _gumbel_noise(keys: Tensor, width: int) -> Tensor:
+    token_ids = torch.arange(width, dtype=torch.int32, device=keys.device)
+    bits = _scramble(_scramble(token_ids ^ keys[:, :1]) + keys[:, 1:])
+    uniform = ((bits & 0x7FFFFF).float() + 0.5) / 0x800000
+    return -(-uniform.log()).log()
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    """A multiply-xorshift mix of int32 values. The masks undo the sign that `>>` drags in."""
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x21F0AAAD
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x735A2D97
+    return bits ^ ((bits >> 15) & 0x1FFFF)
+
+
+def _tables(batch: AttentionBatch) -> list[Tensor]:
+    rows = range(len(batch.block_tables)) if batch.table_rows is None else batch.table_rows.tolist()
+    return [batch.block_tables[row] for row in rows]
 
 
 def _nothing_seen(query: Tensor, width: int) -> Partial:

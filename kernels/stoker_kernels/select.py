@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from stoker_kernels.cpu.build import BuildError, load_library
+from stoker_kernels.cpu.graphs import CpuGraphs
 from stoker_kernels.cpu.kernels import CpuKernels
-from stoker_kernels.interface import Kernels
+from stoker_kernels.interface import Graphs, Kernels
 from stoker_kernels.reference import ReferenceKernels
 
 CHOICES = ("auto", "reference", "cpu", "triton")
@@ -16,6 +17,7 @@ CHOICES = ("auto", "reference", "cpu", "triton")
 class Selection:
     kernels: Kernels
     warning: str | None  # why the fast path is not in use, and how to get it
+    graphs: Graphs | None = None
 
 
 class _UnavailableError(Exception):
@@ -30,30 +32,32 @@ def select_kernels(device: torch.device, threads: int, choice: str = "auto") -> 
         return Selection(ReferenceKernels(), None)
     try:
         if choice == "triton" or (choice == "auto" and device.type == "cuda"):
-            return Selection(_triton_kernels(device), None)
-        return Selection(_cpu_kernels(device, threads), None)
+            return _select_triton(device)
+        return _select_cpu(device, threads)
     except _UnavailableError as reason:
         if choice != "auto":
             raise ValueError(f"the {choice} kernels cannot run: {reason}") from reason
         return Selection(ReferenceKernels(), f"using the slow PyTorch kernels, because {reason}")
 
 
-def _cpu_kernels(device: torch.device, threads: int) -> Kernels:
+def _select_cpu(device: torch.device, threads: int) -> Selection:
     if device.type != "cpu":
         raise _UnavailableError(f"the device is {device.type}, and the C kernels need `cpu`")
     try:
-        return CpuKernels(load_library(), threads)
+        kernels = CpuKernels(load_library(), threads)
     except BuildError as error:
         raise _UnavailableError(str(error)) from error
+    return Selection(kernels, None, CpuGraphs(kernels))
 
 
-def _triton_kernels(device: torch.device) -> Kernels:
+def _select_triton(device: torch.device) -> Selection:
     try:
+        from stoker_kernels.gpu.graphs import CudaGraphs
         from stoker_kernels.gpu.kernels import TritonKernels, is_interpreted, start_driver
     except ImportError as error:
         raise _UnavailableError(f"Triton does not load ({error}); install it with `pip install triton`") from error
     if is_interpreted():
-        return TritonKernels()
+        return Selection(TritonKernels(), None)
     if device.type != "cuda":
         raise _UnavailableError(f"the device is {device.type}; use a CUDA device, or start with TRITON_INTERPRET=1")
     try:
@@ -62,4 +66,4 @@ def _triton_kernels(device: torch.device) -> Kernels:
         raise _UnavailableError(
             f"Triton cannot start ({error}); it needs the NVIDIA driver, a C compiler and Python's headers"
         ) from error
-    return TritonKernels()
+    return Selection(TritonKernels(), None, CudaGraphs(device))

@@ -7,7 +7,7 @@ import platform
 import random
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import pytest
@@ -16,7 +16,7 @@ import torch
 from stoker_kernels.cpu.build import load_library
 from stoker_kernels.cpu.kernels import CpuKernels
 from stoker_kernels.formats import merge
-from stoker_kernels.interface import AttentionBatch, Experts, Kernels, LayerCache, Packed, Partial, Routing
+from stoker_kernels.interface import AttentionBatch, Draws, Experts, Kernels, LayerCache, Packed, Partial, Routing
 from stoker_kernels.reference import ReferenceKernels
 from stoker_kernels.select import select_kernels
 from support.compiler import needs_compiler
@@ -42,6 +42,7 @@ class Target:
     dtype: torch.dtype
     device: str
     rounds: int
+    turns: itertools.count = field(default_factory=itertools.count)
 
     def randn(self, *shape, dtype=None):
         return torch.randn(shape).to(self.device, dtype or self.dtype)
@@ -75,15 +76,20 @@ class Target:
         return pool, LayerCache(pool[:, 0], pool[:, 2])
 
     def batch(self, rows, contexts, tables):
-        starts = [0, *itertools.accumulate(rows)]
+        """Every other one reaches its tables by their row numbers."""
+        starts, order = [0, *itertools.accumulate(rows)], None
+        if next(self.turns) % 2:
+            order = torch.randperm(len(rows))
+            tables = torch.as_tensor(tables)[order.argsort()]
+            order = order.to(self.device, torch.int32)
         tensors = [torch.as_tensor(x).to(self.device, torch.int32) for x in (starts, contexts, tables)]
-        return AttentionBatch(*tensors, max(rows), max(contexts))
+        return AttentionBatch(*tensors, max(rows), max(contexts), order)
 
 
 @cache
 def cpu_kernels(build):
     kernels = CpuKernels(load_library(CPU_BUILDS[build]), threads=3)
-    kernels._reference = None  # a silent hand-over to the oracle would pass every test
+    kernels.caller.fall_back = None  # a silent hand-over to the oracle would pass every test
     return kernels
 
 
@@ -117,7 +123,7 @@ def test_triton_kernels_pass_these_tests_in_the_interpreter(chosen):
 
 
 def test_linear(target):
-    for tokens, dtype in zip(itertools.cycle([*range(18), 23, 32, 47, 49, 128, 161]), target.stored_dtypes()):
+    for tokens, dtype in zip(itertools.cycle([*range(18), 23, 32, 47, 49, 128, 161, 270]), target.stored_dtypes()):
         depth, features = random.choice([2, 7, 64, 193, 576]), random.choice([1, 5, 24, 131])
         x, weight = target.sliced(tokens, depth), (target.randn(features, depth + 3) / depth**0.5).to(dtype)[:, 3:]
         bias = random.choice([None, target.randn(features, dtype=random.choice(list(TOLERANCES)))])
@@ -155,7 +161,7 @@ def test_rope_and_cache(target):
         shape = (12, kv_heads, random.choice([4, 8, 16]), head_dim, dtype)
         (pool, actual_cache), (expected_pool, expected_cache) = target.cache(*shape), target.cache(*shape)
         heads = [target.sliced(tokens, count, head_dim) for count in (kv_heads * group, kv_heads, kv_heads)]
-        slots = torch.randperm(12 * shape[2])[:tokens].to(target.device)
+        slots = (torch.randperm(12 * shape[2] + 9)[:tokens] - 9).clamp(min=-1).to(target.device)
         inputs = (*heads, target.randn(tokens, head_dim, dtype=torch.float32), slots)
         expected = REFERENCE.rope_and_cache(*inputs, expected_cache)
         assert_close(target.kernels.rope_and_cache(*inputs, actual_cache), expected)
@@ -183,6 +189,36 @@ def test_paged_attention(target):
         actual = target.kernels.paged_attention(*inputs)
         assert actual.is_contiguous()
         assert_close(actual, REFERENCE.paged_attention(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("rows", "contexts"), [([1], [4300]), ([1, 0, 1, 1], [129, 0, 1500, 3]), ([2, 1], [700, 900])], ids=str
+)
+def test_attention_splits_long_contexts_and_skips_padding(target, rows, contexts):
+    blocks = -(-max(contexts) // 16)
+    _, layer = target.cache(len(rows) * blocks, 1, 16, 32, target.dtype)
+    tables = torch.randperm(len(rows) * blocks).view(len(rows), blocks)
+    for table, context in zip(tables, contexts, strict=True):
+        positions = torch.arange(context)
+        for pool in (layer.keys, layer.values):
+            pool[table[positions // 16], :, positions % 16] = target.randn(context, 1, 32)
+    inputs = (target.randn(sum(rows) + 2, 3, 32), layer, target.batch(rows, contexts, tables), 0.6)
+    assert_close(target.kernels.paged_attention(*inputs)[:-2], REFERENCE.paged_attention(*inputs)[:-2])
+
+
+@pytest.mark.parametrize("width", [1, 37, 9001])
+def test_sample(target, width):
+    settings = list(itertools.product([0, 0.4, 1.6], [1, 0.8, 0.2, 0], [0, 1, 20, 2**31 - 1]))
+    settings = random.sample(settings, 8) if INTERPRETING else settings * 4
+    temperatures, top_ps, top_ks = torch.tensor(settings, dtype=torch.float64, device=target.device).T
+    keys = torch.randint(-(2**31), 2**31, (len(settings), 2), dtype=torch.int32, device=target.device)
+    draws = Draws(temperatures.float(), top_ps.float(), top_ks.int(), keys)
+    logits = target.sliced(len(settings), width).mul_(3).sub_(target.randn(len(settings), 1) * 20)
+    logits[::3] = logits[::3].round()  # ties
+    logits[1::4, 1::2] = -torch.inf
+    assert torch.equal(target.kernels.sample(logits, draws), REFERENCE.sample(logits, draws))
+    chosen = target.kernels.sample(logits * torch.nan, draws)
+    assert 0 <= chosen.min() <= chosen.max() < width
 
 
 def test_cache_offsets_past_2_to_the_31(target):

@@ -22,35 +22,53 @@ try:
 except errors.StokerError as error:
     sys.exit(str(error))
 """
+_BUILD_DEADLINE_S = 60
+_BUILD_KERNELS = """
+import ctypes, sys
+from stoker_kernels.cpu import build
+try:
+    name = build.load_library().stoker_instruction_set
+except build.BuildError as error:
+    sys.exit(str(error))
+name.restype = ctypes.c_char_p
+print(name().decode())
+"""
 
 
 def check_compiler() -> Iterator[Finding]:
+    """Builds the CPU kernels as a worker would, which also spares its first start the wait."""
     name = (shlex.split(os.environ.get("CC", "")) or ["cc"])[0]
-    if path := shutil.which(name):
-        yield Finding("compiler", Verdict.OK, path)
+    fix, slow = "`sudo apt-get install gcc libc6-dev`, or point CC at one", "workers fall back to slow PyTorch kernels"
+    if not (path := shutil.which(name)):
+        detail = f"there is no {name}, which Triton and the fast CPU kernels need: {slow}"
+        yield Finding("compiler", Verdict.WARNING, detail, fix)
+        return
+    output, problem = _run_apart(_BUILD_KERNELS, _BUILD_DEADLINE_S)
+    if problem:
+        yield Finding("compiler", Verdict.WARNING, f"{problem.partition('; ')[0]}: {slow}", fix)
     else:
-        detail = f"there is no {name}, which Triton and the fast CPU kernels need"
-        yield Finding("compiler", Verdict.WARNING, detail, "`sudo apt-get install gcc libc6-dev`, or point CC at one")
+        yield Finding("compiler", Verdict.OK, f"{path} builds the cpu-{output} kernels")
+
+
+def _run_apart(code: str, deadline_s: int) -> tuple[str, str | None]:
+    """Its output, and what went wrong."""
+    command = [sys.executable, "-c", code]
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=deadline_s
+        )
+    except subprocess.TimeoutExpired:
+        return "", f"it did not load in {deadline_s} s"
+    last_line = result.stderr.strip().rpartition("\n")[2] or f"loading it ends with status {result.returncode}"
+    return result.stdout.strip(), last_line if result.returncode else None
 
 
 def check_mooncake(fleet: FleetConfig | None) -> Iterator[Finding]:
     """In a process of its own, since a build for another CUDA may crash as it loads."""
-    try:
-        result = subprocess.run(
-            [sys.executable, "-c", _LOAD_MOONCAKE],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_MOONCAKE_DEADLINE_S,
-        )
-    except subprocess.TimeoutExpired:
-        problem = f"it did not load in {_MOONCAKE_DEADLINE_S} s"
-    else:
-        if result.returncode == 0:
-            yield Finding("Mooncake", Verdict.OK, "the Transfer Engine and the Store load")
-            return
-        problem = result.stderr.strip().rpartition("\n")[2] or f"loading it ends with status {result.returncode}"
+    _, problem = _run_apart(_LOAD_MOONCAKE, _MOONCAKE_DEADLINE_S)
+    if problem is None:
+        yield Finding("Mooncake", Verdict.OK, "the Transfer Engine and the Store load")
+        return
     detail, _, fix = problem.partition(". Run: ")
     fix = fix or "install the build for this host: Stoker's mooncake, cuda12 or cuda13 extra"
     if fleet and (fleet.transport == "mooncake" or fleet.cluster_cache):

@@ -9,7 +9,6 @@ from stoker_kernels.interface import LayerCache, Matrix
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _CACHE_CODES = DTYPE_CODES | {torch.float8_e4m3fn: 3}
 _PACKED_CODES = {torch.float8_e4m3fn: 3, torch.int32: 4}
-OUT_OF_MEMORY = 1
 MAX_HEAD_DIM = 576
 MAX_EXPERTS = 1024
 
@@ -53,6 +52,13 @@ def attention_cache_fields(keys: Tensor, values: Tensor, head_dim: int) -> tuple
         return None
     rows = (keys.data_ptr(), width, *key_strides, values.data_ptr(), value_width, *value_strides)
     return (*rows, _CACHE_CODES[keys.dtype], *shape)
+
+
+def latent_cache_fields(cache: Tensor, width: int) -> tuple[int, ...] | None:
+    """The last fields of `struct latent_rope_args`, from [blocks, block_size, width]."""
+    if cache.is_cpu and cache.dtype in _CACHE_CODES and cache.shape[2] == width and cache.stride(2) == 1:
+        return (_CACHE_CODES[cache.dtype], *cache.shape[:2], *cache.stride()[:2])
+    return None
 
 
 def matrix_fields(matrix: Matrix, depth: int) -> tuple[int, ...] | None:

@@ -1,20 +1,34 @@
 """The Triton kernels behind the `Kernels` interface."""
 
+import math
+
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from stoker_kernels.gpu import attention, rowwise
+from stoker_kernels.gpu import rowwise, sampling
+from stoker_kernels.gpu.decode import attend_streams
 from stoker_kernels.gpu.experts import mix_experts, route
 from stoker_kernels.gpu.latent import expanded_attention, latent_attention
 from stoker_kernels.gpu.matmul import matmul
-from stoker_kernels.interface import AttentionBatch, Choices, Experts, LayerCache, Matrix, Packed, Partial, Routing
+from stoker_kernels.gpu.prefill import attend_prompts
+from stoker_kernels.interface import (
+    AttentionBatch,
+    Choices,
+    Draws,
+    Experts,
+    LayerCache,
+    Matrix,
+    Packed,
+    Partial,
+    Routing,
+)
 from stoker_kernels.reference import ReferenceKernels
 
 
 def is_interpreted() -> bool:
     """Whether TRITON_INTERPRET was set when the kernels were defined, which is when Triton reads it."""
-    return not isinstance(attention.paged_attention_kernel, triton.JITFunction)
+    return not isinstance(rowwise.rms_norm_kernel, triton.JITFunction)
 
 
 def start_driver() -> None:
@@ -52,7 +66,12 @@ class TritonKernels:
         return rowwise.rope_and_cache(query, key, value, cos_sin, slots, cache)
 
     def paged_attention(self, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale: float) -> Tensor:
-        return attention.paged_attention(query, cache, batch, scale)
+        out, scale_log2 = query.new_empty(query.shape), scale * math.log2(math.e)
+        if batch.max_query_length:
+            attend_streams(out, query, cache, batch, scale_log2)
+        if batch.max_query_length > 1:
+            attend_prompts(out, query, cache, batch, scale_log2)
+        return out
 
     def rope_and_cache_latent(
         self, query: Tensor, latent: Tensor, key: Tensor, cos_sin: Tensor, slots: Tensor, cache: Tensor, adjacent: bool
@@ -72,3 +91,6 @@ class TritonKernels:
 
     def mix_experts(self, x: Tensor, experts: Experts, choices: Choices) -> Tensor:
         return mix_experts(x, experts, choices)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sampling.sample(logits, draws)

@@ -13,10 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker_kernels.formats import merge
-from stoker_kernels.gpu.tiles import MIN_DOT_SIDE, first_tile, power_of_two_from, run_of
+from stoker_kernels.gpu.tiles import BUSY_PROGRAMS, MIN_DOT_SIDE, first_tile, power_of_two_from, run_of, table_of
 from stoker_kernels.interface import AttentionBatch, Partial
 
-BUSY_PROGRAMS = 264  # two for each of an H100's processors
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 256
 _LOG2_E = math.log2(math.e)
@@ -51,10 +50,10 @@ def _finish(out, log_totals, places, valid, peak, total, mixed, WIDTH: tl.conste
 
 @triton.jit(
     do_not_specialize=["sequences", "table_stride", "tokens"],
-    do_not_specialize_on_alignment=["query_starts", "block_tables", "visible"],
+    do_not_specialize_on_alignment=["query_starts", "block_tables", "table_rows", "visible"],
 )
 def latent_attention_kernel(
-    out, log_totals, query, cache, query_starts, block_tables, visible,
+    out, log_totals, query, cache, query_starts, block_tables, table_rows, visible,
     scale_log2, sequences, table_stride, tokens, token_stride, head_stride, block_stride,
     HEADS: tl.constexpr, LATENT: tl.constexpr, WIDTH: tl.constexpr, PADDED_LATENT: tl.constexpr,
     PADDED_ROPE: tl.constexpr, BLOCK_SLOTS: tl.constexpr, TILE_QUERIES: tl.constexpr, SPAN_KEYS: tl.constexpr,
@@ -78,7 +77,7 @@ def latent_attention_kernel(
     split_keys = tl.cdiv(longest, tl.num_programs(1) * SPAN_KEYS) * SPAN_KEYS
     end = tl.minimum(longest, (split + 1) * split_keys)
 
-    table = block_tables + sequence.to(tl.int64) * table_stride
+    table = table_of(sequence, block_tables, table_rows, table_stride)
     peak = tl.full([TILE_QUERIES], -1e30, tl.float32)
     total = tl.zeros([TILE_QUERIES], tl.float32)
     mixed = tl.zeros([TILE_QUERIES, PADDED_LATENT], tl.float32)
@@ -111,7 +110,7 @@ def latent_attention(
     log_totals = query.new_empty(splits, tokens, heads, dtype=torch.float32)
     if tokens and sequences:
         latent_attention_kernel[(tiles + sequences, splits)](
-            out, log_totals, query, cache, batch.query_starts, batch.block_tables, visible,
+            out, log_totals, query, cache, batch.query_starts, batch.block_tables, batch.table_rows, visible,
             scale * _LOG2_E, sequences, batch.block_tables.stride(0), tokens, *query.stride()[:2], cache.stride(0),
             HEADS=heads, LATENT=latent_size, WIDTH=width, PADDED_LATENT=_padded(latent_size),
             PADDED_ROPE=_padded(width - latent_size), BLOCK_SLOTS=cache.shape[1], TILE_QUERIES=tile_queries,

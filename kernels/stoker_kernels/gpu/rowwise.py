@@ -111,8 +111,8 @@ def rope_and_cache_kernel(
     _rotate_into(out_rows, query_rows, in_range & (heads < HEADS), cos, sin, HALF)
 
     kv_heads = tl.arange(0, PADDED_KV_HEADS)[None, :, None]
-    mask = in_range & (kv_heads < KV_HEADS)
     slot = tl.load(slots + tokens, mask=tokens < token_count, other=0)
+    mask = in_range & (kv_heads < KV_HEADS) & (slot >= 0)
     within_block = (kv_heads * BLOCK_SIZE + slot % BLOCK_SIZE) * (2 * HALF) + dims
     key_rows = key + tokens * key_stride + kv_heads * key_head_stride + dims
     _rotate_into(keys + slot // BLOCK_SIZE * key_block_stride + within_block, key_rows, mask, cos, sin, HALF)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 MIN_DOT_SIDE = 16
+BUSY_PROGRAMS = 264  # two for each of an H100's processors
 
 
 @triton.jit
@@ -25,6 +26,13 @@ def run_of(tile, starts, runs, GROUP: tl.constexpr, TILE: tl.constexpr):
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     return low
+
+
+@triton.jit
+def table_of(sequence, block_tables, table_rows, table_stride):
+    if table_rows is not None:
+        sequence = tl.load(table_rows + sequence)
+    return block_tables + sequence.to(tl.int64) * table_stride
 
 
 def power_of_two_from(size: int) -> int:

@@ -15,8 +15,10 @@ struct layer_cache {
 // Register tiles are arrays, which stay in registers only if every index is a constant.
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #endif
 #define CACHE_LINE_BYTES 64
 #define MAX_HEAD_DIM 576  // sizes buffers on the stack

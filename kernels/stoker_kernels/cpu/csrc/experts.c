@@ -92,12 +92,6 @@ static int multiply(const struct mix_args *args, const struct stacked *all, int6
     return stoker_linear(&linear);
 }
 
-INLINE void add_scaled(float *to, const float *from, float factor, int64_t count) {
-    int64_t i = 0;
-    for (; i + LANES <= count; i += LANES) store(to + i, load(to + i) + load(from + i) * factor);
-    for (; i < count; i++) to[i] += from[i] * factor;
-}
-
 // The place of `expert` among the token's choices, or -1.
 INLINE int64_t find_choice(const struct mix_args *args, int64_t token, int64_t expert) {
     for (int64_t pair = token * args->top_k; pair < (token + 1) * args->top_k; pair++)

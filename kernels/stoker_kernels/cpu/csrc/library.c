@@ -4,7 +4,20 @@
 #include "attention.c"
 #include "linear.c"
 #include "rowwise.c"
+#include "sample.c"
 
 #include "experts.c"  // it calls the others
 
 const char *stoker_instruction_set(void) { return INSTRUCTION_SET; }
+
+struct call {
+    int (*operation)(const void *args);
+    const void *args;
+};
+
+// Recorded calls, up to one with no operation.
+int stoker_replay(const struct call *call) {
+    int status = OK;
+    for (; call->operation && status == OK; call++) status = call->operation(call->args);
+    return status;
+}

@@ -60,7 +60,7 @@ static void wake(struct pool *pool, pthread_cond_t *condition) {
 
 static void run_unclaimed(struct pool *pool) {
     for (int64_t left; (left = pool->unclaimed) > 0;) {
-        int64_t chunk = min(left, max(pool->min_chunk, min(pool->max_chunk, left / (2 * pool->threads))));
+        int64_t chunk = min(left, max(pool->min_chunk, min(pool->max_chunk, left / pool->threads)));
         if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - chunk)) continue;
         int64_t begin = pool->count - left;
         pool->function(pool->job, begin, begin + chunk);
@@ -124,6 +124,8 @@ static void *pool_scratch(struct pool *pool, int64_t bytes) {
     if (posix_memalign(&pool->scratch, CACHE_LINE_BYTES, pool->scratch_bytes) != 0) pool->scratch = NULL;
     return pool->scratch;
 }
+
+static int64_t pool_threads(const struct pool *pool) { return pool->threads; }
 
 void stoker_pool_destroy(struct pool *pool) {
     pool->stopping = true;

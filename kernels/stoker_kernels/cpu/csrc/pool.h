@@ -12,3 +12,5 @@ static void pool_run(struct pool *pool, range_function function, const void *job
 
 // Memory that lasts until the next call, aligned to a cache line; NULL if there is none to be had.
 static void *pool_scratch(struct pool *pool, int64_t bytes);
+
+static int64_t pool_threads(const struct pool *pool);

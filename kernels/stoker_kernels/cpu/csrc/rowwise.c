@@ -109,11 +109,6 @@ static void rotate(const float *x, const float *cos_sin, int64_t half, float *ou
     }
 }
 
-static void narrow(int64_t dtype, const float *from, char *to, int64_t count) {
-    if (dtype == FLOAT32) memcpy(to, from, count * sizeof(float));
-    else for (int64_t i = 0; i < count; i++) write_as(dtype, to, i, from[i]);
-}
-
 static void rope_range(const void *job, int64_t begin, int64_t end) {
     const struct rope_args *args = job;
     const struct layer_cache *cache = &args->cache;
@@ -123,6 +118,7 @@ static void rope_range(const void *job, int64_t begin, int64_t end) {
         for (int64_t head = 0; head < args->query_heads; head++)
             rotate(head_of(args->query, token, head), cos_sin, head_dim / 2,
                    args->out + (token * args->query_heads + head) * head_dim);
+        if (args->slots[token] < 0) continue;
         const int64_t block = args->slots[token] / cache->block_size, offset = args->slots[token] % cache->block_size;
         for (int64_t head = 0; head < cache->kv_heads; head++) {
             const int64_t within_block = (head * cache->block_size + offset) * head_dim;
@@ -138,7 +134,50 @@ static void rope_range(const void *job, int64_t begin, int64_t end) {
 int stoker_rope_and_cache(const struct rope_args *args) {
     const struct layer_cache *cache = &args->cache;
     for (int64_t token = 0; token < args->tokens; token++)
-        if (args->slots[token] < 0 || args->slots[token] >= cache->blocks * cache->block_size) return BAD_INDEX;
+        if (args->slots[token] >= cache->blocks * cache->block_size) return BAD_INDEX;
     run_rows(args->pool, rope_range, args, args->tokens, (args->query_heads + 2 * cache->kv_heads) * cache->head_dim);
+    return OK;
+}
+
+struct latent_rope_args {
+    struct pool *pool;
+    struct heads query, latent, key;
+    const float *cos_sin;
+    const int64_t *slots;
+    char *cache;
+    float *out;
+    int64_t tokens, query_heads, latent_size, rope_size, adjacent, cos_sin_stride;
+    int64_t dtype, blocks, block_size, block_stride, slot_stride;
+};
+
+static void rotate_pairs(const struct latent_rope_args *args, const float *x, const float *cos_sin, float *out) {
+    const int64_t half = args->rope_size / 2;
+    float halves[MAX_HEAD_DIM];
+    for (int64_t i = 0; args->adjacent && i < half; i++) halves[i] = x[2 * i], halves[half + i] = x[2 * i + 1];
+    rotate(args->adjacent ? halves : x, cos_sin, half, out);
+}
+
+static void latent_rope_range(const void *job, int64_t begin, int64_t end) {
+    const struct latent_rope_args *args = job;
+    const int64_t bytes = element_bytes(args->dtype);
+    for (int64_t token = begin; token < end; token++) {
+        const float *cos_sin = args->cos_sin + token * args->cos_sin_stride;
+        for (int64_t head = 0; head < args->query_heads; head++)
+            rotate_pairs(args, head_of(args->query, token, head), cos_sin,
+                         args->out + (token * args->query_heads + head) * args->rope_size);
+        if (args->slots[token] < 0) continue;
+        const int64_t block = args->slots[token] / args->block_size, offset = args->slots[token] % args->block_size;
+        char *row = args->cache + (block * args->block_stride + offset * args->slot_stride) * bytes;
+        float key[MAX_HEAD_DIM];
+        rotate_pairs(args, head_of(args->key, token, 0), cos_sin, key);
+        narrow(args->dtype, head_of(args->latent, token, 0), row, args->latent_size);
+        narrow(args->dtype, key, row + args->latent_size * bytes, args->rope_size);
+    }
+}
+
+int stoker_rope_and_cache_latent(const struct latent_rope_args *args) {
+    for (int64_t token = 0; token < args->tokens; token++)
+        if (args->slots[token] >= args->blocks * args->block_size) return BAD_INDEX;
+    run_rows(args->pool, latent_rope_range, args, args->tokens, args->query_heads * args->rope_size + args->latent_size);
     return OK;
 }

@@ -36,7 +36,21 @@ INLINE vec load(const float *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec v) { *(unaligned_vec *)to = v; }
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec blend(int_vec mask, vec yes, vec no) { return (vec)((mask & (int_vec)yes) | (~mask & (int_vec)no)); }
-INLINE vec maximum(vec a, vec b) { return blend(a > b, a, b); }
+#if LANES == 16
+INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
+#elif LANES == 8
+INLINE vec maximum(vec a, vec b) { return _mm256_max_ps(a, b); }
+#else
+INLINE vec maximum(vec a, vec b) { return blend(a > b, a, b); }  // like the instructions, `b` if either is NaN
+#endif
+
+// Keeps the compiler from loading it anew for each of its uses.
+INLINE vec in_register(vec v) {
+#if LANES > 4
+    __asm__("" : "+v"(v));
+#endif
+    return v;
+}
 
 INLINE float float_from_bits(uint32_t bits) {
     float x;
@@ -108,6 +122,46 @@ INLINE vec load_halves(const uint16_t *from) {
 }
 #endif
 
+// Within each group of four lanes, the first or the last two of `a` and of `b` in turn; and a quad from each of
+// several rows.
+#if LANES == 16
+INLINE vec zip_low(vec a, vec b) { return _mm512_unpacklo_ps(a, b); }
+INLINE vec zip_high(vec a, vec b) { return _mm512_unpackhi_ps(a, b); }
+INLINE vec load_quads(const char *from, int64_t step_bytes) {
+    vec all = _mm512_castps128_ps512(_mm_loadu_ps((const float *)from));
+    all = _mm512_insertf32x4(all, _mm_loadu_ps((const float *)(from + step_bytes)), 1);
+    all = _mm512_insertf32x4(all, _mm_loadu_ps((const float *)(from + 2 * step_bytes)), 2);
+    return _mm512_insertf32x4(all, _mm_loadu_ps((const float *)(from + 3 * step_bytes)), 3);
+}
+#elif LANES == 8
+INLINE vec zip_low(vec a, vec b) { return _mm256_unpacklo_ps(a, b); }
+INLINE vec zip_high(vec a, vec b) { return _mm256_unpackhi_ps(a, b); }
+INLINE vec load_quads(const char *from, int64_t step_bytes) {
+    const vec low = _mm256_castps128_ps256(_mm_loadu_ps((const float *)from));
+    return _mm256_insertf128_ps(low, _mm_loadu_ps((const float *)(from + step_bytes)), 1);
+}
+#else
+INLINE vec zip_low(vec a, vec b) { return (vec){a[0], b[0], a[1], b[1]}; }
+INLINE vec zip_high(vec a, vec b) { return (vec){a[2], b[2], a[3], b[3]}; }
+INLINE vec load_quads(const char *from, int64_t step_bytes) {
+    vec all;
+    memcpy(&all, from, sizeof all);
+    return all;
+}
+#endif
+
+// The first four 32-bit columns of LANES rows.
+INLINE void load_columns(const char *from, int64_t row_bytes, vec columns[4]) {
+    vec rows[4];
+    UNROLL for (int i = 0; i < 4; i++) rows[i] = load_quads(from + i * row_bytes, 4 * row_bytes);
+    const vec even[2] = {zip_low(rows[0], rows[2]), zip_high(rows[0], rows[2])};
+    const vec odd[2] = {zip_low(rows[1], rows[3]), zip_high(rows[1], rows[3])};
+    UNROLL for (int i = 0; i < 2; i++) {
+        columns[2 * i] = zip_low(even[i], odd[i]);
+        columns[2 * i + 1] = zip_high(even[i], odd[i]);
+    }
+}
+
 // The sum of each of four vectors, for little more than the cost of one.
 INLINE quad sum_each(vec a, vec b, vec c, vec d) {
 #if LANES > 4
@@ -174,6 +228,22 @@ INLINE void widen(int64_t dtype, const void *from, float *to, int64_t count) {
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) store(to + i, load_as(dtype, from, i));
     for (; i < count; i++) to[i] = read_as(dtype, from, i);
+}
+
+static void narrow(int64_t dtype, const float *from, void *to, int64_t count) {
+    int64_t i = 0;
+#if LANES > 4
+    for (; dtype == FLOAT16 && i + 8 <= count; i += 8)
+        _mm_storeu_si128((__m128i *)((uint16_t *)to + i), _mm256_cvtps_ph(_mm256_loadu_ps(from + i), 0));
+#endif
+    if (dtype == FLOAT32) memcpy(to, from, count * sizeof(float));
+    else for (; i < count; i++) write_as(dtype, to, i, from[i]);
+}
+
+INLINE void add_scaled(float *to, const float *from, float factor, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) store(to + i, load(to + i) + load(from + i) * factor);
+    for (; i < count; i++) to[i] += from[i] * factor;
 }
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Tiny results are zero, since subnormals are slow to multiply.

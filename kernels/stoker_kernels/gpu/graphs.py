@@ -1,0 +1,41 @@
+"""CUDA graphs."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from stoker_kernels.gpu.tiles import power_of_two_from
+from stoker_kernels.interface import Replay
+
+log = logging.getLogger(__name__)
+
+
+class CudaGraphs:
+    """Implements `Graphs`. They run one at a time, and so share one pool of memory for their temporaries."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def bucket(self, rows: int) -> int:
+        step = 8 if rows <= 64 else 16
+        return min(power_of_two_from(rows), -(-rows // step) * step)
+
+    def capture(self, step: Callable[[], None]) -> Replay | None:
+        """Without `torch.cuda.graph`, which would wait for the device, collect garbage and empty the allocator."""
+        usual, graph = torch.cuda.current_stream(self._stream.device), torch.cuda.CUDAGraph()
+        self._stream.wait_stream(usual)
+        with torch.cuda.stream(self._stream):
+            step()  # a capture runs nothing; and on this stream, cuBLAS gets its workspace outside the pool
+            usual.wait_stream(self._stream)
+            try:
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads go on copying KV
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+            except RuntimeError as error:
+                log.warning("a CUDA graph could not be captured: %s", error)
+                return None
+        return [graph.replay]
