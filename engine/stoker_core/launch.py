@@ -91,6 +91,8 @@ class WorkerSpec(Struct, frozen=True):
     layout: Layout | UnsetType = UNSET  # unset with one rank
     spans: tuple[Span, ...] | UnsetType = UNSET  # the other hosts that have some of its ranks, in their order
     gpu_order: tuple[int, ...] | UnsetType = UNSET  # in which "auto" takes the GPUs; else by number
+    graphs: bool | UnsetType = UNSET
+    overlap: bool | UnsetType = UNSET
 
     @property
     def own_layout(self) -> Layout:

@@ -1,6 +1,8 @@
 """Turns a plan into the flat tensors that a forward pass takes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,8 @@ from stoker_core.checkpoint.architecture import Latent
 from stoker_core.kv_format import KvFormat
 from stoker_core.parallel.kv_parts import KvPart
 from stoker_core.parallel.overhead import ABSORBED_ROWS
-from stoker_core.scheduling.plan import Plan, Work
+from stoker_core.scheduling.plan import AWAITED, Plan, Work
+from stoker_engine.bus import ALIGNMENT_BYTES, upload
 from stoker_kernels.interface import AttentionBatch
 
 Integers = NDArray[np.signedinteger[Any]]
@@ -48,13 +51,27 @@ class GroupBatch:
 class Batch:
     token_ids: Tensor
     positions: Tensor
+    real: Tensor  # 1 for each row, and 0 for padding
     groups: list[GroupBatch]
     sampling: list[Work]
-    sample_rows: Tensor  # the last row of each of those
+    sample_rows: Tensor | None  # the last row of each of those; None if every row gets logits
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A batch on the host. Padding is sequences with no rows, and rows after `starts[-1]`."""
+
+    slots: Integers  # of each sequence, as are the next three
+    firsts: Integers
+    lengths: Integers
+    starts: Integers
+    owners: Integers  # of each real row
+    positions: Integers
+    count: int  # with the padding
 
 
 class BatchBuilder:
-    """Keeps each slot's block tables, so that plans need only carry new blocks.
+    """Keeps each slot's block tables on the host and on the device, so that only new blocks ever travel.
 
     A chunked group's table has room for one chunk, and each chunk overwrites the last.
     """
@@ -70,76 +87,121 @@ class BatchBuilder:
     ) -> None:
         self._format, self._own_tokens = kv_format, part.tokens
         self._latent = latent
-        self._device = device
+        self._device, self._max_tokens = device, max_tokens
         widths = [kv_format.blocks_for(group.chunk_tokens or max_tokens) for group in kv_format.layout]
         self._tables = [np.zeros((slots, width), np.int32) for width in widths]
+        self._device_tables = [torch.empty(slots, width, dtype=torch.int32, device=device) for width in widths]
         self._appended = [[0] * slots for _ in widths]
+        self._latest_tokens = torch.zeros(slots, dtype=torch.int64, device=device)
+        most_array_bytes = 8 * (2 * slots + 1) + ALIGNMENT_BYTES  # padding never doubles a batch
+        self._fixed = torch.empty((8 + 5 * len(widths)) * most_array_bytes, dtype=torch.uint8, device=device)
 
-    def build(self, plan: Plan) -> Batch:
+    def build(self, plan: Plan, padded_rows: int | None = None) -> Batch:
+        """Only for streams that all sample may there be `padded_rows`. Each such number has its fixed addresses."""
         self._extend_tables(plan)
-        work = sorted(plan.work, key=lambda item: len(item.token_ids)) if self._latent else plan.work
-        lengths = np.array([len(item.token_ids) for item in work])
-        starts = np.concatenate([[0], lengths.cumsum()])
-        firsts = np.array([item.start for item in work])
-        owners = np.repeat(np.arange(len(work)), lengths)
-        positions = np.arange(starts[-1]) + (firsts - starts[:-1])[owners]
+        work = plan.work
+        if self._latent and not padded_rows:
+            work = sorted(work, key=lambda item: len(item.token_ids))
+        rows = _lay_out(work, padded_rows)
+        token_ids = np.fromiter(chain.from_iterable([item.token_ids for item in work]), np.int64, len(rows.owners))
+        awaited = np.flatnonzero(token_ids == AWAITED)
+        arrays = [_pad(each, rows.count, 0) for each in (token_ids, rows.positions, np.ones_like(token_ids))]
+        arrays += [rows.starts.astype(np.int32), rows.slots.astype(np.int32)]
+        short = self._count_short(rows) if self._latent and not padded_rows else len(rows.slots)
+        for group in range(len(self._tables)):
+            arrays += self._group_arrays(group, rows, short)
+        sampling = work if padded_rows else [item for item in work if item.samples]
+        sample_rows = awaited[:0] if padded_rows else rows.starts[1:][[item.samples for item in work]] - 1
+        arrays += [sample_rows, awaited, rows.slots[rows.owners[awaited]]]
 
-        groups = []
-        for group, all_tables in zip(self._format.layout, self._tables, strict=True):
-            unseen = firsts // group.chunk_tokens * group.chunk_tokens if group.chunk_tokens else np.zeros_like(firsts)
-            contexts = firsts + lengths - unseen
-            tables = all_tables[[item.slot for item in work], : self._format.blocks_for(int(contexts.max()))]
-            block_indices, offsets = np.divmod(positions - unseen[owners], self._format.block_size)
-            blocks = tables[owners, block_indices].astype(np.int64)
-            if self._latent:
-                groups.append(self._latent_group(self._latent, starts, contexts, tables, blocks, positions))
-            else:
-                slots = self._upload(blocks * self._format.block_size + offsets)
-                groups.append(GroupBatch(slots, self._attention(starts, contexts, tables)))
-        token_ids = np.array([token_id for item in work for token_id in item.token_ids], np.int64)
-        sample_rows = starts[1:][[item.samples for item in work]] - 1
-        sampling = [item for item in work if item.samples]
-        return Batch(self._upload(token_ids), self._upload(positions), groups, sampling, self._upload(sample_rows))
+        ids, positions, real, starts, slots, *of_groups, sampled, awaited_rows, awaited_slots = upload(
+            arrays, self._device, self._fixed if padded_rows else None
+        )
+        if len(awaited):
+            ids.index_copy_(0, awaited_rows, self._latest_tokens.index_select(0, awaited_slots))
+        longest = self._max_tokens if padded_rows else int((rows.firsts + rows.lengths)[:short].max(initial=0))
+        tensors = iter(of_groups)
+        groups = [self._group(table, rows, short, starts, slots, longest, tensors) for table in self._device_tables]
+        return Batch(ids, positions, real, groups, sampling, None if padded_rows else sampled)
 
-    def _attention(self, starts: Integers, contexts: Integers, tables: Integers) -> AttentionBatch:
-        uploads = [self._upload(each.astype(np.int32, copy=False)) for each in (starts, contexts, tables)]
-        longest_query, longest_context = int(np.diff(starts).max(initial=0)), int(contexts.max(initial=0))
-        return AttentionBatch(uploads[0], uploads[1], uploads[2], longest_query, longest_context)
+    def note_sampled(self, slots: Tensor, token_ids: Tensor) -> None:
+        """They stand in for `AWAITED` in the next plan, without a trip through the host."""
+        self._latest_tokens.index_copy_(0, slots, token_ids)
 
-    def _latent_group(
-        self,
-        latent: Latent,
-        starts: Integers,
-        contexts: Integers,
-        tables: Integers,
-        blocks: Integers,
-        positions: Integers,
-    ) -> GroupBatch:
+    def _count_short(self, rows: _Rows) -> int:
+        assert self._latent
+        return int(((rows.lengths < self._latent.break_even_rows) & (rows.starts[1:] <= ABSORBED_ROWS)).sum())
+
+    def _group_arrays(self, group: int, rows: _Rows, short: int) -> list[Integers]:
+        """Each row's slot in the cache, and each sequence's context; for latents, what each short row sees too."""
+        block_size, chunk_tokens = self._format.block_size, self._format.layout[group].chunk_tokens
+        unseen = rows.firsts - rows.firsts % chunk_tokens if chunk_tokens else np.zeros_like(rows.firsts)
+        contexts = rows.firsts + rows.lengths - unseen
+        block_indices, offsets = np.divmod(rows.positions - unseen[rows.owners], block_size)
+        blocks = self._tables[group][rows.slots[rows.owners], block_indices].astype(np.int64)
+        if not self._latent:
+            return [_pad(blocks * block_size + offsets, rows.count, -1), contexts.astype(np.int32)]
         own = self._own_tokens
 
         def held_of(token_counts: Integers) -> Integers:
-            return (token_counts - 1 - own.start) // own.step + 1
+            return ((token_counts - 1 - own.start) // own.step + 1).astype(np.int32)
 
-        slots = blocks * len(own) + positions % self._format.block_size // own.step
-        slots[positions % own.step != own.start] = -1
-        short = int(((np.diff(starts) < latent.break_even_rows) & (starts[1:] <= ABSORBED_ROWS)).sum())
+        slots = blocks * len(own) + offsets // own.step
+        slots[rows.positions % own.step != own.start] = -1
+        visible = _pad(held_of(rows.positions + 1), rows.count, 0)
+        short_rows = rows.count if short == len(rows.slots) else rows.starts[short]
+        return [_pad(slots, rows.count, -1), held_of(contexts[:short]), visible[:short_rows]]
+
+    def _group(
+        self,
+        tables: Tensor,
+        rows: _Rows,
+        short: int,
+        starts: Tensor,
+        slots: Tensor,
+        longest: int,
+        own: Iterator[Tensor],
+    ) -> GroupBatch:
+        cache_slots, contexts, most_rows = next(own), next(own), int(rows.lengths[:short].max(initial=0))
+        if not self._latent:
+            return GroupBatch(cache_slots, AttentionBatch(starts, contexts, tables, most_rows, longest, slots))
+        longest = -(-longest // self._own_tokens.step)
+        attention = AttentionBatch(starts[: short + 1], contexts, tables, most_rows, longest, slots[:short])
+        spans = zip(
+            *(each[short:].tolist() for each in (rows.slots, rows.firsts, rows.lengths, rows.starts)), strict=False
+        )
         long = [
-            LongRows(slice(int(starts[index]), int(starts[index + 1])), self._upload(tables[index]), int(context))
-            for index, context in enumerate(contexts[short:], short)
+            LongRows(slice(start, start + length), tables[slot], first + length) for slot, first, length, start in spans
         ]
-        visible = self._upload(held_of(positions[: starts[short]] + 1).astype(np.int32))
-        attention = self._attention(starts[: short + 1], held_of(contexts[:short]), tables[:short])
-        return GroupBatch(self._upload(slots), attention, LatentBatch(visible, long))
+        return GroupBatch(cache_slots, attention, LatentBatch(next(own), long))
 
     def _extend_tables(self, plan: Plan) -> None:
+        growing = [(item.slot, item.new_blocks) for item in plan.work if item.new_blocks]
         for group, (tables, appended) in enumerate(zip(self._tables, self._appended, strict=True)):
             for joined in plan.joined:
                 appended[joined.slot] = 0
-            for item in plan.work:
-                if item.new_blocks:
-                    new, first = item.new_blocks[group], appended[item.slot] % tables.shape[1]
-                    tables[item.slot, first : first + len(new)] = new
-                    appended[item.slot] += len(new)
+            width, places, blocks = tables.shape[1], list[int](), list[int]()
+            for slot, new_blocks in growing:
+                new, first = new_blocks[group], slot * width + appended[slot] % width
+                places += range(first, first + len(new))
+                blocks += new
+                appended[slot] += len(new)
+            if blocks:
+                changes = (np.array(places, np.int64), np.array(blocks, np.int32))
+                tables.put(*changes)
+                self._device_tables[group].view(-1).index_copy_(0, *upload(changes, self._device))
 
-    def _upload(self, array: Integers) -> Tensor:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+
+def _lay_out(work: list[Work], padded_rows: int | None) -> _Rows:
+    count = padded_rows or len(work)
+    slots = _pad(np.array([item.slot for item in work]), count, 0)
+    firsts = _pad(np.array([item.start for item in work]), count, 0)
+    lengths = _pad(np.array([len(item.token_ids) for item in work]), count, 0)
+    starts = np.concatenate([[0], lengths.cumsum()])
+    owners = np.repeat(np.arange(count), lengths)
+    positions = np.arange(len(owners)) + (firsts - starts[:-1])[owners]
+    return _Rows(slots, firsts, lengths, starts, owners, positions, padded_rows or len(owners))
+
+
+def _pad(array: Integers, length: int, filler: int) -> Integers:
+    return array if len(array) == length else np.concatenate([array, np.full(length - len(array), filler, array.dtype)])

@@ -47,6 +47,18 @@ class ThreadedExecutor:
             await outlast(copying)
 
 
+class OverlappedExecutor(ThreadedExecutor):
+    """Takes a second plan while the device works on the first: one thread launches, and another waits."""
+
+    def __init__(self, runner: "Runner", step_thread: ThreadPoolExecutor) -> None:
+        super().__init__(runner, step_thread)
+        self._waiting_thread = ThreadPoolExecutor(1, "step-end")
+
+    async def execute(self, plan: Plan) -> StepResult:
+        launched = self._step_thread.submit(self._runner.launch, plan)
+        return await asyncio.wrap_future(self._waiting_thread.submit(lambda: self._runner.finish(launched.result())))
+
+
 async def outlast(work: asyncio.Future[Any]) -> None:
     """Wait for its end, even if cancelled."""
     while not work.done():

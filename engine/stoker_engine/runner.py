@@ -1,6 +1,8 @@
 """Executes plans on one rank. The same code runs on CPU and CUDA; only the kernels differ."""
 
 import time
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -8,48 +10,78 @@ from torch import Tensor
 from stoker_core.parallel.overhead import SAMPLED_ROWS
 from stoker_core.scheduling.plan import Plan, StepResult, Work
 from stoker_engine.batch import BatchBuilder
+from stoker_engine.bus import Fence
+from stoker_engine.forward import Forward
 from stoker_engine.kv_store import KvStore
 from stoker_engine.models.decoder import Decoder
 from stoker_engine.ranks.messages import Pulse
-from stoker_engine.sampler import Sampler
+from stoker_engine.sampler import Drawn, Sampler
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step that the device may still be working on."""
+
+    slots: list[int]
+    drawn: list[Drawn]
+    expert_counts: Tensor | None
+    fence: Fence
+    began_s: float
 
 
 class Runner:
     def __init__(
-        self, model: Decoder, store: KvStore, batches: BatchBuilder, sampler: Sampler | None, pulse: Pulse
+        self,
+        model: Decoder,
+        store: KvStore,
+        batches: BatchBuilder,
+        forward: Forward,
+        sampler: Sampler | None,
+        pulse: Pulse,
     ) -> None:
         """Of a worker's ranks, only the one with the `sampler` has results."""
         self.model = model
         self.store = store
-        self._batches = batches
-        self._sampler = sampler
         self.pulse = pulse
+        self._batches, self._forward, self._sampler = batches, forward, sampler
+        self._ended_s = 0.0
+
+    def execute(self, plan: Plan) -> StepResult:
+        return self.finish(self.launch(plan))
 
     @torch.inference_mode()
-    def execute(self, plan: Plan) -> StepResult:
+    def launch(self, plan: Plan) -> Launched:
+        """With the Triton kernels and one rank, it never waits for the device."""
         if self._sampler:
             for joined in plan.joined:
                 self._sampler.join(joined)
-        batch = self._batches.build(plan)
+        batch = self._batches.build(plan, self._forward.padded_rows(plan))
         x = self.model.inputs(batch)
         began_s = time.monotonic()
-        logits = self.model.logits(x, batch, self.store.layers)
-        with self.pulse.waits(x.is_cuda):  # a GPU that stands in a collective shows only here
-            result = _sample(self._sampler, logits, batch.sampling) if self._sampler and logits is not None else {}
-            if x.is_cuda:  # the scheduler takes a finished step to mean that its KV is written
-                torch.cuda.current_stream(x.device).synchronize()
-        if self.model.tally:
-            self.model.tally.read_if_due()
-        self.pulse.busy_s += time.monotonic() - began_s
+        logits = self.model.pass_on(self._forward(x, batch))
+        sampling = batch.sampling if self._sampler else []
+        drawn = [] if logits is None else self._sample(logits[: len(sampling)], sampling)
+        expert_counts = self.model.tally.take_if_due() if self.model.tally else None
+        return Launched([work.slot for work in sampling], drawn, expert_counts, Fence(x.device), began_s)
+
+    def finish(self, step: Launched) -> StepResult:
+        """In the order of the launches, from any one thread. The step's KV is written once it returns."""
+        with self.pulse.waits(self.store.device.type == "cuda"):  # a GPU that stands in a collective shows only here
+            step.fence.wait()
+        if self.model.tally and step.expert_counts is not None:
+            self.model.tally.add(step.expert_counts)
+        began_s, self._ended_s = max(step.began_s, self._ended_s), time.monotonic()
+        self.pulse.busy_s += self._ended_s - began_s
         self.pulse.steps += 1
-        return result
+        return dict(zip(step.slots, chain.from_iterable(each.read() for each in step.drawn), strict=True))
 
-
-def _sample(sampler: Sampler, logits: Tensor, sampling: list[Work]) -> StepResult:
-    result: StepResult = {}
-    for first in range(0, len(sampling), SAMPLED_ROWS):
-        rows = slice(first, first + SAMPLED_ROWS)
-        slots = [work.slot for work in sampling[rows]]
-        positions = [work.start + len(work.token_ids) for work in sampling[rows]]
-        result.update(zip(slots, sampler.sample(logits[rows], slots, positions), strict=True))
-    return result
+    def _sample(self, logits: Tensor, sampling: list[Work]) -> list[Drawn]:
+        drawn = []
+        for first in range(0, len(sampling), SAMPLED_ROWS):
+            assert self._sampler
+            rows = slice(first, first + SAMPLED_ROWS)
+            slots = [work.slot for work in sampling[rows]]
+            positions = [work.start + len(work.token_ids) for work in sampling[rows]]
+            drawn.append(each := self._sampler.sample(logits[rows], slots, positions))
+            self._batches.note_sampled(each.slots, each.token_ids)
+        return drawn

@@ -26,6 +26,7 @@ from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.plan import Joined, Plan, Work
 from stoker_engine.arena import Arena
 from stoker_engine.batch import BatchBuilder
+from stoker_engine.forward import Forward, GraphedForward
 from stoker_engine.hardware import Hardware, choose_hardware, memory_share
 from stoker_engine.kv_store import KvStore
 from stoker_engine.models.decoder import Decoder
@@ -117,7 +118,11 @@ def start_engine(
     max_tokens = min(limits.context_tokens, kv_blocks * kv_format.block_size)
     batches = BatchBuilder(kv_format, own.kv, config.latent, limits.max_running, max_tokens, device)
     samples = rank == layout.ranks - layout.tp
-    runner = Runner(model, store, batches, Sampler(config.vocab_size, device) if samples else None, links.pulse)
+    sampler = Sampler(selection.kernels, limits.max_running, config.vocab_size, device) if samples else None
+    forward = Forward(model, store.layers)
+    if selection.graphs and _wants_graphs(spec, device):
+        forward = GraphedForward(model, store.layers, selection.graphs, limits.max_running // layout.pp, links.pulse)
+    runner = Runner(model, store, batches, forward, sampler, links.pulse)
     on_progress(Progress("warming up"))
     lengths = [*_WARM_UP_TOKENS[device.type]]
     if config.mixture and device.type == "cuda":  # only a full step gives each expert enough rows for the large tiles
@@ -155,6 +160,13 @@ def _prepare(hardware: Hardware, spec: WorkerSpec) -> Selection:
     # Other kernels bring their own threads, which torch's would only compete with.
     torch.set_num_threads(hardware.threads if selection.kernels.name == "reference" else 1)
     return selection
+
+
+def _wants_graphs(spec: WorkerSpec, device: torch.device) -> bool:
+    """A graph would hold a stage's collectives: gloo's cannot be recorded, and NCCL's only are if asked for."""
+    if spec.own_layout.tp > 1:
+        return device.type == "cuda" and spec.graphs is True
+    return spec.graphs is not False
 
 
 def _wait_for_predecessor(hardware: Hardware) -> None:
@@ -202,7 +214,8 @@ def _probe(runner: Runner, kv_format: KvFormat, vocab_size: int, length: int) ->
     """
     token_ids = [index * vocab_size // length for index in range(length)]
     blocks = [list(range(kv_format.blocks_for(length))) for _ in kv_format.layout]
-    joined = Joined(0, Sampling(logprobs=0), token_ids, length)
+    # Penalties make float32 scores, which have a sampling kernel of their own.
+    joined = Joined(0, Sampling(logprobs=0, presence_penalty=float(length > 1)), token_ids, length)
     for sampled in runner.execute(Plan([joined], [Work(0, 0, token_ids, blocks, samples=True)])).values():
         if not sampled.logprobs or not math.isfinite(sampled.logprobs[0].chosen):
             raise StokerError("the probe failed: these weights give NaN or infinite logits")

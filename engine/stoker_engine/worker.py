@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from msgspec import UNSET
+
 from stoker_core.checkpoint.source import Checkpoint, open_checkpoint
 from stoker_core.launch import WorkerSpec, device_of, serving
 from stoker_core.mooncake import load_transfer_engine
@@ -17,11 +19,12 @@ from stoker_core.parallel.advice import require_divides
 from stoker_core.parallel.footprint import Setup
 from stoker_core.protocol import Duty
 from stoker_core.report import OnProgress, Progress
+from stoker_core.scheduling.cadence import Overlapped, Pipelined
 from stoker_core.serving.api import Loaded, WorkerApi
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import staging_bytes
 from stoker_engine.arena import arena_for
-from stoker_engine.executor import ThreadedExecutor
+from stoker_engine.executor import OverlappedExecutor, ThreadedExecutor
 from stoker_engine.ranks import figures
 from stoker_engine.ranks.group import RankGroup
 from stoker_engine.ranks.messages import Figures
@@ -80,13 +83,15 @@ class _Worker:
 
         spec, layout = self._spec, self._spec.own_layout
         several = GroupExecutor(engine, self._step_thread, self._group) if self._group.followers else None
-        executor = several or ThreadedExecutor(engine.runner, self._step_thread)
+        # On a CPU, the host's work and the device's take the same cores, and an overlap only delays new prompts.
+        overlaps = not several and (engine.hardware.device.type == "cuda" if spec.overlap is UNSET else spec.overlap)
+        executor = several or (OverlappedExecutor if overlaps else ThreadedExecutor)(engine.runner, self._step_thread)
         whole_store = None if several else engine.runner.store  # for the routes that pass host staging by
         kv_listener = listen(spec.host)
         kv_address = (spec.host, kv_listener.getsockname()[1])
         config = ServiceConfig(
             spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address,
-            stages=layout.pp,
+            cadence=Overlapped() if overlaps else Pipelined(layout.pp),
         )  # fmt: skip
         chunk_bytes = staging_bytes(engine.kv_format, HOST_SLOT_BYTES)
         transport = await asyncio.wrap_future(self._step_thread.submit(_transport, spec, self._token, engine, executor))

@@ -55,6 +55,8 @@ class WorkerEntry(Entry, frozen=True, omit_defaults=True):
     block_size: Annotated[int, Meta(ge=4, le=256)] = 16
     step_tokens: Annotated[int, Meta(ge=8, le=65_536)] | None = None
     kernels: KernelChoice = "auto"
+    graphs: bool | None = None
+    overlap: bool | None = None
     tp: Degree = 1
     pp: Degree = 1
     ep: Degree = 1

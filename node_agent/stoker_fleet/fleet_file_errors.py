@@ -32,6 +32,7 @@ _HINTS = {
     "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
     "device": "auto, cpu or cuda:N, or cuda:N,M for several ranks",
     "kernels": "auto, reference, cpu or triton",
+    **dict.fromkeys(("graphs", "overlap"), "true or false, without quotes"),
     "kv_dtype": "float32, float16, bfloat16 or float8",
     "webhooks": "up to 8 tables, each headed [[webhooks]]",
     "format": "plain, slack or pagerduty",
@@ -40,7 +41,7 @@ _HINTS = {
     "id": "up to 63 letters, digits, '.', '_' and '-', starting with a letter or digit",
 }
 _HOMES = {  # of keys that are easy to put in the wrong table
-    **dict.fromkeys(("kv_device", "kv_host"), "under [[nodes.workers]]"),
+    **dict.fromkeys(("kv_device", "kv_host", "graphs", "overlap"), "under [[nodes.workers]]"),
     **dict.fromkeys(("kv_disk", "kv_disk_dirs", "kv_disk_write_per_s"), "under [[nodes]], above that node's workers"),
     "routing": "under [nodes.gateway]",
     **dict.fromkeys(("keep_hours", "max_size"), "under [history]"),

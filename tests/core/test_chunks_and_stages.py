@@ -7,6 +7,7 @@ import pytest
 from stoker_core.cache_report import TierName, Trim
 from stoker_core.protocol import Availability, Duty, Role, Submit
 from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.cadence import Overlapped, Pipelined
 from stoker_core.scheduling.scheduler import Scheduler
 from support.simulator import simulate
 from support.toy_model import BLOCK_SIZE, CHUNK_TOKENS, CHUNKED_FORMAT, KV_FORMAT, ToyModel, expected_output
@@ -57,17 +58,35 @@ def test_a_pipeline_has_a_plan_in_each_stage_and_deals_its_streams_evenly():
     async def scenario(world):
         seen = []
         world.before_step = lambda worker, _: seen.append([len(plan.work) for plan in worker.executor.in_flight])
-        await world.add(Role.MIXED, kv_blocks=256, stages=3)
+        await world.add(Role.MIXED, kv_blocks=256, cadence=Pipelined(3))
         await asyncio.wait([world.send(world.prompt(3), max_tokens=60).task for _ in range(6)])
         assert seen.count([2, 2, 2]) > 0.8 * len(seen)
 
     simulate(scenario)
 
 
-def test_a_trial_has_the_whole_pipeline_to_itself():
-    scheduler, model, flying = Scheduler(KvCache(KV_FORMAT, 64), 8, lambda *_: None, stages=2), ToyModel(64), []
+def test_an_overlapped_worker_has_every_stream_in_both_plans_and_times_each_step_once():
+    async def scenario(world):
+        seen = []
+        world.before_step = lambda worker, _: seen.append([len(plan.work) for plan in worker.executor.in_flight])
+        worker, began_s = (
+            await world.add(Role.MIXED, kv_blocks=256, cadence=Overlapped()),
+            asyncio.get_running_loop().time(),
+        )
+        await asyncio.wait([world.send(world.prompt(3), max_tokens=60).task for _ in range(6)])
+        assert seen.count([6, 6]) > 0.8 * len(seen)
+        assert sum(plans[0] for plans in seen) == 6 * 60, "no step is planned past a request's length"
+        totals = worker.report.step_totals
+        assert totals.sums[0] / totals.products[0] < (asyncio.get_running_loop().time() - began_s) / len(seen)
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("cadence", [Pipelined(2), Overlapped()], ids=["pipelined", "overlapped"])
+def test_a_trial_has_the_whole_pipeline_to_itself(cadence):
+    scheduler, model, flying = Scheduler(KvCache(KV_FORMAT, 64), 8, lambda *_: None, cadence=cadence), ToyModel(64), []
     for name in "ab":
-        scheduler.add(Submit(name, [1, 2], 2, 30))
+        scheduler.add(Submit(name, [1, 2], 2, 60))
     trials = 0
     for turn in range(40):
         if turn == 5:
@@ -88,7 +107,9 @@ def test_a_storm_of_long_conversations_faults_and_drains_loses_nothing(seed, kv_
         chance = world.chance
         for role in (Role.PREFILL, Role.DECODE, Role.DECODE, Role.MIXED):
             settings = {"kv_blocks": chance.choice([48, 160]), "host_blocks": chance.choice([0, 300])}
-            await world.add(role, stages=chance.randint(1, 3), **settings)
+            await world.add(
+                role, cadence=chance.choice([*map(Pipelined, (1, 2, 3)), Overlapped(), Overlapped()]), **settings
+            )
         world.flip_chance, shared = 0.03, world.prompt(90)
         for _ in range(50):
             call = world.send(

@@ -12,15 +12,16 @@ from stoker_core.protocol import Submit
 from stoker_core.scheduling.block_pool import BlockPool
 from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Overlapped
 from stoker_core.scheduling.hashing import chain_name, root_name
 from stoker_core.scheduling.scheduler import Scheduler
 from support.toy_model import BLOCK_SIZE, KV_FORMAT, VOCAB_SIZE, ToyModel, expected_output
 
 
 class Rig:
-    def __init__(self, blocks, max_running=8):
+    def __init__(self, blocks, max_running=8, cadence=ONE_AT_A_TIME):
         self.cache = KvCache(KV_FORMAT, blocks)
-        self.scheduler = Scheduler(self.cache, max_running, on_finish=lambda *_: None)
+        self.scheduler = Scheduler(self.cache, max_running, on_finish=lambda *_: None, cadence=cadence)
         self.model = ToyModel(blocks)
         self.outputs = defaultdict(list)
         self.cached = {}
@@ -111,12 +112,13 @@ def test_block_names_are_those_that_stored_caches_hold():
     assert BlockTable(KvCache(KV_FORMAT, 4), "").reusable_names([1, 2, 3, 70_000, 5]) == [name]
 
 
-@pytest.mark.parametrize("depth", [1, 2, 4])
-def test_random_loads_with_plans_in_flight_finish_with_the_right_text(depth):
+@pytest.mark.parametrize(("depth", "overlaps"), [(1, False), (2, False), (4, False), (2, True)])
+def test_random_loads_with_plans_in_flight_finish_with_the_right_text(depth, overlaps):
     preemptions = 0
     for seed in range(60):
         chance = random.Random(seed)
-        rig, budget = Rig(chance.randint(16, 30), chance.randint(1, 8)), chance.randint(1, 40)
+        rig = Rig(chance.randint(16, 30), chance.randint(1, 8), Overlapped() if overlaps else ONE_AT_A_TIME)
+        budget, stops = chance.randint(1, 40), frozenset(chance.sample(range(VOCAB_SIZE), 2))
         prefixes = [[chance.randrange(VOCAB_SIZE) for _ in range(chance.randint(1, 24))] for _ in range(3)]
         requests = {
             f"request-{index}": (chance.choice(prefixes) + [index] * chance.randint(0, 10), chance.randint(1, 30))
@@ -125,7 +127,7 @@ def test_random_loads_with_plans_in_flight_finish_with_the_right_text(depth):
         unsent, aborted, in_flight = deque(requests), set(), deque()
         for _ in range(100_000):
             if unsent and chance.random() < 0.3:
-                rig.add(name := unsent.popleft(), *requests[name])
+                rig.add(name := unsent.popleft(), *requests[name], stop_token_ids=stops)
             if chance.random() < 0.02 and (name := chance.choice(list(requests))) in rig.scheduler:
                 rig.scheduler.abort(name)
                 aborted.add(name)
@@ -140,7 +142,7 @@ def test_random_loads_with_plans_in_flight_finish_with_the_right_text(depth):
         assert (rig.cache.held_blocks, rig.scheduler.running, rig.scheduler.queued) == (0, 0, 0), seed
         for name, (prompt, max_tokens) in requests.items():
             length = len(rig.outputs[name]) if name in aborted else max_tokens
-            assert rig.outputs[name] == expected_output(prompt, length), (seed, name)
+            assert rig.outputs[name] == expected_output(prompt, length, stops), (seed, name)
         preemptions += rig.scheduler.counters.preemptions
     assert preemptions > 0
 

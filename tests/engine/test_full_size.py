@@ -124,6 +124,6 @@ def test_a_full_step_of_several_spans_stays_within_the_planned_activations(monke
         gc.collect()
         with Allocations() as step:
             batch = builder.build(Plan([], work))
-            model.logits(model.inputs(batch), batch, store.layers)
+            model.pass_on(model.outputs(model.inputs(batch), batch, store.layers))
         peaks.append(step.peak_bytes)
     assert 0.3 < max(peaks) / rank.overhead["activations"] <= 1, [peak / GIB for peak in peaks]

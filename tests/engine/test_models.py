@@ -9,15 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.errors import StokerError
-from stoker_core.launch import WorkerSpec
-from stoker_core.protocol import Role, Sampling, Submit
+from stoker_core.protocol import Sampling, Submit
 from stoker_engine.models import experts, latent
-from stoker_engine.startup import start_engine
 from support.checkpoints import TINY_VOCAB_SIZE, edit_config, edit_tensors, write_tiny_checkpoint
 from support.families import NAMES, write_variant
-from support.generating import assert_matches_reference, generate, mixed_requests
+from support.generating import assert_matches_reference, generate, mixed_requests, start
 from support.oracle import Oracle, oracle_for
 from support.stores import flip_byte
 
@@ -31,18 +28,7 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 1e4}
 
 
-@pytest.fixture(autouse=True)
-def _restore_torch_threads():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
-
-
-def start(folder, on_progress=lambda _: None, **settings):
-    settings = {"device": "cpu", "kv_device_bytes": 2**20} | settings
-    spec = WorkerSpec("worker", "model", str(folder), Role.MIXED, "127.0.0.1", **settings)
-    return start_engine(spec, open_checkpoint(str(folder)), on_progress)
-
+pytestmark = pytest.mark.usefixtures("own_torch_threads")
 
 CASES = {
     "llama": ("llama", {}),

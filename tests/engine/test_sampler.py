@@ -5,7 +5,9 @@ from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarp
 from stoker_core.protocol import Sampling
 from stoker_core.scheduling.plan import Joined
 from stoker_engine.sampler import Sampler
+from stoker_kernels.select import select_kernels
 
+KERNELS = select_kernels(torch.device("cpu"), 1).kernels
 VOCAB_SIZE = 24
 LOGITS = torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 1.5
 DRAWS = 20_000
@@ -13,14 +15,14 @@ CHI_SQUARE_LIMIT = 60  # 23 degrees of freedom pass it by chance once in 25,000
 
 
 def sampler_with(*settings, token_ids=(0,), prompt_length=1):
-    sampler = Sampler(VOCAB_SIZE, torch.device("cpu"))
+    sampler = Sampler(KERNELS, len(settings), VOCAB_SIZE, torch.device("cpu"))
     for slot, sampling in enumerate(settings):
         sampler.join(Joined(slot, sampling, list(token_ids), prompt_length))
     return sampler
 
 
 def draw(sampler, slots, positions, logits=LOGITS):
-    return [each.token_ids[0] for each in sampler.sample(logits.repeat(len(slots), 1), slots, positions)]
+    return [each.token_ids[0] for each in sampler.sample(logits.repeat(len(slots), 1), slots, positions).read()]
 
 
 def chi_square(token_ids, probabilities):
@@ -61,7 +63,7 @@ def test_penalties_follow_their_definitions_as_the_output_grows():
         scores = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([prompt + output]), LOGITS[None].clone())[0]
         for token_id in set(output):
             scores[token_id] -= 0.4 + 0.3 * output.count(token_id)
-        (sampled,) = sampler.sample(LOGITS[None], [0], [position])
+        (sampled,) = sampler.sample(LOGITS[None], [0], [position]).read()
         assert sampled.token_ids == [scores.argmax()]
         assert sampled.logprobs[0].chosen == pytest.approx(LOGITS.log_softmax(0)[sampled.token_ids].item(), abs=1e-6)
         output += sampled.token_ids

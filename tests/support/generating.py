@@ -5,12 +5,23 @@ from collections import defaultdict
 
 import torch
 
-from stoker_core.protocol import Sampling, Submit
+from stoker_core.checkpoint.source import open_checkpoint
+from stoker_core.launch import WorkerSpec
+from stoker_core.protocol import Role, Sampling, Submit
 from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.cadence import Overlapped
+from stoker_core.scheduling.plan import AWAITED
 from stoker_core.scheduling.scheduler import Scheduler
+from stoker_engine.startup import start_engine
 
 GREEDY = Sampling(temperature=0, logprobs=3)
 SIZES = [(0, 1), (40, 90), (40, 8), (16, 0), (33, 30)]  # of what a prompt shares with the others, and of its rest
+
+
+def start(folder, on_progress=lambda _: None, **settings):
+    settings = {"device": "cpu", "kv_device_bytes": 2**20} | settings
+    spec = WorkerSpec("worker", "model", str(folder), Role.MIXED, "127.0.0.1", **settings)
+    return start_engine(spec, open_checkpoint(str(folder)), on_progress)
 
 
 def generate(engine, requests, budget=37, blocks=None, share=lambda result: result):
@@ -24,6 +35,23 @@ def generate(engine, requests, budget=37, blocks=None, share=lambda result: resu
             tokens[output.request_id] += output.token_ids
             logprobs[output.request_id] += output.logprobs or []
     return tokens, logprobs, scheduler.counters
+
+
+def generate_overlapped(engine, requests, budget=37, blocks=None):
+    """Each step is launched before the one before it is read. Also gives how many tokens were planned unseen."""
+    cache, runner = KvCache(engine.kv_format, blocks or engine.kv_blocks), engine.runner
+    scheduler, flying, tokens, awaited = Scheduler(cache, 8, lambda *_: None, cadence=Overlapped()), [], {}, 0
+    for request in requests:
+        scheduler.add(request)
+    while True:
+        while len(flying) < 2 and (plan := scheduler.schedule(budget)):
+            awaited += sum(work.token_ids == [AWAITED] for work in plan.work)
+            flying.append((plan, runner.launch(plan)))
+        if not flying:
+            return tokens, awaited
+        plan, launched = flying.pop(0)
+        for output in scheduler.update(plan, runner.finish(launched)):
+            tokens.setdefault(output.request_id, []).extend(output.token_ids)
 
 
 def mixed_requests(sampling=GREEDY, max_tokens=40):

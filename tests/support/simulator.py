@@ -13,6 +13,7 @@ import msgspec
 from stoker_core.cache_report import TierBudget
 from stoker_core.channel import HEARTBEAT_S
 from stoker_core.protocol import Duty, FromWorker, Offer, Role, Sampling, ToWorker
+from stoker_core.scheduling.cadence import ONE_AT_A_TIME
 from stoker_core.scheduling.limits import Limits
 from stoker_core.serving.peers import PeerSource
 from stoker_core.serving.service import ServiceConfig, WorkerService
@@ -125,7 +126,7 @@ class Worker:
         name=None,
         host_blocks=0,
         tiers=(),
-        stages=1,
+        cadence=ONE_AT_A_TIME,
     ):
         kv_format = kv_format or world.kv_format
         self.world = world
@@ -145,7 +146,7 @@ class Worker:
             limits,
             ("sim", len(world.workers)),
             CHUNK_BYTES,
-            stages,
+            cadence,
         )
         lower = LowerTiers([HostTier(LoopMemory(), kv_format.block_bytes, host_blocks * kv_format.block_bytes), *tiers])
         self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)), lower)

@@ -4,7 +4,7 @@ import asyncio
 from array import array
 
 from stoker_core.kv_format import CacheGroup, KvFormat
-from stoker_core.scheduling.plan import Sampled
+from stoker_core.scheduling.plan import AWAITED, Sampled
 from stoker_core.tiers.tier import each_block
 
 VOCAB_SIZE = 50
@@ -44,7 +44,7 @@ class ToyModel:
         sizes = kv_format.pool_blocks(block_count)
         self.memory = [[array("q", [-7] * BLOCK_SIZE) for _ in range(size)] for size in sizes]
         self._chunk_tokens = [group.chunk_tokens for group in kv_format.layout]
-        self._tables = {}
+        self._tables, self._latest = {}, {}
 
     def run(self, plan):
         for joined in plan.joined:
@@ -56,7 +56,8 @@ class ToyModel:
                 table += new
             cells = [self._extend(group, table, work) for group, table in enumerate(tables)]
             if work.samples:
-                result[work.slot] = Sampled([_next_token(cells)])
+                self._latest[work.slot] = _next_token(cells)
+                result[work.slot] = Sampled([self._latest[work.slot]])
         return result
 
     def _extend(self, group, table, work):
@@ -67,7 +68,7 @@ class ToyModel:
         blocks = [self.memory[group][block] for block in table]
         column = [0, *[cell for block in blocks for cell in block][:start]]
         for position, token_id in enumerate(work.token_ids, start):
-            column.append(_cell(group, column[-1], token_id))
+            column.append(_cell(group, column[-1], self._latest[work.slot] if token_id == AWAITED else token_id))
             blocks[position // BLOCK_SIZE][position % BLOCK_SIZE] = column[-1]
         return column
 

@@ -5,6 +5,8 @@ from msgspec import Struct
 from stoker_core.protocol import Logprobs, Sampling
 from stoker_core.scheduling.cache import Blocks
 
+AWAITED = -1  # as a token: the one that the slot's previous plan samples
+
 
 class Joined(Struct):
     """A request takes over a slot. Sent once; later plans carry only what changed."""
@@ -15,7 +17,7 @@ class Joined(Struct):
     prompt_length: int
 
 
-class Work(Struct):
+class Work(Struct, gc=False):
     """Compute `token_ids`, which stand at positions `start` and on. With a chunked cache, they are all of one chunk."""
 
     slot: int
@@ -31,7 +33,7 @@ class Plan(Struct):
     trial_of: str | None = None  # the request that this step runs alone
 
 
-class Sampled(Struct):
+class Sampled(Struct, gc=False):
     token_ids: list[int]
     logprobs: list[Logprobs] | None = None
 

@@ -8,8 +8,9 @@ from itertools import count, islice
 from stoker_core.protocol import Output, Submit
 from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
+from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Cadence
 from stoker_core.scheduling.fetch import Fetch, Restore, Stores
-from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
+from stoker_core.scheduling.plan import AWAITED, Joined, Plan, StepResult, Work
 from stoker_core.scheduling.prompt_share import is_due, share_out
 from stoker_core.scheduling.sequence import Sequence
 
@@ -43,19 +44,18 @@ class Scheduler:
         max_running: int,
         on_finish: Callable[[Sequence, Output], None],
         stores: Stores | None = None,
-        stages: int = 1,
+        cadence: Cadence = ONE_AT_A_TIME,
     ) -> None:
-        """`on_finish` sees a sequence's last output while its blocks are still held.
-
-        Streams are dealt among `stages` plans, so that each stage of a pipeline has one to work on.
-        """
-        self._stages = stages
+        """`on_finish` sees a sequence's last output while its blocks are still held."""
+        self._cadence = cadence
+        self._block_size = cache.format.block_size
         self._in_flight: deque[Plan] = deque()
         self._cache = cache
         self._on_finish = on_finish
         self._stores = stores
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # oldest first
+        self._suspects: dict[str, Sequence] = {}  # of those, the ones that were sent to run alone at first
         self._in_slot: dict[int, Sequence] = {}
         self._free_slots = list(reversed(range(max_running)))
         self._new_fetches: list[Fetch | Restore] = []
@@ -107,39 +107,38 @@ class Scheduler:
         return plan
 
     def update(self, plan: Plan, result: StepResult) -> list[Output]:
-        self.counters.steps += 1
         self._in_flight.popleft()
-        outputs = []
+        outputs, prefilled_tokens, generated_tokens = [], 0, 0
         for work in plan.work:
-            sequence = self._in_slot[work.slot]
+            sequence, start = self._in_slot[work.slot], work.start
             sequence.plans_in_flight -= 1
-            end = work.start + len(work.token_ids)
-            self.counters.prefilled_tokens += max(0, min(end, sequence.request.prompt_length) - work.start)
-            sequence.table.publish(sequence.token_ids, end)
+            end = start + len(work.token_ids)
+            if start < sequence.request.prompt_length:
+                prefilled_tokens += min(end, sequence.request.prompt_length) - start
+            if end // self._block_size > start // self._block_size or end - start > 1 or work.new_blocks:
+                # An awaited token is never learnt if its request was aborted meanwhile.
+                sequence.table.publish(sequence.token_ids, min(end, len(sequence.token_ids)))
             if sequence.ended:
                 self._vacate_if_unused(sequence)
             elif sampled := result.get(work.slot):
-                output = sequence.accept(sampled)
-                self.counters.generated_tokens += len(output.token_ids)
-                outputs.append(output)
+                outputs.append(output := sequence.accept(sampled))
+                generated_tokens += len(output.token_ids)
                 if output.finish:
                     self._on_finish(sequence, output)
                     self._end(sequence)
+        self.counters.steps += 1
+        self.counters.prefilled_tokens += prefilled_tokens
+        self.counters.generated_tokens += generated_tokens
         return outputs
 
     def _fill(self, plan: Plan, token_budget: int) -> None:
         if self._plan_trial(plan, token_budget):
             return
-        starved, most_streams = False, min(token_budget, self._streams_per_plan())
         # Streams go before prompts, so that a long prompt slows them by one chunk at most.
-        for sequence in list(self._running.values()):
-            if sequence.pending == 1 and len(plan.work) < most_streams and self._is_ready(sequence):
-                if self._make_room(sequence):
-                    token_budget -= self._plan_tokens(plan, sequence, 1)
-                else:
-                    starved = True
+        others, starved = self._plan_streams(plan, token_budget)
+        token_budget -= len(plan.work)
         prompts = []
-        for sequence in list(self._running.values()):
+        for sequence in others:
             if sequence.pending > 1 and self._is_ready(sequence):
                 if self._make_room(sequence):  # for its next chunk
                     prompts.append(sequence)
@@ -152,22 +151,43 @@ class Scheduler:
         if not plan.work and not self._in_flight:
             self._plan_trial(plan, token_budget)
 
+    def _plan_streams(self, plan: Plan, token_budget: int) -> tuple[list[Sequence], bool]:
+        """Gives the sequences that are no streams, and whether a stream lacked blocks.
+
+        This runs for every token that a worker makes, so the usual case takes no call that it can do without.
+        """
+        running, work, plans_ahead = self._running, plan.work, self._cadence.plans_ahead
+        most_streams = min(token_budget, self._cadence.streams_per_plan(running.values()))
+        others, starved = [], False
+        for sequence in list(running.values()):
+            start = sequence.computed
+            if sequence.length - start != 1:
+                others.append(sequence)
+            elif len(work) == most_streams or sequence.fetching or sequence.id not in running:
+                continue
+            elif sequence.has_joined and start % self._block_size:  # the runner knows the block of the token before
+                sequence.computed += 1
+                sequence.plans_in_flight += 1
+                work.append(Work(sequence.slot, start, sequence.token_ids[start:] or [AWAITED], None, True))
+                if plans_ahead:
+                    sequence.await_token()
+            elif self._make_room(sequence):
+                self._plan_tokens(plan, sequence, 1)
+            else:
+                starved = True
+        return others, starved
+
     def _is_ready(self, sequence: Sequence) -> bool:
         return not sequence.fetching and sequence.id in self._running
-
-    def _streams_per_plan(self) -> int:
-        if self._stages == 1:
-            return len(self._running)
-        return -(-sum(each.pending <= 1 and not each.fetching for each in self._running.values()) // self._stages)
 
     def _has_trial(self) -> bool:
         if self._in_flight[-1].trial_of:
             return True
-        return any(each.on_trial and not each.fetching for each in self._running.values())
+        return any(each.on_trial and not each.fetching for each in self._suspects.values())
 
     def _plan_trial(self, plan: Plan, token_budget: int) -> bool:
-        for sequence in self._running.values():
-            if sequence.on_trial and sequence.pending and not sequence.fetching and self._make_room(sequence):
+        for sequence in list(self._suspects.values()):
+            if sequence.on_trial and self._is_ready(sequence) and sequence.pending and self._make_room(sequence):
                 self._plan_tokens(plan, sequence, token_budget)
                 plan.trial_of = sequence.id
                 return True
@@ -175,7 +195,7 @@ class Scheduler:
 
     def _admit_due(self, prompts: list[Sequence], token_budget: int) -> None:
         """Adds to `prompts`. It stops at one that lacks blocks, or smaller ones would take them for ever."""
-        if not self._waiting:
+        if not self._waiting or not self._free_slots:
             return
         # Only the oldest prompt is sure of its share, so only it is worth waiting for.
         ahead = [*(each for each in self._running.values() if each.fetching), *sorted(prompts, key=_arrival)[:1]]
@@ -203,6 +223,8 @@ class Scheduler:
         if cached is None:
             return False
         self._running[sequence.id] = self._waiting.pop(sequence.id)
+        if sequence.request.alone:
+            self._suspects[sequence.id] = sequence
         sequence.slot = self._free_slots.pop()
         self._in_slot[sequence.slot] = sequence
         sequence.computed = cached
@@ -225,7 +247,7 @@ class Scheduler:
             if self._stores.may_have(names, index, sequence.request.peer):
                 self._new_fetches.append(Restore(sequence, kv_format, is_hit=is_new))
 
-    def _plan_tokens(self, plan: Plan, sequence: Sequence, token_budget: int) -> int:
+    def _plan_tokens(self, plan: Plan, sequence: Sequence, token_budget: int) -> None:
         request, table = sequence.request, sequence.table
         if not sequence.has_joined:
             plan.joined.append(Joined(sequence.slot, request.sampling, list(sequence.token_ids), request.prompt_length))
@@ -234,18 +256,18 @@ class Scheduler:
         length = min(sequence.pending, token_budget, table.chunk_end(start) - start)
         sequence.computed += length
         sequence.plans_in_flight += 1
-        token_ids = sequence.token_ids[start : start + length]
+        token_ids = sequence.token_ids[start : start + length] or [AWAITED]
         plan.work.append(Work(sequence.slot, start, token_ids, table.take_unsent(), samples=not sequence.pending))
-        return length
+        if not sequence.pending and self._cadence.plans_ahead:
+            sequence.await_token()
 
     def _make_room(self, sequence: Sequence) -> bool:
         """With no younger sequence to preempt, or no need to, it sits this step out and keeps what it has."""
-        while not sequence.table.grow(len(sequence.token_ids), sequence.computed):
+        while not sequence.table.grow(sequence.length, sequence.computed):
             victim = self._youngest_idle_after(sequence)
             if victim is None or self._cache.frees_blocks_soon:
                 return False
-            del self._running[victim.id]
-            self._vacate_if_unused(victim)
+            self._stop_running(victim)
             self._waiting[victim.id] = victim
             self._waiting.move_to_end(victim.id, last=False)
             self.counters.preemptions += 1
@@ -261,7 +283,11 @@ class Scheduler:
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
+        self._stop_running(sequence)
+
+    def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
+        self._suspects.pop(sequence.id, None)
         self._vacate_if_unused(sequence)
 
     def _vacate_if_unused(self, sequence: Sequence) -> None:

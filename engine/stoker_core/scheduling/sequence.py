@@ -8,18 +8,23 @@ from stoker_core.scheduling.plan import Sampled
 
 class Sequence:
     """
-    token_ids  |---- KV written, or in a plan ----|---- pending ----|
-               0                               computed        len(token_ids)
+    |---- KV written, or in a plan ----|---- pending ----|
+    0                               computed           length
+
+    `length` counts `token_ids`, and then the tokens that plans in flight will sample, if they may be planned on.
     """
 
     def __init__(self, request: Submit, cache: KvCache, arrival: int) -> None:
         self.request = request
+        self.id = request.request_id
         self.arrival = arrival
         self.arrived_s = cache.now_s
         self.queued_s: float | None = None  # until it was first admitted
         self.pull: Pull | None = None
         self.hand_off = request.hand_off
         self.token_ids = list(request.token_ids)
+        self.length = len(self.token_ids)
+        self._most_tokens = request.prompt_length + request.max_tokens
         self.table = BlockTable(cache, request.tenant)
         self.ticket: Ticket | None = request.ticket  # until it has been tried
         self.computed = 0
@@ -32,12 +37,8 @@ class Sequence:
         self.ended = False
 
     @property
-    def id(self) -> str:
-        return self.request.request_id
-
-    @property
     def pending(self) -> int:
-        return len(self.token_ids) - self.computed
+        return self.length - self.computed
 
     @property
     def is_new(self) -> bool:
@@ -48,25 +49,30 @@ class Sequence:
     def on_trial(self) -> bool:
         return self.request.alone and len(self.token_ids) < len(self.request.token_ids) + TRIAL_TOKENS
 
+    def await_token(self) -> None:
+        """Count on the one that the newest plan samples, unless nothing is to be computed from it here."""
+        if self.length + 1 < self._most_tokens and not self.hand_off and not self.on_trial:
+            self.length += 1
+
     def accept(self, sampled: Sampled) -> Output:
         """Append the sampled tokens, up to the one that ends the request."""
-        output = Output(self.id, [])
-        if len(self.token_ids) == len(self.request.token_ids):
+        request, token_ids, output = self.request, self.token_ids, Output(self.id, [])
+        if len(token_ids) == len(request.token_ids):
             output.cached_tokens, output.queued_s, output.pull = self.cached_tokens or 0, self.queued_s, self.pull
         for token_id in sampled.token_ids:
-            self.token_ids.append(token_id)
+            token_ids.append(token_id)
             output.token_ids.append(token_id)
-            output.finish = self._finish_after(token_id)
-            if output.finish:
-                break
+            if token_id in request.stop_token_ids:
+                output.finish = Finish.STOP
+            elif len(token_ids) >= self._most_tokens:
+                output.finish = Finish.LENGTH
+            elif self.hand_off and not self.plans_in_flight:
+                output.finish = Finish.HANDED_OFF
+            else:
+                continue
+            break
+        if len(token_ids) > self.length:
+            self.length = len(token_ids)
         if sampled.logprobs:
             output.logprobs = sampled.logprobs[: len(output.token_ids)]
         return output
-
-    def _finish_after(self, token_id: int) -> Finish | None:
-        request = self.request
-        if token_id in request.stop_token_ids:
-            return Finish.STOP
-        if len(self.token_ids) - request.prompt_length >= request.max_tokens:
-            return Finish.LENGTH
-        return Finish.HANDED_OFF if self.hand_off else None

@@ -32,6 +32,7 @@ from stoker_core.protocol import (
 from stoker_core.report import Capacity, WorkerReport
 from stoker_core.scheduling.audit import count_leaked, take_back
 from stoker_core.scheduling.cache import Hold, KvCache
+from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Cadence
 from stoker_core.scheduling.fetch import Fetch
 from stoker_core.scheduling.hashing import fingerprint
 from stoker_core.scheduling.leases import Leases
@@ -61,7 +62,7 @@ class ServiceConfig:
     limits: Limits
     kv_address: tuple[str, int]  # where peers pull from
     chunk_bytes: int = CHUNK_BYTES
-    stages: int = 1  # of its pipeline; as many plans are in flight
+    cadence: Cadence = ONE_AT_A_TIME
 
 
 class WorkerService:
@@ -83,14 +84,14 @@ class WorkerService:
         self.mover = BlockMover(executor, self._leases, config.kv_format, chunk_blocks, self._wake.set)
         self.tiers = Hierarchy(self._cache, lower or LowerTiers(), executor, source, chunk_blocks, self._on_unguard)
         self._scheduler = Scheduler(
-            self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer, config.stages
+            self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer, config.cadence
         )
         self._clients: set[Client] = set()
         self._welcoming: set[Client] = set()
         self._owners: dict[str, Client] = {}  # of each request and lease
         self._now_s = asyncio.get_running_loop().time
         self._busy_s = 0.0
-        self._busy_since_s = 0.0
+        self._busy_since_s = self._step_ended_s = 0.0
         self._in_flight: deque[StepShape] = deque()
         self._recorder = StepRecorder()
         self._fetches = Fetches(
@@ -167,7 +168,7 @@ class WorkerService:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.watchdog.run())
             tasks.create_task(self.tiers.run())
-            for _ in range(1, self._config.stages):
+            for _ in range(1, self._config.cadence.depth):
                 tasks.create_task(self._keep_stepping(tasks))
             await self._keep_stepping(tasks)
 
@@ -183,7 +184,7 @@ class WorkerService:
             if plan is None:
                 await self._sleep_until_needed(began_s)
                 continue
-            self._wake.set()  # there may be work left for another stage
+            self._wake.set()  # there may be work for a further plan
             if plan.trial_of:
                 self._owners[plan.trial_of](TrialBegins(plan.trial_of))
                 await asyncio.sleep(_NOTICE_S)
@@ -192,8 +193,8 @@ class WorkerService:
     async def _step(self, plan: Plan, began_s: float) -> None:
         if not self._in_flight:
             self._busy_since_s = self._now_s()
-        # A plan takes as long as all that is in the pipeline with it would, with the stages working side by side.
-        shape = sum(self._in_flight, own_shape := StepShape.of(plan))
+        cadence = self._config.cadence
+        shape = cadence.timed_shape(own_shape := StepShape.of(plan), self._in_flight)
         self._in_flight.append(own_shape)
         with self.watchdog.step():
             result = await self._executor.execute(plan)
@@ -202,8 +203,9 @@ class WorkerService:
             self._busy_s += self._now_s() - self._busy_since_s
         self._cache.set_time(self._now_s())
         self._deliver(self._scheduler.update(plan, result))
+        began_s, self._step_ended_s = cadence.timed_from_s(began_s, self._step_ended_s), self._now_s()
         if not plan.trial_of:  # from scheduling to delivery, since a stream waits for all of it
-            step_s = self._now_s() - began_s
+            step_s = self._step_ended_s - began_s
             self._recorder.add_step(shape, step_s)
             self.tiers.restorer.compute.add_step(shape.prompt_tokens, step_s)
 

@@ -23,7 +23,7 @@ class Positions:
     @cached_property
     def no_rotation(self) -> Tensor:
         cos_sin = torch.zeros_like(self.cos_sin)
-        cos_sin[:, : cos_sin.shape[1] // 2] = 1
+        cos_sin[:, : cos_sin.shape[1] // 2].fill_(1)
         return cos_sin
 
     @cached_property

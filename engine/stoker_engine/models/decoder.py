@@ -1,6 +1,7 @@
 """One rank's part of a model of any family."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,7 @@ from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, ExpertsPlan, La
 from stoker_core.parallel.layout import slice_of
 from stoker_engine.batch import Batch
 from stoker_engine.models.attention import Attention, Positions
-from stoker_engine.models.experts import ExpertTally, RoutedExperts
+from stoker_engine.models.experts import Count, ExpertTally, RoutedExperts
 from stoker_engine.models.latent import LatentAttention
 from stoker_engine.models.layers import GatedMlp, Linear, Parts, RmsNorm, is_finite
 from stoker_engine.models.rope import RotaryAngles
@@ -18,7 +19,7 @@ from stoker_kernels.interface import LayerCache
 
 
 class _Layer:
-    def __init__(self, parts: Parts, plan: LayerPlan, tally: Tensor | None) -> None:
+    def __init__(self, parts: Parts, plan: LayerPlan, tally: Count | None) -> None:
         attention, mixture = plan.attention, parts.config.mixture
         self.number = plan.number
         self.group = parts.config.cache_group_of(plan.number)
@@ -47,8 +48,10 @@ class Decoder:
         routed = [plan.number for plan in blueprint.layers if isinstance(plan.mlp, ExpertsPlan)]
         self.tally: ExpertTally | None = None
         if config.mixture and routed and place.index == 0:  # the other ranks of the stage choose the same
-            self.tally = ExpertTally(len(routed), config.mixture.experts, place.layout.ep, weights.device)
-        tallies = dict(zip(routed, self.tally.unread, strict=True)) if self.tally else {}
+            self.tally = ExpertTally(len(routed), config.mixture, place.layout.ep, weights.device)
+        tallies = (
+            {number: partial(self.tally.count, index) for index, number in enumerate(routed)} if self.tally else {}
+        )
         self._layers = [_Layer(parts, plan, tallies.get(plan.number)) for plan in blueprint.layers]
         self._head = blueprint.head and (RmsNorm(parts, blueprint.head[0]), Linear(parts, blueprint.head[1]))
 
@@ -73,12 +76,14 @@ class Decoder:
             x = self._links.sum(self._embedding[own_rows].to(self._dtype).masked_fill_((rows != own_rows)[:, None], 0))
         return _scaled(x, self._config.embedding_scale)
 
-    def logits(self, x: Tensor, batch: Batch, caches: Sequence[Sequence[LayerCache]]) -> Tensor | None:
-        """Write every token's KV. The first rank of the last stage returns the logits of `batch.sample_rows`."""
+    def outputs(self, x: Tensor, batch: Batch, caches: Sequence[Sequence[LayerCache]]) -> Tensor | None:
+        """Write every token's KV, and give the next stage's inputs; on the last stage's first rank, the logits."""
         links, scale = self._links, self._config.residual_scale
         positions = Positions(batch.positions, self._angles(batch.positions), self._config.interleaving)
         layer_caches = [iter(group) for group in caches]
         residual = torch.zeros_like(x)
+        if self.tally:
+            self.tally.begin_step(batch.real)
         for layer in self._layers:
             x = layer.attention_norm.after_adding(x, residual)
             x = layer.attention(x, positions, batch.groups[layer.group], next(layer_caches[layer.group]))
@@ -86,10 +91,19 @@ class Decoder:
             x = _scaled(links.sum(x), scale)
             links.pulse.layers += 1
         if self._head is None:
-            links.send(residual.add_(x))
-        elif batch.sampling:
-            x = self._head[0].after_adding(x[batch.sample_rows], residual[batch.sample_rows])
-            return self._whole_vocabulary(_scaled(self._head[1](x), self._config.logit_scale))
+            return residual.add_(x)
+        if not batch.sampling:
+            return None
+        if batch.sample_rows is not None:
+            x, residual = x[batch.sample_rows], residual[batch.sample_rows]
+        logits = self._head[1](self._head[0].after_adding(x, residual))
+        return self._whole_vocabulary(_scaled(logits, self._config.logit_scale))
+
+    def pass_on(self, outputs: Tensor | None) -> Tensor | None:
+        """The outputs go to the next stage, or come back if they are logits."""
+        if self._head is not None or outputs is None:
+            return outputs
+        self._links.send(outputs.clone())  # it travels while the next step overwrites a graph's
         return None
 
     def _whole_vocabulary(self, logits: Tensor) -> Tensor | None:

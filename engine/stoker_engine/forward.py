@@ -1,0 +1,85 @@
+"""Two ways through the model: operation by operation, or by replaying a graph."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from stoker_core.scheduling.plan import Plan
+from stoker_engine.batch import Batch
+from stoker_engine.models.decoder import Decoder
+from stoker_engine.ranks.messages import Pulse
+from stoker_kernels.interface import Graphs, LayerCache, Replay
+
+log = logging.getLogger(__name__)
+
+PLAIN_RUNS = 3  # of a bucket, before it is captured: so neither a start nor a first token waits for a capture
+
+
+class Forward:
+    def __init__(self, model: Decoder, caches: Sequence[Sequence[LayerCache]]) -> None:
+        self._model, self._caches = model, caches
+
+    def padded_rows(self, plan: Plan) -> int | None:
+        """For `BatchBuilder.build`."""
+        return None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor | None:
+        """As `Decoder.outputs`. The next call may overwrite the result."""
+        return self._model.outputs(x, batch, self._caches)
+
+
+class GraphedForward(Forward):
+    """Steps that only decode are padded to a bucket, and each bucket in use gets a graph."""
+
+    def __init__(
+        self, model: Decoder, caches: Sequence[Sequence[LayerCache]], graphs: Graphs, streams: int, pulse: Pulse
+    ) -> None:
+        super().__init__(model, caches)
+        self._graphs, self._most_streams, self._pulse = graphs, streams, pulse
+        self._runs = Counter[int]()
+        self._replays: dict[int, Replay] = {}
+        self._inputs: Tensor | None = None
+        self._outputs: Tensor | None = None
+
+    def padded_rows(self, plan: Plan) -> int | None:
+        streams = len(plan.work)
+        if streams > self._most_streams or not all(work.samples and len(work.token_ids) == 1 for work in plan.work):
+            return None
+        return self._graphs.bucket(streams)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor | None:
+        rows = len(x)
+        if batch.sample_rows is not None:
+            return super().__call__(x, batch)
+        self._runs[rows] += 1
+        if self._runs[rows] <= PLAIN_RUNS:
+            return self._run_plainly(x, batch)
+        assert self._inputs is not None
+        inputs, outputs = self._inputs[:rows].copy_(x), None if self._outputs is None else self._outputs[:rows]
+        if replay := self._replays.get(rows):
+            for part in replay:
+                part()
+                self._pulse.layers += 1
+        elif replay := self._graphs.capture(partial(self._run_into, inputs, batch, outputs)):
+            self._replays[rows] = replay
+        else:
+            log.warning("decode steps cannot be replayed from a graph here, and will be slower")
+            self._most_streams = 0
+        return outputs
+
+    def _run_plainly(self, x: Tensor, batch: Batch) -> Tensor | None:
+        """It shows what the buffers of all graphs must look like."""
+        outputs = super().__call__(x, batch)
+        if self._inputs is None:
+            most_rows = self._graphs.bucket(self._most_streams)
+            self._inputs = x.new_empty(most_rows, x.shape[1])
+            self._outputs = None if outputs is None else outputs.new_empty(most_rows, outputs.shape[1])
+        return outputs
+
+    def _run_into(self, x: Tensor, batch: Batch, outputs: Tensor | None) -> None:
+        result = super().__call__(x, batch)
+        if outputs is not None and result is not None:
+            outputs.copy_(result)
