@@ -76,7 +76,11 @@ async def test_a_source_is_pinned_to_the_newest_commit_of_its_revision(store, hu
     assert ((await pull(store, facts.source)).version, hub.requests) == (version, 0)
 
 
-async def test_what_a_worker_has_downloaded_is_stored_with_no_network_and_no_copy(store, hub, folder, tmp_path):
+@pytest.mark.parametrize("is_mirror", [False, True])
+async def test_what_a_worker_has_downloaded_is_stored_with_no_network_and_no_copy(
+    store, hub, folder, tmp_path, is_mirror
+):
+    hub.is_mirror = is_mirror
     commit = hub.publish(variant(folder, tmp_path / "tagged", 1), "v2")
     version_id = await load_as_a_worker(f"{REPO}@v2")
     assert version_id == open_checkpoint(str(tmp_path / "tagged")).version

@@ -31,6 +31,7 @@ class FakeHub:
         self.stall_at_offset = None
         self.ignores_ranges = False
         self.flips_last_byte = False
+        self.is_mirror = False  # which does not say what it is that it lacks
         self.requests = 0
         self.offsets = []  # that the CDN was asked for
         self.cdn_saw_a_token = False
@@ -52,25 +53,11 @@ class FakeHub:
             raise web.HTTPNotFound(headers={"X-Error-Code": "RevisionNotFound"})
         return commit
 
-    async def info(self, request):
-        commit = self._commit(request)
-        return web.json_response(
-            {"id": REPO, "sha": commit, "siblings": [{"rfilename": n} for n in self.commits[commit]]}
-        )
-
-    async def tree(self, request):
-        entries = []
-        for name, data in self.commits[self._commit(request)].items():
-            entries.append({"type": "file", "path": name, "size": len(data), "oid": _git_id(data)})
-            if _is_large(name):
-                entries[-1]["lfs"] = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
-        return web.json_response(entries)
-
     async def resolve(self, request):
         commit, name = self._commit(request), request.match_info["name"]
         headers = {"X-Repo-Commit": commit}
         if (data := self.commits[commit].get(name)) is None:
-            raise web.HTTPNotFound(headers=headers | {"X-Error-Code": "EntryNotFound"})
+            raise web.HTTPNotFound(headers={} if self.is_mirror else headers | {"X-Error-Code": "EntryNotFound"})
         if _is_large(name):
             headers |= {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": str(len(data))}
             raise web.HTTPFound(f"{self.cdn_url}/{commit}/{name}?signature=secret", headers=headers)
@@ -104,9 +91,6 @@ class FakeHub:
 async def fake_hub():
     hub, site, cdn = FakeHub(), web.Application(), web.Application()
     repo = "{repo:[^/]+/[^/]+}"
-    site.router.add_get(f"/api/models/{repo}", hub.info)
-    site.router.add_get(f"/api/models/{repo}/revision/{{revision}}", hub.info)
-    site.router.add_get(f"/api/models/{repo}/tree/{{revision}}", hub.tree)
     site.router.add_get(f"/{repo}/resolve/{{revision}}/{{name}}", hub.resolve)
     cdn.router.add_get("/{commit}/{name}", hub.deliver)
     async with AsyncExitStack() as stack:

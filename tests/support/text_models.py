@@ -4,7 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 TEXT_FILE_NAMES = [
@@ -18,8 +18,8 @@ TEXT_FILE_NAMES = [
 
 @cache
 def smollm_files():
-    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=TEXT_FILE_NAMES))
-    return {name: (folder / name).read_text(encoding="utf-8") for name in TEXT_FILE_NAMES}
+    paths = {name: hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in TEXT_FILE_NAMES}
+    return {name: Path(path).read_text(encoding="utf-8") for name, path in paths.items()}
 
 
 def sentencepiece_tokenizer():

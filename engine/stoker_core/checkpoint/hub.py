@@ -23,7 +23,7 @@ TEXT_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_PARALLEL_SHARDS = 4
+_PARALLEL_FILES = 4
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"
 _HUB_SOURCE = re.compile(rf"((?:{_NAME}/)?{_NAME})(?:@(\w[\w.+/-]{{0,199}}))?", re.ASCII)
 
@@ -81,7 +81,8 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _download(repo_id: str, revision: str, on_progress: OnProgress) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
+    """By name and with no listing, which mirrors often lack or have for another commit than their files."""
+    from huggingface_hub import errors, hf_hub_download
     from tqdm import tqdm
 
     bars: list[Any] = []
@@ -105,14 +106,22 @@ def _download(repo_id: str, revision: str, on_progress: OnProgress) -> Path:
             on_progress(Progress("downloading", sum(int(bar.n) for bar in bars), sum(bar.total or 0 for bar in bars)))
 
     on_progress(Progress("downloading"))
-    folder = Path(
-        snapshot_download(repo_id, revision=revision, allow_patterns=[*TEXT_FILES, INDEX_FILE], tqdm_class=Bar)
-    )
+    folder = Path(hf_hub_download(repo_id, "config.json", revision=revision, tqdm_class=Bar)).parent
     read_config(folder / "config.json")  # refuse what cannot run before fetching its weights
 
-    def fetch(name: str) -> None:
+    def fetch_if_there(name: str) -> None:
+        try:
+            hf_hub_download(repo_id, name, revision=folder.name, tqdm_class=Bar)
+        except errors.EntryNotFoundError as error:
+            # A mirror's plain 404 comes wrapped in the same error as a lost connection.
+            answers = (each.response for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError))
+            if not any(answer.status_code == 404 for answer in answers):
+                raise
+
+    def fetch_shard(name: str) -> None:
         hf_hub_download(repo_id, name, revision=folder.name, tqdm_class=ShardBar)
 
-    with ThreadPoolExecutor(_PARALLEL_SHARDS) as pool:
-        list(pool.map(fetch, shard_names(folder)))
+    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+        list(pool.map(fetch_if_there, [*TEXT_FILES, INDEX_FILE]))
+        list(pool.map(fetch_shard, shard_names(folder)))
     return folder
