@@ -1,21 +1,20 @@
 """Text in, text out, over workers that know only token ids."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Literal
 
 from stoker_core.protocol import Finish, Logprobs
-from stoker_gateway.backend import Chat, Delta, GenerationRequest, Prompt, RequestError, TokenLogprob, Usage, too_long
-from stoker_gateway.native.admission import SupersededError, overloaded, unavailable
+from stoker_gateway.backend import Chat, Delta, GenerationRequest, RequestError, TokenLogprob, Usage, too_long
+from stoker_gateway.native.admission import SupersededError, unavailable
 from stoker_gateway.native.directory import Directory, ServedModel
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.native.flight import Job, Tokens
+from stoker_gateway.native.prompts import PromptReader
 from stoker_gateway.native.tally import Tally
+from stoker_gateway.routing.index import PromptKeys
 from stoker_gateway.text.stream import TextStream
 
-MAX_TOKENIZING = 1024
 _MAX_VERSIONS_TRIED = 8
 
 
@@ -25,8 +24,7 @@ class NativeBackend:
         self._directory = directory
         self._dispatcher = dispatcher
         self._tally = tally
-        self._tokenizer_threads = ThreadPoolExecutor(4, "tokenize")
-        self._tokenizing = 0
+        self._prompts = PromptReader()
 
     def models(self) -> list[str]:
         return self._names
@@ -38,7 +36,7 @@ class NativeBackend:
             prompt = request.prompt
             if isinstance(prompt, Chat) and prompt.plain_text and not model.codec.takes_chats:
                 prompt = prompt.plain_text
-            job = _job(request, model, await self._tokenize(model, prompt))
+            job = _job(request, model, await self._prompts.read(model, prompt))
             request.trace.prompt_tokens = len(job.prompt)
             shape = shape or self._tally.arrival(job)
             # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
@@ -76,31 +74,15 @@ class NativeBackend:
             raise unavailable("no worker has loaded it yet")
         return model
 
-    async def _tokenize(self, model: ServedModel, prompt: Prompt) -> list[int]:
-        if not isinstance(prompt, list):
-            if self._tokenizing >= MAX_TOKENIZING:
-                raise overloaded(f"{self._tokenizing} prompts are waiting to be tokenized")
-            self._tokenizing += 1
-            try:
-                prompt = await asyncio.wrap_future(
-                    self._tokenizer_threads.submit(model.codec.encode, prompt, model.limit_tokens)
-                )
-            finally:
-                self._tokenizing -= 1
-        if not prompt:
-            raise RequestError(400, "The prompt is empty.", param="prompt")
-        if min(prompt) < 0 or max(prompt) >= model.vocab_size:
-            raise RequestError(400, f"The prompt's token ids must be from 0 to {model.vocab_size - 1}.", param="prompt")
-        return prompt
 
-
-def _job(request: GenerationRequest, model: ServedModel, prompt: list[int]) -> Job:
+def _job(request: GenerationRequest, model: ServedModel, prompt: PromptKeys) -> Job:
     return Job(
         id=request.id,
         model=request.model,
         version=model.version,
-        prompt=prompt,
-        max_tokens=_output_budget(model, len(prompt), request.max_tokens),
+        prompt=prompt.token_ids,
+        keys=prompt,
+        max_tokens=_output_budget(model, len(prompt.token_ids), request.max_tokens),
         sampling=request.sampling,
         stop_token_ids=frozenset() if request.ignore_eos else model.codec.eos_token_ids,
         session=request.session.encode(errors="replace") if request.session else None,

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import aiohttp
 import msgspec
 
 from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.errors import StokerError
+from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
 from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.control import GatewaySpec
@@ -33,7 +34,11 @@ class ServedModel:
     codec: TextCodec
     vocab_size: int
     context_tokens: int
-    kv_tokens: dict[str, int]  # each worker's pool, as of its last start
+    kv_tokens: dict[str, int] = field(default_factory=dict)  # each worker's pool, as of its last start
+    kv_formats: dict[str, KvFormat] = field(default_factory=dict)  # likewise
+
+    def note(self, offer: Offer) -> None:
+        self.kv_tokens[offer.worker_id], self.kv_formats[offer.worker_id] = offer.kv_tokens, offer.kv_format
 
     @property
     def limit_tokens(self) -> int:
@@ -134,7 +139,7 @@ class Directory:
         if conflict := self._dispatcher.conflict(offer):
             raise StokerError(conflict)
         if known := self._models.get(offer.model, {}).get(offer.version):
-            known.kv_tokens[offer.worker_id] = offer.kv_tokens
+            known.note(offer)
             return
         async with self._session.get(f"{url}/v1/text-files") as response:
             response.raise_for_status()
@@ -142,8 +147,8 @@ class Directory:
         codec = await asyncio.to_thread(TextCodec, text_files.files)
         joined = {worker.offer.version for worker in self._dispatcher.router.workers}
         versions = {version: each for version, each in self._models.get(offer.model, {}).items() if version in joined}
-        pools = {offer.worker_id: offer.kv_tokens}
-        versions[offer.version] = ServedModel(offer.version, codec, offer.vocab_size, offer.context_tokens, pools)
+        versions[offer.version] = ServedModel(offer.version, codec, offer.vocab_size, offer.context_tokens)
+        versions[offer.version].note(offer)
         self._models[offer.model] = versions
 
     async def _serve_through(self, offer: Offer, channel: Channel) -> None:

@@ -28,6 +28,7 @@ class Job:
     open_ended: bool = False  # the client set no limit, so the answer may end where its worker's pool does
     public_id: str = ""  # as the client knows it, if that is not `id`
     trace: Trace = field(default_factory=Trace, compare=False, repr=False)
+    keys: PromptKeys | None = field(default=None, compare=False, repr=False)  # if the prompt is hashed already
 
 
 class Tokens(NamedTuple):
@@ -53,7 +54,7 @@ class Flight:
     _prompt: PromptKeys = field(init=False)
 
     def __post_init__(self) -> None:
-        self._prompt = PromptKeys(self.job.prompt)
+        self._prompt = self.job.keys or PromptKeys(self.job.prompt)
 
     @property
     def on_trial(self) -> bool:

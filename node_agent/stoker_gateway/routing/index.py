@@ -22,8 +22,8 @@ Keys = Sequence[int]  # of a prompt's blocks, in order
 class PromptKeys:
     """Hashed once for each KV format that is asked about."""
 
-    def __init__(self, token_ids: Sequence[int] = ()) -> None:
-        self.token_ids = token_ids
+    def __init__(self, token_ids: list[int] | None = None) -> None:
+        self.token_ids = token_ids or []
         self._keys: dict[KvFormat, Keys] = {}
 
     def under(self, kv_format: KvFormat) -> Keys:

@@ -1,0 +1,56 @@
+"""Tokenizes and hashes prompts, away from the event loop that relays every stream."""
+
+import asyncio
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from stoker_core.kv_format import KvFormat
+from stoker_gateway.backend import Chat, Prompt, RequestError
+from stoker_gateway.native.admission import overloaded
+from stoker_gateway.native.directory import ServedModel
+from stoker_gateway.routing.index import PromptKeys
+
+MAX_WAITING = 1024  # in each lane
+LONG_FROM = 32_768  # characters, or token ids
+
+
+class _Lane:
+    def __init__(self, name: str, threads: int) -> None:
+        self.threads = ThreadPoolExecutor(threads, name)
+        self.prompts = 0
+
+
+class PromptReader:
+    """Long prompts have threads of their own, so that a short one never waits for them."""
+
+    def __init__(self) -> None:
+        self._short, self._long = _Lane("short-prompt", 2), _Lane("long-prompt", 4)
+
+    async def read(self, model: ServedModel, prompt: Prompt) -> PromptKeys:
+        lane = self._long if _length(prompt) >= LONG_FROM else self._short
+        if lane.prompts >= MAX_WAITING:
+            raise overloaded(f"{lane.prompts} prompts are waiting to be tokenized")
+        lane.prompts += 1
+        try:
+            return await asyncio.wrap_future(lane.threads.submit(_read, model, prompt, set(model.kv_formats.values())))
+        finally:
+            lane.prompts -= 1
+
+
+def _length(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return sum(len(str(message.get("content"))) for message in prompt.messages)
+    return len(prompt)
+
+
+def _read(model: ServedModel, prompt: Prompt, kv_formats: Iterable[KvFormat]) -> PromptKeys:
+    token_ids = prompt if isinstance(prompt, list) else model.codec.encode(prompt, model.limit_tokens)
+    if not token_ids:
+        raise RequestError(400, "The prompt is empty.", param="prompt")
+    if min(token_ids) < 0 or max(token_ids) >= model.vocab_size:
+        raise RequestError(400, f"The prompt's token ids must be from 0 to {model.vocab_size - 1}.", param="prompt")
+    keys = PromptKeys(token_ids)
+    if len(token_ids) < model.context_tokens:  # or it is about to be refused
+        for kv_format in kv_formats:
+            keys.under(kv_format)
+    return keys
