@@ -10,7 +10,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n $(TEST_JOBS) --dist loadfile
 DEMO := $(BIN)/stoker up --traffic agent --kv-device 192MiB --kv-host 384MiB --kv-disk 1GiB
 
-.PHONY: install demo test test-full lint gpu-deps
+.PHONY: install demo test test-full lint bench peers gpu-deps
 
 install: .venv/installed
 
@@ -32,7 +32,12 @@ demo: install
 test: .venv/installed-dev
 	$(PYTEST) -m 'not full'
 
-test-full: .venv/installed-dev
+# The oldest Triton that Stoker supports, which the kernels are also compiled with.
+.triton-3.6/installed: | .venv/installed
+	$(PIP_INSTALL) --upgrade --no-deps --no-compile --target $(@D) 'triton==3.6.*'
+	@touch $@
+
+test-full: .venv/installed-dev .triton-3.6/installed
 	$(PYTEST) -m full
 
 lint: .venv/installed-dev
@@ -40,6 +45,17 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed-dev peers
+	$(BIN)/python benchmarks/speed.py
+
+peers: .peers/installed
+
+# llama.cpp, compiled for this processor. It takes a C++ compiler and a few minutes.
+.peers/installed: | .venv/installed
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF' $(PIP_INSTALL) --upgrade --no-deps \
+		--no-cache-dir --no-binary llama-cpp-python --target $(@D) llama-cpp-python gguf diskcache
+	@touch $@
 
 # What a GPU host with torch, Triton and transformers, but no network, still lacks for benchmarks/gpu.py and its tests.
 gpu-deps: install

@@ -1,4 +1,4 @@
-"""Checks and times every Triton kernel, a prefill-to-decode run and each layout, on random weights, with no network.
+"""Checks and times the Triton kernels, real fleets and each layout, on random weights and with no network.
 
 It runs from a checkout, installed or not. On a host that has only torch, Triton and transformers, bring the folder
 that `make gpu-deps` fills.
@@ -6,6 +6,7 @@ that `make gpu-deps` fills.
 
 import argparse
 import os
+import shutil
 import signal
 import sys
 import time
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 ROOT = Path(__file__).resolve().parents[1]
 TIME_LIMIT_S = 450  # leaves time to stop the fleet within 8 minutes
+_VLLM_S = 300
 
 
 class OutOfTime(BaseException):
@@ -48,6 +50,20 @@ def check_kernels(device: "torch.device", small: bool) -> bool:
     return all(result.passed for result in results)
 
 
+def time_attention(device: "torch.device", small: bool) -> bool:
+    import gpu_marks
+
+    gpu_marks.run(device, small=small)
+    return True
+
+
+def time_serving(device: "torch.device", small: bool) -> bool:
+    import gpu_serving
+
+    gpu_serving.run(device, small=small)
+    return True
+
+
 def check_fleet(device: "torch.device", small: bool) -> bool:
     import torch
 
@@ -63,8 +79,6 @@ def check_layouts(device: "torch.device", small: bool) -> bool:
     import gpu_layouts
 
     torch.cuda.empty_cache()
-    if small:  # the kernels have had their turn, and a whole model would take minutes in the interpreter
-        del os.environ["TRITON_INTERPRET"]
     return gpu_layouts.run(device, small=small)
 
 
@@ -99,7 +113,14 @@ def give_up(*_: object) -> None:
 
 
 def main() -> int:
-    parts = {"kernels": check_kernels, "fleet": check_fleet, "hand-off": check_hand_off, "layouts": check_layouts}
+    parts = {
+        "kernels": check_kernels,
+        "attention": time_attention,
+        "fleet": check_fleet,
+        "hand-off": check_hand_off,
+        "layouts": check_layouts,
+        "serving": time_serving,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="run the same code at tiny shapes on the CPU")
     parser.add_argument("--only", choices=parts)
@@ -108,7 +129,7 @@ def main() -> int:
     if arguments.rehearse:
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(TIME_LIMIT_S)
+    signal.alarm(TIME_LIMIT_S + (_VLLM_S if shutil.which("vllm") else 0))
     started_s = time.monotonic()
     import torch
 

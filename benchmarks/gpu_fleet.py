@@ -30,7 +30,7 @@ class Scale:
     reference_bytes: int  # float32 attention holds a few [heads, tokens, tokens] matrices
 
 
-def _shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
+def llama_shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int) -> dict[str, int]:
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -41,15 +41,15 @@ def _shape(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads:
     }
 
 
-FULL = Scale("Llama 3.2 1B's shape", _shape(128_256, 2048, 8192, 16, 32, 8), 8_500, 64, 32 * 2**30)
-SMALL = Scale("a tiny shape", _shape(512, 128, 256, 2, 4, 2), 600, 4, 0)
+FULL = Scale("Llama 3.2 1B's shape", llama_shape(128_256, 2048, 8192, 16, 32, 8), 8_500, 64, 32 * 2**30)
+SMALL = Scale("a tiny shape", llama_shape(512, 128, 256, 2, 4, 2), 600, 4, 0)
 
 
 def run(device: torch.device, *, small: bool) -> bool:
     scale = SMALL if small else FULL
     with tempfile.TemporaryDirectory() as folder:
         config = scale.config | {"max_position_embeddings": 16_384}
-        reference = write_random_model(Path(folder), "llama", config, device)
+        reference = write_random_model(Path(folder), "llama", config, device).float()
         # The workers size their pools from free memory, so what the reference will need is taken while they start.
         ballast = torch.empty(scale.reference_bytes, dtype=torch.uint8, device=device)
         with live_fleet(folder, "--prefill", "1", "--decode", "1") as fleet:

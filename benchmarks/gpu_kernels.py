@@ -16,7 +16,7 @@ from torch import Tensor
 
 import gpu_moe_cases
 from gpu_cases import BLOCK_SIZE, Case, Sequences, Setup
-from stoker_kernels.interface import AttentionBatch, Kernels
+from stoker_kernels.interface import AttentionBatch, Draws, Kernels
 from stoker_kernels.reference import ReferenceKernels
 from stoker_kernels.select import select_kernels
 
@@ -38,21 +38,22 @@ class KernelResult:
     peer_time_us: float
 
 
-def run(device: torch.device, *, small: bool) -> list[KernelResult]:
-    """Llama-8B's and Kimi's shapes in bfloat16; with `small`, tiny ones in float16, for Triton's interpreter."""
-    kernels = select_kernels(device, 1, "triton").kernels
-    torch.manual_seed(0)
+def llama_setup(device: torch.device, *, small: bool) -> Setup:
+    """Llama 8B's shapes in bfloat16; with `small`, tiny ones in float16, for Triton's interpreter."""
     if small:
-        setup = Setup(device, torch.float16, 64, 96, 4, 2, 16, Sequences(2, 1, 48), Sequences(1, 32, 32))
-    else:
-        setup = Setup(device, torch.bfloat16, 4096, 14336, 32, 8, 128, Sequences(64, 1, 2048), Sequences(1, 2048, 2048))
+        return Setup(device, torch.float16, 64, 96, 4, 2, 16, Sequences(2, 1, 48), Sequences(1, 32, 32))
+    return Setup(device, torch.bfloat16, 4096, 14336, 32, 8, 128, Sequences(64, 1, 2048), Sequences(1, 2048, 2048))
+
+
+def run(device: torch.device, *, small: bool) -> list[KernelResult]:
+    kernels, setup = select_kernels(device, 1, "triton").kernels, llama_setup(device, small=small)
+    torch.manual_seed(0)
     results = []
     for case in chain(_cases(setup), gpu_moe_cases.cases(setup, gpu_moe_cases.TINY if small else gpu_moe_cases.KIMI)):
         error, tolerance = _max_error(case, kernels), TOLERANCES[setup.dtype]
-        time_us = _time_us(lambda case=case: case.call(kernels), device)
-        peer_time_us = _time_us(case.call_peer, device)
+        own_us, peer_us = time_us(lambda case=case: case.call(kernels), device), time_us(case.call_peer, device)
         results.append(
-            KernelResult(case.name, case.shape, error, tolerance, error <= tolerance, time_us, case.peer, peer_time_us)
+            KernelResult(case.name, case.shape, error, tolerance, error <= tolerance, own_us, case.peer, peer_us)
         )
     return results
 
@@ -61,9 +62,11 @@ def _cases(setup: Setup) -> Iterator[Case]:
     for tokens in (setup.decode.count, setup.prefill.rows):
         yield from _rowwise_cases(setup, tokens)
         yield _rope_case(setup, tokens)
-    yield _attention_case(setup, "decode", [setup.decode])
-    yield _attention_case(setup, "prefill", [setup.prefill])
-    yield _attention_case(setup, "mixed", [setup.decode, setup.prefill])
+    yield attention_case(setup, "decode", [setup.decode])
+    yield attention_case(setup, "prefill", [setup.prefill])
+    yield attention_case(setup, "mixed", [setup.decode, setup.prefill])
+    yield attention_case(setup, "one long stream", [Sequences(1, 1, 16 * setup.decode.context)])
+    yield _sample_case(setup)
 
 
 def _rowwise_cases(setup: Setup, tokens: int) -> list[Case]:
@@ -110,7 +113,7 @@ def _rope_case(setup: Setup, tokens: int) -> Case:
     )  # fmt: skip
 
 
-def _attention_case(setup: Setup, kind: str, parts: list[Sequences]) -> Case:
+def attention_case(setup: Setup, kind: str, parts: list[Sequences]) -> Case:
     rows = [part.rows for part in parts for _ in range(part.count)]
     contexts = [part.context for part in parts for _ in range(part.count)]
     blocks = len(rows) * (max(contexts) // BLOCK_SIZE)
@@ -136,6 +139,22 @@ def _attention_case(setup: Setup, kind: str, parts: list[Sequences]) -> Case:
     )
 
 
+def _sample_case(setup: Setup) -> Case:
+    rows, width = setup.decode.count, 1000 if setup.device.type == "cpu" else 128_256
+    logits, keys = 4 * setup.randn(rows, width), torch.randint(2**31, (rows, 2), device=setup.device).int()
+    ones = torch.ones(rows, device=setup.device)
+    draws = Draws(0.8 * ones, 0.9 * ones, 0 * ones.int(), keys)
+
+    def peer() -> Tensor:
+        ranked, token_ids = (logits / 0.8).softmax(1, torch.float32).sort(descending=True)
+        return token_ids.gather(1, (ranked * (ranked.cumsum(1) - ranked < 0.9)).multinomial(1))
+
+    def call(kernels: Kernels) -> Tensor:
+        return 1 + kernels.sample(logits, draws)[:, None]  # errors are relative, and a token may be 0
+
+    return Case("sample (top-p)", f"{rows} x {width}", call, "sort, multinomial", peer)
+
+
 def _max_error(case: Case, kernels: Kernels) -> float:
     """Over the result and all that the call changes in place. NaN if either side has one."""
     originals = [tensor.clone() for tensor in case.mutated]
@@ -150,7 +169,7 @@ def _max_error(case: Case, kernels: Kernels) -> float:
     return torch.stack(errors).max().item()
 
 
-def _time_us(call: Callable[[], object], device: torch.device) -> float:
+def time_us(call: Callable[[], object], device: torch.device) -> float:
     call()
     if device.type != "cuda":
         started_s = time.perf_counter()

@@ -69,7 +69,8 @@ class LiveFleet:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode())
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
         started_s = time.perf_counter()
         with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
             ttft_s = time.perf_counter() - started_s  # the headers wait for the first token
@@ -79,9 +80,8 @@ class LiveFleet:
         if "error" in last:
             raise RuntimeError(last["error"]["message"])
         text, usage = "".join(chunk["choices"][0]["text"] for chunk in chunks), last["usage"]
-        return Stream(
-            text, usage["completion_tokens"], usage["prompt_tokens_details"]["cached_tokens"], ttft_s, total_s
-        )
+        cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        return Stream(text, usage["completion_tokens"], cached_tokens, ttft_s, total_s)
 
     def tokens_per_s(self, prompts: list[list[int]], max_tokens: int) -> float:
         """Of output, with all of the prompts sent at once."""
@@ -89,6 +89,10 @@ class LiveFleet:
         with ThreadPoolExecutor(len(prompts)) as pool:
             tokens = sum(stream.tokens for stream in pool.map(lambda prompt: self.stream(prompt, max_tokens), prompts))
         return tokens / (time.perf_counter() - started_s)
+
+
+def cpu_s(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
 
 
 def peak_resident_bytes(pid: int) -> int:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 def write_random_model(
     folder: Path, family: str, config: dict[str, object], device: torch.device, dtype: torch.dtype = torch.bfloat16
 ) -> PreTrainedModel:
-    """Returns the same weights in float32. Each token's text is its id, so that the API's output can be checked."""
+    """Each token's text is its id, so that the API's output can be checked."""
     torch.manual_seed(0)
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config), dtype=dtype).eval()
@@ -18,7 +18,8 @@ def write_random_model(
     tokenizer = Tokenizer(models.BPE({f"{token_id},": token_id for token_id in range(model.config.vocab_size)}, []))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    return model.float()
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return model
 
 
 @torch.inference_mode()

@@ -2,12 +2,14 @@
 
 import math
 import os
+import resource
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_WANTED_OPEN_FILES = 65_536
 
 
 def usable_cores() -> int:
@@ -30,6 +32,15 @@ def total_memory_bytes() -> int:
     with suppress(OSError, ValueError):
         total = min(total, int((_CGROUP / "memory.max").read_text()))
     return total
+
+
+def allow_open_files() -> None:
+    """The usual limit of 1,024 would end a server's connections at about a thousand."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def even_share(total: int, parts: int, index: int) -> int:

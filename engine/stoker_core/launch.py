@@ -21,6 +21,7 @@ from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.cache_report import TierBudget
 from stoker_core.errors import StokerError
 from stoker_core.garbage import collect_seldom
+from stoker_core.host import allow_open_files
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
 
@@ -145,6 +146,7 @@ def _dump_stacks_on_signal() -> None:
 
 def set_up_child() -> None:
     collect_seldom()
+    allow_open_files()
     configure_logging()
     _dump_stacks_on_signal()
 

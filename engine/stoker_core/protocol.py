@@ -140,7 +140,7 @@ class Pull(Struct, frozen=True, omit_defaults=True):
     error: str | None = None  # why it failed; the worker then computes what is missing
 
 
-class Output(Struct, omit_defaults=True):
+class Output(Struct, omit_defaults=True, gc=False):
     """What one step made for one request."""
 
     request_id: str

@@ -194,9 +194,9 @@ class BatchBuilder:
 
 def _lay_out(work: list[Work], padded_rows: int | None) -> _Rows:
     count = padded_rows or len(work)
-    slots = _pad(np.array([item.slot for item in work]), count, 0)
-    firsts = _pad(np.array([item.start for item in work]), count, 0)
-    lengths = _pad(np.array([len(item.token_ids) for item in work]), count, 0)
+    slots = _pad(np.array([item.slot for item in work], np.int64), count, 0)
+    firsts = _pad(np.array([item.start for item in work], np.int64), count, 0)
+    lengths = _pad(np.array([len(item.token_ids) for item in work], np.int64), count, 0)
     starts = np.concatenate([[0], lengths.cumsum()])
     owners = np.repeat(np.arange(count), lengths)
     positions = np.arange(len(owners)) + (firsts - starts[:-1])[owners]

@@ -13,18 +13,19 @@ _DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int32", "int64", "
 
 
 def upload(arrays: Sequence[NDArray[Any]], device: torch.device, into: Tensor | None = None) -> list[Tensor]:
-    """In one copy. Inside `into`, an array's address depends only on the sizes of those before it."""
+    """Vectors, in one copy. Inside `into`, which must be no view, an address depends only on the sizes before it."""
     starts, end = [], 0
     for array in arrays:
         starts.append(end)
         end += array.nbytes + -array.nbytes % ALIGNMENT_BYTES
     on_host = torch.empty(end, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    memory = on_host.numpy()
+    memory = on_host.numpy().data
     for start, array in zip(starts, arrays, strict=True):
-        memory[start : start + array.nbytes].view(array.dtype)[:] = array
+        memory[start : start + array.nbytes] = array.tobytes()
     sent = on_host.to(device, non_blocking=True) if into is None else into[:end].copy_(on_host, non_blocking=True)
+    typed = {dtype: sent.view(_DTYPES[dtype]) for dtype in {array.dtype for array in arrays}}
     return [
-        sent[start : start + array.nbytes].view(_DTYPES[array.dtype])
+        typed[array.dtype].as_strided((len(array),), (1,), start // array.itemsize)
         for start, array in zip(starts, arrays, strict=True)
     ]
 

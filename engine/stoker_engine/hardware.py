@@ -13,7 +13,9 @@ import torch
 from stoker_core.errors import StokerError
 from stoker_core.host import available_memory_bytes, even_share, total_memory_bytes
 from stoker_core.launch import WorkerSpec
+from stoker_core.parallel.footprint import Setup
 
+_FIRST_WITH_FP8 = (8, 9)
 _RESIDENT = "resident"
 
 
@@ -87,3 +89,16 @@ def _live_claim_bytes(claim: Path) -> int:
             return holder.memory_info().rss if size_bytes == _RESIDENT else int(size_bytes)
     claim.unlink()
     return 0
+
+
+def require_fp8_if_needed(setup: Setup, capability: tuple[int, int]) -> None:
+    """Or Triton would refuse, and only after the weights have been read."""
+    if capability >= _FIRST_WITH_FP8:
+        return
+    lack = "needs a GPU of compute capability {}.{} or later, and this one has {}.{}".format(
+        *_FIRST_WITH_FP8, *capability
+    )
+    if setup.config.quantisation and setup.config.quantisation.kind == "fp8":
+        raise StokerError(f"an FP8 checkpoint {lack}: use 16-bit or INT4 weights")
+    if setup.kv_dtype == "float8":
+        raise StokerError(f'kv_dtype = "float8" {lack}: leave it out')

@@ -27,7 +27,7 @@ from stoker_core.scheduling.plan import Joined, Plan, Work
 from stoker_engine.arena import Arena
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.forward import Forward, GraphedForward
-from stoker_engine.hardware import Hardware, choose_hardware, memory_share
+from stoker_engine.hardware import Hardware, choose_hardware, memory_share, require_fp8_if_needed
 from stoker_engine.kv_store import KvStore
 from stoker_engine.models.decoder import Decoder
 from stoker_engine.models.layers import Parts
@@ -97,6 +97,8 @@ def start_engine(
     device = hardware.device
     selection = _prepare(hardware, spec)
     setup = Setup.of(checkpoint, spec, device.type)
+    if device.type == "cuda" and selection.kernels.name == "triton":
+        require_fp8_if_needed(setup, torch.cuda.get_device_capability(device))
     links = Links.join(layout, meeting, spec.host, device) if meeting else Links(layout, 0, device)
     planned = _plan(setup, spec, links.least(hardware.total_bytes() // hardware.sharers))
     own, kv_format, limits = planned.ranks[rank], planned.kv_format, planned.limits

@@ -14,6 +14,7 @@ from stoker_console.doctor.software import check_compiler, check_mooncake, check
 from stoker_fleet.checkup import About
 from stoker_fleet.config import ByteCount, FleetConfig, NodeEntry, WebhookEntry, WorkerEntry
 from stoker_fleet.gpu import GpuStatus
+from support.compiler import needs_compiler
 
 NODE = NodeEntry("a", "http://127.0.0.1:1")
 FLEET = FleetConfig(version=1, models=(), nodes=(NODE,))
@@ -111,6 +112,14 @@ def test_a_mooncake_that_cannot_load_fails_only_a_fleet_that_needs_it(tmp_path, 
 def test_a_missing_compiler(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc -O2")
     assert told(check_compiler()).startswith("warning compiler: there is no no-such-cc")
+
+
+@needs_compiler
+def test_a_compiler_is_judged_by_building_the_kernels(monkeypatch):
+    assert " builds the cpu-" in told(check_compiler())
+    monkeypatch.setenv("CC", "cc -nostdinc")
+    broken = told(check_compiler())
+    assert broken.startswith("warning compiler: `cc` could not build") and "fall back to slow PyTorch" in broken
 
 
 def test_a_webhook_whose_secret_is_not_on_this_host(tmp_path):

@@ -61,3 +61,17 @@ def test_a_restarted_agent_keeps_what_still_matches_the_file_and_stops_the_rest(
         assert (after["w00"]["pid"], after["w00"]["role"]) == (before["w00"]["pid"], "prefill")
         assert after["w01"]["kv"]["tiers"]["device"]["capacity_bytes"] == 2 * 2**20
         assert not is_running(before["w01"]["pid"]) and not is_running(before["w02"]["pid"])
+
+
+def test_overlapped_workers_hand_off_and_give_the_references_text(tmp_path, tiny_model):
+    workers = [{"role": role, "overlap": True} for role in ("prefill", "decode")]
+    with own_fleet(tmp_path, [tiny_model], [workers]) as fleet:
+        fleet.wait_until_routed(2)
+        oracle, lengths = oracle_for(tiny_model), {tuple(range(size)): 40 - size for size in (1, 15, 16, 17, 30, 38)}
+        streams = [
+            fleet.client.completions.create(model="model", prompt=prompt, max_tokens=tokens, temperature=0, stream=True)
+            for prompt, tokens in lengths.items()
+        ]
+        for (prompt, tokens), stream in zip(lengths.items(), streams, strict=True):
+            assert "".join(chunk.choices[0].text for chunk in stream) == oracle.text(oracle.greedy(prompt, tokens))
+        eventually(lambda: not any(worker["running"] for worker in fleet.workers().values()))

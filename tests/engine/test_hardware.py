@@ -5,12 +5,15 @@ import sys
 import psutil
 import pytest
 
+from stoker_core.checkpoint.config import parse_config
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.launch import WorkerSpec
 from stoker_core.memory_plan import kv_blocks
+from stoker_core.parallel.footprint import Setup
 from stoker_core.protocol import Role
-from stoker_engine.hardware import choose_hardware, memory_share
+from stoker_engine.hardware import choose_hardware, memory_share, require_fp8_if_needed
+from support.giants import DEEPSEEK, KIMI
 
 MIB_BLOCKS = KvFormat("", "bfloat16", 16, (CacheGroup("full", 16, 8, 128),))
 
@@ -61,3 +64,22 @@ def test_the_pool_takes_the_room_up_to_what_can_be_used():
 def test_a_pool_that_cannot_be_had_says_why(room_mib, requested_bytes, message):
     with pytest.raises(StokerError, match=message):
         kv_blocks(MIB_BLOCKS, room_mib * 2**20, requested_bytes, 10**6)
+
+
+def test_a_server_may_open_more_files_than_the_usual_limit_allows():
+    script = (
+        "import resource as r; from stoker_core.host import allow_open_files;"
+        "r.setrlimit(r.RLIMIT_NOFILE, (256, 1000)); allow_open_files(); print(*r.getrlimit(r.RLIMIT_NOFILE))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["1000", "1000"]
+
+
+@pytest.mark.parametrize(
+    ("config", "kv_dtype", "cause"), [(DEEPSEEK, None, "an FP8 checkpoint"), (KIMI, "float8", 'kv_dtype = "float8"')]
+)
+def test_fp8_is_refused_on_a_gpu_that_lacks_it(config, kv_dtype, cause):
+    setup = Setup(parse_config(config), None, "cuda", kv_dtype=kv_dtype)
+    with pytest.raises(StokerError, match=f"{cause} needs .* 8.9 or later, and this one has 8.0"):
+        require_fp8_if_needed(setup, (8, 0))
+    require_fp8_if_needed(setup, (8, 9))
+    require_fp8_if_needed(Setup(parse_config(KIMI), None, "cuda"), (8, 0))

@@ -88,14 +88,19 @@ class BlockTable:
 
     def grow(self, token_count: int, position: int) -> bool:
         """Make room to compute from `position` towards `token_count`, or take nothing and return False."""
-        if not self._chunk_blocks and token_count <= len(self.blocks[0]) * self._block_size:
+        pools = self._cache.pools
+        if self._chunk_blocks:
+            spans = zip(self._ends(token_count, position), self._firsts(), self.blocks, strict=True)
+            missing = [max(0, end - first - len(blocks)) for end, first, blocks in spans]
+        elif (count := -(-token_count // self._block_size) - len(self.blocks[0])) > 0:
+            missing = [count] * len(pools)
+        else:
             return True
-        spans = zip(self._ends(token_count, position), self._firsts(), self.blocks, strict=True)
-        missing = [max(0, end - first - len(blocks)) for end, first, blocks in spans]
-        if any(pool.available < count for pool, count in zip(self._cache.pools, missing, strict=True)):
-            return False
-        for group, (pool, count) in enumerate(zip(self._cache.pools, missing, strict=True)):
-            self.blocks[group] += pool.allocate(count)
+        for group, count in enumerate(missing):
+            if pools[group].available < count:
+                return False
+        for group, count in enumerate(missing):
+            self.blocks[group] += pools[group].allocate(count)
             self._unsent[group] += count
         return True
 

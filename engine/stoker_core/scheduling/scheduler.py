@@ -115,7 +115,7 @@ class Scheduler:
             end = start + len(work.token_ids)
             if start < sequence.request.prompt_length:
                 prefilled_tokens += min(end, sequence.request.prompt_length) - start
-            if end // self._block_size > start // self._block_size or end - start > 1 or work.new_blocks:
+            if end % self._block_size == 0 or end - start > 1 or work.new_blocks:
                 # An awaited token is never learnt if its request was aborted meanwhile.
                 sequence.table.publish(sequence.token_ids, min(end, len(sequence.token_ids)))
             if sequence.ended:

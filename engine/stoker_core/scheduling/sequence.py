@@ -25,6 +25,7 @@ class Sequence:
         self.token_ids = list(request.token_ids)
         self.length = len(self.token_ids)
         self._most_tokens = request.prompt_length + request.max_tokens
+        self._alone = request.alone
         self.table = BlockTable(cache, request.tenant)
         self.ticket: Ticket | None = request.ticket  # until it has been tried
         self.computed = 0
@@ -47,11 +48,11 @@ class Sequence:
 
     @property
     def on_trial(self) -> bool:
-        return self.request.alone and len(self.token_ids) < len(self.request.token_ids) + TRIAL_TOKENS
+        return self._alone and len(self.token_ids) < len(self.request.token_ids) + TRIAL_TOKENS
 
     def await_token(self) -> None:
         """Count on the one that the newest plan samples, unless nothing is to be computed from it here."""
-        if self.length + 1 < self._most_tokens and not self.hand_off and not self.on_trial:
+        if self.length + 1 < self._most_tokens and not self.hand_off and not (self._alone and self.on_trial):
             self.length += 1
 
     def accept(self, sampled: Sampled) -> Output:

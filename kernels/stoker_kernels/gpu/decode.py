@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker_kernels.gpu.spans import absorb_spans, padded, span_keys
+from stoker_kernels.gpu.spans import STAGES, absorb_spans, padded, span_keys
 from stoker_kernels.gpu.tiles import BUSY_PROGRAMS, power_of_two_from, table_of
 from stoker_kernels.interface import AttentionBatch, LayerCache
 
@@ -125,7 +125,8 @@ def attend_streams(out: Tensor, query: Tensor, cache: LayerCache, batch: Attenti
         *query.stride()[:2], cache.keys.stride(0), cache.values.stride(0),
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PADDED_DIM=padded(head_dim), BLOCK_SIZE=block_size,
         PADDED_GROUP=padded(group), SPAN_KEYS=span_keys(head_dim, max(query.element_size(), cache.keys.element_size())),
-        PADDED_SEQUENCES=padded_sequences, num_warps=4, num_stages=3, enable_fp_fusion=True,
+        PADDED_SEQUENCES=padded_sequences, num_warps=4, num_stages=STAGES, enable_fp_fusion=True,
+        maxnreg=168,  # as three programs to a processor allow; the assembler would take fewer, and spill
     )  # fmt: skip
     merge_pieces_kernel[(heads, sequences)](
         out, parts, log_totals, batch.query_starts, batch.context_lengths, sequences, extra_pieces,

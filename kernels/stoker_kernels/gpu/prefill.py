@@ -8,8 +8,9 @@ so one program reads each key once for the whole group.
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
-from stoker_kernels.gpu.spans import absorb_spans, padded, span_keys
+from stoker_kernels.gpu.spans import STAGES, absorb_spans, padded, span_keys
 from stoker_kernels.gpu.tiles import first_tile, run_of, table_of
 from stoker_kernels.interface import AttentionBatch, LayerCache
 
@@ -72,11 +73,13 @@ def attend_prompts(out: Tensor, query: Tensor, cache: LayerCache, batch: Attenti
         queries, keys = 32, min(keys, 32)
     else:  # two warp groups, each with the 64 rows of one of Hopper's products, unless the sums would not fit
         queries = 128 if padded(head_dim) <= 128 else 64
+        if not cuda_capability_geq(9):  # older tensor cores take their keys through registers
+            keys = min(keys, 32)
     prefill_attention_kernel[((tokens * group // queries + sequences) * kv_heads,)](
         out, query, cache.keys, cache.values, batch.query_starts, batch.context_lengths, batch.block_tables,
         batch.table_rows, scale_log2, sequences, batch.block_tables.stride(0), *query.stride()[:2],
         cache.keys.stride(0), cache.values.stride(0),
         KV_HEADS=kv_heads, GROUP=group, HEAD_DIM=head_dim, PADDED_DIM=padded(head_dim), BLOCK_SIZE=block_size,
-        TILE_QUERIES=queries, SPAN_KEYS=keys, num_warps=8, num_stages=3,
+        TILE_QUERIES=queries, SPAN_KEYS=keys, num_warps=8, num_stages=STAGES,
         enable_fp_fusion=True,  # no longer the default from Triton 3.10
     )  # fmt: skip

@@ -6,6 +6,8 @@ import triton.language as tl
 
 from stoker_kernels.gpu.tiles import MIN_DOT_SIDE, power_of_two_from
 
+STAGES = 5  # half go to looking blocks up, so keys and values are fetched two spans ahead
+
 
 @triton.jit
 def absorb_spans(
@@ -46,5 +48,5 @@ def padded(head_dim: int) -> int:
 
 
 def span_keys(head_dim: int, element_bytes: int) -> int:
-    """So many that three stages of keys and values leave room for two programs in a processor's shared memory."""
+    """So many that the spans in flight leave room for two programs in a processor's shared memory."""
     return max(MIN_DOT_SIDE, min(64, 16384 // (padded(head_dim) * element_bytes)))

@@ -1,9 +1,7 @@
 """Every node of a simulated fleet, each with its real agent, on one event loop."""
 
 import asyncio
-import resource
 from collections.abc import Awaitable
-from contextlib import suppress
 from itertools import cycle
 
 import msgspec
@@ -17,17 +15,17 @@ from stoker_agent.simulation.faults import AGENT_RESTART_S, FAULTS_PATH, Fault, 
 from stoker_agent.simulation.logs import log_file, split_logs
 from stoker_agent.simulation.machine import SimulatedMachine
 from stoker_core.errors import StokerError
+from stoker_core.host import allow_open_files
 from stoker_core.launch import json_response
 from stoker_fleet.config import AGENT_ID, FleetConfig, NodeEntry, SimulationEntry
 
-_WANTED_OPEN_FILES = 16_384  # both ends of every connection between agents and workers are in this process
 _POLLS_PER_S = 250  # of all agents together, which here share one core
 
 
 async def run_simulation(fleet: FleetConfig, settings: SimulationEntry, stop: asyncio.Event) -> None:
     """Until `stop` is set, or every agent has been told to stop."""
     split_logs()
-    _allow_open_files()
+    allow_open_files()
     await _Cluster(fleet, settings).run(stop)
 
 
@@ -169,11 +167,3 @@ async def _first_of(*waits: Awaitable[object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-
-
-def _allow_open_files() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
