@@ -1,7 +1,8 @@
 """Stoker and llama.cpp turn about on this CPU: the same 16-bit weights and KV, threads and prompts.
 
 Each runs in a process of its own, as a library. For each case, llama.cpp first tries all of its settings, and then
-competes with the fastest. Greedy tokens are checked against `transformers` in float32.
+competes with the fastest. Its products round their inputs to 16 bits; Stoker's do only as `cpu-bf16`, which competes
+too where the processor has it. Greedy tokens are checked against `transformers` in float32.
 """
 
 import argparse
@@ -10,14 +11,14 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing import get_context
 from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import Any
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as a worker does
 sys.path.append(str(Path(__file__).parent.parent / ".peers"))
 
@@ -27,6 +28,7 @@ from tokenizers import Tokenizer
 from ceilings import Ceilings
 from live_fleet import SMALL_MODEL, spread
 from stoker_core.checkpoint.source import open_checkpoint
+from stoker_core.errors import StokerError
 
 MODELS = (SMALL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct")
 MARK = 1.2
@@ -119,38 +121,41 @@ def compare(model: str, arguments: argparse.Namespace, ceilings: Ceilings, scrat
     with ExitStack() as processes:
         settings = {"device": "cpu", "threads": arguments.threads, "kv_dtype": arguments.kv_dtype}
         pool_bytes = checkpoint.config.kv_format("", arguments.kv_dtype, 16).pool_bytes((streams + 2) * context // 16)
-        ours = apart(processes).stoker(model, kv_device_bytes=pool_bytes, **settings)
         expected = reference_tokens(checkpoint.folder, prompt := text[:65])
-        agreed = agreeing_tokens(ours, prompt, expected)
-        print(f"{model}: {ours.features()}; the first {agreed} of {CHECKED_TOKENS} greedy tokens are the reference's")
-        met = [agreed == CHECKED_TOKENS]
+        print(model)
+        ours, met, peer_is_known = {}, [], False
+        for kernels in ("cpu", "cpu-bf16"):
+            with suppress(StokerError) if ours else nullcontext():
+                ours[kernels] = apart(processes).stoker(model, kv_device_bytes=pool_bytes, kernels=kernels, **settings)
+        for engine in ours.values():
+            agreed = agreeing_tokens(engine, prompt, expected)
+            print(f"  {engine.features()}; the first {agreed} of {CHECKED_TOKENS} greedy tokens are the reference's")
+            met.append(agreed == CHECKED_TOKENS)
         for name, case in cases.items():
             with ExitStack() as peers:
                 speeds = {}
                 for each in candidates:
                     size = (case.streams, case.context_tokens + 96)
                     peer = apart(peers).llama(scratch / each.weights, each, arguments.threads, *size)
-                    if len(met) == 1 and not speeds:
-                        agreed = agreeing_tokens(peer, prompt, expected)
+                    if not peer_is_known:
+                        agreed, peer_is_known = agreeing_tokens(peer, prompt, expected), True
                         print(f"  peer: {peer.features()}; {agreed} of {CHECKED_TOKENS} tokens are the reference's")
                     case.prepare(peer, text)
                     speeds[each] = (max(case.tokens_per_s(peer, text, case.steps // 2) for _ in range(2)), peer)
                 best = max(speeds, key=lambda each: speeds[each][0])
-                case.prepare(ours, text)
-                case.tokens_per_s(ours, text)
-                rounds = [
-                    [case.tokens_per_s(e, text) for e in (ours, speeds[best][1])] for _ in range(arguments.rounds)
-                ]
+                for engine in ours.values():
+                    case.prepare(engine, text)
+                    case.tokens_per_s(engine, text)
+                engines = [speeds[best][1], *ours.values()]
+                rounds = [[case.tokens_per_s(engine, text) for engine in engines] for _ in range(arguments.rounds)]
             if case.streams > 1:  # the kind of weights has no bearing on attention, and a long prompt takes minutes
                 candidates = [each for each in candidates if each.weights == best.weights]
-            (mine, theirs), limit = zip(*rounds, strict=True), case.limit(ceilings, checkpoint.config)
-            ratios = [a / b for a, b in rounds]
-            print(
-                f"  {name}: {spread(mine, 1)} tokens/s, llama.cpp {spread(theirs, 1)} ({best}), "
-                f"ratio {spread(ratios, 2)}; {statistics.median(mine) / limit:.0%} of the limit of {limit:.0f}",
-                flush=True,
-            )
-            met.append(statistics.median(ratios) >= MARK)
+            (theirs, *every_mine), limit = zip(*rounds, strict=True), case.limit(ceilings, checkpoint.config)
+            print(f"  {name}: llama.cpp {spread(theirs, 1)} tokens/s ({best}); the limit in float32 is {limit:.0f}")
+            ratios = [[a / b for a, b in zip(mine, theirs, strict=True)] for mine in every_mine]
+            for kernels, mine, own_ratios in zip(ours, every_mine, ratios, strict=True):
+                print(f"    {kernels}: {spread(mine, 1)} tokens/s, ratio {spread(own_ratios, 2)}", flush=True)
+            met.append(max(map(statistics.median, ratios)) >= MARK)
     return all(met)
 
 

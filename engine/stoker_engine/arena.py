@@ -1,6 +1,7 @@
-"""Host memory for the weights, faulted in on an idle core while torch is being imported.
+"""Host memory for the weights, in one piece, so that small tensors get huge pages too.
 
-A first touch can be slower than a fast disk, above all in a virtual machine. This module must not import torch.
+A first touch can be slower than a fast disk, above all in a virtual machine, so an idle core may fault it in while
+torch is being imported. This module must not import torch.
 """
 
 import mmap
@@ -20,13 +21,15 @@ _GPU_DRIVER = Path("/dev/nvidiactl")
 
 
 class Arena:
-    def __init__(self, size_bytes: int) -> None:
-        self._memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    def __init__(self, size_bytes: int, *, touches: bool = True) -> None:
+        self._memory = mmap.mmap(-1, _whole_pages(size_bytes), flags=mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._taken_bytes = 0
         self._touched_bytes = 0
         self._settled = threading.Event()
+        if not touches:
+            self._settled.set()
         self._toucher = threading.Thread(target=self._touch, name="arena", daemon=True)
         self._toucher.start()
 

@@ -102,6 +102,8 @@ def start_engine(
     links = Links.join(layout, meeting, spec.host, device) if meeting else Links(layout, 0, device)
     planned = _plan(setup, spec, links.least(hardware.total_bytes() // hardware.sharers))
     own, kv_format, limits = planned.ranks[rank], planned.kv_format, planned.limits
+    if device.type == "cpu":
+        arena = arena or Arena(own.weight_bytes, touches=False)
     weights = Weights(device, arena)
 
     if spec.spans and device.type == "cuda":

@@ -10,7 +10,7 @@ from stoker_kernels.cpu.kernels import CpuKernels
 from stoker_kernels.interface import Graphs, Kernels
 from stoker_kernels.reference import ReferenceKernels
 
-CHOICES = ("auto", "reference", "cpu", "triton")
+CHOICES = ("auto", "reference", "cpu", "cpu-bf16", "triton")
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,23 @@ def select_kernels(device: torch.device, threads: int, choice: str = "auto") -> 
     try:
         if choice == "triton" or (choice == "auto" and device.type == "cuda"):
             return _select_triton(device)
-        return _select_cpu(device, threads)
+        return _select_cpu(device, threads, may_round=choice == "cpu-bf16")
     except _UnavailableError as reason:
         if choice != "auto":
             raise ValueError(f"the {choice} kernels cannot run: {reason}") from reason
         return Selection(ReferenceKernels(), f"using the slow PyTorch kernels, because {reason}")
 
 
-def _select_cpu(device: torch.device, threads: int) -> Selection:
+def _select_cpu(device: torch.device, threads: int, *, may_round: bool) -> Selection:
     if device.type != "cpu":
         raise _UnavailableError(f"the device is {device.type}, and the C kernels need `cpu`")
     try:
-        kernels = CpuKernels(load_library(), threads)
+        library = load_library()
     except BuildError as error:
         raise _UnavailableError(str(error)) from error
+    if may_round and not library.stoker_has_pairs():
+        raise _UnavailableError("this processor or its compiler lacks AVX512-BF16; use `auto`")
+    kernels = CpuKernels(library, threads, may_round=may_round)
     return Selection(kernels, None, CpuGraphs(kernels))
 
 

@@ -117,7 +117,16 @@ _SLOW = "latent or expanded or route or experts"
 )
 @pytest.mark.timeout(900)  # a whole test run in itself, which a busy fleet beside it slows fourfold
 def test_triton_kernels_pass_these_tests_in_the_interpreter(chosen):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", __file__, "-k", f"not these_tests and ({chosen})"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        __file__,
+        "-k",
+        f"not these_tests and not may_round and ({chosen})",
+    ]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -128,6 +137,19 @@ def test_linear(target):
         x, weight = target.sliced(tokens, depth), (target.randn(features, depth + 3) / depth**0.5).to(dtype)[:, 3:]
         bias = random.choice([None, target.randn(features, dtype=random.choice(list(TOLERANCES)))])
         assert_close(target.kernels.linear(x, weight, bias), REFERENCE.linear(x, weight, bias))
+
+
+@needs_compiler
+@pytest.mark.parametrize("build", CPU_BUILDS)
+def test_a_product_that_may_round_its_inputs_is_otherwise_exact(build):
+    library, _ = load_library(CPU_BUILDS[build]), torch.manual_seed(7)
+    kernels = CpuKernels(library, threads=3, may_round=True)
+    for tokens, features, depth in itertools.product([1, 7, 16, 37, 270], [32, 40, 96], [8, 60, 264, 576]):
+        x, bias = torch.randn(tokens, depth + 5)[:, 2:-3], torch.randn(features)
+        weight = (torch.randn(features, depth) / depth**0.5).bfloat16()
+        rounds = library.stoker_has_pairs() and tokens > 1 and features != 40 and depth != 60
+        expected = REFERENCE.linear(x.bfloat16().float() if rounds else x, weight, bias)
+        assert_close(kernels.linear(x, weight, bias), expected)
 
 
 def test_rms_norm(target):

@@ -59,6 +59,13 @@ def test_a_failed_build_falls_back_with_the_reason(source):
     assert "out of coal" in select_kernels(CPU, 1).warning
 
 
+@needs_compiler
+def test_rounding_is_refused_where_it_would_not_be_faster(monkeypatch):
+    monkeypatch.setattr("stoker_kernels.select.load_library", lambda: build.load_library(()))
+    with pytest.raises(ValueError, match="lacks AVX512-BF16"):
+        select_kernels(CPU, 1, "cpu-bf16")
+
+
 def test_no_triton_falls_back_with_advice(monkeypatch):
     monkeypatch.setitem(sys.modules, "stoker_kernels.gpu.kernels", None)
     assert "pip install triton" in select_kernels(torch.device("cuda"), 1).warning

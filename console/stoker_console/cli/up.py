@@ -70,6 +70,14 @@ class Transport(StrEnum):
     TCP = "tcp"
 
 
+class Kernels(StrEnum):
+    AUTO = "auto"
+    REFERENCE = "reference"
+    CPU = "cpu"
+    CPU_BF16 = "cpu-bf16"
+    TRITON = "triton"
+
+
 class Wire(StrEnum):
     AUTO = "auto"
     RDMA = "rdma"
@@ -142,6 +150,9 @@ def up(
         typer.Option(metavar="HOST:PORT", parser=_checked_address, help="Its master. Default: node-0 runs one."),
     ] = None,
     kv_dtype: KvDtypeOption = None,
+    kernels: Annotated[
+        Kernels, typer.Option(case_sensitive=False, help="cpu-bf16 is faster and less exact, where a CPU has it.")
+    ] = Kernels.AUTO,
     step_tokens: StepTokensOption = None,
     traffic: Annotated[Profile | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
     ttft_ms: Annotated[float | None, _target_option("time to first token")] = None,
@@ -205,6 +216,7 @@ def up(
         webhook_url=webhook,
         layout=layout,
         kv_dtype=kv_dtype.value if kv_dtype else None,
+        kernels=kernels.value,
     )
     serving = Serving(traffic, headless or not has_terminal(), duration, theme, ascii)
     if serving.draws:

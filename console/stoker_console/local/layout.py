@@ -20,7 +20,7 @@ from stoker_agent.placement import node_directories
 from stoker_agent.store import open_store
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
-from stoker_core.launch import KvDtype, TransportChoice, WireChoice
+from stoker_core.launch import KernelChoice, KvDtype, TransportChoice, WireChoice
 from stoker_core.network import http_url, listen
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Role
@@ -84,6 +84,7 @@ class LocalOptions:
     webhook_url: str | None = None
     layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
     kv_dtype: KvDtype | None = None
+    kernels: KernelChoice = "auto"
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,8 @@ def _write_token(path: Path) -> None:
 def _workers_by_node(options: LocalOptions) -> list[tuple[WorkerEntry, ...]]:
     cache, layout = options.cache, options.layout
     alike = WorkerEntry("", kv_device=cache.device, kv_host=cache.host, kv_dtype=options.kv_dtype)
-    alike = replace(alike, step_tokens=options.step_tokens, tp=layout.tp, pp=layout.pp, ep=layout.ep)
+    alike = replace(alike, kernels=options.kernels, step_tokens=options.step_tokens)
+    alike = replace(alike, tp=layout.tp, pp=layout.pp, ep=layout.ep)
     workers = [replace(alike, id=f"worker-{index}", role=role) for index, role in enumerate(options.roles)]
     if options.simulation is None:
         return [(worker,) for worker in workers]

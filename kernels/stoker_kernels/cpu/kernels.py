@@ -24,14 +24,14 @@ from stoker_kernels.cpu.calls import Caller
 from stoker_kernels.interface import AttentionBatch, Choices, Draws, Experts, LayerCache, Matrix, Partial, Routing
 
 # The layout of each operation's `struct *_args`.
-_pack_linear = struct.Struct("P 2P8q 3P3q").pack
+_pack_linear = struct.Struct("P 2P8q 3P4q").pack
 _pack_norm = struct.Struct("5P7qd").pack
 _pack_swiglu = struct.Struct("3P3q").pack
 _pack_rope = struct.Struct("P 2P7q P2q P2q P2q 3P3q").pack
 _pack_latent_rope = struct.Struct("P P2q P2q P2q 4P6q 5q").pack
 _pack_attention = struct.Struct("P P4q P4q 4q 8P8qd").pack
 _pack_route = struct.Struct("5P7qd").pack
-_pack_mix = struct.Struct("P 2P10q 2P10q 5P6q").pack
+_pack_mix = struct.Struct("P 2P10q 2P10q 5P7q").pack
 _pack_sample = struct.Struct("7P3q").pack
 
 
@@ -42,12 +42,14 @@ class CpuKernels:
     which computes it or raises. Indices that would leave the cache raise IndexError.
     """
 
-    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+    def __init__(self, library: ctypes.CDLL, threads: int, *, may_round: bool = False) -> None:
+        """With `may_round`, products of several tokens with bfloat16 weights may take their inputs as bfloat16."""
         if threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         library.stoker_instruction_set.restype = ctypes.c_char_p
         library.stoker_pool_create.restype = ctypes.c_void_p
-        self._name = f"cpu-{library.stoker_instruction_set().decode()}"
+        self._name = f"cpu-{library.stoker_instruction_set().decode()}{'-bf16' if may_round else ''}"
+        self._may_round = may_round
         self._pool: int = library.stoker_pool_create(ctypes.c_int64(threads))
         if not self._pool:
             raise OSError(f"the system would not start {threads} threads")
@@ -68,8 +70,9 @@ class CpuKernels:
         out = x.new_empty(tokens, features)
         bias_address, bias_dtype = (0, 0) if bias is None else (bias.data_ptr(), DTYPE_CODES[bias.dtype])
         arguments = _pack_linear(
-            self._pool, *fields, x.data_ptr(), bias_address, out.data_ptr(), tokens, strides[0], bias_dtype
-        )
+            self._pool, *fields, x.data_ptr(), bias_address, out.data_ptr(),
+            tokens, strides[0], bias_dtype, self._may_round,
+        )  # fmt: skip
         self.caller.call(self.library.stoker_linear, arguments)
         return out
 
@@ -211,7 +214,7 @@ class CpuKernels:
         out, work = x.new_zeros(tokens, hidden), x.new_empty(tokens * (hidden + 3 * width))
         arguments = _pack_mix(
             self._pool, *gate_up, *down, x.data_ptr(), chosen.data_ptr(), weights.data_ptr(), out.data_ptr(),
-            work.data_ptr(), tokens, strides[0], top_k, experts.first, count, experts.weigh_input,
+            work.data_ptr(), tokens, strides[0], top_k, experts.first, count, experts.weigh_input, self._may_round,
         )  # fmt: skip
         self.caller.call(self.library.stoker_mix_experts, arguments)
         return out

@@ -115,7 +115,8 @@ def merge_pieces_kernel(
 def attend_streams(out: Tensor, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale_log2: float) -> None:
     (_, heads, head_dim), (_, kv_heads, block_size, _) = query.shape, cache.keys.shape
     group, sequences = heads // kv_heads, batch.context_lengths.shape[0]
-    extra_pieces = -(-min(sequences, MOST_WAVES) * BUSY_PROGRAMS // kv_heads)
+    most_steps = sequences * -(-batch.block_tables.shape[1] * block_size // PIECE_STEP_KEYS.value)
+    extra_pieces = min(most_steps, -(-min(sequences, MOST_WAVES) * BUSY_PROGRAMS // kv_heads))
     pieces, padded_sequences = sequences + extra_pieces, max(_USUAL_SEQUENCES, power_of_two_from(sequences))
     parts = query.new_empty(pieces, heads, head_dim, dtype=torch.float32)
     log_totals = query.new_empty(pieces, heads, dtype=torch.float32)

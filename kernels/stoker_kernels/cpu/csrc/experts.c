@@ -81,12 +81,12 @@ struct mix_args {
     const float *weights;
     float *out;   // zeroed
     float *work;  // [tokens * (hidden + 3 * width)]
-    int64_t tokens, x_stride, top_k, first_expert, experts, weigh_input;
+    int64_t tokens, x_stride, top_k, first_expert, experts, weigh_input, may_round;
 };
 
 static int multiply(const struct mix_args *args, const struct stacked *all, int64_t expert, const float *x, float *out,
                     int64_t rows) {
-    struct linear_args linear = {args->pool, all->first, x, NULL, out, rows, all->first.depth, 0};
+    struct linear_args linear = {args->pool, all->first, x, NULL, out, rows, all->first.depth, 0, args->may_round};
     linear.weight.data += expert * all->data_bytes;
     if (linear.weight.scales) linear.weight.scales += expert * all->scale_bytes;
     return stoker_linear(&linear);

@@ -9,6 +9,7 @@
 #include "experts.c"  // it calls the others
 
 const char *stoker_instruction_set(void) { return INSTRUCTION_SET; }
+int stoker_has_pairs(void) { return HAS_PAIRS; }
 
 struct call {
     int (*operation)(const void *args);

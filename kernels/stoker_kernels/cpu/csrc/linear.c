@@ -2,10 +2,14 @@
 #include "dots.c"
 #include "panels.c"
 
-#define MOST_DOT_TOKENS 9  // from there on, transposing the weights pays
+// With more tokens, transposing the weights pays.
+static int64_t most_dot_tokens(const struct linear_args *args) {
+    if (can_pair(args)) return DOT_TOKENS;
+    return args->weight.scales ? 9 : 3 * DOT_TOKENS;
+}
 
 int stoker_linear(const struct linear_args *args) {
-    if (args->tokens > MOST_DOT_TOKENS) return multiply_by_panels(args);
+    if (args->tokens > most_dot_tokens(args)) return multiply_by_panels(args);
     multiply_by_dots(args);
     return OK;
 }

@@ -15,6 +15,7 @@ struct linear_args {
     const char *bias;
     float *out;
     int64_t tokens, x_stride, bias_dtype;
+    int64_t may_round;  // x to bfloats, where that is faster
 };
 
 #define MIN_CHUNK_WEIGHTS 8192

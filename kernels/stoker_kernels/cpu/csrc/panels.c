@@ -1,20 +1,24 @@
 // Products with many tokens. A panel of weights is widened and transposed, so that lanes run along features, and each
 // input is broadcast. Bound by arithmetic.
+//
+// Depths here count 32-bit words. A word is a float or, if the job is `paired`, two bfloats.
 #include "matrix.h"
 
 #define PANEL_FEATURES (2 * LANES)
 #define PANEL_DEPTH (LANES == 16 ? 128 : 192)  // it stays in the first-level cache while strips of x stream past it
 #define STRIP_TOKENS (REGISTERS == 32 ? 12 : 6)
 #define BAND_STRIPS (264 / STRIP_TOKENS)  // the tokens that share one transposition; a prefill step is one band
+// Prefetches for every four words of depth. They touch each line of the next panel, however few the strips.
+#define FETCHES(paired) (LANES / 4 << (paired))
 
 struct panel_job {
     const struct linear_args *args;
     quad *packed;  // x in the order of its use: [depth / PANEL_DEPTH][strip][PANEL_DEPTH / 4][STRIP_TOKENS]
-    int64_t panels, strips;
+    int64_t panels, strips, paired, depth;
 };
 
 INLINE quad *strip_at(const struct panel_job *job, int64_t strip, int64_t first) {
-    const int64_t quads = ceil_div(min(PANEL_DEPTH, job->args->weight.depth - first), 4);
+    const int64_t quads = ceil_div(min(PANEL_DEPTH, job->depth - first), 4);
     return job->packed + (first / 4 * job->strips + strip * quads) * STRIP_TOKENS;
 }
 
@@ -23,10 +27,11 @@ static void pack_range(const void *argument, int64_t begin, int64_t end) {
     const struct linear_args *args = job->args;
     for (int64_t token = begin * STRIP_TOKENS; token < end * STRIP_TOKENS; token++) {
         const float *row = args->x + min(token, args->tokens - 1) * args->x_stride;  // the last strip repeats its last
-        for (int64_t first = 0; first < args->weight.depth; first += PANEL_DEPTH) {
-            const int64_t last = min(first + PANEL_DEPTH, args->weight.depth);
+        for (int64_t first = 0; first < job->depth; first += PANEL_DEPTH) {
+            const int64_t last = min(first + PANEL_DEPTH, job->depth);
             quad *to = strip_at(job, token / STRIP_TOKENS, first) + token % STRIP_TOKENS;
             int64_t k = first;
+            for (; HAS_PAIRS && job->paired && k < last; k += 4, to += STRIP_TOKENS) *to = round_to_pairs(row + 2 * k);
             for (; k + 4 <= last; k += 4, to += STRIP_TOKENS) memcpy(to, row + k, sizeof(quad));
             for (int i = 0; k < last && i < 4; i++) (*to)[i] = k + i < last ? row[k + i] : 0;
         }
@@ -34,9 +39,18 @@ static void pack_range(const void *argument, int64_t begin, int64_t end) {
 }
 
 // Fills one vector of each of `depth` rows of a panel, and pads them with zeros to a multiple of 4.
-static void transpose_weights(const struct linear_args *args, int64_t feature, int64_t first, int64_t depth, vec *to) {
+static void transpose_weights(const struct panel_job *job, int64_t feature, int64_t first, int64_t depth, vec *to) {
+    const struct linear_args *args = job->args;
     const struct matrix *weight = &args->weight;
     vec columns[4];
+    if (HAS_PAIRS && job->paired) {
+        const char *from = weight_row(args, feature) + 4 * first;
+        for (int64_t k = 0, row_bytes = weight->row_bytes; k < depth; k += 4) {
+            load_columns(from + 4 * k, row_bytes, columns);
+            UNROLL for (int i = 0; i < 4; i++) to[2 * (k + i)] = columns[i];
+        }
+        return;
+    }
     if (weight->dtype == BFLOAT16 && depth % 8 == 0 && feature + LANES <= weight->features) {
         const char *from = weight_row(args, feature) + 2 * first;
         const int64_t row_bytes = weight->row_bytes;
@@ -60,22 +74,26 @@ static void transpose_weights(const struct linear_args *args, int64_t feature, i
     }
 }
 
-// `tokens` is a constant at every call.
-INLINE void multiply_strip(int tokens, const float *strip, const vec *panel, int64_t depth, vec totals[][2],
+// `paired` and `tokens` are constants at every call.
+INLINE void multiply_strip(int paired, int tokens, const float *strip, const vec *panel, int64_t depth, vec totals[][2],
                            const char *ahead, int64_t ahead_step_bytes) {
     vec sums[STRIP_TOKENS][2];
     UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < 2; v++) sums[t][v] = totals[t][v];
     for (const vec *end = panel + 2 * depth; panel < end; panel += 8, strip += 4 * STRIP_TOKENS) {
-        __builtin_prefetch(ahead += ahead_step_bytes, 0, 2);
+        UNROLL for (int i = 0; i < FETCHES(paired); i++) __builtin_prefetch(ahead += ahead_step_bytes, 0, 2);
         ROLLED for (int k = 0; k < 4; k++) {  // unrolled, GCC reorders the loads and runs out of registers
             const vec weights[2] = {in_register(panel[2 * k]), in_register(panel[2 * k + 1])};
-            UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < 2; v++) sums[t][v] += weights[v] * strip[4 * t + k];
+            UNROLL for (int t = 0; t < tokens; t++) {
+                const vec input = splat_word(strip + 4 * t + k);
+                UNROLL for (int v = 0; v < 2; v++)
+                    sums[t][v] = paired ? add_pair_products(sums[t][v], weights[v], input) : sums[t][v] + weights[v] * input;
+            }
         }
     }
     UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int v = 0; v < 2; v++) totals[t][v] = sums[t][v];
 }
 
-static void multiply_panel(const struct panel_job *job, int64_t first_strip, int64_t feature) {
+INLINE void multiply_panel(int paired, const struct panel_job *job, int64_t first_strip, int64_t feature) {
     const struct linear_args *args = job->args;
     const struct matrix *weight = &args->weight;
     const int64_t strips = min(BAND_STRIPS, job->strips - first_strip), first_token = first_strip * STRIP_TOKENS;
@@ -87,17 +105,17 @@ static void multiply_panel(const struct panel_job *job, int64_t first_strip, int
 
     // The next panel arrives from memory at an even pace, while this one is multiplied.
     const char *ahead = weight_row(args, feature + PANEL_FEATURES);
-    const int64_t step_bytes = ceil_div(PANEL_FEATURES * weight->row_bytes, strips * max(1, weight->depth / 4));
-    for (int64_t first = 0; first < weight->depth; first += PANEL_DEPTH) {
-        const int64_t depth = min(PANEL_DEPTH, weight->depth - first);
-        for (int v = 0; v < 2; v++) transpose_weights(args, feature + v * LANES, first, depth, panel + v);
-        for (int64_t s = 0; s < strips; s++, ahead += depth / 4 * step_bytes) {
+    const int64_t step_bytes = ceil_div(PANEL_FEATURES * weight->row_bytes, FETCHES(paired) * strips * max(1, job->depth / 4));
+    for (int64_t first = 0; first < job->depth; first += PANEL_DEPTH) {
+        const int64_t depth = min(PANEL_DEPTH, job->depth - first);
+        for (int v = 0; v < 2; v++) transpose_weights(job, feature + v * LANES, first, depth, panel + v);
+        for (int64_t s = 0; s < strips; s++, ahead += depth / 4 * FETCHES(paired) * step_bytes) {
             const float *strip = (const float *)strip_at(job, first_strip + s, first);
             const int64_t thirds = ceil_div(3 * (tokens - s * STRIP_TOKENS), STRIP_TOKENS);
             vec(*own)[2] = totals + s * STRIP_TOKENS;
-            if (thirds > 2) multiply_strip(STRIP_TOKENS, strip, panel, depth, own, ahead, step_bytes);
-            else if (thirds > 1) multiply_strip(STRIP_TOKENS * 2 / 3, strip, panel, depth, own, ahead, step_bytes);
-            else multiply_strip(STRIP_TOKENS / 3, strip, panel, depth, own, ahead, step_bytes);
+            if (thirds > 2) multiply_strip(paired, STRIP_TOKENS, strip, panel, depth, own, ahead, step_bytes);
+            else if (thirds > 1) multiply_strip(paired, STRIP_TOKENS * 2 / 3, strip, panel, depth, own, ahead, step_bytes);
+            else multiply_strip(paired, STRIP_TOKENS / 3, strip, panel, depth, own, ahead, step_bytes);
         }
     }
 
@@ -110,14 +128,24 @@ static void multiply_panel(const struct panel_job *job, int64_t first_strip, int
 
 static void panel_range(const void *argument, int64_t begin, int64_t end) {
     const struct panel_job *job = argument;
-    for (int64_t i = begin; i < end; i++)
-        multiply_panel(job, i / job->panels * BAND_STRIPS, i % job->panels * PANEL_FEATURES);
+    for (int64_t i = begin; i < end; i++) {
+        const int64_t strip = i / job->panels * BAND_STRIPS, feature = i % job->panels * PANEL_FEATURES;
+        if (HAS_PAIRS && job->paired) multiply_panel(1, job, strip, feature);
+        else multiply_panel(0, job, strip, feature);
+    }
+}
+
+static int can_pair(const struct linear_args *args) {
+    const struct matrix *weight = &args->weight;
+    return HAS_PAIRS && args->may_round && weight->dtype == BFLOAT16 && weight->depth % 8 == 0 &&
+           weight->features % PANEL_FEATURES == 0;
 }
 
 static int multiply_by_panels(const struct linear_args *args) {
-    const int64_t depth = max(1, args->weight.depth), strips = ceil_div(args->tokens, STRIP_TOKENS);
+    const int64_t paired = can_pair(args), words = args->weight.depth >> paired;
+    const int64_t depth = max(1, words), strips = ceil_div(args->tokens, STRIP_TOKENS);
     struct panel_job job = {args, pool_scratch(args->pool, strips * STRIP_TOKENS * ceil_div(depth, 4) * sizeof(quad)),
-                            ceil_div(args->weight.features, PANEL_FEATURES), strips};
+                            ceil_div(args->weight.features, PANEL_FEATURES), strips, paired, words};
     if (!job.packed) return OUT_OF_MEMORY;
     pool_run(args->pool, pack_range, &job, strips, 2 * MIN_CHUNK_WEIGHTS / STRIP_TOKENS / depth, INT64_MAX);
     pool_run(args->pool, panel_range, &job, job.panels * ceil_div(strips, BAND_STRIPS),

@@ -122,6 +122,24 @@ INLINE vec load_halves(const uint16_t *from) {
 }
 #endif
 
+// Whatever its bits, as arithmetic might not leave them.
+INLINE vec splat_word(const float *from) {
+    uint32_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return (vec)(bits | (bits_vec){0});
+}
+
+// Pairs of bfloats in a lane, which some processors multiply at twice the rate of floats.
+#if LANES == 16 && defined(__AVX512BF16__) && defined(__AVX512VL__)
+#define HAS_PAIRS 1
+INLINE quad round_to_pairs(const float *from) { return (quad)_mm256_cvtneps_pbh(_mm256_loadu_ps(from)); }
+INLINE vec add_pair_products(vec sums, vec a, vec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+#else
+#define HAS_PAIRS 0
+INLINE quad round_to_pairs(const float *from) { __builtin_trap(); }
+INLINE vec add_pair_products(vec sums, vec a, vec b) { __builtin_trap(); }
+#endif
+
 // Within each group of four lanes, the first or the last two of `a` and of `b` in turn; and a quad from each of
 // several rows.
 #if LANES == 16
