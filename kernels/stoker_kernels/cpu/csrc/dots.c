@@ -4,7 +4,7 @@
 #define DOT_FEATURES 4
 #define DOT_TOKENS (REGISTERS == 32 ? 6 : 3)
 
-#define FETCH_AHEAD_BYTES 512
+#define FETCH_AHEAD_BYTES 256
 
 // What no vector covers.
 static __attribute__((noinline)) float dot_rest(const struct linear_args *args, int64_t token, int64_t feature) {
