@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections import deque
+from itertools import count
 
 import torch
 
@@ -53,6 +54,19 @@ class Host:
         steps = [self._step() for _ in range(STEPS)]
         return [1000 * statistics.fmean(part) for part in zip(*steps, strict=True)]
 
+    def lines_per_request(self) -> float:
+        """Of Python, in a step. Unlike time, it does not change as the requests outgrow the processor's caches."""
+        events = count()
+
+        def trace(*_: object) -> object:
+            next(events)
+            return trace
+
+        sys.settrace(trace)
+        self.round_ms()
+        sys.settrace(None)
+        return next(events) / STEPS / self._streams
+
     @torch.inference_mode()
     def _step(self) -> tuple[float, float, float] | None:
         """None unless every request decoded."""
@@ -81,13 +95,14 @@ def main() -> int:
     by_size = list(zip(*([host.round_ms() for host in hosts] for _ in range(rounds)), strict=True))
     print(f"ms a step: median (range) of {rounds} rounds, the sizes turn about")
     met, firsts = [], [scheduling + building for scheduling, building, _ in by_size[0]]
-    for size, times in zip(SIZES, by_size, strict=True):
+    for size, host, times in zip(SIZES, hosts, by_size, strict=True):
         scheduling, building, booking = zip(*times, strict=True)
         totals = [a + b for a, b in zip(scheduling, building, strict=True)]
         growth = [total / first * SIZES[0] / size for total, first in zip(totals, firsts, strict=True)]
         print(
             f"{size:5} requests: {spread(totals, 2)} to schedule and build ({statistics.median(building):.2f} of it), "
-            f"{spread(growth, 2)} of linear; {statistics.median(booking):.2f} more to book the tokens"
+            f"{spread(growth, 2)} of linear; {statistics.median(booking):.2f} more to book the tokens; "
+            f"{host.lines_per_request():.0f} lines of Python a request"
         )
         met.append(statistics.median(growth) <= _NOISE)
     met.append(statistics.median(firsts) < LIMIT_MS)

@@ -14,6 +14,13 @@ class Sequence:
     `length` counts `token_ids`, and then the tokens that plans in flight will sample, if they may be planned on.
     """
 
+    # Every step visits every sequence, so each is one small piece of memory, with what a step needs at its front.
+    __slots__ = (  # noqa: RUF023
+        "computed", "length", "fetching", "id", "has_joined", "plans_in_flight", "slot", "token_ids", "_most_tokens",
+        "hand_off", "_alone", "ended", "request", "table",
+        "arrival", "arrived_s", "queued_s", "pull", "ticket", "cached_tokens", "expected_tokens",
+    )  # fmt: skip
+
     def __init__(self, request: Submit, cache: KvCache, arrival: int) -> None:
         self.request = request
         self.id = request.request_id
