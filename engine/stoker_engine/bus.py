@@ -39,7 +39,7 @@ class Fence:
     """Stands behind all that this thread has asked of the device so far."""
 
     def __init__(self, device: torch.device) -> None:
-        self._event = None
+        self._device, self._event = device, None
         if device.type == "cuda":  # a blocking event lets the waiting thread sleep, where another would spin
             self._event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             self._event.record(torch.cuda.current_stream(device))
@@ -47,4 +47,5 @@ class Fence:
     def wait(self) -> None:
         """From any thread."""
         if self._event:
+            torch.cuda.set_device(self._device)  # or a new thread might open a context on GPU 0
             self._event.synchronize()

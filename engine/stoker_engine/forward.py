@@ -59,15 +59,16 @@ class GraphedForward(Forward):
             return self._run_plainly(x, batch)
         assert self._inputs is not None
         inputs, outputs = self._inputs[:rows].copy_(x), None if self._outputs is None else self._outputs[:rows]
+        largest_bytes = 0 if self._outputs is None else self._outputs.nbytes
         if replay := self._replays.get(rows):
             for part in replay:
                 part()
                 self._pulse.layers += 1
-        elif replay := self._graphs.capture(partial(self._run_into, inputs, batch, outputs)):
+        elif replay := self._graphs.capture(partial(self._run_into, inputs, batch, outputs), largest_bytes):
             self._replays[rows] = replay
         else:
-            log.warning("decode steps cannot be replayed from a graph here, and will be slower")
-            self._most_streams = 0
+            self._most_streams = max((each for each in self._replays if each < rows), default=0)
+            log.warning("decode steps of over %d streams get no graph here, and will be slower", self._most_streams)
         return outputs
 
     def _run_plainly(self, x: Tensor, batch: Batch) -> Tensor | None:

@@ -187,5 +187,8 @@ class Graphs(Protocol):
     def bucket(self, rows: int) -> int:
         """The rows that a batch is padded to, so that few graphs serve every size."""
 
-    def capture(self, step: Callable[[], None]) -> Replay | None:
-        """Runs `step`, which must leave its results in tensors that it did not make. None if it cannot be repeated."""
+    def capture(self, step: Callable[[], None], largest_bytes: int = 0) -> Replay | None:
+        """Runs `step`, which must leave its results in tensors that it did not make. None if it cannot be repeated.
+
+        `largest_bytes` is the largest temporary that any later step will have.
+        """

@@ -12,7 +12,7 @@ from stoker_core.protocol import Submit
 from stoker_core.scheduling.block_pool import BlockPool
 from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
-from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Overlapped
+from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Overlapped, Pipelined
 from stoker_core.scheduling.hashing import chain_name, root_name
 from stoker_core.scheduling.scheduler import Scheduler
 from support.toy_model import BLOCK_SIZE, KV_FORMAT, VOCAB_SIZE, ToyModel, expected_output
@@ -60,6 +60,22 @@ def test_the_newest_request_is_preempted_and_loses_nothing():
     rig.drain()
     assert rig.scheduler.counters.preemptions == 1
     assert rig.outputs == {"old": expected_output([1] * 8, 24), "new": expected_output([2] * 8, 24)}
+
+
+@pytest.mark.parametrize("cadence", [Overlapped(), Pipelined(2)], ids=["overlapped", "pipelined"])
+def test_the_newest_request_gives_way_though_it_has_a_plan_in_flight(cadence):
+    rig, flying, joins = Rig(40, cadence=cadence), deque(), []
+    requests = {"a": ([1] * 8, 40), "b": ([2] * 8, 40), "long": ([3] * 130, 2)}
+    for name, request in requests.items():
+        rig.add(name, *request)
+    while (plan := rig.scheduler.schedule(4)) or flying:
+        if plan:
+            flying.append(plan)
+            joins += [each.token_ids[0] for each in plan.joined]
+        if not plan or len(flying) == cadence.depth:
+            rig.complete(flying.popleft())
+    assert sorted(joins) == [1, 2, 3, 3]
+    assert rig.outputs == {name: expected_output(*request) for name, request in requests.items()}
 
 
 def test_generated_tokens_are_cached_for_the_next_turn():

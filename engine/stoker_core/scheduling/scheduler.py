@@ -59,6 +59,7 @@ class Scheduler:
         self._in_slot: dict[int, Sequence] = {}
         self._free_slots = list(reversed(range(max_running)))
         self._new_fetches: list[Fetch | Restore] = []
+        self._resting: Sequence | None = None  # left out of this plan, so that it can be preempted before the next
         self._arrivals = count()
         self.counters = Counters()
 
@@ -98,7 +99,7 @@ class Scheduler:
         return fetches
 
     def schedule(self, token_budget: int) -> Plan | None:
-        plan = Plan([], [])
+        plan, self._resting = Plan([], []), None
         if not (self._in_flight and self._has_trial()):  # a trial has the whole pipeline to itself
             self._fill(plan, token_budget)
         if not plan.work:
@@ -158,12 +159,12 @@ class Scheduler:
         """
         running, work, plans_ahead = self._running, plan.work, self._cadence.plans_ahead
         most_streams = min(token_budget, self._cadence.streams_per_plan(running.values()))
-        others, starved = [], False
+        others, starved, resting = [], False, None
         for sequence in list(running.values()):
             start = sequence.computed
             if sequence.length - start != 1:
                 others.append(sequence)
-            elif len(work) == most_streams or sequence.fetching or sequence.id not in running:
+            elif len(work) == most_streams or sequence.fetching or sequence.id not in running or sequence is resting:
                 continue
             elif sequence.has_joined and start % self._block_size:  # the runner knows the block of the token before
                 sequence.computed += 1
@@ -174,11 +175,11 @@ class Scheduler:
             elif self._make_room(sequence):
                 self._plan_tokens(plan, sequence, 1)
             else:
-                starved = True
+                starved, resting = True, self._resting
         return others, starved
 
     def _is_ready(self, sequence: Sequence) -> bool:
-        return not sequence.fetching and sequence.id in self._running
+        return not sequence.fetching and sequence.id in self._running and sequence is not self._resting
 
     def _has_trial(self) -> bool:
         if self._in_flight[-1].trial_of:
@@ -264,8 +265,11 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """With no younger sequence to preempt, or no need to, it sits this step out and keeps what it has."""
         while not sequence.table.grow(sequence.length, sequence.computed):
-            victim = self._youngest_idle_after(sequence)
+            victim = self._victim_for(sequence)
             if victim is None or self._cache.frees_blocks_soon:
+                return False
+            if victim.plans_in_flight:
+                self._resting = victim
                 return False
             self._stop_running(victim)
             self._waiting[victim.id] = victim
@@ -273,11 +277,12 @@ class Scheduler:
             self.counters.preemptions += 1
         return True
 
-    def _youngest_idle_after(self, sequence: Sequence) -> Sequence | None:
+    def _victim_for(self, sequence: Sequence) -> Sequence | None:
+        """The youngest after it. Only a stream may stop one that is under way."""
         for other in reversed(self._running.values()):
             if other is sequence:
                 break
-            if not other.plans_in_flight and not other.fetching:
+            if not other.fetching and (sequence.pending == 1 or not other.plans_in_flight):
                 return other
         return None
 

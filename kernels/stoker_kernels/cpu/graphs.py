@@ -135,7 +135,7 @@ class CpuGraphs:
     def bucket(self, rows: int) -> int:
         return rows  # a graph is cheap here, and a row of padding is not
 
-    def capture(self, step: Callable[[], None]) -> Replay | None:
+    def capture(self, step: Callable[[], None], largest_bytes: int = 0) -> Replay | None:
         kernels, usual = self._kernels, self._kernels.caller
         kernels.caller = recorder = _Recorder(kernels.library.stoker_replay, self._scratch)
         try:

@@ -117,7 +117,8 @@ def attend_streams(out: Tensor, query: Tensor, cache: LayerCache, batch: Attenti
     group, sequences = heads // kv_heads, batch.context_lengths.shape[0]
     most_steps = sequences * -(-batch.block_tables.shape[1] * block_size // PIECE_STEP_KEYS.value)
     extra_pieces = min(most_steps, -(-min(sequences, MOST_WAVES) * BUSY_PROGRAMS // kv_heads))
-    pieces, padded_sequences = sequences + extra_pieces, max(_USUAL_SEQUENCES, power_of_two_from(sequences))
+    pieces = sequences + extra_pieces
+    padded_sequences = power_of_two_from(max(_USUAL_SEQUENCES, sequences, batch.block_tables.shape[0]))
     parts = query.new_empty(pieces, heads, head_dim, dtype=torch.float32)
     log_totals = query.new_empty(pieces, heads, dtype=torch.float32)
     decode_attention_kernel[(pieces * kv_heads,)](

@@ -22,17 +22,23 @@ class CudaGraphs:
         step = 8 if rows <= 64 else 16
         return min(power_of_two_from(rows), -(-rows // step) * step)
 
-    def capture(self, step: Callable[[], None]) -> Replay | None:
+    def capture(self, step: Callable[[], None], largest_bytes: int = 0) -> Replay | None:
         """Without `torch.cuda.graph`, which would wait for the device, collect garbage and empty the allocator."""
         usual, graph = torch.cuda.current_stream(self._stream.device), torch.cuda.CUDAGraph()
+
+        def step_with_room() -> None:
+            # Buckets come smallest first. The allocator can split one large block, but not join smaller ones.
+            torch.empty(2 * largest_bytes, dtype=torch.uint8, device=self._stream.device)
+            step()
+
         self._stream.wait_stream(usual)
         with torch.cuda.stream(self._stream):
-            step()  # a capture runs nothing; and on this stream, cuBLAS gets its workspace outside the pool
+            step_with_room()  # a capture runs nothing; and here, cuBLAS gets its workspace outside the pool
             usual.wait_stream(self._stream)
             try:
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads go on copying KV
                 try:
-                    step()
+                    step_with_room()
                 finally:
                     graph.capture_end()
             except RuntimeError as error:
