@@ -1,7 +1,7 @@
 """Stoker and llama.cpp turn about on this CPU: the same 16-bit weights and KV, threads and prompts.
 
 Each runs in a process of its own, as a library. For each case, llama.cpp first tries all of its settings, and then
-competes with the fastest. Its products round their inputs to 16 bits; Stoker's do only as `cpu-bf16`, which competes
+competes with the fastest. Its products round their inputs to 16 bits; Stoker's do only as `cpu_bf16`, which competes
 too where the processor has it. Greedy tokens are checked against `transformers` in float32.
 """
 
@@ -124,7 +124,7 @@ def compare(model: str, arguments: argparse.Namespace, ceilings: Ceilings, scrat
         expected = reference_tokens(checkpoint.folder, prompt := text[:65])
         print(model)
         ours, met, peer_is_known = {}, [], False
-        for kernels in ("cpu", "cpu-bf16"):
+        for kernels in ("cpu", "cpu_bf16"):
             with suppress(StokerError) if ours else nullcontext():
                 ours[kernels] = apart(processes).stoker(model, kv_device_bytes=pool_bytes, kernels=kernels, **settings)
         for engine in ours.values():

@@ -35,7 +35,7 @@ DUMP_SIGNAL = signal.SIGWINCH  # ignored by default, so it cannot kill a process
 
 TransportChoice = Literal["auto", "mooncake", "tcp"]
 WireChoice = Literal["auto", "rdma", "nvlink", "tcp"]  # what Mooncake is asked to use
-KernelChoice = Literal["auto", "reference", "cpu", "cpu-bf16", "triton"]
+KernelChoice = Literal["auto", "reference", "cpu", "cpu_bf16", "triton"]
 KvDtype = Literal["float32", "float16", "bfloat16", "float8"]
 
 

@@ -10,7 +10,7 @@ from stoker_kernels.cpu.kernels import CpuKernels
 from stoker_kernels.interface import Graphs, Kernels
 from stoker_kernels.reference import ReferenceKernels
 
-CHOICES = ("auto", "reference", "cpu", "cpu-bf16", "triton")
+CHOICES = ("auto", "reference", "cpu", "cpu_bf16", "triton")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def select_kernels(device: torch.device, threads: int, choice: str = "auto") -> 
     try:
         if choice == "triton" or (choice == "auto" and device.type == "cuda"):
             return _select_triton(device)
-        return _select_cpu(device, threads, may_round=choice == "cpu-bf16")
+        return _select_cpu(device, threads, may_round=choice == "cpu_bf16")
     except _UnavailableError as reason:
         if choice != "auto":
             raise ValueError(f"the {choice} kernels cannot run: {reason}") from reason

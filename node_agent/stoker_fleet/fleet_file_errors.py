@@ -31,7 +31,7 @@ _HINTS = {
     "routing": "cache or round_robin",
     "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
     "device": "auto, cpu or cuda:N, or cuda:N,M for several ranks",
-    "kernels": "auto, reference, cpu, cpu-bf16 or triton",
+    "kernels": "auto, reference, cpu, cpu_bf16 or triton",
     **dict.fromkeys(("graphs", "overlap"), "true or false, without quotes"),
     "kv_dtype": "float32, float16, bfloat16 or float8",
     "webhooks": "up to 8 tables, each headed [[webhooks]]",

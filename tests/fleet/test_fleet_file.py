@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from stoker_agent.placement import worker_specs
 from stoker_core.cache_report import TierBudget
+from stoker_core.launch import KernelChoice
 from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_secrets, save_fleet
 from stoker_fleet.sizes import MAX_SIZE_BYTES, parse_size, spell_size
 
@@ -155,3 +157,10 @@ def test_a_nodes_workers_share_out_its_disk_tier(load, tmp_path):
     assert lone.kv_budget == TierBudget(96 * 2**30, 0, 0, 500 * 10**6)
     assert (lone.kv_disk_dirs, lone.kv_cluster_master) == (("/var/lib/stoker/nodes/gpu-2/kv",), "gpu-1.example:50051")
     assert fleet.nodes[0].gateway.routing == "round_robin"
+
+
+@pytest.mark.parametrize("choice", get_args(KernelChoice))
+def test_every_choice_of_kernels_can_be_written(load, choice):
+    for typed in (choice, choice.upper().replace("_", "-")):
+        fleet = load(EXAMPLE.replace('kv_host = "96GiB"', f'kernels = "{typed}"'))
+        assert fleet.nodes[1].workers[0].kernels == choice

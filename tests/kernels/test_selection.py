@@ -63,7 +63,7 @@ def test_a_failed_build_falls_back_with_the_reason(source):
 def test_rounding_is_refused_where_it_would_not_be_faster(monkeypatch):
     monkeypatch.setattr("stoker_kernels.select.load_library", lambda: build.load_library(()))
     with pytest.raises(ValueError, match="lacks AVX512-BF16"):
-        select_kernels(CPU, 1, "cpu-bf16")
+        select_kernels(CPU, 1, "cpu_bf16")
 
 
 def test_no_triton_falls_back_with_advice(monkeypatch):

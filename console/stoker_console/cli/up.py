@@ -74,7 +74,7 @@ class Kernels(StrEnum):
     AUTO = "auto"
     REFERENCE = "reference"
     CPU = "cpu"
-    CPU_BF16 = "cpu-bf16"
+    CPU_BF16 = "cpu_bf16"
     TRITON = "triton"
 
 
@@ -151,7 +151,7 @@ def up(
     ] = None,
     kv_dtype: KvDtypeOption = None,
     kernels: Annotated[
-        Kernels, typer.Option(case_sensitive=False, help="cpu-bf16 is faster and less exact, where a CPU has it.")
+        Kernels, typer.Option(case_sensitive=False, help="cpu_bf16 is faster and less exact, where a CPU has it.")
     ] = Kernels.AUTO,
     step_tokens: StepTokensOption = None,
     traffic: Annotated[Profile | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
