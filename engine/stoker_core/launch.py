@@ -137,7 +137,7 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], ConnectionResetError))
 
 
-def _dump_stacks_on_signal() -> None:
+def dump_stacks_on_signal() -> None:
     """The handler is in C, so it runs even while a thread holds the GIL."""
     with suppress(KeyError, OSError):
         descriptor = os.open(os.environ[DUMP_FILE_VARIABLE], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -148,7 +148,7 @@ def set_up_child() -> None:
     collect_seldom()
     allow_open_files()
     configure_logging()
-    _dump_stacks_on_signal()
+    dump_stacks_on_signal()
 
 
 def run_child(spec_type: type[Spec], serve: Callable[[Spec, socket.socket, str], Coroutine[Any, Any, None]]) -> None:
