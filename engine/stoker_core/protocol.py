@@ -10,9 +10,10 @@ from enum import StrEnum
 from msgspec import Struct
 
 from stoker_core.cache_report import TierName
+from stoker_core.images import Image
 from stoker_core.kv_format import KvFormat
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_TOP_LOGPROBS = 20
 TRIAL_TOKENS = 2  # one from a prompt step, and one from a decode step
@@ -59,6 +60,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, what is added to its logit)
+    min_tokens: int = 0  # of output, before a stop token may be drawn
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -104,6 +107,9 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     ticket: Ticket | None = None
     alone: bool = False  # share no step for the first `TRIAL_TOKENS`, so that a crash has one suspect
     peer: Peer | None = None
+    grammar: str = ""  # in llguidance's Lark dialect; the whole output follows it, what was made elsewhere included
+    images: tuple[Image, ...] = ()  # in the order of the prompt
+    background: bool = False  # it gives way to every other request
 
 
 class Move(Struct, frozen=True, tag=True):
@@ -176,6 +182,7 @@ class Refusal(StrEnum):
     BUSY = "busy"
     TOO_LONG = "too_long"
     INVALID = "invalid"
+    GRAMMAR = "grammar"  # the client's fault, and the same on every worker
 
 
 class Refused(Struct, frozen=True, tag=True):

@@ -148,5 +148,10 @@ def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
     if node.gateway is None:
         return None
     return GatewaySpec(
-        node.gateway, [model.name for model in fleet.models], node.id, {n.id: n.url for n in fleet.nodes}
+        node.gateway,
+        [model.name for model in fleet.models],
+        node.id,
+        {n.id: n.url for n in fleet.nodes},
+        fleet.lead,
+        {alias: model.name for model in fleet.models for alias in model.aliases},
     )

@@ -26,6 +26,7 @@ MIN_SLOWDOWN, DEFAULT_SLOWDOWN, MAX_SLOWDOWN = 0.05, 3.0, 100.0
 # Ids become file names and header values.
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
 Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+Money = Annotated[float, Meta(ge=0, le=1e6)]
 RoutingChoice = Literal["cache", "round_robin"]
 SimulatedGpu = Literal["h100", "a100"]
 
@@ -38,9 +39,19 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class ModelEntry(Entry, frozen=True):
+class PriceEntry(Entry, frozen=True):
+    """For a million tokens."""
+
+    input: Money
+    output: Money
+    cached_input: Money | None = None  # as `input`, unless given
+
+
+class ModelEntry(Entry, frozen=True, omit_defaults=True):
     source: Text
     name: str = ""  # the source, unless given
+    aliases: Annotated[tuple[Text, ...], Meta(max_length=64)] = ()  # further names that clients may use
+    price: PriceEntry | None = None
 
 
 class WorkerEntry(Entry, frozen=True, omit_defaults=True):
@@ -77,6 +88,7 @@ class GatewayEntry(Entry, frozen=True):
     max_wait_s: Annotated[float, Meta(ge=0, le=3600)] = 15.0
     max_waiting: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
     routing: RoutingChoice = "cache"
+    image_hosts: Annotated[tuple[Text, ...], Meta(max_length=256)] = ()  # from which it may fetch images
 
 
 class NodeEntry(Entry, frozen=True):
@@ -121,6 +133,13 @@ class HistoryEntry(Entry, frozen=True, omit_defaults=True):
     max_size: ByteCount | None = None  # of each agent's recording
 
 
+class QueueEntry(Entry, frozen=True, omit_defaults=True):
+    keep_hours: Annotated[float, Meta(ge=0.001, le=24 * 90)] = 72.0  # of a finished batch
+    max_size: ByteCount | None = None  # of all batches, with their results
+    webhook_url: Text | None = None  # for each batch's events
+    webhook_key_file: Text | None = None  # signs them
+
+
 class SimulationEntry(Entry, frozen=True):
     gpus: Annotated[tuple[SimulatedGpu, ...], Meta(min_length=1)] = ("h100",)  # the nodes take these in turn
     slowdown: Annotated[float, Meta(ge=MIN_SLOWDOWN, le=MAX_SLOWDOWN)] = DEFAULT_SLOWDOWN  # on every simulated time
@@ -141,6 +160,8 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     autopilot: AutopilotEntry = AutopilotEntry()
     webhooks: Annotated[tuple[WebhookEntry, ...], Meta(max_length=8)] = ()
     history: HistoryEntry = HistoryEntry()
+    queue: QueueEntry = QueueEntry()
+    gpu_hour_price: Money | None = None
     simulation: SimulationEntry | None = None  # with it, every node and worker is simulated
     models: tuple[ModelEntry, ...]
     nodes: Annotated[tuple[NodeEntry, ...], Meta(min_length=1)]

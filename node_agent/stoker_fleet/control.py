@@ -47,6 +47,8 @@ class GatewaySpec(Struct, frozen=True):
     models: list[str]
     node: str  # its own
     nodes: dict[str, str]  # each agent's URL, by node id
+    lead: str = ""
+    aliases: dict[str, str] = {}  # a model's name, by each of its other names
 
 
 class GatewayPoll(Struct, frozen=True):

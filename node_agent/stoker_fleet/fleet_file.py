@@ -182,7 +182,9 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
     def complete_model(model: ModelEntry) -> ModelEntry:
         is_path = model.source.startswith((".", "~")) or (folder / model.source).is_dir()
         is_path = is_path and fleet.simulation is None  # where a source is only a name
-        return ModelEntry(absolute(model.source) if is_path else model.source, model.name or model.source)
+        return replace(
+            model, source=absolute(model.source) if is_path else model.source, name=model.name or model.source
+        )
 
     def complete_node(node: NodeEntry) -> NodeEntry:
         if gateway := node.gateway:
@@ -205,6 +207,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         except ValueError as error:
             raise ValueError(f"cluster_cache.master: {error}") from None
 
+    key_file = fleet.queue.webhook_key_file
     models = tuple(map(complete_model, fleet.models))
     only_model = models[0].name if len(models) == 1 else ""
     return replace(
@@ -214,6 +217,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         lead=fleet.lead or fleet.nodes[0].id,
         cluster_cache=cluster,
         webhooks=tuple(map(complete_webhook, fleet.webhooks)),
+        queue=replace(fleet.queue, webhook_key_file=key_file and absolute(key_file)),
         models=models,
         nodes=tuple(map(complete_node, fleet.nodes)),
     )
@@ -222,7 +226,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
 def _check_references(fleet: FleetConfig) -> None:
     workers = [worker for node in fleet.nodes for worker in node.workers]
     names = [model.name for model in fleet.models]
-    _check_unique("model name", names)
+    _check_unique("model name", names + [alias for model in fleet.models for alias in model.aliases])
     _check_unique("id", [node.id for node in fleet.nodes] + [worker.id for worker in workers])
     _check_unique("node url", [node.url for node in fleet.nodes])
     if fleet.lead not in (node.id for node in fleet.nodes):

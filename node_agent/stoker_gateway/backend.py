@@ -42,10 +42,26 @@ def too_long(detail: str, param: str = "prompt") -> RequestError:
 
 
 @dataclass(frozen=True)
+class Caller:
+    """Labels for reports, never secrets."""
+
+    tenant: str = ANONYMOUS
+    key: str = ""  # its id
+
+
+@dataclass(frozen=True)
+class ImageUrl:
+    url: str
+    param: str  # where the client put it, for errors
+
+
+@dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, object]]  # as a chat template takes them, with `content` as one string
+    # As a chat template takes them. `content` is one string, or with an image a list of "text" and "image" parts.
+    messages: list[dict[str, object]]
     template_variables: dict[str, object] = field(default_factory=dict)
     plain_text: str | None = None  # to continue instead, if the model has no chat template
+    images: tuple[ImageUrl, ...] = ()  # one for each "image" part, in order
 
 
 Prompt = Chat | str | list[int]
@@ -65,6 +81,14 @@ class GenerationRequest:
     version: str | None = None  # of the model, and then no other will do
     tenant: str = ANONYMOUS  # a label for reports, never a secret
     trace: Trace = field(default_factory=Trace, compare=False, repr=False)
+    key: str = ""  # the id of the API key that it came with
+    background: bool = False  # queued work: it gives way to every other request, and the queue bills it
+    waits: bool = True  # for room, if there is none
+
+    @property
+    def cache_tenant(self) -> str:
+        """Requests share cached blocks only if this is the same."""
+        return "" if self.tenant == ANONYMOUS else self.tenant
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from stoker_core.images import Image
 from stoker_core.scheduling.cache import Blocks, KvCache, Pin, cut
 from stoker_core.scheduling.hashing import extend_chain, root_name
 
@@ -15,13 +16,14 @@ class BlockTable:
                                        `_window`
     """
 
-    def __init__(self, cache: KvCache, tenant: str) -> None:
+    def __init__(self, cache: KvCache, tenant: str, images: Sequence[Image] = ()) -> None:
         self._cache = cache
         self._block_size = cache.format.block_size
         self._chunk_blocks = cache.format.chunk_tokens // self._block_size
         self._chunked = [bool(group.chunk_tokens) for group in cache.format.layout]
         self.blocks: Blocks = [[] for _ in cache.pools]
         self._root = root_name(cache.format, tenant)
+        self._images = images
         self._chain: list[bytes] = []  # the name of each full block
         self._has_twins = False  # some of its blocks are nameless copies of another sequence's
         self._window = 0
@@ -185,4 +187,4 @@ class BlockTable:
         return window, [blocks[: hits - window * chunked] for blocks, chunked in zip(found, self._chunked, strict=True)]
 
     def _name_blocks(self, token_ids: Sequence[int], count: int) -> None:
-        extend_chain(self._chain, self._root, token_ids, count, self._block_size)
+        extend_chain(self._chain, self._root, token_ids, count, self._block_size, self._images)

@@ -95,7 +95,8 @@ class Fetch(Intake):
         super().__init__(sequence, ticket.token_count, kv_format)
         self.ticket = ticket
         self.moved_bytes = 0
-        self.fingerprint = fingerprint(kv_format, sequence.request.tenant, sequence.token_ids[: ticket.token_count])
+        request, token_ids = sequence.request, sequence.token_ids[: ticket.token_count]
+        self.fingerprint = fingerprint(kv_format, request.tenant, token_ids, request.images)
         self._last_chunk_block = sequence.table.first_block_of_chunk(ticket.token_count)
         self._lasting_blocks = 0  # that have arrived
 

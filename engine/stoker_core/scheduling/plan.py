@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from stoker_core.images import Image
 from stoker_core.protocol import Logprobs, Sampling
 from stoker_core.scheduling.cache import Blocks
 
@@ -15,6 +16,7 @@ class Joined(Struct):
     sampling: Sampling
     token_ids: list[int]
     prompt_length: int
+    images: tuple[Image, ...] = ()
 
 
 class Work(Struct, gc=False):

@@ -251,7 +251,8 @@ class Scheduler:
     def _plan_tokens(self, plan: Plan, sequence: Sequence, token_budget: int) -> None:
         request, table = sequence.request, sequence.table
         if not sequence.has_joined:
-            plan.joined.append(Joined(sequence.slot, request.sampling, list(sequence.token_ids), request.prompt_length))
+            known = list(sequence.token_ids)
+            plan.joined.append(Joined(sequence.slot, request.sampling, known, request.prompt_length, request.images))
             sequence.has_joined = True
         start = sequence.computed
         length = min(sequence.pending, token_budget, table.chunk_end(start) - start)

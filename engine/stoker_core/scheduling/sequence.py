@@ -33,7 +33,7 @@ class Sequence:
         self.length = len(self.token_ids)
         self._most_tokens = request.prompt_length + request.max_tokens
         self._alone = request.alone
-        self.table = BlockTable(cache, request.tenant)
+        self.table = BlockTable(cache, request.tenant, request.images)
         self.ticket: Ticket | None = request.ticket  # until it has been tried
         self.computed = 0
         self.cached_tokens: int | None = None  # as found when first admitted

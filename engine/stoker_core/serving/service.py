@@ -317,7 +317,8 @@ class WorkerService:
         if output.finish is Finish.HANDED_OFF:
             kv_format, token_count = self._cache.format, len(sequence.token_ids) - 1
             pin = sequence.table.pin(0, kv_format.blocks_for(token_count))
-            content = fingerprint(kv_format, sequence.request.tenant, sequence.token_ids[:token_count])
+            request = sequence.request
+            content = fingerprint(kv_format, request.tenant, sequence.token_ids[:token_count], request.images)
             self._leases.grant(sequence.id, pin, content, self._now_s())
             output.ticket = Ticket(*self._config.kv_address, sequence.id, token_count)
 

@@ -36,7 +36,7 @@ class NativeBackend:
             prompt = request.prompt
             if isinstance(prompt, Chat) and prompt.plain_text and not model.codec.takes_chats:
                 prompt = prompt.plain_text
-            job = _job(request, model, await self._prompts.read(model, prompt))
+            job = _job(request, model, await self._prompts.read(model, prompt, request.cache_tenant))
             request.trace.prompt_tokens = len(job.prompt)
             shape = shape or self._tally.arrival(job)
             # A chat's answer starts afresh; a plain prompt's continues it, leading space included.
@@ -89,6 +89,8 @@ def _job(request: GenerationRequest, model: ServedModel, prompt: PromptKeys) -> 
         public_id=request.public_id,
         open_ended=request.max_tokens is None,
         trace=request.trace,
+        background=request.background,
+        waits=request.waits,
     )
 
 

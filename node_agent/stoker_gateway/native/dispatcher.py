@@ -224,4 +224,6 @@ def _refusal(reason: Refusal, message: str) -> RequestError:
         return overloaded(message)
     if reason is Refusal.TOO_LONG:
         return RequestError(400, f"{message}.", code="context_length_exceeded", param="prompt")
+    if reason is Refusal.GRAMMAR:
+        return RequestError(400, f"{message}.", code="invalid_schema")
     return RequestError(500, f"{message}.")

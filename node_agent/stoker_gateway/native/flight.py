@@ -29,6 +29,9 @@ class Job:
     public_id: str = ""  # as the client knows it, if that is not `id`
     trace: Trace = field(default_factory=Trace, compare=False, repr=False)
     keys: PromptKeys | None = field(default=None, compare=False, repr=False)  # if the prompt is hashed already
+    grammar: str = ""
+    background: bool = False
+    waits: bool = True
 
 
 class Tokens(NamedTuple):
@@ -84,6 +87,10 @@ class Flight:
             ticket=ticket,
             alone=self.on_trial,
             peer=peer,
+            tenant=self._prompt.tenant,
+            images=self._prompt.images,
+            grammar=job.grammar,
+            background=job.background,
         )
 
     def accept(self, output: Output, placement: Placement) -> Tokens:

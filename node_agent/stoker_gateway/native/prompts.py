@@ -26,13 +26,14 @@ class PromptReader:
     def __init__(self) -> None:
         self._short, self._long = _Lane("short-prompt", 2), _Lane("long-prompt", 4)
 
-    async def read(self, model: ServedModel, prompt: Prompt) -> PromptKeys:
+    async def read(self, model: ServedModel, prompt: Prompt, tenant: str = "") -> PromptKeys:
         lane = self._long if _length(prompt) >= LONG_FROM else self._short
         if lane.prompts >= MAX_WAITING:
             raise overloaded(f"{lane.prompts} prompts are waiting to be tokenized")
         lane.prompts += 1
         try:
-            return await asyncio.wrap_future(lane.threads.submit(_read, model, prompt, set(model.kv_formats.values())))
+            kv_formats = set(model.kv_formats.values())
+            return await asyncio.wrap_future(lane.threads.submit(_read, model, prompt, tenant, kv_formats))
         finally:
             lane.prompts -= 1
 
@@ -43,13 +44,13 @@ def _length(prompt: Prompt) -> int:
     return len(prompt)
 
 
-def _read(model: ServedModel, prompt: Prompt, kv_formats: Iterable[KvFormat]) -> PromptKeys:
+def _read(model: ServedModel, prompt: Prompt, tenant: str, kv_formats: Iterable[KvFormat]) -> PromptKeys:
     token_ids = prompt if isinstance(prompt, list) else model.codec.encode(prompt, model.limit_tokens)
     if not token_ids:
         raise RequestError(400, "The prompt is empty.", param="prompt")
     if min(token_ids) < 0 or max(token_ids) >= model.vocab_size:
         raise RequestError(400, f"The prompt's token ids must be from 0 to {model.vocab_size - 1}.", param="prompt")
-    keys = PromptKeys(token_ids)
+    keys = PromptKeys(token_ids, tenant)
     if len(token_ids) < model.context_tokens:  # or it is about to be refused
         for kv_format in kv_formats:
             keys.under(kv_format)

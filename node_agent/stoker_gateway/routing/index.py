@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from stoker_core.cache_report import TierName
+from stoker_core.images import Image
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import KEY_BYTES, PLACES, CacheChanges
 from stoker_core.scheduling.hashing import extend_chain, root_name
@@ -22,15 +23,17 @@ Keys = Sequence[int]  # of a prompt's blocks, in order
 class PromptKeys:
     """Hashed once for each KV format that is asked about."""
 
-    def __init__(self, token_ids: list[int] | None = None) -> None:
+    def __init__(self, token_ids: list[int] | None = None, tenant: str = "", images: tuple[Image, ...] = ()) -> None:
         self.token_ids = token_ids or []
+        self.tenant = tenant
+        self.images = images
         self._keys: dict[KvFormat, Keys] = {}
 
     def under(self, kv_format: KvFormat) -> Keys:
         if (keys := self._keys.get(kv_format)) is None:
             chain: list[bytes] = []
-            size = kv_format.block_size
-            extend_chain(chain, root_name(kv_format, ""), self.token_ids, (len(self.token_ids) - 1) // size, size)
+            size, root = kv_format.block_size, root_name(kv_format, self.tenant)
+            extend_chain(chain, root, self.token_ids, (len(self.token_ids) - 1) // size, size, self.images)
             keys = self._keys[kv_format] = _as_keys(b"".join([name[:KEY_BYTES] for name in chain])).tolist()
         return keys
 
