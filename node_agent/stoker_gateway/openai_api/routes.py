@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgspec
 from aiohttp import web
 
-from stoker_gateway.backend import ANONYMOUS, Backend, Delta, RequestError, TokenLogprob
+from stoker_gateway.backend import Backend, Caller, Delta, RequestError, TokenLogprob
 from stoker_gateway.openai_api.answers import Answer, ChatAnswer, CompletionAnswer, Json
 from stoker_gateway.openai_api.errors import as_request_error, error_body, error_response
 from stoker_gateway.openai_api.events import ClientGoneError, EventStream
@@ -29,9 +29,9 @@ _log = logging.getLogger(__name__)
 
 
 def add_openai_routes(
-    app: web.Application, backend: Backend, tenant_of: Callable[[web.Request], str] = lambda _: ANONYMOUS
+    app: web.Application, backend: Backend, caller_of: Callable[[web.Request], Caller] = lambda _: Caller()
 ) -> None:
-    routes = _Routes(backend, tenant_of)
+    routes = _Routes(backend, caller_of)
     app.router.add_post("/v1/chat/completions", routes.chat)
     app.router.add_post("/v1/completions", routes.complete)
     app.router.add_get("/v1/models", routes.list_models)
@@ -39,9 +39,9 @@ def add_openai_routes(
 
 
 class _Routes:
-    def __init__(self, backend: Backend, tenant_of: Callable[[web.Request], str]) -> None:
+    def __init__(self, backend: Backend, caller_of: Callable[[web.Request], Caller]) -> None:
         self._backend = backend
-        self._tenant_of = tenant_of
+        self._caller_of = caller_of
         self._started_unix_s = int(time.time())
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
@@ -70,7 +70,8 @@ class _Routes:
         except (web.RequestPayloadError, ConnectionError):
             raise RequestError(400, "The request body is cut short or does not match its encoding.") from None
         call = parse(body, new_request_id(), session_key(request))
-        call = replace(call, generation=replace(call.generation, tenant=self._tenant_of(request)))
+        caller = self._caller_of(request)
+        call = replace(call, generation=replace(call.generation, tenant=caller.tenant, key=caller.key))
         exchange = _Exchange(self._backend, call, answer_type(call), public_request_id(request, call.generation.id))
         try:
             return await (exchange.stream(request) if call.stream else exchange.respond())
