@@ -4,7 +4,6 @@ import asyncio
 import socket
 import time
 from collections.abc import Sequence
-from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -26,7 +25,7 @@ from stoker_fleet.control import (
 from stoker_fleet.fleet_file import read_secrets
 from stoker_fleet.routes import RoutesQuery
 from stoker_fleet.state import GatewayReport
-from stoker_gateway.backend import ANONYMOUS, RequestError
+from stoker_gateway.backend import ANONYMOUS, Caller, RequestError
 from stoker_gateway.metrics import LoadCollector, MeasuredBackend, PhaseMeter, TrafficLog
 from stoker_gateway.native.backend import NativeBackend
 from stoker_gateway.native.directory import Directory
@@ -101,7 +100,7 @@ def _build_app(
         return json_response(dispatcher.ledger.find(_query_of(request, RoutesQuery)))
 
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
-    add_openai_routes(app, backend, partial(_tenant_of, api_keys))
+    add_openai_routes(app, backend, lambda request: Caller(_tenant_of(api_keys, request)))
     app.router.add_get("/health", health)
     app.router.add_get("/metrics", metrics)
     app.router.add_get(GATEWAY_REPORT_PATH, report)
