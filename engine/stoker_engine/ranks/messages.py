@@ -54,6 +54,11 @@ class Pulse(Struct):
     layers: int = 0
     waiting: bool = False  # for another rank
     busy_s: float = 0.0
+    tower_layers: int = 0  # apart from `layers`, which the ranks of a stage pass together
+
+    @property
+    def progress(self) -> int:
+        return self.layers + self.tower_layers
 
     @contextmanager
     def waits(self, really: bool = True) -> Iterator[None]:
