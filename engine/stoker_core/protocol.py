@@ -10,12 +10,14 @@ from enum import StrEnum
 from msgspec import Struct
 
 from stoker_core.cache_report import TierName
-from stoker_core.images import Image
+from stoker_core.images import Image, Patching
 from stoker_core.kv_format import KvFormat
 
 PROTOCOL_VERSION = 3
 MAX_MESSAGE_BYTES = 64 * 2**20
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_GRAMMAR_CHARACTERS = 2**20
 TRIAL_TOKENS = 2  # one from a prompt step, and one from a decode step
 KEY_BYTES = 8  # of a block's name, in a gateway's index; a collision there can cost a miss, and nothing worse
 PLACES = {TierName.DEVICE: 1, TierName.HOST: 2, TierName.DISK: 4}  # bits
@@ -61,7 +63,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, what is added to its logit)
-    min_tokens: int = 0  # of output, before a stop token may be drawn
+    min_tokens: int = 0  # of output, before a stop token may be drawn; a grammar that has ended overrides it
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -182,7 +184,7 @@ class Refusal(StrEnum):
     BUSY = "busy"
     TOO_LONG = "too_long"
     INVALID = "invalid"
-    GRAMMAR = "grammar"  # the client's fault, and the same on every worker
+    GRAMMAR = "grammar"  # the client's fault, and the same on every worker; it may come in the middle of an answer
 
 
 class Refused(Struct, frozen=True, tag=True):
@@ -208,6 +210,7 @@ class Offer(Struct, frozen=True, tag=True):
     availability: Availability = Availability.OPEN
     stalled: bool = False
     kv_address: tuple[str, int] | None = None  # where peers pull from
+    patching: Patching | None = None  # None if it takes no images
 
 
 class TextFiles(Struct, frozen=True):

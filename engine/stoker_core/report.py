@@ -53,6 +53,18 @@ class ExpertLoad(Struct, frozen=True):
     rank_imbalance: float  # of the groups that hold different experts; a layer waits for the busiest
 
 
+class BackgroundLoad(Struct, frozen=True, omit_defaults=True):
+    """The part of a report's totals that is background work."""
+
+    running: int = 0
+    queued: int = 0
+    held_blocks: int = 0  # that no other request shares
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    busy_s: float = 0.0  # each step's time, divided by tokens
+
+
 class WorkerReport(Struct):
     role: Role
     loading: Progress | None = None  # None once it serves
@@ -84,3 +96,4 @@ class WorkerReport(Struct):
     ranks: tuple[RankReport, ...] = ()
     experts: ExpertLoad | None = None
     culprit: str | None = None  # with `stalled_s`: the rank that the others wait for, and why
+    background: BackgroundLoad = BackgroundLoad()

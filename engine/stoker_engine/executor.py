@@ -27,7 +27,7 @@ class ThreadedExecutor:
 
     @property
     def progress(self) -> int:
-        return self._runner.pulse.layers
+        return self._runner.pulse.progress
 
     async def execute(self, plan: Plan) -> StepResult:
         return await asyncio.wrap_future(self._step_thread.submit(self._runner.execute, plan))

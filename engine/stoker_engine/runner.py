@@ -2,13 +2,14 @@
 
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import torch
 from torch import Tensor
 
 from stoker_core.parallel.overhead import SAMPLED_ROWS
-from stoker_core.scheduling.plan import Plan, StepResult, Work
+from stoker_core.scheduling.plan import Masks, Plan, StepResult, Work
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.bus import Fence
 from stoker_engine.forward import Forward
@@ -28,6 +29,12 @@ class Launched:
     fence: Fence
     began_s: float
 
+    @cached_property
+    def token_by_slot(self) -> dict[int, int]:
+        """It waits for the device."""
+        self.fence.wait()
+        return dict(zip(self.slots, chain.from_iterable(each.read_token_ids() for each in self.drawn), strict=True))
+
 
 class Runner:
     def __init__(
@@ -45,13 +52,14 @@ class Runner:
         self.pulse = pulse
         self._batches, self._forward, self._sampler = batches, forward, sampler
         self._ended_s = 0.0
+        self._latest: Launched | None = None
 
     def execute(self, plan: Plan) -> StepResult:
         return self.finish(self.launch(plan))
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
-        """With the Triton kernels and one rank, it never waits for the device."""
+        """With the Triton kernels and one rank, it never waits for this step. A grammar waits for the one before."""
         if self._sampler:
             for joined in plan.joined:
                 self._sampler.join(joined)
@@ -60,9 +68,12 @@ class Runner:
         began_s = time.monotonic()
         logits = self.model.pass_on(self._forward(x, batch))
         sampling = batch.sampling if self._sampler else []
-        drawn = [] if logits is None else self._sample(logits[: len(sampling)], sampling)
+        # Only now, so that a GPU has the forward pass to work on while the host makes the masks.
+        masks = plan.guidance.masks(self._awaited_token) if plan.guidance else plan.masks
+        drawn = [] if logits is None else self._sample(logits[: len(sampling)], sampling, masks)
         expert_counts = self.model.tally.take_if_due() if self.model.tally else None
-        return Launched([work.slot for work in sampling], drawn, expert_counts, Fence(x.device), began_s)
+        self._latest = Launched([work.slot for work in sampling], drawn, expert_counts, Fence(x.device), began_s)
+        return self._latest
 
     def finish(self, step: Launched) -> StepResult:
         """In the order of the launches, from any one thread. The step's KV is written once it returns."""
@@ -75,13 +86,18 @@ class Runner:
         self.pulse.steps += 1
         return dict(zip(step.slots, chain.from_iterable(each.read() for each in step.drawn), strict=True))
 
-    def _sample(self, logits: Tensor, sampling: list[Work]) -> list[Drawn]:
+    def _awaited_token(self, slot: int) -> int:
+        """Two plans at most are in flight, so it comes from the launch before."""
+        assert self._latest
+        return self._latest.token_by_slot[slot]
+
+    def _sample(self, logits: Tensor, sampling: list[Work], masks: Masks | None) -> list[Drawn]:
         drawn = []
         for first in range(0, len(sampling), SAMPLED_ROWS):
             assert self._sampler
             rows = slice(first, first + SAMPLED_ROWS)
             slots = [work.slot for work in sampling[rows]]
             positions = [work.start + len(work.token_ids) for work in sampling[rows]]
-            drawn.append(each := self._sampler.sample(logits[rows], slots, positions))
+            drawn.append(each := self._sampler.sample(logits[rows], slots, positions, masks))
             self._batches.note_sampled(each.slots, each.token_ids)
         return drawn

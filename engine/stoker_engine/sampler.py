@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from stoker_core.protocol import Logprobs
-from stoker_core.scheduling.plan import Joined, Sampled
+from stoker_core.scheduling.plan import Joined, Masks, Sampled
 from stoker_engine.bus import download, upload
 from stoker_engine.penalties import Penalties
+from stoker_engine.steering import Steering
 from stoker_kernels.interface import Draws, Kernels
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows, and gives the top token anyway
@@ -35,9 +36,13 @@ class Drawn:
         self.slots, self.token_ids = slots, token_ids
         self._on_host, self._logprobs = download(token_ids), logprobs
 
+    def read_token_ids(self) -> list[int]:
+        """Only after a fence."""
+        return self._on_host.tolist()
+
     def read(self) -> list[Sampled]:
         """Only after a fence."""
-        sampled = [Sampled([token_id]) for token_id in self._on_host.tolist()]
+        sampled = [Sampled([token_id]) for token_id in self.read_token_ids()]
         if asked := self._logprobs:
             columns = (asked.own.tolist(), asked.top_ids.tolist(), asked.top_values.tolist())
             for (row, count), own, ids, values in zip(asked.alternatives.items(), *columns, strict=True):
@@ -53,6 +58,7 @@ class Sampler:
         self._seeds: list[int | None] = [None] * slots  # None if greedy
         self._alternatives: dict[int, int] = {}  # of the slots that want log-probabilities
         self._penalties = Penalties(slots, vocab_size, device)
+        self._steering = Steering(vocab_size, device)
 
     def join(self, joined: Joined) -> None:
         slot, sampling = joined.slot, joined.sampling
@@ -64,14 +70,17 @@ class Sampler:
         if sampling.logprobs is not None:
             self._alternatives[slot] = sampling.logprobs
         self._penalties.join(joined)
+        self._steering.join(joined)
 
-    def sample(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int]) -> Drawn:
+    def sample(
+        self, logits: Tensor, slots: Sequence[int], positions: Sequence[int], masks: Masks | None = None
+    ) -> Drawn:
         """Row i of `logits` belongs to `slots[i]`, and gives the token at `positions[i]`."""
         own, seeds = np.array(slots), self._seeds
         keys = b"".join([_noise_key(seeds[slot], position) for slot, position in zip(slots, positions, strict=True)])
         settings = [own, self._temperatures[own], self._top_ps[own], self._top_ks[own], np.frombuffer(keys, "<i4")]
         own_slots, temperatures, top_ps, top_ks, key_words = upload(settings, logits.device)
-        scores, penalised = self._penalties.apply(logits, slots)
+        scores, penalised = self._penalties.apply(self._steering.apply(logits, slots, positions, masks or {}), slots)
         token_ids = self._kernels.sample(scores, Draws(temperatures, top_ps, top_ks, key_words.view(-1, 2)))
         if penalised:
             self._penalties.record(token_ids, *penalised)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec import UNSET
 
 from stoker_core.checkpoint.source import Checkpoint, open_checkpoint
+from stoker_core.grammar.compiler import Compiler
 from stoker_core.launch import WorkerSpec, device_of, serving
 from stoker_core.mooncake import load_transfer_engine
 from stoker_core.network import listen
@@ -92,6 +93,7 @@ class _Worker:
         config = ServiceConfig(
             spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address,
             cadence=Overlapped() if overlaps else Pipelined(layout.pp),
+            compiler=Compiler(checkpoint.text_files.files, engine.limits.vocab_size),
         )  # fmt: skip
         chunk_bytes = staging_bytes(engine.kv_format, HOST_SLOT_BYTES)
         transport = await asyncio.wrap_future(self._step_thread.submit(_transport, spec, self._token, engine, executor))

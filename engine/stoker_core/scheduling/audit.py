@@ -24,3 +24,9 @@ def take_back(cache: KvCache, rightful: Collection[Hold]) -> None:
     for group, pool in enumerate(cache.pools):
         due = Counter(chain.from_iterable(hold.blocks[group] for hold in rightful))
         pool.release([block for block in range(pool.size) for _ in range(pool.references(block) - due[block])])
+
+
+def count_held_only_by(cache: KvCache, holds: Collection[Hold]) -> int:
+    """Of the first pool."""
+    references = Counter(chain.from_iterable(hold.blocks[0] for hold in holds))
+    return sum(cache.pools[0].references(block) == count for block, count in references.items())

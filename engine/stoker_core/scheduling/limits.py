@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stoker_core.protocol import MAX_TOP_LOGPROBS, Refusal, Refused, Role, Sampling, Submit
+from stoker_core.images import Patching, images_problem
+from stoker_core.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Refusal, Refused, Role, Sampling, Submit
 
 # A step holds up every stream in it and cannot be interrupted, so workers with streams take smaller prompt chunks.
 _STEP_TOKENS = {
@@ -19,7 +20,8 @@ class Limits:
     context_tokens: int
     max_running: int
     step_tokens: Mapping[Role, int]
-    max_queued: int = 1024
+    max_queued: int = 1024  # in each lane
+    patching: Patching | None = None  # None if the model takes no images
 
     @classmethod
     def for_device(
@@ -55,7 +57,19 @@ class Limits:
             return f"token_ids must be below {self.vocab_size}"
         if request.ticket and not 0 < request.ticket.token_count < len(token_ids):
             return "the ticket must cover some tokens, and not the last"
-        return None if _is_drawable(request.sampling) else "a sampling setting is out of range"
+        if problem := images_problem(request.images, request.prompt_length, self.patching):
+            return problem
+        return self._cannot_steer(request) if _is_drawable(request.sampling) else "a sampling setting is out of range"
+
+    def _cannot_steer(self, request: Submit) -> str | None:
+        sampling, vocabulary = request.sampling, range(self.vocab_size)
+        if len(sampling.logit_bias) > MAX_LOGIT_BIASES:
+            return f"logit_bias may name at most {MAX_LOGIT_BIASES} tokens"
+        if not all(token_id in vocabulary for token_id, _ in sampling.logit_bias):
+            return f"the token ids of logit_bias must be below {self.vocab_size}"
+        if sampling.min_tokens and sum(each in vocabulary for each in request.stop_token_ids) == self.vocab_size:
+            return "min_tokens cannot be reached, since every token is a stop token"
+        return None
 
 
 def _is_drawable(sampling: Sampling) -> bool:
@@ -68,4 +82,6 @@ def _is_drawable(sampling: Sampling) -> bool:
         and abs(sampling.presence_penalty) <= 1e6
         and abs(sampling.frequency_penalty) <= 1e6
         and 0 <= (sampling.logprobs or 0) <= MAX_TOP_LOGPROBS
+        and all(abs(bias) <= 1e6 for _, bias in sampling.logit_bias)
+        and sampling.min_tokens >= 0
     )

@@ -1,5 +1,8 @@
 """What the scheduler asks of the model in one step, and what comes back. Plain data, so that it can cross ranks."""
 
+from collections.abc import Callable
+from typing import Protocol
+
 from msgspec import Struct
 
 from stoker_core.images import Image
@@ -16,7 +19,8 @@ class Joined(Struct):
     sampling: Sampling
     token_ids: list[int]
     prompt_length: int
-    images: tuple[Image, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    request_id: str = ""
 
 
 class Work(Struct, gc=False):
@@ -27,12 +31,24 @@ class Work(Struct, gc=False):
     token_ids: list[int]
     new_blocks: Blocks | None  # to append to the slot's block tables; a chunked group's begin at a chunk's start
     samples: bool  # False in the middle of a prompt
+    images: tuple[Image, ...] = ()  # those with a token among `token_ids`
+
+
+Masks = dict[int, bytes]  # by slot: a bit for each token that may be drawn, lowest first, in whole 32-bit words
+
+
+class Guidance(Protocol):
+    def masks(self, awaited_token: Callable[[int], int] | None = None) -> Masks:
+        """Once for each plan, and in their order. It blocks. `awaited_token` gives what `AWAITED` is in a slot."""
 
 
 class Plan(Struct):
     joined: list[Joined]
     work: list[Work]
     trial_of: str | None = None  # the request that this step runs alone
+    background_rows: int = 0  # at the end of `work`
+    guidance: Guidance | None = None  # for rows with a grammar; it alone cannot cross ranks
+    masks: Masks | None = None  # what it gave, for a sampler in another process
 
 
 class Sampled(Struct, gc=False):

@@ -1,30 +1,21 @@
 """Decides what each step computes. It counts tokens, not phases: a prompt chunk and a decode are the same thing."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import count, islice
 
+from stoker_core.images import images_within
 from stoker_core.protocol import Output, Submit
 from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Cadence
 from stoker_core.scheduling.fetch import Fetch, Restore, Stores
-from stoker_core.scheduling.plan import AWAITED, Joined, Plan, StepResult, Work
+from stoker_core.scheduling.lanes import SHORT_STEPS, Counters, Lane, Leftovers
+from stoker_core.scheduling.plan import AWAITED, Plan, StepResult, Work
 from stoker_core.scheduling.prompt_share import is_due, share_out
 from stoker_core.scheduling.sequence import Sequence
 
 _QUEUE_LOOKAHEAD = 32  # how far a short prompt may be behind long ones and still pass them
-
-
-@dataclass
-class Counters:
-    steps: int = 0
-    prefilled_tokens: int = 0
-    generated_tokens: int = 0
-    prompt_tokens: int = 0  # of new prompts
-    hit_tokens: int = 0  # of those, on the device
-    preemptions: int = 0
 
 
 def _arrival(sequence: Sequence) -> int:
@@ -33,6 +24,8 @@ def _arrival(sequence: Sequence) -> int:
 
 class Scheduler:
     """Streams first, then prompts as `prompt_share` divides them. When blocks run out, the newest request gives way.
+
+    That holds within each lane. The background one is planned last, and gives up slots and blocks before the other.
 
     Several plans may be in flight. `update` must see them in order, and a sequence's blocks and slot are freed only
     when no plan uses them.
@@ -45,53 +38,63 @@ class Scheduler:
         on_finish: Callable[[Sequence, Output], None],
         stores: Stores | None = None,
         cadence: Cadence = ONE_AT_A_TIME,
+        leftovers: Leftovers = SHORT_STEPS,
     ) -> None:
         """`on_finish` sees a sequence's last output while its blocks are still held."""
         self._cadence = cadence
+        self._leftovers = leftovers
         self._block_size = cache.format.block_size
         self._in_flight: deque[Plan] = deque()
         self._cache = cache
         self._on_finish = on_finish
         self._stores = stores
-        self._waiting: OrderedDict[str, Sequence] = OrderedDict()
-        self._running: dict[str, Sequence] = {}  # oldest first
-        self._suspects: dict[str, Sequence] = {}  # of those, the ones that were sent to run alone at first
+        self.foreground, self.background = Lane(), Lane()  # for others to read only
+        self._quiet_since_s: float | None = None  # the last foreground work, or the first call of `schedule`
+        self._suspects: dict[str, Sequence] = {}  # of those running, the ones that were sent to run alone at first
         self._in_slot: dict[int, Sequence] = {}
         self._free_slots = list(reversed(range(max_running)))
         self._new_fetches: list[Fetch | Restore] = []
         self._resting: Sequence | None = None  # left out of this plan, so that it can be preempted before the next
         self._arrivals = count()
-        self.counters = Counters()
+
+    @property
+    def counters(self) -> Counters:
+        return self.foreground.counters + self.background.counters
 
     @property
     def running(self) -> int:
-        return len(self._running)
+        return len(self.foreground.running) + len(self.background.running)
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        return len(self.foreground.waiting) + len(self.background.waiting)
 
     def __contains__(self, request_id: object) -> bool:
-        return request_id in self._running or request_id in self._waiting
+        return isinstance(request_id, str) and self._find(request_id) is not None
+
+    def lane_of(self, request: Submit) -> Lane:
+        return self.background if request.background else self.foreground
 
     def tables(self) -> list[BlockTable]:
         """Of the sequences that run, or that a plan in flight still uses."""
         return [each.table for each in self._in_slot.values() if not each.ended or each.plans_in_flight]
 
     def add(self, request: Submit) -> None:
-        sequence = self._waiting[request.request_id] = Sequence(request, self._cache, next(self._arrivals))
+        sequence = Sequence(request, self._cache, next(self._arrivals))
+        self.lane_of(request).waiting[sequence.id] = sequence
         if self._stores and not request.ticket:
             blocks = self._stores.expected_blocks(sequence.table.reusable_names(sequence.token_ids), request.peer)
             sequence.expected_tokens = blocks * self._cache.format.block_size
 
     def hand_off(self, request_id: str) -> None:
-        if sequence := self._running.get(request_id) or self._waiting.get(request_id):
+        if sequence := self._find(request_id):
             sequence.hand_off = True
 
     def abort(self, request_id: str) -> None:
-        self._waiting.pop(request_id, None)
-        if sequence := self._running.get(request_id):
-            self._end(sequence)
+        for lane in (self.foreground, self.background):
+            lane.waiting.pop(request_id, None)
+            if sequence := lane.running.get(request_id):
+                self._end(sequence)
 
     def take_fetches(self) -> list[Fetch | Restore]:
         """The fetches that `schedule` has opened. Their sequences wait until the caller ends them."""
@@ -109,8 +112,16 @@ class Scheduler:
 
     def update(self, plan: Plan, result: StepResult) -> list[Output]:
         self._in_flight.popleft()
-        outputs, prefilled_tokens, generated_tokens = [], 0, 0
-        for work in plan.work:
+        outputs, cut = list[Output](), len(plan.work) - plan.background_rows
+        self._book(plan.work[:cut], result, outputs, self.foreground.counters)
+        if plan.background_rows:
+            self._book(plan.work[cut:], result, outputs, self.background.counters)
+        (self.foreground if cut else self.background).counters.steps += 1
+        return outputs
+
+    def _book(self, rows: list[Work], result: StepResult, outputs: list[Output], counters: Counters) -> None:
+        prefilled_tokens, generated_tokens = 0, 0
+        for work in rows:
             sequence, start = self._in_slot[work.slot], work.start
             sequence.plans_in_flight -= 1
             end = start + len(work.token_ids)
@@ -127,17 +138,31 @@ class Scheduler:
                 if output.finish:
                     self._on_finish(sequence, output)
                     self._end(sequence)
-        self.counters.steps += 1
-        self.counters.prefilled_tokens += prefilled_tokens
-        self.counters.generated_tokens += generated_tokens
-        return outputs
+        counters.prefilled_tokens += prefilled_tokens
+        counters.generated_tokens += generated_tokens
+
+    def _find(self, request_id: str) -> Sequence | None:
+        return self.foreground.find(request_id) or self.background.find(request_id)
 
     def _fill(self, plan: Plan, token_budget: int) -> None:
+        foreground, background, now_s = self.foreground, self.background, self._cache.now_s
+        if self._quiet_since_s is None or foreground.running or foreground.waiting:
+            self._quiet_since_s = now_s
         if self._plan_trial(plan, token_budget):
             return
+        if self._fill_lane(plan, foreground, token_budget) and (background.running or background.waiting):
+            rows, quiet_s = len(plan.work), now_s - self._quiet_since_s
+            self._fill_lane(plan, background, self._leftovers.tokens(token_budget, rows, quiet_s))
+            plan.background_rows = len(plan.work) - rows
+        if not plan.work and not self._in_flight:
+            self._plan_trial(plan, token_budget)
+
+    def _fill_lane(self, plan: Plan, lane: Lane, token_budget: int) -> bool:
+        """Returns whether the lane wants nothing more: it has no prompt to compute, and nothing that waits for room."""
         # Streams go before prompts, so that a long prompt slows them by one chunk at most.
-        others, starved = self._plan_streams(plan, token_budget)
-        token_budget -= len(plan.work)
+        earlier_rows = len(plan.work)
+        others, starved = self._plan_streams(plan, lane, token_budget)
+        token_budget -= len(plan.work) - earlier_rows
         prompts = []
         for sequence in others:
             if sequence.pending > 1 and self._is_ready(sequence):
@@ -146,25 +171,24 @@ class Scheduler:
                 else:
                     starved = True
         if not starved:
-            self._admit_due(prompts, token_budget)
+            self._admit_due(lane, prompts, token_budget)
         for sequence, share in share_out([each for each in prompts if not each.on_trial], token_budget).items():
             self._plan_tokens(plan, sequence, share)
-        if not plan.work and not self._in_flight:
-            self._plan_trial(plan, token_budget)
+        return not (prompts or starved or lane.waiting)
 
-    def _plan_streams(self, plan: Plan, token_budget: int) -> tuple[list[Sequence], bool]:
+    def _plan_streams(self, plan: Plan, lane: Lane, token_budget: int) -> tuple[list[Sequence], bool]:
         """Gives the sequences that are no streams, and whether a stream lacked blocks.
 
         This runs for every token that a worker makes, so the usual case takes no call that it can do without.
         """
-        running, work, plans_ahead = self._running, plan.work, self._cadence.plans_ahead
-        most_streams = min(token_budget, self._cadence.streams_per_plan(running.values()))
+        running, work, plans_ahead = lane.running, plan.work, self._cadence.plans_ahead
+        most_rows = len(work) + min(token_budget, self._cadence.streams_per_plan(running.values()))
         others, starved, resting = [], False, None
         for sequence in list(running.values()):
             start = sequence.computed
             if sequence.length - start != 1:
                 others.append(sequence)
-            elif len(work) == most_streams or sequence.fetching or sequence.id not in running or sequence is resting:
+            elif len(work) == most_rows or sequence.fetching or sequence.id not in running or sequence is resting:
                 continue
             elif sequence.has_joined and start % self._block_size:  # the runner knows the block of the token before
                 sequence.computed += 1
@@ -179,7 +203,8 @@ class Scheduler:
         return others, starved
 
     def _is_ready(self, sequence: Sequence) -> bool:
-        return not sequence.fetching and sequence.id in self._running and sequence is not self._resting
+        running = self.lane_of(sequence.request).running
+        return not sequence.fetching and sequence.id in running and sequence is not self._resting
 
     def _has_trial(self) -> bool:
         if self._in_flight[-1].trial_of:
@@ -190,19 +215,19 @@ class Scheduler:
         for sequence in list(self._suspects.values()):
             if sequence.on_trial and self._is_ready(sequence) and sequence.pending and self._make_room(sequence):
                 self._plan_tokens(plan, sequence, token_budget)
-                plan.trial_of = sequence.id
+                plan.trial_of, plan.background_rows = sequence.id, int(sequence.request.background)
                 return True
         return False
 
-    def _admit_due(self, prompts: list[Sequence], token_budget: int) -> None:
+    def _admit_due(self, lane: Lane, prompts: list[Sequence], token_budget: int) -> None:
         """Adds to `prompts`. It stops at one that lacks blocks, or smaller ones would take them for ever."""
-        if not self._waiting or not self._free_slots:
+        if not lane.waiting or not (slots := len(self._free_slots) + len(self._running_below(lane))):
             return
         # Only the oldest prompt is sure of its share, so only it is worth waiting for.
-        ahead = [*(each for each in self._running.values() if each.fetching), *sorted(prompts, key=_arrival)[:1]]
+        ahead = [*(each for each in lane.running.values() if each.fetching), *sorted(prompts, key=_arrival)[:1]]
         on_their_way = {each.table.name_at(each.computed) for each in ahead}
-        for sequence in list(islice(self._waiting.values(), _QUEUE_LOOKAHEAD + len(self._free_slots))):
-            if not self._free_slots:
+        for sequence in list(islice(lane.waiting.values(), _QUEUE_LOOKAHEAD + slots)):
+            if not self._free_slots and not self._running_below(lane):
                 return
             if not sequence.ticket:
                 cached = sequence.table.likely_cached_tokens(sequence.token_ids)
@@ -211,19 +236,33 @@ class Scheduler:
                 uncached_tokens = len(sequence.token_ids) - max(cached, sequence.expected_tokens)
                 if not is_due(sequence, uncached_tokens, prompts, token_budget):
                     continue
-            if not self._admit(sequence):
+            if not self._admit(lane, sequence):
                 return
             if sequence.fetching:
                 on_their_way.add(sequence.table.name_at(sequence.computed))
             else:
                 prompts.append(sequence)
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _running_below(self, lane: Lane) -> dict[str, Sequence]:
+        return self.background.running if lane is self.foreground else {}
+
+    def _claim(self, lane: Lane, sequence: Sequence) -> int | None:
+        """Makes sure of a slot and takes blocks, from the lane below if it must. Returns the tokens found cached."""
+        below = self._running_below(lane)
         # A spare block for each running sequence keeps a newcomer from being preempted as soon as it has started.
-        cached = sequence.table.claim(sequence.token_ids, spare_blocks=len(self._running))
-        if cached is None:
+        spare_blocks = self.running - len(below)
+        while not self._free_slots or (cached := sequence.table.claim(sequence.token_ids, spare_blocks)) is None:
+            # With no victim yet, the lane below gets no new plans while this one waits, so there will be one.
+            idle = (each for each in reversed(below.values()) if not each.fetching and not each.plans_in_flight)
+            if (self._free_slots and self._cache.frees_blocks_soon) or (victim := next(idle, None)) is None:
+                return None
+            self._preempt(victim)
+        return cached
+
+    def _admit(self, lane: Lane, sequence: Sequence) -> bool:
+        if (cached := self._claim(lane, sequence)) is None:
             return False
-        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        lane.running[sequence.id] = lane.waiting.pop(sequence.id)
         if sequence.request.alone:
             self._suspects[sequence.id] = sequence
         sequence.slot = self._free_slots.pop()
@@ -231,8 +270,8 @@ class Scheduler:
         sequence.computed = cached
         sequence.has_joined = False
         if is_new := sequence.is_new:
-            self.counters.prompt_tokens += len(sequence.token_ids)
-            self.counters.hit_tokens += cached
+            lane.counters.prompt_tokens += len(sequence.token_ids)
+            lane.counters.hit_tokens += cached
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached if is_new else 0
             sequence.queued_s = self._cache.now_s - sequence.arrived_s
@@ -249,17 +288,17 @@ class Scheduler:
                 self._new_fetches.append(Restore(sequence, kv_format, is_hit=is_new))
 
     def _plan_tokens(self, plan: Plan, sequence: Sequence, token_budget: int) -> None:
-        request, table = sequence.request, sequence.table
+        table = sequence.table
         if not sequence.has_joined:
-            known = list(sequence.token_ids)
-            plan.joined.append(Joined(sequence.slot, request.sampling, known, request.prompt_length, request.images))
+            plan.joined.append(sequence.joined())
             sequence.has_joined = True
         start = sequence.computed
         length = min(sequence.pending, token_budget, table.chunk_end(start) - start)
         sequence.computed += length
         sequence.plans_in_flight += 1
         token_ids = sequence.token_ids[start : start + length] or [AWAITED]
-        plan.work.append(Work(sequence.slot, start, token_ids, table.take_unsent(), samples=not sequence.pending))
+        images = images_within(sequence.request.images, start, start + length) if sequence.request.images else ()
+        plan.work.append(Work(sequence.slot, start, token_ids, table.take_unsent(), not sequence.pending, images))
         if not sequence.pending and self._cadence.plans_ahead:
             sequence.await_token()
 
@@ -272,27 +311,34 @@ class Scheduler:
             if victim.plans_in_flight:
                 self._resting = victim
                 return False
-            self._stop_running(victim)
-            self._waiting[victim.id] = victim
-            self._waiting.move_to_end(victim.id, last=False)
-            self.counters.preemptions += 1
+            self._preempt(victim)
         return True
 
     def _victim_for(self, sequence: Sequence) -> Sequence | None:
-        """The youngest after it. Only a stream may stop one that is under way."""
-        for other in reversed(self._running.values()):
+        """Any of the lane below, or else the youngest after it. Only a stream may stop a peer that is under way."""
+        lane = self.lane_of(sequence.request)
+        if below := self._running_below(lane):
+            return next((other for other in reversed(below.values()) if not other.fetching), None)
+        for other in reversed(lane.running.values()):
             if other is sequence:
                 break
             if not other.fetching and (sequence.pending == 1 or not other.plans_in_flight):
                 return other
         return None
 
+    def _preempt(self, victim: Sequence) -> None:
+        lane = self.lane_of(victim.request)
+        self._stop_running(victim)
+        lane.waiting[victim.id] = victim
+        lane.waiting.move_to_end(victim.id, last=False)
+        lane.counters.preemptions += 1
+
     def _end(self, sequence: Sequence) -> None:
         sequence.ended = True
         self._stop_running(sequence)
 
     def _stop_running(self, sequence: Sequence) -> None:
-        del self._running[sequence.id]
+        del self.lane_of(sequence.request).running[sequence.id]
         self._suspects.pop(sequence.id, None)
         self._vacate_if_unused(sequence)
 

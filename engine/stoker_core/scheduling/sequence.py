@@ -3,7 +3,7 @@
 from stoker_core.protocol import TRIAL_TOKENS, Finish, Output, Pull, Submit, Ticket
 from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
-from stoker_core.scheduling.plan import Sampled
+from stoker_core.scheduling.plan import Joined, Sampled
 
 
 class Sequence:
@@ -56,6 +56,10 @@ class Sequence:
     @property
     def on_trial(self) -> bool:
         return self._alone and len(self.token_ids) < len(self.request.token_ids) + TRIAL_TOKENS
+
+    def joined(self) -> Joined:
+        request, known = self.request, list(self.token_ids)
+        return Joined(self.slot, request.sampling, known, request.prompt_length, request.stop_token_ids, self.id)
 
     def await_token(self) -> None:
         """Count on the one that the newest plan samples, unless nothing is to be computed from it here."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stoker_core.cache_report import KvReport, Reclaimed, TierName, Tiers, Trim
 from stoker_core.cost import StepRecorder, StepShape
+from stoker_core.grammar.compiler import Compiler
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import (
     PROTOCOL_VERSION,
@@ -29,8 +30,8 @@ from stoker_core.protocol import (
     TrialBegins,
     Welcome,
 )
-from stoker_core.report import Capacity, WorkerReport
-from stoker_core.scheduling.audit import count_leaked, take_back
+from stoker_core.report import BackgroundLoad, Capacity, WorkerReport
+from stoker_core.scheduling.audit import count_held_only_by, count_leaked, take_back
 from stoker_core.scheduling.cache import Hold, KvCache
 from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Cadence
 from stoker_core.scheduling.fetch import Fetch
@@ -42,6 +43,7 @@ from stoker_core.scheduling.scheduler import Scheduler
 from stoker_core.scheduling.sequence import Sequence
 from stoker_core.serving.executor import Executor
 from stoker_core.serving.fetches import Fetches
+from stoker_core.serving.grammars import Grammars
 from stoker_core.serving.transfer import CHUNK_BYTES, BlockMover, Chunk, ChunkRequest, KvSource, staging_bytes
 from stoker_core.serving.watchdog import Watchdog
 from stoker_core.tiers.device import device_report
@@ -63,6 +65,7 @@ class ServiceConfig:
     kv_address: tuple[str, int]  # where peers pull from
     chunk_bytes: int = CHUNK_BYTES
     cadence: Cadence = ONE_AT_A_TIME
+    compiler: Compiler | None = None  # without one, a request with a grammar is refused
 
 
 class WorkerService:
@@ -86,11 +89,12 @@ class WorkerService:
         self._scheduler = Scheduler(
             self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer, config.cadence
         )
+        self._grammars = Grammars(config.compiler, self._enqueue, self._refuse)
         self._clients: set[Client] = set()
         self._welcoming: set[Client] = set()
         self._owners: dict[str, Client] = {}  # of each request and lease
         self._now_s = asyncio.get_running_loop().time
-        self._busy_s = 0.0
+        self._busy_s = self._background_busy_s = 0.0
         self._busy_since_s = self._step_ended_s = 0.0
         self._in_flight: deque[StepShape] = deque()
         self._recorder = StepRecorder()
@@ -118,6 +122,7 @@ class WorkerService:
             if self._owners.get(message.request_id) != client:
                 return
             if isinstance(message, Move):
+                self._grammars.hand_off(message.request_id)
                 self._scheduler.hand_off(message.request_id)
             else:
                 self._release(message.request_id, "the gateway released it")
@@ -126,9 +131,7 @@ class WorkerService:
             client(refusal)
         else:
             self._owners[message.request_id] = client
-            self._cache.set_time(self._now_s())
-            self._scheduler.add(message)
-            self._wake.set()
+            (self._grammars.compile if message.grammar else self._enqueue)(message)
 
     async def stage(self, request: ChunkRequest, staging: memoryview) -> Chunk:
         """Answer another worker's pull."""
@@ -184,13 +187,14 @@ class WorkerService:
             if plan is None:
                 await self._sleep_until_needed(began_s)
                 continue
+            failures = self._grammars.guide(plan)
             self._wake.set()  # there may be work for a further plan
             if plan.trial_of:
                 self._owners[plan.trial_of](TrialBegins(plan.trial_of))
                 await asyncio.sleep(_NOTICE_S)
-            await self._step(plan, began_s)
+            await self._step(plan, began_s, failures)
 
-    async def _step(self, plan: Plan, began_s: float) -> None:
+    async def _step(self, plan: Plan, began_s: float, failures: list[Refused]) -> None:
         if not self._in_flight:
             self._busy_since_s = self._now_s()
         cadence = self._config.cadence
@@ -199,9 +203,16 @@ class WorkerService:
         with self.watchdog.step():
             result = await self._executor.execute(plan)
         self._in_flight.popleft()
-        if not self._in_flight:
-            self._busy_s += self._now_s() - self._busy_since_s
+        ended_s = self._now_s()
+        busy_s, self._busy_since_s = ended_s - self._busy_since_s, ended_s
+        self._busy_s += busy_s
+        if plan.background_rows:
+            tokens = sum(len(work.token_ids) for work in plan.work[-plan.background_rows :])
+            self._background_busy_s += busy_s * tokens / (own_shape.prompt_tokens + own_shape.streams)
         self._cache.set_time(self._now_s())
+        for failure in failures:
+            if failure.request_id in self._scheduler:  # under overlap, it may have stopped a step ago
+                self._refuse(failure)
         self._deliver(self._scheduler.update(plan, result))
         began_s, self._step_ended_s = cadence.timed_from_s(began_s, self._step_ended_s), self._now_s()
         if not plan.trial_of:  # from scheduling to delivery, since a stream waits for all of it
@@ -221,7 +232,7 @@ class WorkerService:
             version=self._config.version,
             gateways=len(self._welcoming),
             running=self._scheduler.running,
-            queued=self._scheduler.queued,
+            queued=self._queued(background=False) + self._queued(background=True),
             steps=counters.steps,
             busy_s=self._busy_s + current_step_s,
             prefilled_tokens=counters.prefilled_tokens,
@@ -231,6 +242,19 @@ class WorkerService:
             capacity=Capacity(limits.max_running, cache.capacity_tokens, dict(limits.step_tokens)),
             step_totals=self._recorder.totals(),
             warnings=[warning for warning in warnings if warning],
+            background=self._background_load(),
+        )
+
+    def _background_load(self) -> BackgroundLoad:
+        lane = self._scheduler.background
+        return BackgroundLoad(
+            running=len(lane.running),
+            queued=self._queued(background=True),
+            held_blocks=count_held_only_by(self._cache, [each.table for each in lane.running.values()]),
+            prompt_tokens=lane.counters.prompt_tokens,
+            generated_tokens=lane.counters.generated_tokens,
+            preemptions=lane.counters.preemptions,
+            busy_s=self._background_busy_s,
         )
 
     def _kv_report(self) -> KvReport:
@@ -296,12 +320,29 @@ class WorkerService:
             availability=self._duty.availability,
             stalled=self.watchdog.stalled_s is not None,
             kv_address=config.kv_address,
+            patching=limits.patching,
         )
 
     def _check(self, request: Submit) -> Refused | None:
         if request.request_id in self._owners or request.request_id in self._fetches:
             return Refused(request.request_id, Refusal.INVALID, "that request id is in use")
-        return self._config.limits.check(request, self._cache.capacity_tokens, self._scheduler.queued)
+        queued = self._queued(background=request.background)
+        return self._config.limits.check(request, self._cache.capacity_tokens, queued)
+
+    def _queued(self, *, background: bool) -> int:
+        lane = self._scheduler.background if background else self._scheduler.foreground
+        return len(lane.waiting) + self._grammars.compiling(background=background)
+
+    def _enqueue(self, request: Submit) -> None:
+        self._cache.set_time(self._now_s())
+        self._scheduler.add(request)
+        self._wake.set()
+
+    def _refuse(self, refusal: Refused) -> None:
+        """A request that had been taken."""
+        log.warning("refused %s: %s", refusal.request_id, refusal.message)
+        self._owners[refusal.request_id](refusal)
+        self._release(refusal.request_id, "its grammar failed")
 
     def _release(self, request_id: str, reason: str) -> None:
         if request_id in self._scheduler:
@@ -309,11 +350,14 @@ class WorkerService:
         del self._owners[request_id]
         self._cache.set_time(self._now_s())
         self._scheduler.abort(request_id)
+        self._grammars.forget(request_id)
         self._leases.release(request_id)
         self._fetches.cancel(request_id)
         self._wake.set()
 
     def _on_finish(self, sequence: Sequence, output: Output) -> None:
+        if sequence.request.grammar:
+            self._grammars.forget(sequence.id)
         if output.finish is Finish.HANDED_OFF:
             kv_format, token_count = self._cache.format, len(sequence.token_ids) - 1
             pin = sequence.table.pin(0, kv_format.blocks_for(token_count))

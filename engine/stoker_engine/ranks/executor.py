@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.scheduling.plan import Plan, StepResult
 from stoker_core.tiers.tier import Pieces
@@ -33,6 +35,7 @@ class GroupExecutor(ThreadedExecutor):
         self._unsent = {each.rank: asyncio.Queue[bytes]() for each in group.followers}
         self._awaited = {each.rank: deque[asyncio.Future[StepResult]]() for each in group.followers}
         self._turns = [asyncio.Lock() if self._layout.tp > 1 else nullcontext() for _ in range(self._layout.pp)]
+        self._mask_thread, self._in_order = ThreadPoolExecutor(1, "masks"), asyncio.Lock()
         self._last_step: asyncio.Future[None] | None = None
         self._steps_given = [engine.runner.pulse.steps] * self._layout.pp
 
@@ -51,9 +54,15 @@ class GroupExecutor(ThreadedExecutor):
                 tasks.create_task(self._collect_results(follower))
 
     async def execute(self, plan: Plan) -> StepResult:
-        earlier, this, message = self._last_step, asyncio.get_running_loop().create_future(), framed(plan)
+        earlier, this = self._last_step, asyncio.get_running_loop().create_future()
         self._last_step = this
-        results = await asyncio.gather(*(self._on_stage(stage, plan, message) for stage in range(self._layout.pp)))
+        sent, stages = replace(plan, guidance=None), self._layout.pp
+        messages = [framed(sent)] * stages
+        async with self._in_order:
+            if plan.guidance and stages > 1:  # the sampler is in another process; the other plans keep the stages busy
+                masks = await asyncio.wrap_future(self._mask_thread.submit(plan.guidance.masks))
+                plan, messages[-1] = sent, framed(replace(sent, masks=masks))
+        results = await asyncio.gather(*(self._on_stage(stage, plan, each) for stage, each in enumerate(messages)))
         if earlier:
             await earlier
         this.set_result(None)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stoker_agent.simulation.gpu import Gpu
-from stoker_agent.simulation.language import Grammar
+from stoker_agent.simulation.language import Grammar, vocabulary
 from stoker_core.cost import StepShape
 from stoker_core.kv_format import DTYPE_BYTES, CacheGroup, KvFormat
 from stoker_core.protocol import Logprobs, Sampling
@@ -22,6 +22,7 @@ _CELL_BYTES = 8
 _LAYER_S = 0.5  # at most, so that the watchdog sees a long step move
 _SHORTEST_ANSWER_TOKENS = 256
 _SENTENCES_PER_ENDING = 4  # after that, on average
+_UNLIKELY_LOGIT = 20  # how far below its usual choices the model rates every other token
 
 
 def kv_format(version_id: str, dtype: str, block_size: int) -> KvFormat:
@@ -32,6 +33,7 @@ def kv_format(version_id: str, dtype: str, block_size: int) -> KvFormat:
 class _Slot:
     sampling: Sampling
     prompt_length: int
+    stop_token_ids: frozenset[int]
     blocks: list[int] = field(default_factory=list)
 
 
@@ -67,15 +69,15 @@ class SimulatedExecutor:
                     await asyncio.sleep(_LAYER_S)
                 self.progress += 1
         for joined in plan.joined:
-            self._slots[joined.slot] = _Slot(joined.sampling, joined.prompt_length)
-        result = {}
+            self._slots[joined.slot] = _Slot(joined.sampling, joined.prompt_length, joined.stop_token_ids)
+        result, masks = {}, plan.guidance.masks() if plan.guidance else {}
         for work in plan.work:
             slot = self._slots[work.slot]
             if work.new_blocks:
                 slot.blocks += work.new_blocks[0]
             cell = self._extend(slot.blocks, work)
             if work.samples:
-                result[work.slot] = self._sample(slot, work, cell)
+                result[work.slot] = self._sample(slot, work, cell, masks.get(work.slot))
         return result
 
     async def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
@@ -97,16 +99,40 @@ class SimulatedExecutor:
             cell = cells[blocks[position // size] * size + position % size] = hash((cell, token_id))
         return cell
 
-    def _sample(self, slot: _Slot, work: Work, cell: int) -> Sampled:
+    def _sample(self, slot: _Slot, work: Work, cell: int, mask: bytes | None) -> Sampled:
         grammar, sampling, last_token = self._grammar, slot.sampling, work.token_ids[-1]
         draw = hash((cell, sampling.seed if sampling.temperature else 0)) >> 16
         choices = grammar.after(last_token)
-        may_end = work.start + len(work.token_ids) - slot.prompt_length >= _SHORTEST_ANSWER_TOKENS
+        made_tokens = work.start + len(work.token_ids) - slot.prompt_length
+        may_end = made_tokens >= max(_SHORTEST_ANSWER_TOKENS, sampling.min_tokens)
         if may_end and last_token == grammar.full_stop and not (draw >> 16) % _SENTENCES_PER_ENDING:
             choices = [grammar.end_of_turn]
+        if mask or sampling.logit_bias or sampling.min_tokens:
+            choices = self._steer(slot, choices, made_tokens, mask, closes=last_token == grammar.full_stop)
         first = draw % len(choices)
         if sampling.logprobs is None:
             return Sampled([choices[first]])
         logprob = -math.log(len(choices))
         top = [(token_id, logprob) for token_id in (choices[first:] + choices[:first])[: sampling.logprobs]]
         return Sampled([choices[first]], [Logprobs(logprob, top)])
+
+    def _steer(self, slot: _Slot, usual: list[int], made_tokens: int, mask: bytes | None, *, closes: bool) -> list[int]:
+        """The first kind of token of which any is allowed. A string ends with its sentence, and so does the answer."""
+        grammar, bias, stops = self._grammar, dict(slot.sampling.logit_bias), slot.stop_token_ids
+        held = stops if made_tokens < slot.sampling.min_tokens else ()
+
+        def allows(token_id: int) -> bool:
+            if mask is None:
+                return token_id not in held
+            return 0 <= token_id < 8 * len(mask) and bool(mask[token_id >> 3] >> (token_id & 7) & 1)
+
+        forced = [token_id for token_id, value in bias.items() if value >= _UNLIKELY_LOGIT]
+        endings = [sorted(stops), grammar.closers] if mask else []
+        kinds = [forced, *(endings if closes else ()), usual, *endings, grammar.marks, grammar.bytes]
+        for kind in kinds:
+            if allowed := [each for each in kind if allows(each) and bias.get(each, 0) > -_UNLIKELY_LOGIT]:
+                break
+        else:
+            allowed = list(filter(allows, range(len(vocabulary()))))
+        best = max(bias.get(each, 0) for each in allowed)
+        return [each for each in allowed if bias.get(each, 0) == best]

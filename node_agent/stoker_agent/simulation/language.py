@@ -5,6 +5,7 @@ from functools import cache
 from itertools import product
 from string import ascii_lowercase
 
+from stoker_core.grammar.compiler import Compiler
 from stoker_core.protocol import TextFiles
 
 _SPACE = "Ġ"  # as a byte-level vocabulary writes it
@@ -80,6 +81,12 @@ def text_files() -> TextFiles:
     return TextFiles({"tokenizer.json": json.dumps(tokenizer), "tokenizer_config.json": json.dumps(settings)})
 
 
+@cache
+def compiler() -> Compiler:
+    """One for all of a process's workers."""
+    return Compiler(text_files().files, len(vocabulary()))
+
+
 class Grammar:
     """Which tokens may follow which."""
 
@@ -88,6 +95,9 @@ class Grammar:
         parts = [[ids[_SPACE + word] for word in part.split()] for part in _SENTENCE] + [[ids[_FULL_STOP]]]
         self.end_of_turn = ids[_TURN_END]
         self.full_stop = ids[_FULL_STOP]
+        self.closers = [ids[mark] for mark in '"}],']
+        self.bytes = [ids[token] for token in _byte_tokens()]
+        self.marks = self.bytes[ord("!") : ord("~") + 1]
         self._first_words = [ids[word] for word in _SENTENCE[0].split()]
         self._followers = {token: parts[(index + 1) % len(parts)] for index, part in enumerate(parts) for token in part}
         self._followers |= dict.fromkeys(self._first_words, parts[1])

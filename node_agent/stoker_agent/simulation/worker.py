@@ -8,7 +8,7 @@ import socket
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker_agent.machine import Launch
 from stoker_agent.simulation import costs, language
@@ -170,8 +170,9 @@ class SimulatedWorker:
         self._disk = next(
             each for each in lower.tiers if isinstance(each, SimulatedTier) and each.name is TierName.DISK
         )
+        config = ServiceConfig(spec.id, spec.model, self._version.id, kv, kv_blocks, limits, address, chunk_bytes)
         service = self._service = _ScaledService(
-            ServiceConfig(spec.id, spec.model, self._version.id, kv, kv_blocks, limits, address, chunk_bytes),
+            replace(config, compiler=language.compiler()),
             Duty(spec.role, spec.availability),
             SimulatedExecutor(kv, kv_blocks, self.gpu, self._step_s, self._hangs),
             PeerSource(lambda: SimulatedLane(around.fabric, port)),

@@ -1,0 +1,1 @@
+"""Structured output: schemas become grammars in a gateway, and grammars become token masks in a worker."""
