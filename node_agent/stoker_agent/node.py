@@ -31,6 +31,7 @@ from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.orders import AddWorker
+from stoker_fleet.queue import QueueStatus
 from stoker_fleet.state import HostStatus, NodeStatus, WorkerStatus
 from stoker_fleet.timeline import RecorderStatus
 
@@ -69,6 +70,7 @@ class Node:
         self.before_uncordon: Callable[[str | None], None] = lambda worker_id: None  # raises `StokerError` to refuse
         self.incidents: list[Incident] = []  # as its duties last set them
         self.recorder = RecorderStatus()
+        self.queue: QueueStatus | None = None
         self._trend = TrendKeeper()
         self._group: asyncio.TaskGroup | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -141,6 +143,7 @@ class Node:
             cluster_cache=[part.status() for part in self._cluster_parts],
             incidents=self.incidents,
             recorder=self.recorder,
+            queue=self.queue,
         )
 
     @property

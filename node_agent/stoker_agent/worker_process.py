@@ -188,6 +188,7 @@ class WorkerProcess:
             cache=sample_between(then.kv, now.kv, span_s, second=0),
             cache_history=self._cache.samples,
             stage_idle_shares=_stage_idle_shares(then, now, span_s),
+            background_share=min(1.0, (now.background.busy_s - then.background.busy_s) / span_s),
         )
 
 

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from stoker_fleet.incident import Incident, IncidentsQuery, Triage
 from stoker_fleet.logs import LogPage, LogQuery
+from stoker_fleet.queue import QueueChange
 from stoker_fleet.timeline import TimelineEntry
 from stoker_fleet.tracing import RequestRecord, RequestsQuery, TransferPath
 from stoker_fleet.trial import Trial, TrialDelta
@@ -39,3 +40,8 @@ class IncidentSource(Protocol):
 class PastSource(Protocol):
     async def timeline(self, since: float, until: float) -> list[TimelineEntry]:
         """Oldest first."""
+
+
+class QueueSource(Protocol):
+    async def change(self, change: QueueChange) -> None:
+        """Returns once it is on the lead's disk."""

@@ -14,6 +14,7 @@ from stoker_fleet.event import Event
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
 from stoker_fleet.operation import LeadStatus
+from stoker_fleet.queue import QueueReport, QueueStatus
 from stoker_fleet.release import Release
 from stoker_fleet.routes import RoutingReport
 from stoker_fleet.stored import StoreStatus
@@ -47,6 +48,11 @@ class WorkerRates(Struct, frozen=True, gc=False):
     cache: CacheSample | None = None  # its `second` is not used
     cache_history: list[CacheSample] = []  # further back, oldest first
     stage_idle_shares: tuple[float, ...] = ()  # of a worker with several ranks
+    background_share: float = 0.0  # the part of `busy_share` that went to queued work
+
+    @property
+    def foreground_share(self) -> float:
+        return max(0.0, self.busy_share - self.background_share)
 
 
 class Pin(StrEnum):
@@ -105,6 +111,7 @@ class GatewayReport(Struct, frozen=True):
     versions: list[VersionTraffic] = []  # during a canary
     routing: RoutingReport = RoutingReport()
     traces: TraceReport = TraceReport()
+    queue: QueueReport = QueueReport()  # queued items count in none of the above
 
 
 class GatewayStatus(Struct, frozen=True):
@@ -169,3 +176,4 @@ class NodeStatus(Struct, frozen=True):
     cluster_cache: list[ClusterProcess] = []
     incidents: list[Incident] = []  # those that it keeps: the open ones, and the last few
     recorder: RecorderStatus = RecorderStatus()
+    queue: QueueStatus | None = None  # on the lead

@@ -14,8 +14,9 @@ from stoker_fleet.forecast import Forecast
 from stoker_fleet.incident import Incident, most_pressing_first
 from stoker_fleet.operation import AutopilotMode, Change, LeadStatus, Operation
 from stoker_fleet.preview import Preview
+from stoker_fleet.queue import QueueStatus
 from stoker_fleet.routes import RouteRecord, RoutesQuery
-from stoker_fleet.sources import IncidentSource, LogSource, PastSource, RequestSource
+from stoker_fleet.sources import IncidentSource, LogSource, PastSource, QueueSource, RequestSource
 from stoker_fleet.state import GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
@@ -88,6 +89,12 @@ class FleetView:
         return max(leads, key=lambda status: status.epoch).lead if leads else None
 
     @cached_property
+    def queue(self) -> QueueStatus | None:
+        """As last heard."""
+        keepers = [status for status in self._statuses if status.queue]
+        return max(keepers, key=lambda status: (status.id == self.lead_id, status.at)).queue if keepers else None
+
+    @cached_property
     def incidents(self) -> list[Incident]:
         """The open ones and the last few, most pressing first. Of two reports of one, the later counts."""
         statuses = sorted(self._statuses, key=lambda status: status.at)
@@ -119,6 +126,9 @@ class FleetSource(Protocol):
 
     @property
     def past(self) -> PastSource: ...
+
+    @property
+    def queue(self) -> QueueSource: ...
 
     def view(self) -> FleetView:
         """The latest state. Never waits for the network."""

@@ -3,10 +3,12 @@
 import re
 from urllib.parse import urlsplit
 
-from stoker_fleet.config import WebhookEntry
+from stoker_fleet.config import QueueEntry, WebhookEntry
 
 PAGERDUTY_URL = "https://events.pagerduty.com/v2/enqueue"
 _PAGERDUTY_KEY = re.compile(r"[A-Za-z0-9]{32}")
+_SIGNING_KEY = re.compile(r"whsec_[A-Za-z0-9+/]{20,}=*")
+_MIN_QUEUE_BYTES = 2**20
 
 
 def check_url(url: str) -> None:
@@ -51,3 +53,18 @@ def check_webhook(entry: WebhookEntry) -> None:
             check_url(entry.url)
         except ValueError as error:
             raise ValueError(f"url: {error}") from None
+
+
+def check_queue(entry: QueueEntry) -> None:
+    """Raises `ValueError`. Its key file is not read."""
+    if entry.max_size is not None and entry.max_size < _MIN_QUEUE_BYTES:
+        raise ValueError("queue.max_size must be at least 1MiB")
+    if bool(entry.webhook_url) != bool(entry.webhook_key_file):
+        raise ValueError("queue: give both webhook_url and webhook_key_file, since every event is signed")
+    if _SIGNING_KEY.fullmatch(entry.webhook_key_file or ""):
+        raise ValueError("queue.webhook_key_file is the path of a file that holds the key, not the key itself")
+    if entry.webhook_url:
+        try:
+            check_url(entry.webhook_url)
+        except ValueError as error:
+            raise ValueError(f"queue.webhook_url: {error}") from None

@@ -2,11 +2,15 @@
 
 import asyncio
 import errno
+import json
 import math
 import os
 import socket
 import time
+from collections.abc import Callable
 from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -26,6 +30,12 @@ _STATUS_HINTS = {
 }
 
 
+class Letter(NamedTuple):
+    url: str
+    body: bytes
+    headers: dict[str, str]
+
+
 class DeliveryError(StokerError):
     def __init__(self, reason: str, final: bool = False, retry_after_s: float = 0.0) -> None:
         super().__init__(reason)
@@ -35,10 +45,14 @@ class DeliveryError(StokerError):
 
 async def deliver(entry: WebhookEntry, page: Page, timeout_s: float) -> None:
     """Raises `DeliveryError`. The secret files are read each time, so replacing one needs no restart."""
+    await post_json(partial(_letter, entry, page), timeout_s)
+
+
+async def post_json(compose: Callable[[], Letter], timeout_s: float) -> None:
+    """Raises `DeliveryError`. `compose` runs on a thread, so it may read files."""
     try:
         async with asyncio.timeout(timeout_s):
-            url, key = await asyncio.to_thread(read_webhook, entry)
-            status, retry_after = await _post(entry, page, url, key)
+            status, retry_after = await _post(await asyncio.to_thread(compose))
     except FleetFileError as error:
         raise DeliveryError(str(error)) from None
     except (aiohttp.ClientError, OSError, ValueError) as error:
@@ -49,17 +63,20 @@ async def deliver(entry: WebhookEntry, page: Page, timeout_s: float) -> None:
         raise DeliveryError(f"it answers with HTTP {status}{hint}", final, parse_retry_after(retry_after, time.time()))
 
 
-async def _post(entry: WebhookEntry, page: Page, url: str, key: str | None) -> tuple[int, str]:
-    headers = {"User-Agent": "stoker"}
+def _letter(entry: WebhookEntry, page: Page) -> Letter:
+    url, key = read_webhook(entry)
     if entry.format == "pagerduty":
-        payload = pagerduty_payload(page, key or "")
-    else:
-        payload = slack_payload(page) if entry.format == "slack" else plain_payload(page)
-        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        return Letter(url, json.dumps(pagerduty_payload(page, key or "")).encode(), {})
+    payload = slack_payload(page) if entry.format == "slack" else plain_payload(page)
+    return Letter(url, json.dumps(payload).encode(), {"Authorization": f"Bearer {key}"} if key else {})
+
+
+async def _post(letter: Letter) -> tuple[int, str]:
+    headers = {"User-Agent": "stoker", "Content-Type": "application/json", **letter.headers}
     # A session of its own: the agent's sends the fleet's token. `trust_env` is for HTTPS_PROXY.
     async with (
-        aiohttp.ClientSession(trust_env=not is_loopback(urlsplit(url).hostname or "")) as session,
-        session.post(url, json=payload, headers=headers, allow_redirects=False) as response,
+        aiohttp.ClientSession(trust_env=not is_loopback(urlsplit(letter.url).hostname or "")) as session,
+        session.post(letter.url, data=letter.body, headers=headers, allow_redirects=False) as response,
     ):
         return response.status, response.headers.get("Retry-After", "")
 

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from stoker_agent.store import NodeStore
 from stoker_core.errors import StokerError
-from stoker_fleet.config import ByteCount, FleetConfig, WebhookEntry
+from stoker_fleet.config import ByteCount, FleetConfig, QueueEntry, WebhookEntry
 from stoker_fleet.event import FLEET_FILE
 from stoker_fleet.history.secrecy import Scrubber, fingerprint
 from stoker_fleet.sizes import spell_size
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _MOST_LINES = 20
 _UNSET = "unset"
+_SECRETS = ((WebhookEntry, "url"), (QueueEntry, "webhook_url"))
 
 Settings = dict[str, str]  # by a path such as "nodes[gpu-1].workers[w-3].role"; an item of a list is itself ""
 
@@ -68,7 +69,7 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
         if path:
             yield path, "" if path.endswith("]") else "set"
         for name, each in asdict(value).items():
-            is_secret = isinstance(value, WebhookEntry) and name == "url" and each
+            is_secret = (type(value), name) in _SECRETS and each
             yield from _flattened(fingerprint(each) if is_secret else each, f"{path}.{name}" if path else name)
     elif isinstance(value, tuple):
         if all(isinstance(each, Struct) for each in value) and not path.endswith("dirs"):

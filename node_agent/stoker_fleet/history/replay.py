@@ -16,6 +16,7 @@ from stoker_fleet.incident import Incident, IncidentsQuery, Triage
 from stoker_fleet.logs import LogPage, LogQuery
 from stoker_fleet.operation import AutopilotMode, Change, Operation
 from stoker_fleet.preview import Preview
+from stoker_fleet.queue import QueueChange
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.tracing import RequestRecord, RequestsQuery, TransferPath
@@ -46,6 +47,7 @@ class Replay:
         self.bundle = bundle  # its file's name
         self.requests = _Requests()
         self.logs = _Logs()
+        self.queue = _Queue()
         self.incidents = _Incidents(self)
 
     @property
@@ -108,6 +110,11 @@ class _Requests:
 class _Logs:
     async def read(self, query: LogQuery) -> LogPage:
         raise StokerError("logs are not recorded: they stay on their nodes, where `stoker logs` reads them")
+
+
+class _Queue:
+    async def change(self, change: QueueChange) -> None:
+        _refuse()
 
 
 class _Incidents:

@@ -38,6 +38,7 @@ _PATTERNS = [  # the group stays, and the rest is hidden; each begins with plain
 def secrets_of(fleet: FleetConfig) -> list[str]:
     """Those that this host can read."""
     found = [os.environ.get(name, "") for name in _SECRET_VARIABLES] + [hook.url or "" for hook in fleet.webhooks]
+    found.append(fleet.queue.webhook_url or "")
     for file in set(_secret_files(as_plain_data(fleet))):
         with suppress(OSError, ValueError):
             if Path(file).is_file():

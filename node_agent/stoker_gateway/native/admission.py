@@ -5,6 +5,7 @@ import math
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stoker_gateway.backend import RequestError
 from stoker_gateway.routing.load import Demand
@@ -14,6 +15,7 @@ from stoker_gateway.versions import Versions
 
 RESUME_WAIT_S = 60.0  # long enough for a fleet's only worker to be restarted
 HOLD_S = 600.0  # while a rollout swaps the weights of every open worker
+BACKGROUND_WAIT_S = 30.0  # then the item goes back to the lead, for a gateway that has room
 RETRY_AFTER_S = 1
 _MAX_PASSED = 8  # bounds the routing work of one look at the queue
 _RETRY_AFTER_OUTAGE_S = 5
@@ -33,6 +35,16 @@ class SupersededError(Exception):
     """The request's version has gone before it gave a token, so it can start afresh on another."""
 
 
+class _Line(NamedTuple):
+    background: bool  # first, so that these lines sort last
+    model: str
+    version: str
+
+
+def _line_of(demand: Demand) -> _Line:
+    return _Line(demand.background, demand.model, demand.version)
+
+
 @dataclass(eq=False)
 class _Waiter:
     demand: Demand
@@ -41,19 +53,26 @@ class _Waiter:
 
 
 class Admission:
-    """Memory goes first come, first served for each version, so that small requests cannot starve a large one."""
+    """Memory goes first come, first served for each version, so that small requests cannot starve a large one.
+
+    Queued work has lines of its own, which the puller bounds, and which move only while no other request waits.
+    """
 
     def __init__(self, router: Router, versions: Versions, max_wait_s: float, max_waiting: int) -> None:
         self._router = router
         self._versions = versions
         self._max_wait_s = max_wait_s
         self._max_waiting = max_waiting
-        self._queues: dict[tuple[str, str], deque[_Waiter]] = defaultdict(deque)
+        self._queues: dict[_Line, deque[_Waiter]] = defaultdict(deque)
         self._held = 0
 
     @property
     def waiting(self) -> int:
-        return sum(map(len, self._queues.values())) + self._held
+        return sum(len(queue) for line, queue in self._queues.items() if not line.background) + self._held
+
+    def has_line(self, model: str) -> bool:
+        """Whether anything waits for room, queued work included."""
+        return any(queue and line.model == model for line, queue in self._queues.items())
 
     async def hold(self, model: str) -> None:
         """For a request that cannot even be tokenized yet: the gateway started while the only worker was swapping."""
@@ -70,17 +89,19 @@ class Admission:
 
     async def admit(self, demand: Demand) -> Route:
         """A resumed request has lost its worker. It goes first, and needs only a live worker, not room."""
-        key, resumed = (demand.model, demand.version), demand.resumed
-        if (resumed or not self._queues.get(key)) and (route := self._router.route(demand)):
+        line, resumed = _line_of(demand), demand.resumed
+        goes_first = resumed or not (self._queues.get(line) or self._gives_way(line))
+        if goes_first and (route := self._router.route(demand)):
             return route
-        if not resumed and self.waiting >= self._max_waiting:
+        if not (resumed or demand.background) and self.waiting >= self._max_waiting:
             raise overloaded(f"{self.waiting} requests are already waiting")
-        waiter, queue = _Waiter(demand, asyncio.Event()), self._queues[key]
+        waiter, queue = _Waiter(demand, asyncio.Event()), self._queues[line]
         queue.insert(0 if resumed else len(queue), waiter)
-        wait_s = RESUME_WAIT_S if resumed else self._max_wait_s
+        wait_s = RESUME_WAIT_S if resumed else BACKGROUND_WAIT_S if demand.background else self._max_wait_s
         self.offer_room()
         try:
-            await self._wait(waiter, wait_s)
+            if resumed or demand.waits:
+                await self._wait(waiter, wait_s)
         except asyncio.CancelledError:
             self._withdraw(waiter)
             raise
@@ -93,20 +114,24 @@ class Admission:
                 else SupersededError
             )
         self._withdraw(waiter)
+        if not (resumed or demand.waits):
+            raise overloaded("no worker has room now")
         if self._router.can_serve(demand):
             raise overloaded(f"no worker had room within {wait_s:g} s")
         raise unavailable(f"no worker could take the request within {wait_s:g} s")
 
     def offer_room(self) -> None:
         """Call it whenever load falls or the workers change."""
-        for key, queue in list(self._queues.items()):
+        for line, queue in sorted(self._queues.items()):
             if not queue:
-                del self._queues[key]
-            elif self._versions.superseded(*key):
-                gone = self._versions.gone(*key)
+                del self._queues[line]
+            elif self._versions.superseded(line.model, line.version):
+                gone = self._versions.gone(line.model, line.version)
                 for waiter in [waiter for waiter in queue if gone or not waiter.demand.answering]:
                     queue.remove(waiter)
                     waiter.granted.set()
+            if self._gives_way(line):
+                continue
             shortest_held, passed = math.inf, 0
             for waiter in list(queue):
                 demand = waiter.demand
@@ -123,6 +148,9 @@ class Admission:
                     break
                 if servable:
                     shortest_held = demand.known_tokens
+
+    def _gives_way(self, line: _Line) -> bool:
+        return line.background and bool(self._queues.get(line._replace(background=False)))
 
     async def _wait(self, waiter: _Waiter, wait_s: float) -> None:
         """The time for which a rollout holds it comes on top."""
@@ -144,5 +172,5 @@ class Admission:
         if waiter.route:
             waiter.route.release()
         elif not waiter.granted.is_set():
-            self._queues[waiter.demand.model, waiter.demand.version].remove(waiter)
+            self._queues[_line_of(waiter.demand)].remove(waiter)
         self.offer_room()

@@ -13,8 +13,9 @@ from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
 from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.control import GatewaySpec
-from stoker_fleet.state import SERVING_STATES
+from stoker_fleet.state import SERVING_STATES, NodeStatus
 from stoker_fleet.view import refresh_s_for
+from stoker_gateway.images.reader import ImageReader
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.text.codec import TextCodec
 
@@ -36,6 +37,7 @@ class ServedModel:
     context_tokens: int
     kv_tokens: dict[str, int] = field(default_factory=dict)  # each worker's pool, as of its last start
     kv_formats: dict[str, KvFormat] = field(default_factory=dict)  # likewise
+    images: ImageReader = field(default_factory=ImageReader)
 
     def note(self, offer: Offer) -> None:
         self.kv_tokens[offer.worker_id], self.kv_formats[offer.worker_id] = offer.kv_tokens, offer.kv_format
@@ -49,7 +51,7 @@ class Directory:
     """Agents say where workers are. While an agent is away, what it last said stands."""
 
     def __init__(self, spec: GatewaySpec, session: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
-        self._node_id = spec.node
+        self._node_id, self._lead_id = spec.node, spec.lead
         refresh_s = refresh_s_for(len(spec.nodes))
         self._agents = [AgentLink(node_id, url, session, refresh_s) for node_id, url in spec.nodes.items()]
         self._session = session
@@ -59,6 +61,16 @@ class Directory:
         self._refusals: dict[str, str] = {}
         self._learning = asyncio.Lock()
         self._models: dict[str, dict[str, ServedModel]] = {}  # by name and version
+
+    @property
+    def statuses(self) -> list[NodeStatus]:
+        """Of the agents that answer."""
+        return [agent.status for agent in self._agents if agent.status and not agent.error]
+
+    @property
+    def lead_status(self) -> NodeStatus | None:
+        """As last heard."""
+        return next((agent.status for agent in self._agents if agent.node_id == self._lead_id), None)
 
     @property
     def warnings(self) -> list[str]:

@@ -38,7 +38,8 @@ class Dispatcher:
         self._known_ids: set[str] = set()
         self._begun: Counter[tuple[str, str]] = Counter()  # flights that have had a worker, by model and version
         self._trial = asyncio.Lock()  # one at a time, or a crash would again have several suspects
-        self.active = 0
+        self._background_trial = asyncio.Lock()  # so that at most one queued item is ahead of another suspect
+        self.active = 0  # queued work aside
 
     def conflict(self, offer: Offer) -> str | None:
         """Why a worker may not join at all."""
@@ -79,7 +80,7 @@ class Dispatcher:
 
     def _can_let_go(self, worker: WorkerLoad) -> bool:
         """The last workers of a version stay while any of its streams runs: one might lose its own worker."""
-        if worker.offer.availability is not Availability.RETIRING or worker.requests:
+        if worker.offer.availability is not Availability.RETIRING or worker.requests or worker.background.requests:
             return False
         key = (worker.offer.model, worker.offer.version)
         others = (other for other in self.router.workers if (other.offer.model, other.offer.version) == key)
@@ -99,10 +100,12 @@ class Dispatcher:
                 route = await self.admission.admit(flight.demand())
                 if not flight.legs:
                     stack.enter_context(self._counted(job))
-                self.active += 1
+                self.active += not job.background
                 try:
                     async with AsyncExitStack() as trial, aclosing(self._follow(flight, route)) as stream:
                         if tried := flight.on_trial:
+                            if job.background:
+                                await trial.enter_async_context(self._background_trial)
                             await trial.enter_async_context(self._trial)
                         async for tokens in stream:
                             if tried and not flight.on_trial:
@@ -114,7 +117,7 @@ class Dispatcher:
                     job.trace.retry(error.summary)
                     self._judge(flight, route, error)
                 finally:
-                    self.active -= 1
+                    self.active -= not job.background
                     route.release()
                     self.reconsider()
 
@@ -133,7 +136,7 @@ class Dispatcher:
         worker = route.prefill if route.prefill.id == error.worker_id else route.decode
         if error.refused:
             flight.avoid |= {worker}
-            if not self.router.can_serve(flight.demand()):
+            if error.refused.reason is Refusal.GRAMMAR or not self.router.can_serve(flight.demand()):
                 raise _refusal(error.refused.reason, str(error)) from error
             return
         planned = worker.offer.availability.sheds_streams  # as it is before a restart
@@ -165,7 +168,7 @@ class Dispatcher:
                 if output.ticket:
                     self._reconsider_decode(flight, route)
                 ends_early = leaving and output.finish in (Finish.STOP, Finish.LENGTH)
-                record = None if flight.output else self._record(flight, route, output)
+                record = None if flight.output or flight.job.background else self._record(flight, route, output)
                 placement = Placement(route.prefill.id, (route.prefill if ends_early else route.decode).id, record)
                 tokens = flight.accept(output, placement)
                 if output.ticket:  # before the token is passed on, so that the pull does not wait for the client

@@ -116,4 +116,6 @@ class Flight:
             resumed=self.legs > 0,
             one_worker=self.on_trial,
             answering=sent > 0,
+            background=job.background,
+            waits=job.waits,
         )

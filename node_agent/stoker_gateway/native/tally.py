@@ -43,13 +43,14 @@ class Tally:
 
     def arrival(self, job: Job) -> RequestShape:
         shape = RequestShape(time.time(), len(job.prompt), job.max_tokens)
-        self._shapes[job.model].append(shape)
+        if not job.background:  # the planner must not size the pools for work that takes only what is left
+            self._shapes[job.model].append(shape)
         return shape
 
     @contextmanager
     def attempt(self, job: Job, shape: RequestShape, *, in_canary: bool) -> Iterator[Progress]:
         """A probe of one version is not `in_canary`, or a canary that no client has tried would pass."""
-        side = self._side(job) if in_canary else None
+        side = self._side(job) if in_canary and not job.background else None
         try:
             yield Progress(shape, side)
         except RequestError as error:

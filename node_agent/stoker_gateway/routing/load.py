@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from stoker_core.protocol import Availability, Offer, Role
+from stoker_gateway.routing.headroom import Pressure, background_slots
 from stoker_gateway.routing.index import PromptKeys, WorkerIndex
 
 _SHORT_PROMPT_STEPS = 2  # workers let these pass long prompts, so a backlog is no reason to hold them
@@ -10,6 +11,17 @@ RAMP_S = 10.0
 _FIRST_RAMP_SHARE = 0.1
 # Most answers end far short of `max_tokens`, so only this much is set aside. Preemption covers the rest.
 RESERVED_OUTPUT_TOKENS = 256
+
+
+@dataclass
+class BackgroundCounts:
+    """As in `WorkerLoad`. They lie apart, so that queued work takes no room from other requests."""
+
+    prefill_tokens: int = 0
+    backlog_tokens: int = 0
+    decode_tokens: int = 0
+    kv_tokens: int = 0
+    requests: int = 0
 
 
 @dataclass(eq=False)
@@ -26,6 +38,12 @@ class WorkerLoad:
     last_turn: int = 0  # the number of the last request that it was given
     index: WorkerIndex = field(default_factory=WorkerIndex)
     prompts: list[PromptKeys] = field(default_factory=list)  # that have not given their first token
+    background: BackgroundCounts = field(default_factory=BackgroundCounts)
+    pressure: Pressure = field(default_factory=Pressure)
+
+    @property
+    def background_slots(self) -> int:
+        return background_slots(self.offer.max_running, self.requests, self.pressure) if self.open else 0
 
     @property
     def id(self) -> str:
@@ -54,6 +72,8 @@ class Demand:
     resumed: bool = False  # it has begun, so neither load nor a cordon may turn it away
     one_worker: bool = False
     answering: bool = False  # the client has tokens, so the request must stay on its version
+    background: bool = False
+    waits: bool = True  # for room
 
     @property
     def reserved_tokens(self) -> int:

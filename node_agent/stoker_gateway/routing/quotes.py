@@ -9,7 +9,7 @@ from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import Peer
 from stoker_fleet.routes import Bid
 from stoker_gateway.routing.index import Reach, common_blocks
-from stoker_gateway.routing.load import Demand, WorkerLoad
+from stoker_gateway.routing.load import BackgroundCounts, Demand, WorkerLoad
 from stoker_gateway.routing.popularity import Popularity
 
 # What a token costs beside computing it. A pull is priced well above its time, since it also takes the holder's
@@ -86,7 +86,7 @@ class Survey:
     def _quotes(
         self,
         workers: Sequence[WorkerLoad],
-        load_of: Callable[[WorkerLoad], float],
+        load_of: Callable[[WorkerLoad | BackgroundCounts], float],
         work_of: Callable[[WorkerLoad, int, int], float],
     ) -> list[Quote]:
         known, home, quotes = self._demand.known_tokens, self._home(workers), []
@@ -95,6 +95,7 @@ class Survey:
             holder = next((other for other in self._holders[kv_format] if other is not worker), None)
             holder_tokens, holder_soon = (self._reach[holder].disk, self._soon[holder]) if holder else (0, 0)
             load, work = load_of(worker), work_of(worker, holder_tokens, self._shared_tokens[kv_format])
+            load += load_of(worker.background) if self._demand.background else 0
             credit = known * SESSION_CREDIT if worker is home else 0.0
             # The prompt's own weight stays whole, so that a worker which ramps up is dearer even when all are idle.
             cost = (load + work + known * CONTEXT_COST) / worker.share(self._now_s) - credit
@@ -136,5 +137,5 @@ def _price(stages: Sequence[tuple[int, float]], shared_tokens: int) -> float:
     return total
 
 
-def _whole_load(worker: WorkerLoad) -> float:
+def _whole_load(worker: WorkerLoad | BackgroundCounts) -> float:
     return worker.prefill_tokens + worker.decode_tokens * CONTEXT_COST

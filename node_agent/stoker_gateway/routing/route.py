@@ -7,18 +7,19 @@ from stoker_gateway.routing.policies import Choice
 class _Share:
     """One request's part of one worker's load."""
 
-    def __init__(self, worker: WorkerLoad) -> None:
+    def __init__(self, worker: WorkerLoad, demand: Demand) -> None:
         self._worker = worker
+        self._counts = worker.background if demand.background else worker
         self._held = (0, 0, 0, 0)
 
     def hold(self, prefill_tokens: int, decode_tokens: int, kv_tokens: int) -> None:
-        worker, (old_prefill, old_backlog, old_decode, old_kv) = self._worker, self._held
-        backlog_tokens = 0 if is_short(worker, prefill_tokens) else prefill_tokens
-        worker.backlog_tokens += backlog_tokens - old_backlog
-        worker.prefill_tokens += prefill_tokens - old_prefill
-        worker.decode_tokens += decode_tokens - old_decode
-        worker.kv_tokens += kv_tokens - old_kv
-        worker.requests += bool(kv_tokens) - bool(old_kv)
+        counts, (old_prefill, old_backlog, old_decode, old_kv) = self._counts, self._held
+        backlog_tokens = 0 if is_short(self._worker, prefill_tokens) else prefill_tokens
+        counts.backlog_tokens += backlog_tokens - old_backlog
+        counts.prefill_tokens += prefill_tokens - old_prefill
+        counts.decode_tokens += decode_tokens - old_decode
+        counts.kv_tokens += kv_tokens - old_kv
+        counts.requests += bool(kv_tokens) - bool(old_kv)
         self._held = (prefill_tokens, backlog_tokens, decode_tokens, kv_tokens)
 
 
@@ -29,9 +30,10 @@ class Route:
         self.decode = decode
         self._demand = demand
         self._generated = 0
-        self._on_prefill, self._on_decode = _Share(prefill), _Share(decode)
-        self._computing: WorkerLoad | None = prefill
-        prefill.prompts.append(demand.prompt)
+        self._on_prefill, self._on_decode = _Share(prefill, demand), _Share(decode, demand)
+        self._computing = None if demand.background else prefill  # no request should count on a queued prompt
+        if self._computing:
+            prefill.prompts.append(demand.prompt)
         known, work = demand.known_tokens, round(choice.quote.work)
         if self.split:
             self._on_prefill.hold(work, 0, known)
@@ -52,13 +54,13 @@ class Route:
     def move_to(self, worker: WorkerLoad) -> None:
         """The decode worker hands the stream on, as a prefill worker would. Any earlier hand-off has ended."""
         self.prefill, self._on_prefill = self.decode, self._on_decode
-        self.decode, self._on_decode = worker, _Share(worker)
+        self.decode, self._on_decode = worker, _Share(worker, self._demand)
         self.advance(0)
 
     def redirect(self, worker: WorkerLoad) -> None:
         """Hand off to another worker than the one that was chosen."""
         self._on_decode.hold(0, 0, 0)
-        self.decode, self._on_decode = worker, _Share(worker)
+        self.decode, self._on_decode = worker, _Share(worker, self._demand)
         self.advance(0)
 
     def handed_off(self) -> None:

@@ -12,6 +12,7 @@ from stoker_gateway.routing.quotes import Quote, Survey
 from stoker_gateway.routing.route import Route
 
 PREFILL_BACKLOG_STEPS = 16
+_BACKGROUND_KV_SHARE = 0.5  # more would evict the prefixes of other requests
 
 
 class Router:
@@ -38,12 +39,19 @@ class Router:
         return bool(self._decoders(demand))
 
     def has_memory_for(self, demand: Demand) -> bool:
-        decoders = (worker for worker in self._decoders(demand) if _has_room(worker, demand.reserved_tokens))
-        return any(_has_room(w, demand.known_tokens) for decode in decoders for w in self._prefillers(demand, decode))
+        decoders = (worker for worker in self._decoders(demand) if _has_room(worker, demand))
+        prefillers = (worker for decode in decoders for worker in self._prefillers(demand, decode))
+        return any(_has_room(worker, demand, demand.known_tokens) for worker in prefillers)
+
+    def background_room(self, model: str) -> int:
+        """How many queued items its workers could hold now, those that they have included."""
+        workers = [worker for worker in self.workers if worker.offer.model == model and worker.open]
+        decoders = [worker for worker in workers if worker.offer.role is not Role.PREFILL] or workers
+        return sum(worker.background_slots for worker in decoders)
 
     def route(self, demand: Demand) -> Route | None:
         """None when there is no room."""
-        decoders = [w for w in self._decoders(demand) if demand.resumed or _has_room(w, demand.reserved_tokens)]
+        decoders = [w for w in self._decoders(demand) if demand.resumed or _has_room(w, demand)]
         if not decoders:
             return None
         survey = self._survey(demand)
@@ -53,7 +61,8 @@ class Router:
             offers = ranked[place : place + 2] if one_pool else survey.to_prefill(self._prefillers(demand, decode))
             able = self.policy.rank([quote for quote in offers if demand.resumed or _can_prefill(quote, demand)])
             if able and (able[0].worker is decode or not one_pool):
-                decode.last_turn = able[0].worker.last_turn = next(self._turns)
+                if not demand.background:
+                    decode.last_turn = able[0].worker.last_turn = next(self._turns)
                 return Route(demand, choose(self.policy, able), decode)
         return None
 
@@ -63,7 +72,7 @@ class Router:
         if not current.offer.availability.sheds_streams:  # only worth it for a better place, with its KV
             same_kv = [w for w in workers if w.offer.kv_format == current.offer.kv_format]
             workers = [w for w in same_kv if w.offer.role is not Role.PREFILL]
-        with_room = [worker for worker in workers if _has_room(worker, demand.reserved_tokens)]
+        with_room = [worker for worker in workers if _has_room(worker, demand)]
         if not with_room:
             return None
         return self.policy.rank(self._survey(demand).to_take_over(with_room))[0].worker
@@ -102,11 +111,16 @@ class Router:
         return [*others, decode] if is_mixed or not others else others
 
 
-def _has_room(worker: WorkerLoad, kv_tokens: int) -> bool:
-    return worker.requests < worker.offer.max_running and worker.kv_tokens + kv_tokens <= worker.offer.kv_tokens
+def _has_room(worker: WorkerLoad, demand: Demand, kv_tokens: int | None = None) -> bool:
+    kv_tokens, pool_tokens = kv_tokens or demand.reserved_tokens, worker.offer.kv_tokens
+    if not demand.background:
+        return worker.requests < worker.offer.max_running and worker.kv_tokens + kv_tokens <= pool_tokens
+    held_tokens = worker.background.kv_tokens
+    most_tokens = min(pool_tokens - worker.kv_tokens, pool_tokens * (_BACKGROUND_KV_SHARE if held_tokens else 1))
+    return worker.background.requests < worker.background_slots and held_tokens + kv_tokens <= most_tokens
 
 
 def _can_prefill(quote: Quote, demand: Demand) -> bool:
     worker = quote.worker
     has_time = worker.backlog_tokens < PREFILL_BACKLOG_STEPS * worker.offer.step_tokens
-    return (has_time or is_short(worker, round(quote.work))) and _has_room(worker, demand.known_tokens)
+    return (has_time or is_short(worker, round(quote.work))) and _has_room(worker, demand, demand.known_tokens)

@@ -1,0 +1,1 @@
+"""The store of async work, from which gateways pull."""
