@@ -1,8 +1,8 @@
 """The seam between the client APIs and whatever generates: requests and text, with no workers in sight."""
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
 
 from stoker_core.protocol import Sampling
 from stoker_fleet.routes import RouteRecord
@@ -41,6 +41,11 @@ def too_long(detail: str, param: str = "prompt") -> RequestError:
     return RequestError(400, f"The request is too long: {detail}.", code="context_length_exceeded", param=param)
 
 
+def unknown_model(name: str, served: Sequence[str]) -> RequestError:
+    message = f"The model {name[:200]!r} does not exist. This fleet serves: {', '.join(served)}."
+    return RequestError(404, message, code="model_not_found", param="model")
+
+
 @dataclass(frozen=True)
 class Caller:
     """Labels for reports, never secrets."""
@@ -53,15 +58,54 @@ class Caller:
 class ImageUrl:
     url: str
     param: str  # where the client put it, for errors
+    low_detail: bool = False
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A JSON Schema."""
+
+    value: dict[str, Any]
+    param: str
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    declaration: dict[str, Any]  # in OpenAI's shape, which templates take
+    arguments: Schema
+    strict: bool = False  # its arguments must follow their schema, even in a call that the model chose to make
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: tuple[Tool, ...] = ()
+    choice: Literal["none", "auto", "required"] = "auto"
+    only: frozenset[str] | None = None  # the names that may be called, if not all
+    parallel: bool = True
+
+    @property
+    def allowed(self) -> list[Tool]:
+        offered = () if self.choice == "none" else self.offered
+        return [tool for tool in offered if self.only is None or tool.name in self.only]
 
 
 @dataclass(frozen=True)
 class Chat:
     # As a chat template takes them. `content` is one string, or with an image a list of "text" and "image" parts.
-    messages: list[dict[str, object]]
+    # `tool_calls` are in OpenAI's shape, and each result has the `tool_call_id` of a call before it.
+    messages: list[dict[str, Any]]
     template_variables: dict[str, object] = field(default_factory=dict)
     plain_text: str | None = None  # to continue instead, if the model has no chat template
     images: tuple[ImageUrl, ...] = ()  # one for each "image" part, in order
+    tools: Tools = Tools()
+    thinking: bool | None = None  # None leaves it to the template
+
+
+class BareText(str):
+    """A prompt to which the tokenizer adds nothing, not even its start token."""
+
+    __slots__ = ()
 
 
 Prompt = Chat | str | list[int]
@@ -84,6 +128,8 @@ class GenerationRequest:
     key: str = ""  # the id of the API key that it came with
     background: bool = False  # queued work: it gives way to every other request, and the queue bills it
     waits: bool = True  # for room, if there is none
+    choice: int = 0  # which of several answers to one prompt it is; only the first pays for the prompt
+    schema: Schema | None = None  # the answer's text is JSON that follows it
 
     @property
     def cache_tenant(self) -> str:
@@ -103,6 +149,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int | None = None  # among `completion_tokens`; None for a model that never reasons
 
 
 @dataclass(frozen=True)
@@ -115,12 +162,49 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class CallPiece:
+    """Of a tool call. Only its first piece has an id and a name."""
+
+    index: int
+    arguments: str
+    id: str = ""
+    name: str = ""
+
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
 class Delta:
     text: str  # may be empty, while a character or a possible stop string is incomplete
     usage: Usage  # so far
     placement: Placement
     logprobs: tuple[TokenLogprob, ...] = ()
-    finish_reason: Literal["stop", "length"] | None = None  # on the last delta, and only there
+    finish_reason: FinishReason | None = None  # on the last delta, and only there
+    reasoning: str = ""
+    calls: tuple[CallPiece, ...] = ()
+    malformed_call: bool = False  # on the last delta: the model ended by itself, and a call of its does not parse
+    choice: int = 0
+
+
+def joined_calls(pieces: Sequence[CallPiece]) -> tuple[CallPiece, ...]:
+    """One piece for each call."""
+    by_call: dict[int, list[CallPiece]] = {}
+    for piece in pieces:
+        by_call.setdefault(piece.index, []).append(piece)
+    return tuple(replace(call[0], arguments="".join(piece.arguments for piece in call)) for call in by_call.values())
+
+
+def joined(deltas: Sequence[Delta]) -> Delta:
+    """One answer's deltas, as if all had come at once."""
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        placement=deltas[0].placement,
+        logprobs=tuple(entry for delta in deltas for entry in delta.logprobs),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        calls=joined_calls([piece for delta in deltas for piece in delta.calls]),
+    )
 
 
 class Backend(Protocol):
@@ -129,3 +213,11 @@ class Backend(Protocol):
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         """Yield at least one delta, or raise `RequestError`. Closing the generator stops the work at once."""
+
+
+class Vocabulary(Protocol):
+    async def tokenize(self, model: str, prompt: Chat | str) -> tuple[list[int], int]:
+        """The ids that a worker would be given, and how many tokens fit."""
+
+    async def spell(self, model: str, token_ids: Sequence[int]) -> list[bytes]:
+        """Each token's share of the text, special tokens included."""

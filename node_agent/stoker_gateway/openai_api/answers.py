@@ -3,10 +3,14 @@
 import codecs
 import time
 from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import ClassVar
 
-from stoker_gateway.backend import Delta, TokenLogprob, Usage
+from aiohttp import web
+
+from stoker_gateway.backend import CallPiece, Delta, RequestError, Usage
+from stoker_gateway.openai_api.errors import error_body, error_response
 from stoker_gateway.openai_api.parsing import Call
 
 Json = dict[str, object]
@@ -15,7 +19,7 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON la
 
 
 class Answer(ABC):
-    """One request's answer. Call `whole` once, or `chunk` for each delta in order."""
+    """One request's answer. Call `whole` once, or `chunk` for each delta in order and then `last_chunks`."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -33,32 +37,38 @@ class Answer(ABC):
         if call.stream and call.final_usage:
             self._chunk_head["usage"] = None
 
-    def whole(self, delta: Delta) -> Json:
-        """`delta` holds the entire output."""
-        choices = [self._choice(self._whole_text(delta.text), delta)]
-        return {**self._chunk_head, "object": self.whole_object, "choices": choices, "usage": _usage(delta.usage)}
+    def whole(self, choices: Sequence[Delta], usage: Usage) -> Json:
+        """Each delta holds one choice's entire output."""
+        listed = [self._choice(self._whole_text(delta), delta) for delta in choices]
+        return {**self._chunk_head, "object": self.whole_object, "choices": listed, "usage": usage_json(usage)}
 
     def chunk(self, delta: Delta) -> Json:
-        chunk = {**self._chunk_head, "choices": [self._choice(self._chunk_text(delta.text), delta)]}
+        chunk = {**self._chunk_head, "choices": [self._choice(self._chunk_text(delta), delta)]}
         if self._call.continuous_usage:
-            chunk["usage"] = _usage(delta.usage)
+            chunk["usage"] = usage_json(delta.usage)
         return chunk
 
-    def usage_chunk(self, usage: Usage) -> Json:
-        return {**self._chunk_head, "choices": [], "usage": _usage(usage)}
+    def last_chunks(self, usage: Usage) -> list[Json]:
+        return [{**self._chunk_head, "choices": [], "usage": usage_json(usage)}] if self._call.final_usage else []
+
+    def error_chunk(self, error: RequestError) -> Json:
+        return error_body(error)
+
+    def error_response(self, error: RequestError) -> web.Response:
+        return error_response(error)
 
     def _choice(self, text_fields: Json, delta: Delta) -> Json:
-        logprobs = self._logprobs(delta.logprobs) if self._has_logprobs else None
-        return {"index": 0, **text_fields, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        logprobs = self._logprobs(delta) if self._has_logprobs else None
+        return {"index": delta.choice, **text_fields, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _whole_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
+    def _chunk_text(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json: ...
+    def _logprobs(self, delta: Delta) -> Json: ...
 
 
 class ChatAnswer(Answer):
@@ -68,21 +78,34 @@ class ChatAnswer(Answer):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
-        self._role_sent = False
+        self._begun_choices: set[int] = set()
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _whole_text(self, delta: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None}
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message |= {"content": delta.text or None, "tool_calls": list(map(_call_json, delta.calls))}
+        return {"message": message}
 
-    def _chunk_text(self, text: str) -> Json:
-        if self._role_sent:
-            return {"delta": {"content": text}}
-        self._role_sent = True
-        return {"delta": {"role": "assistant", "content": text}}
+    def _chunk_text(self, delta: Delta) -> Json:
+        fields: Json = {}
+        if delta.choice not in self._begun_choices:
+            self._begun_choices.add(delta.choice)
+            fields["role"] = "assistant"
+        # Clients take any `content` for the end of the reasoning.
+        if delta.text or not (delta.reasoning or delta.calls):
+            fields["content"] = delta.text
+        if delta.reasoning:
+            fields["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            fields["tool_calls"] = [{"index": piece.index, **_call_json(piece)} for piece in delta.calls]
+        return {"delta": fields}
 
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
+    def _logprobs(self, delta: Delta) -> Json:
         content = [
             {**_chat_token(entry.token, entry.logprob), "top_logprobs": [_chat_token(*other) for other in entry.top]}
-            for entry in entries
+            for entry in delta.logprobs
         ]
         return {"content": content, "refusal": None}
 
@@ -93,20 +116,22 @@ class CompletionAnswer(Answer):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset_chars = 0
+        self._utf8 = defaultdict[int, codecs.IncrementalDecoder](
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
+        self._offset_chars: Counter[int] = Counter()  # by choice, as is the decoder
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _whole_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
-    def _chunk_text(self, text: str) -> Json:
-        return {"text": text}
+    def _chunk_text(self, delta: Delta) -> Json:
+        return {"text": delta.text}
 
-    def _logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
-        offsets = []
+    def _logprobs(self, delta: Delta) -> Json:
+        entries, offsets = delta.logprobs, []
         for entry in entries:
-            offsets.append(self._offset_chars)
-            self._offset_chars += len(self._utf8.decode(entry.token))
+            offsets.append(self._offset_chars[delta.choice])
+            self._offset_chars[delta.choice] += len(self._utf8[delta.choice].decode(entry.token))
         return {
             "tokens": [_legacy_token(entry.token) for entry in entries],
             "token_logprobs": [_finite(entry.logprob) for entry in entries],
@@ -122,13 +147,22 @@ class CompletionAnswer(Answer):
         }
 
 
-def _usage(usage: Usage) -> Json:
-    return {
+def usage_json(usage: Usage) -> Json:
+    fields: Json = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+    if usage.reasoning_tokens is not None:
+        fields["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return fields
+
+
+def _call_json(piece: CallPiece) -> Json:
+    if not piece.name:
+        return {"function": {"arguments": piece.arguments}}
+    return {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}
 
 
 def _chat_token(token: bytes, logprob: float) -> Json:

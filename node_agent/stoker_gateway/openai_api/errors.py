@@ -1,6 +1,7 @@
 """Every failure, in OpenAI's error shape."""
 
 import logging
+from collections.abc import Callable
 
 import msgspec
 from aiohttp import web
@@ -10,6 +11,8 @@ from stoker_gateway.backend import RequestError
 from stoker_gateway.openai_api.headers import REQUEST_ID_HEADER, new_request_id, public_request_id
 
 _log = logging.getLogger(__name__)
+
+Render = Callable[[RequestError], web.Response]
 
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -26,10 +29,10 @@ def error_body(error: RequestError) -> dict[str, object]:
     }
 
 
-def error_response(error: RequestError) -> web.Response:
+def error_response(error: RequestError, body: object = None) -> web.Response:
     return web.Response(
         status=error.status,
-        body=msgspec.json.encode(error_body(error)),
+        body=msgspec.json.encode(body or error_body(error)),
         content_type="application/json",
         headers=None if error.retry_after_s is None else {"Retry-After": str(error.retry_after_s)},
     )
@@ -46,26 +49,30 @@ def as_request_error(error: Exception, public_id: str) -> RequestError:
 @web.middleware
 async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Put this first, so that it also renders what other middleware raises."""
+    return await render_errors(request, handler, error_response)
+
+
+async def render_errors(request: web.Request, handler: Handler, render: Render) -> web.StreamResponse:
     public_id = public_request_id(request, new_request_id())
     try:
         response = await handler(request)
     except web.HTTPError as error:
-        response = _http_error_response(request, error)
+        response = _http_error_response(request, error, render)
     except web.HTTPException:  # a redirect or a success
         raise
     except Exception as error:
-        response = error_response(as_request_error(error, public_id))
+        response = render(as_request_error(error, public_id))
     if not response.prepared:
         response.headers.setdefault(REQUEST_ID_HEADER, public_id)
     return response
 
 
-def _http_error_response(request: web.Request, error: web.HTTPError) -> web.Response:
+def _http_error_response(request: web.Request, error: web.HTTPError, render: Render) -> web.Response:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
         message = f"The request body is over the limit of {request.client_max_size} bytes."
     else:
         message = f"{error.reason}: {request.method} {request.path}"
-    response = error_response(RequestError(error.status, message))
+    response = render(RequestError(error.status, message))
     for name in ("Allow", "Retry-After", "WWW-Authenticate"):
         if name in error.headers:
             response.headers[name] = error.headers[name]

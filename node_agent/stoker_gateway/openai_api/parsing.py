@@ -9,21 +9,16 @@ import msgspec
 
 from stoker_core.protocol import Sampling
 from stoker_gateway.backend import Chat, GenerationRequest, Prompt, RequestError
+from stoker_gateway.chat.thinking import SWITCHES
 from stoker_gateway.openai_api.decoding import decode_body, invalid
-from stoker_gateway.openai_api.schema import (
-    SMALLEST_FLOAT32,
-    ChatBody,
-    CommonBody,
-    CompletionBody,
-    ContentPart,
-    Message,
-    StreamOptions,
-)
+from stoker_gateway.openai_api.messages import read_messages
+from stoker_gateway.openai_api.schema import SMALLEST_FLOAT32, ChatBody, CommonBody, CompletionBody, StreamOptions
+from stoker_gateway.openai_api.tools import read_format, read_tools
 from stoker_gateway.openai_api.unsupported import refuse_unsupported_fields, unsupported
 
 DEFAULT_COMPLETION_TOKENS = 16
 _GREEDY_BELOW_TEMPERATURE = 1e-5  # clients send such values to mean 0, and dividing by one can overflow the logits
-_RESERVED_TEMPLATE_VARIABLES = ("messages", "add_generation_prompt", "tools", "documents")
+_RESERVED_TEMPLATE_VARIABLES = ("messages", "add_generation_prompt", "tools", "tools_ts_str", "documents")
 
 _CHAT_DECODER = msgspec.json.Decoder(ChatBody)
 _COMPLETION_DECODER = msgspec.json.Decoder(CompletionBody)
@@ -38,6 +33,7 @@ class Call:
     final_usage: bool  # a stream ends with a chunk that holds only usage
     continuous_usage: bool  # every chunk holds the usage so far
     client_params: Mapping[str, str]  # the backend's name for a field -> the name that this client used
+    choices: int = 1
 
     def in_client_terms(self, error: RequestError) -> RequestError:
         message = error.message
@@ -49,21 +45,25 @@ class Call:
 
 def parse_chat(raw_body: bytes, request_id: str, session: str | None) -> Call:
     body = decode_body(raw_body, _CHAT_DECODER)
-    refuse_unsupported_fields(raw_body)
+    refuse_unsupported_fields(raw_body, is_chat=True)
     if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs", "it needs `logprobs` to be true")
+    sampling = _sampling(body, logprobs=(body.top_logprobs or 0) if body.logprobs else None)
+    return _call(body, read_chat(body), sampling, request_id, session, default_max_tokens=None)
+
+
+def read_chat(body: ChatBody) -> Chat:
     variables = body.chat_template_kwargs or {}
     for name in _RESERVED_TEMPLATE_VARIABLES:
         if variables.pop(name, None) is not None:
             raise invalid(f"chat_template_kwargs.{name}", "the server sets this variable")
-    messages = [_template_message(message, f"messages[{index}]") for index, message in enumerate(body.messages)]
-    sampling = _sampling(body, logprobs=(body.top_logprobs or 0) if body.logprobs else None)
-    return _call(body, Chat(messages, variables), sampling, request_id, session, default_max_tokens=None)
+    messages, images = read_messages(body.messages)
+    return Chat(messages, variables, images=images, tools=read_tools(body), thinking=_thinking(body))
 
 
 def parse_completion(raw_body: bytes, request_id: str, session: str | None) -> Call:
     body = decode_body(raw_body, _COMPLETION_DECODER)
-    refuse_unsupported_fields(raw_body)
+    refuse_unsupported_fields(raw_body, is_chat=False)
     prompt, sampling = _single_prompt(body.prompt), _sampling(body, logprobs=body.logprobs)
     return _call(body, prompt, sampling, request_id, session, default_max_tokens=DEFAULT_COMPLETION_TOKENS)
 
@@ -87,6 +87,8 @@ def _call(
         stop=tuple(string for string in stop if string),
         ignore_eos=bool(body.ignore_eos),
         session=session,
+        waits=not (isinstance(body.options, dict) and body.options.get("rejectIfBusy") is True),
+        schema=read_format(body.response_format),
     )
     client_params = {"prompt": "messages"} if isinstance(prompt, Chat) else {}
     if body.max_completion_tokens is not None:
@@ -98,7 +100,21 @@ def _call(
         final_usage=bool(options.include_usage),
         continuous_usage=bool(options.continuous_usage_stats),
         client_params=client_params,
+        choices=body.n or 1,
     )
+
+
+def _thinking(body: ChatBody) -> bool | None:
+    """Clients say it in three ways. No model here has degrees of effort."""
+    for switch in SWITCHES:
+        if isinstance(value := (body.chat_template_kwargs or {}).get(switch), bool):
+            return value
+    match body.thinking:
+        case bool(value):
+            return value
+        case {"type": "enabled" | "disabled" as kind}:
+            return bool(kind == "enabled")
+    return None if body.reasoning_effort is None else body.reasoning_effort not in ("none", "minimal")
 
 
 def _sampling(body: CommonBody, logprobs: int | None) -> Sampling:
@@ -115,6 +131,8 @@ def _sampling(body: CommonBody, logprobs: int | None) -> Sampling:
         frequency_penalty=body.frequency_penalty or 0.0,
         repetition_penalty=body.repetition_penalty or 1.0,
         logprobs=logprobs,
+        logit_bias=tuple((body.logit_bias or {}).items()),
+        min_tokens=body.min_tokens or 0,
     )
 
 
@@ -126,31 +144,3 @@ def _single_prompt(prompt: str | list[int | str | list[int]]) -> str | list[int]
     if set(map(type, prompt)) <= {int}:
         return cast(list[int], prompt)
     raise unsupported("prompt", "send one string or one list of token ids per request")
-
-
-def _template_message(message: Message, path: str) -> dict[str, object]:
-    if message.role in ("tool", "function"):
-        raise unsupported(f"{path}.role", "tool results are not supported")
-    for name in ("tool_calls", "function_call", "audio"):
-        if getattr(message, name):
-            raise unsupported(f"{path}.{name}", "messages can only hold text")
-    # Templates test keys with `is defined`, so absent ones must stay absent. Few of them know `developer`.
-    optional = {"name": message.name, "reasoning_content": message.reasoning_content}
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": _content_text(message.content, f"{path}.content"),
-        **{name: value for name, value in optional.items() if value is not None},
-    }
-
-
-def _content_text(content: str | list[ContentPart] | None, path: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for index, part in enumerate(content):
-        if part.type != "text":
-            raise unsupported(f"{path}[{index}].type", f"only text parts are supported, not {part.type!r}")
-        if part.text is None:
-            raise invalid(f"{path}[{index}].text", "it is required")
-        texts.append(part.text)
-    return "\n".join(texts)

@@ -7,24 +7,17 @@ from stoker_gateway.openai_api.decoding import decode_body
 
 # Each with the values, besides null, that ask for nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "n": (1,),
     "best_of": (1,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "logit_bias": ({},),
     "echo": (False,),
     "suffix": ("",),
     "modalities": (["text"], []),
     "audio": (),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "web_search_options": (),
     "moderation": (),
     # Extensions of other servers, which their clients send here too.
-    "min_tokens": (0,),
     "min_p": (0,),
     "typical_p": (1,),
     "use_beam_search": (False,),
@@ -45,10 +38,11 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "guided_choice": (),
     "guided_grammar": (),
 }
+_CHAT_ONLY: dict[str, tuple[object, ...]] = {"tools": ([],), "tool_choice": ("none", "auto"), "reasoning_effort": ()}
 _MAX_NEUTRAL_BYTES = 256  # longer values are refused without being built
 _ABSENT = msgspec.Raw()
 _DECODER = msgspec.json.Decoder(
-    msgspec.defstruct("UnsupportedFields", [(name, msgspec.Raw, _ABSENT) for name in _NEUTRAL_VALUES])
+    msgspec.defstruct("UnsupportedFields", [(name, msgspec.Raw, _ABSENT) for name in _NEUTRAL_VALUES | _CHAT_ONLY])
 )
 
 
@@ -56,9 +50,9 @@ def unsupported(param: str, detail: str) -> RequestError:
     return RequestError(400, f"Unsupported `{param}`: {detail}.", code="unsupported_parameter", param=param)
 
 
-def refuse_unsupported_fields(body: bytes) -> None:
+def refuse_unsupported_fields(body: bytes, *, is_chat: bool) -> None:
     fields = decode_body(body, _DECODER)
-    for name, neutral_values in _NEUTRAL_VALUES.items():
+    for name, neutral_values in (_NEUTRAL_VALUES if is_chat else _NEUTRAL_VALUES | _CHAT_ONLY).items():
         raw = getattr(fields, name)
         if raw is not _ABSENT and not _is_neutral(raw, neutral_values):
             allowed = " or ".join(msgspec.json.encode(value).decode() for value in (*neutral_values, None))

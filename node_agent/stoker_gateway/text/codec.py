@@ -3,13 +3,16 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from stoker_core.errors import StokerError
-from stoker_gateway.backend import Chat, too_long
-from stoker_gateway.text.spelling import read_spelling
+from stoker_core.spelling import read_spelling
+from stoker_gateway.backend import BareText, Chat, too_long
+from stoker_gateway.chat.choosing import dialect_for
+from stoker_gateway.chat.thinking import SWITCHES, Thinking, without_thinking
 from stoker_gateway.text.template import ChatTemplate
 from stoker_gateway.text.tiktoken_model import END_OF_TURN, KIMI_MODEL_TYPES, tokenizer_from
 
@@ -35,6 +38,9 @@ class TextCodec:
         self._added_token_ids = frozenset(added_tokens)
         self.special_token_ids = frozenset(token_id for token_id, token in added_tokens.items() if token.special)
         self._bytes_by_token_id: dict[int, bytes] = {}
+        added_ids = {token.content: token_id for token_id, token in added_tokens.items()}
+        self.dialect = dialect_for(self._template.tool_source, added_ids)
+        self.thinking = Thinking.of_model(self._template.tool_source, added_ids)
 
         eos_token_ids = set(_configured_eos_token_ids(files))
         if "eos_token" in special_tokens:
@@ -50,13 +56,26 @@ class TextCodec:
 
         Raises `RequestError` if the chat template cannot render `prompt`, or if it is far over `limit_tokens`.
         """
-        # A template writes its own BOS, so the tokenizer must not add a second.
-        text = self._template.render(prompt) if isinstance(prompt, Chat) else prompt
+        if isinstance(prompt, Chat):
+            return self.encode_rendered(self.render(prompt), limit_tokens)
+        return self._encode(prompt, limit_tokens, adds_tokens=not isinstance(prompt, BareText))
+
+    def encode_rendered(self, text: str, limit_tokens: int | None = None) -> list[int]:
+        """A template writes its own BOS, so the tokenizer must not add a second."""
+        return self._encode(text, limit_tokens, adds_tokens=False)
+
+    def _encode(self, text: str, limit_tokens: int | None, *, adds_tokens: bool) -> list[int]:
         if limit_tokens is not None and len(text) > max(_SLICE_CHARACTERS, _USUAL_CHARACTERS_PER_TOKEN * limit_tokens):
             self._refuse_if_far_over(text, limit_tokens)
         # The batch call releases the GIL, and its fast form skips the offsets.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=isinstance(prompt, str))
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=adds_tokens)
         return list(encoding.ids)
+
+    def render(self, chat: Chat) -> str:
+        if chat.thinking is not None:
+            chat = replace(chat, template_variables=dict.fromkeys(SWITCHES, chat.thinking) | chat.template_variables)
+        text = self._template.render(self.dialect.prepare(chat))
+        return without_thinking(text) if self.thinking and chat.thinking is False else text
 
     def _refuse_if_far_over(self, text: str, limit_tokens: int) -> None:
         """Count slice by slice: tokenizing megabytes at once takes minutes and gigabytes, only to refuse them."""

@@ -24,11 +24,16 @@ class ChatTemplate:
     ) -> None:
         self._default_variables = {"tools": None, "documents": None, **special_tokens}
         self._template: jinja2.Template | None = None
+        self._tool_template: jinja2.Template | None = None
+        self.tool_source = ""  # of the template that renders chats with tools
         self._problem = "This model has no chat template"
         try:
             source = _find_source(files, tokenizer_config)
             if source:
-                self._template = _environment().from_string(source)
+                self._template = self._tool_template = _environment().from_string(source)
+                self.tool_source = source
+                if tool_source := _named(tokenizer_config.get("chat_template"), "tool_use"):
+                    self._tool_template, self.tool_source = _environment().from_string(tool_source), tool_source
         except (jinja2.TemplateError, SyntaxError, ValueError, RecursionError) as error:
             self._problem = f"This model's chat template is broken ({error})"
 
@@ -37,7 +42,8 @@ class ChatTemplate:
         return self._template is not None
 
     def render(self, chat: Chat) -> str:
-        if self._template is None:
+        template = self._tool_template if chat.template_variables.get("tools") else self._template
+        if template is None:
             raise RequestError(400, f"{self._problem}, so it cannot take `messages`.", param="messages")
         variables = {
             **self._default_variables,
@@ -46,7 +52,7 @@ class ChatTemplate:
             "add_generation_prompt": True,
         }
         try:
-            return self._template.render(variables)
+            return template.render(variables)
         except Exception as error:  # a template is a program, and odd messages can make it raise anything
             reason = str(error)[:_MAX_REASON_CHARS]
             raise RequestError(400, f"The chat template rejected `messages`: {reason}", param="messages") from error
@@ -62,17 +68,18 @@ def _find_source(files: Mapping[str, str], tokenizer_config: Mapping[str, Any]) 
                 pass
             case _:
                 raise ValueError("chat_template.json has no `chat_template`")
-    match entry:
-        case None | str():
-            return entry
-        case {"default": str(source)}:
-            return source
-        case list():
-            for named in entry:
-                match named:
-                    case {"name": "default", "template": str(source)}:
-                        return source
-    raise ValueError("`chat_template` is neither a string nor a list with one named 'default'")
+    if entry is None or isinstance(entry, str):
+        return entry
+    if (source := _named(entry, "default")) is None:
+        raise ValueError("`chat_template` is neither a string nor a list with one named 'default'")
+    return source
+
+
+def _named(templates: object, name: str) -> str | None:
+    if isinstance(templates, list):
+        templates = {str(each.get("name")): each.get("template") for each in templates if isinstance(each, dict)}
+    source = templates.get(name) if isinstance(templates, dict) else None
+    return source if isinstance(source, str) else None
 
 
 class _GenerationTag(Extension):

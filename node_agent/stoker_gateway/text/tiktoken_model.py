@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from stoker_core.errors import StokerError
-from stoker_gateway.text.spelling import BYTE_BY_CHARACTER
+from stoker_core.spelling import BYTE_BY_CHARACTER
 
 KIMI_MODEL_TYPES = ("kimi_k25", "kimi_k2")
 END_OF_TURN = "<|im_end|>"  # which its configs leave out of their end tokens

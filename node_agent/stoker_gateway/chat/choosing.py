@@ -1,0 +1,24 @@
+"""Which format a model's tool calls have. Its template says: a fine-tune keeps its base's name, not its habits."""
+
+from collections.abc import Mapping
+
+from stoker_gateway.chat.dialect import Dialect
+from stoker_gateway.chat.kimi import SECTION, Kimi
+from stoker_gateway.chat.llama import Llama3, Llama4
+from stoker_gateway.chat.tagged import GRANITE_OPEN, OPEN, Granite, Hermes, Instructed
+
+_XML_ARGUMENTS = ("<function=", "<arg_key>")  # inside the same tag as Hermes's JSON
+
+
+def dialect_for(template: str, added_tokens: Mapping[str, int]) -> Dialect:
+    if "tools" not in template or any(mark in template for mark in _XML_ARGUMENTS):
+        return Instructed(added_tokens)
+    if SECTION in template:
+        return Kimi(added_tokens)
+    if OPEN in template and "tool_calls" in template:
+        return Hermes(added_tokens)
+    if GRANITE_OPEN in template:
+        return Granite(added_tokens)
+    if "<|start_header_id|>" in template:
+        return Llama3(added_tokens)
+    return Llama4(added_tokens) if "<|header_start|>" in template else Instructed(added_tokens)
