@@ -11,6 +11,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from stoker_agent.accounts.desk import AccountDesk
 from stoker_agent.api import control_app
 from stoker_agent.cache.control import CacheControl
 from stoker_agent.checkup import Checkup
@@ -38,7 +39,7 @@ from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.operation import AutopilotMode, LeadStatus
 
-_DUTIES: tuple[DutyFactory, ...] = (RequestDesk, LogShelf, GpuGuard, IncidentWatch, Recorder, Checkup)
+_DUTIES: tuple[DutyFactory, ...] = (RequestDesk, LogShelf, GpuGuard, IncidentWatch, Recorder, Checkup, AccountDesk)
 
 
 async def run_agent(fleet: FleetConfig, entry: NodeEntry, *, stop_with_stdin: bool = False) -> None:

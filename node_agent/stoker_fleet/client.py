@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stoker_core.auth import bearer, readonly_token
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
+from stoker_fleet.account_client import AccountClient
 from stoker_fleet.action import Action
 from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink, UnreachableError
 from stoker_fleet.agents import Agents, each, listed, operator_name
@@ -52,6 +53,7 @@ class FleetClient:
         self.logs = LogClient(agents)
         self.incidents = IncidentClient(agents)
         self.past = Past(agents)
+        self.accounts = AccountClient(agents)
 
     async def refresh(self) -> FleetView:
         await asyncio.gather(*(link.refresh() for link in self._links.values()))
