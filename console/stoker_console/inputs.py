@@ -3,6 +3,8 @@
 import math
 import os
 
+from stoker_fleet.queue import MAX_THROTTLE
+
 MOST_WORKERS = 10_000
 _LONGEST_S = 86_400
 _LONGEST_SOURCE_CHARS = 4096
@@ -28,6 +30,15 @@ def parse_workers(typed: str) -> int:
     if not (0 <= workers <= MOST_WORKERS and workers.is_integer()):
         raise ValueError(f"{typed!r} is not a whole number from 0 to {MOST_WORKERS}")
     return int(workers)
+
+
+def parse_throttle(typed: str) -> int | None:
+    if typed.strip().lower() == "off":
+        return None
+    items = _number(typed)
+    if not (1 <= items <= MAX_THROTTLE and items.is_integer()):
+        raise ValueError(f"{typed!r} is neither off nor a whole number from 1 to {MAX_THROTTLE:,}")
+    return int(items)
 
 
 def parse_source(typed: str) -> str:

@@ -9,6 +9,7 @@ from stoker_fleet.action import Action
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.event import Event
 from stoker_fleet.operation import Actor, Change
+from stoker_fleet.queue import QueueChange
 
 MAX_NOTES = 20  # of one incident
 TRIAGE_PREFIX = "incident "  # of the journal's lines about incidents, which change nothing
@@ -31,6 +32,7 @@ class IncidentKind(StrEnum):
     SLOW_TRANSFER = "slow_transfer"
     BAD_CANARY = "bad_canary"
     GPU_FAULT = "gpu_fault"
+    QUEUE_BACKLOG = "queue_backlog"
 
 
 class Severity(StrEnum):
@@ -46,6 +48,11 @@ class Remedy(Struct, frozen=True, omit_defaults=True):
     action: Action | None = None
     cache_change: CacheChange | None = None
     change: Change | None = None
+    queue_change: QueueChange | None = None
+
+    @property
+    def has_fix(self) -> bool:
+        return bool(self.action or self.cache_change or self.change or self.queue_change)
 
 
 class Note(Struct, frozen=True):

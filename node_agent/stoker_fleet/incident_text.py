@@ -42,7 +42,7 @@ def incident_record(incident: Incident) -> dict[str, Any]:
 
 
 def can_be_applied(remedy: Remedy) -> bool:
-    return bool(remedy.action or remedy.cache_change or remedy.change)
+    return remedy.has_fix
 
 
 def in_order(older: Iterable[Incident], current: Iterable[Incident]) -> list[Incident]:

@@ -118,6 +118,11 @@ class CanarySide(Struct, frozen=True):
     cut_short_share: float | None  # of completed answers, those that ran into their length limit
     answered: int = 0  # those that have given a token; a long answer may outlast the canary
     probe: Probe | None = None  # None until it has answered
+    malformed_calls: int = 0  # completed answers with a tool call that did not parse
+
+    @property
+    def malformed_share(self) -> float | None:
+        return self.malformed_calls / self.completed if self.completed else None
 
 
 class Operation(Struct):

@@ -35,6 +35,7 @@ class VersionTraffic(Struct):
     output_tokens: int = 0  # of completed requests
     ttft: Histogram = field(default_factory=Histogram)
     inter_token: Histogram = field(default_factory=Histogram)
+    malformed_calls: int = 0  # completed answers with a tool call that did not parse
 
 
 class TrafficSample(Struct, omit_defaults=True):

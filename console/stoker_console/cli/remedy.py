@@ -6,6 +6,7 @@ from stoker_console.cli.actions import carry_out_actions
 from stoker_console.cli.cache import change_cache
 from stoker_console.cli.changes import Manner, carry_out_change
 from stoker_console.cli.common import confirm_preview, print_json, say, show_preview
+from stoker_console.cli.queue import change_queue
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action
 from stoker_fleet.config import FleetConfig
@@ -28,6 +29,8 @@ def apply_remedy(config: FleetConfig, view: FleetView, incident: Incident, manne
         carry_out_change(config, remedy.change, manner)
     elif remedy.cache_change:
         change_cache(config, remedy.cache_change, manner.dry_run, manner.yes, manner.no_wait, manner.as_json)
+    elif remedy.queue_change:
+        change_queue(config, remedy.queue_change, manner.dry_run, manner.yes, manner.as_json)
 
 
 def _act(config: FleetConfig, view: FleetView, action: Action, manner: Manner) -> None:

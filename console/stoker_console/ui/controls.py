@@ -25,6 +25,8 @@ from stoker_fleet.incident import Incident
 from stoker_fleet.operation import AutopilotMode, Change, Move, Operation, Reload, Rollback
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews import preview_autopilot, preview_cancellation, preview_role_change
+from stoker_fleet.queue import QueueChange, QueueStatus
+from stoker_fleet.queue_previews import preview_queue_change
 
 _OPTION_COLUMNS = 66
 _JOBS = {
@@ -76,6 +78,8 @@ class Controls(NodeControls):
                 self.tell(f"Cannot {remedy.cache_change.verb}: {error}", "error")
             else:
                 await self._change_cache(remedy.cache_change, preview, reason)
+        elif remedy.queue_change:
+            await self._change_queue(remedy.queue_change, reason)
         else:
             self.app.push_screen(Page("This takes a person", lambda width: manual_remedy(latest, width), 76))
 
@@ -152,6 +156,16 @@ class Controls(NodeControls):
         if await self.app.push_screen_wait(dialog):
             call = self._source.set_autopilot(dialog.chosen)
             await self._call(call, f"The autopilot is set to {dialog.chosen}", "Cannot switch the autopilot")
+
+    @in_a_worker
+    async def change_queue(self, asked: QueueChange | Form[QueueChange]) -> None:
+        if change := await self.app.push_screen_wait(FormDialog(asked)) if isinstance(asked, Form) else asked:
+            await self._change_queue(change)
+
+    async def _change_queue(self, change: QueueChange, reason: str | None = None) -> None:
+        preview = preview_queue_change(self._source.view().queue or QueueStatus(), change)
+        if await self._agrees(change.verb.capitalize(), f"Yes, {change.verb}", preview, reason):
+            await self._call(self._source.queue.change(change), f"Done: {preview.summary}", f"Cannot {change.verb}")
 
     async def _change_cache(self, change: CacheChange, preview: Preview, reason: str | None = None) -> None:
         if change.target is None and not preview.name_to_type:

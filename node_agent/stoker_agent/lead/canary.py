@@ -12,6 +12,8 @@ _MIN_FAILURES = 2
 _FAILURE_MARGIN = 0.02
 _MIN_COMPARED = 5  # answers on each side
 _CUT_SHORT_MARGIN = 0.5
+_MIN_MALFORMED = 3
+_MORE_MALFORMED = (2.0, 0.02)  # times the old share, and so much more: few answers may call a tool at all
 # A running canary is judged twice a second, which gives chance many tries.
 _MIN_COMPARED_MEANWHILE = 20
 _STANDARD_ERRORS = 3.5
@@ -33,6 +35,7 @@ def side(version_id: str, traffic: Iterable[VersionTraffic]) -> CanarySide:
         inter_token_p90_s=Histogram.merged(part.inter_token for part in parts).percentile_s(90),
         mean_output_tokens=sum(part.output_tokens for part in parts) / completed if completed else None,
         cut_short_share=sum(part.cut_short for part in parts) / completed if completed else None,
+        malformed_calls=sum(part.malformed_calls for part in parts),
     )
 
 
@@ -49,18 +52,21 @@ def verdict(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
         return "it answered no request, so nothing speaks for it"
     if min(old.answered, new.answered) < _MIN_COMPARED:
         return None
-    return _slowness(old, new, targets) or _cut_offs(old, new)
+    return _slowness(old, new, targets) or _cut_offs(old, new) or _malformed_calls(old, new)
 
 
 def suspicion(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
     """What `verdict` would say now, if chance does not explain it. It pages a person, and undoes nothing."""
     slowness = _slowness(old, new, targets) if min(old.answered, new.answered) >= _MIN_COMPARED_MEANWHILE else None
-    if cut_offs := _cut_offs(old, new):
-        before, after = old.cut_short_share or 0.0, new.cut_short_share or 0.0
-        pooled = (before * old.completed + after * new.completed) / (old.completed + new.completed)
-        standard_error = math.sqrt(pooled * (1 - pooled) * (1 / old.completed + 1 / new.completed))
-        if after - before >= _STANDARD_ERRORS * standard_error:
-            return cut_offs
+    for fault, before, after in (
+        (_cut_offs(old, new), old.cut_short_share or 0.0, new.cut_short_share or 0.0),
+        (_malformed_calls(old, new), old.malformed_share or 0.0, new.malformed_share or 0.0),
+    ):
+        if fault:
+            pooled = (before * old.completed + after * new.completed) / (old.completed + new.completed)
+            standard_error = math.sqrt(pooled * (1 - pooled) * (1 / old.completed + 1 / new.completed))
+            if after - before >= _STANDARD_ERRORS * standard_error:
+                return fault
     return slowness
 
 
@@ -84,6 +90,14 @@ def _cut_offs(old: CanarySide, new: CanarySide) -> str | None:
     before, after = old.cut_short_share or 0.0, new.cut_short_share or 0.0
     if min(old.completed, new.completed) >= _MIN_COMPARED and after > before + _CUT_SHORT_MARGIN:
         return f"{after:.0%} of its answers ran into their length limit, against {before:.0%}"
+    return None
+
+
+def _malformed_calls(old: CanarySide, new: CanarySide) -> str | None:
+    before, after, (factor, margin) = old.malformed_share or 0.0, new.malformed_share or 0.0, _MORE_MALFORMED
+    enough = min(old.completed, new.completed) >= _MIN_COMPARED and new.malformed_calls >= _MIN_MALFORMED
+    if enough and after > before * factor + margin:
+        return f"{after:.0%} of its answers had a tool call that did not parse, against {before:.0%}"
     return None
 
 

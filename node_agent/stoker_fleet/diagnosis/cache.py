@@ -100,7 +100,7 @@ def hit_rate_collapse(scene: Scene) -> Iterator[Finding]:
         return
     memory.hit_rate = memory.hit_rate or Baseline(usual, scene.now)
     cause = max(lost, key=lost.__getitem__)
-    queued = sum(worker.report.queued for worker in scene.workers.values() if worker.report)
+    queued = sum(w.report.queued - w.report.background.queued for w in scene.workers.values() if w.report)
     yield Finding(
         kind=IncidentKind.HIT_RATE_COLLAPSE,
         scope=FLEET,

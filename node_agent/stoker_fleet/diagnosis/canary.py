@@ -57,6 +57,7 @@ def _side_by_side(old: CanarySide, new: CanarySide) -> Iterator[str]:
     yield row("Answers", old.completed, new.completed, "{:,}".format)
     yield row("Failures", old.failed, new.failed, "{:,}".format)
     yield row("Length cut-offs", old.cut_short_share, new.cut_short_share, "{:.0%}".format)
+    yield row("Tool calls that did not parse", old.malformed_share, new.malformed_share, "{:.0%}".format)
     yield row("p90 TTFT", old.ttft_p90_s, new.ttft_p90_s, duration)
     yield row("p90 inter-token latency", old.inter_token_p90_s, new.inter_token_p90_s, duration)
     yield f"The probe: old {_outcome(old.probe)}, new {_outcome(new.probe)}"

@@ -14,6 +14,7 @@ from stoker_fleet.diagnosis.grouping import MANY, causes_first, explains, fold
 from stoker_fleet.diagnosis.kv import kv_pressure, leaked_leases
 from stoker_fleet.diagnosis.memory import Memory
 from stoker_fleet.diagnosis.processes import crash_loops, gateways_down, lost_nodes, stalled_workers
+from stoker_fleet.diagnosis.queue import queue_backlogs
 from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.diagnosis.shift import traffic_shifts
 from stoker_fleet.diagnosis.transfers import slow_transfers
@@ -52,6 +53,7 @@ RULES = sorted(
         Rule(Kind.TRAFFIC_SHIFT, traffic_shifts, 15.0, needs_traffic=True),
         Rule(Kind.KV_PRESSURE, kv_pressure, 30.0, needs_traffic=True),
         Rule(Kind.HIT_RATE_COLLAPSE, hit_rate_collapse, 30.0, needs_traffic=True),
+        Rule(Kind.QUEUE_BACKLOG, queue_backlogs, 30.0),
     ),
     key=lambda rule: causes_first(rule.kind),
 )
@@ -176,7 +178,7 @@ def _blind_spots(scene: Scene, incident: Incident) -> Iterator[str]:
         yield from (
             node.id for node in gateways if node.status and node.status.gateway and not node.status.gateway.report
         )
-    if incident.kind is Kind.BAD_CANARY and scene.view.lead_id:
+    if incident.kind in (Kind.BAD_CANARY, Kind.QUEUE_BACKLOG) and scene.view.lead_id:
         nodes.add(scene.view.lead_id)
     yield from nodes - scene.nodes.keys() - scene.leaving
     if incident.kind in (Kind.STALLED_WORKER, Kind.CRASH_LOOP, Kind.FULL_DISK):

@@ -31,6 +31,7 @@ _ON_THE_SAME_WORKERS = {
 _ANYWHERE_IN_THE_MODEL = {
     Kind.KV_PRESSURE: (Kind.LEAKED_LEASES, *_LOST_CAPACITY, Kind.TRAFFIC_SHIFT, Kind.SLOW_TRANSFER),
     Kind.TRAFFIC_SHIFT: _LOST_CAPACITY,
+    Kind.QUEUE_BACKLOG: (Kind.GATEWAY_DOWN, *_LOST_CAPACITY),
     Kind.HIT_RATE_COLLAPSE: (
         Kind.FULL_DISK,
         *_LOST_CAPACITY,
@@ -48,6 +49,8 @@ def explains(scene: Scene, cause: Finding | Incident, symptom: Finding | Inciden
         return False
     if cause.kind is Kind.LOST_NODE and cause.severity is Severity.WARNING:  # only its agent is gone
         return False
+    if symptom.kind is Kind.QUEUE_BACKLOG:  # some workers or gateways are enough to move it
+        return not scene.gateways if cause.kind is Kind.GATEWAY_DOWN else scene.is_unserved(symptom.scope)
     hit = set(cause.workers)
     models = {worker.model for worker in scene.view.workers if worker.id in hit}
     return bool(models) if symptom.kind is Kind.HIT_RATE_COLLAPSE else symptom.scope in models
@@ -63,7 +66,7 @@ def fold(scene: Scene, kind: Kind, findings: list[Finding]) -> list[Finding]:
     """Many of a kind are one incident. It stays that one as they get fewer, and offers their remedies in turn."""
     if kind not in _PLURALS or len(findings) < (1 if scene.is_open(kind, MANY) else _FOLD_FROM):
         return findings
-    first = min(findings, key=lambda each: (not _has_fix(each), each.severity is not Severity.CRITICAL))
+    first = min(findings, key=lambda each: (not each.remedy.has_fix, each.severity is not Severity.CRITICAL))
     if len(findings) == 1:
         return [replace(first, scope=MANY)]
     nodes = {scene.node_of.get(each.subject or "") for each in findings}
@@ -84,7 +87,3 @@ def fold(scene: Scene, kind: Kind, findings: list[Finding]) -> list[Finding]:
 
 def gravest(severities: Iterable[Severity]) -> Severity:
     return Severity.CRITICAL if Severity.CRITICAL in severities else Severity.WARNING
-
-
-def _has_fix(finding: Finding) -> bool:
-    return bool(finding.remedy.action or finding.remedy.cache_change or finding.remedy.change)

@@ -20,8 +20,10 @@ _GRAVE_LEAK_SHARE = 0.25
 
 
 def held_share(workers: list[WorkerStatus]) -> float:
-    pools = [worker.report.kv for worker in workers if worker.report]
-    return sum(kv.held_blocks for kv in pools) / max(1, sum(kv.total_blocks for kv in pools))
+    """Queued work gives its blocks up at once, so they do not count."""
+    reports = [worker.report for worker in workers if worker.report]
+    held_blocks = sum(report.kv.held_blocks - report.background.held_blocks for report in reports)
+    return held_blocks / max(1, sum(report.kv.total_blocks for report in reports))
 
 
 def kv_pressure(scene: Scene) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from stoker_core.report import WorkerReport
 from stoker_fleet.state import SERVING_STATES, NodeStatus, State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
@@ -111,9 +112,18 @@ class Memory:
             past.disturbed_at = now
         past.was_ready |= worker.state is State.READY
         if same_process and (before := last.report) and (after := worker.report):
-            done[0] += max(0, after.kv.prompt_tokens - before.kv.prompt_tokens)
-            done[1] += max(0, after.generated_tokens - before.generated_tokens)
-            done[2] += max(0, after.preemptions - before.preemptions)
+            for index, (earlier, later) in enumerate(zip(_foreground(before), _foreground(after), strict=True)):
+                done[index] += max(0, later - earlier)
+
+
+def _foreground(report: WorkerReport) -> tuple[int, int, int]:
+    """As in `Work`. A batch's shape is no shift in traffic, and its preemptions hurt nobody."""
+    background = report.background
+    return (
+        report.kv.prompt_tokens - background.prompt_tokens,
+        report.generated_tokens - background.generated_tokens,
+        report.preemptions - background.preemptions,
+    )
 
 
 def _absorb_gateway(past: NodePast, status: NodeStatus, now: float) -> None:

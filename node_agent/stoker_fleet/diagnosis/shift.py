@@ -83,7 +83,7 @@ def _has_no_autopilot(scene: Scene) -> bool:
 
 
 def _busy(workers: list[WorkerStatus]) -> float | None:
-    shares = [worker.rates.busy_share for worker in workers if worker.rates]
+    shares = [worker.rates.foreground_share for worker in workers if worker.rates]
     return sum(shares) / len(shares) if shares else None
 
 

@@ -132,5 +132,5 @@ def _pool_load(workers: Sequence[WorkerStatus]) -> dict[Role, float]:
     shares = defaultdict(list)
     for worker in workers:
         if worker.rates:
-            shares[worker.role].append(worker.rates.busy_share)
+            shares[worker.role].append(worker.rates.foreground_share)
     return {role: fmean(shares[role]) for role in Role if role in shares}

@@ -52,6 +52,7 @@ class Directory:
 
     def __init__(self, spec: GatewaySpec, session: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
         self._node_id, self._lead_id = spec.node, spec.lead
+        self._image_hosts = spec.settings.image_hosts
         refresh_s = refresh_s_for(len(spec.nodes))
         self._agents = [AgentLink(node_id, url, session, refresh_s) for node_id, url in spec.nodes.items()]
         self._session = session
@@ -159,7 +160,9 @@ class Directory:
         codec = await asyncio.to_thread(TextCodec, text_files.files)
         joined = {worker.offer.version for worker in self._dispatcher.router.workers}
         versions = {version: each for version, each in self._models.get(offer.model, {}).items() if version in joined}
-        versions[offer.version] = ServedModel(offer.version, codec, offer.vocab_size, offer.context_tokens)
+        sizes = (offer.vocab_size, offer.context_tokens)
+        images = ImageReader(offer.patching, text_files.files, self._image_hosts)
+        versions[offer.version] = ServedModel(offer.version, codec, *sizes, images=images)
         versions[offer.version].note(offer)
         self._models[offer.model] = versions
 

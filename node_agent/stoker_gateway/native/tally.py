@@ -32,6 +32,7 @@ class Progress:
         if side and shape.finished:
             side.completed += 1
             side.cut_short += delta.finish_reason == "length"
+            side.malformed_calls += delta.malformed_call
             side.output_tokens += shape.output_tokens
 
 

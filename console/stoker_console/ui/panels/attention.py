@@ -77,7 +77,7 @@ def _incident_lines(incidents: Sequence[Incident], now: float, width: int, rows:
     for index, incident in enumerate(incidents):
         more = [fit(text(" cause", MUTED), _BADGE_COLUMNS) + text(incident.cause)]
         if not index:
-            key = text("A ", BRAND + STRONG) if offered and _has_fix(incident) else []
+            key = text("A ", BRAND + STRONG) if offered and incident.remedy.has_fix else []
             more.append(fit(text(" fix", MUTED), _BADGE_COLUMNS) + key + text(incident.remedy.text))
         more = more[max(0, len(more) - spare) :]
         spare -= len(more)
@@ -91,10 +91,6 @@ def _headline(incident: Incident, now: float, width: int) -> Line:
     right = joined([text(handled, MUTED), text(_age(now - incident.opened_at), MUTED)], width // 3)
     left = text(word, style) + space() + text(incident.summary, STRONG)
     return spread(restyled(left, MUTED) if incident.silenced_until else left, right, width)
-
-
-def _has_fix(incident: Incident) -> bool:
-    return bool(incident.remedy.action or incident.remedy.cache_change or incident.remedy.change)
 
 
 def _tallies(view: FleetView, shown: int) -> list[Line]:
@@ -113,7 +109,7 @@ def _watched(view: FleetView) -> bool:
 
 def _keys(incidents: Sequence[Incident], offered: bool, *, more_warnings: bool) -> Line:
     keys = [("Enter", "opens")] if incidents else [("e", "shows all")] if more_warnings else []
-    if incidents and offered and _has_fix(incidents[0]):
+    if incidents and offered and incidents[0].remedy.has_fix:
         keys.append(("A", "fixes"))
     return joined([text(key, BRAND + STRONG) + text(f" {does}", MUTED) for key, does in keys], 40, "  ")
 

@@ -33,6 +33,7 @@ _FIGURES = (
     _Figure("answers", lambda side: side.completed, count),
     _Figure("failures", _failed_share, percent, "failed", is_share=True),
     _Figure("length cut-offs", lambda side: side.cut_short_share, percent, "length limit", is_share=True),
+    _Figure("bad tool calls", lambda side: side.malformed_share, percent, "tool call", is_share=True),
     _Figure("TTFT p90", lambda side: side.ttft_p90_s, duration, "TTFT"),
     _Figure("inter-token p90", lambda side: side.inter_token_p90_s, duration, "inter-token"),
 )

@@ -26,6 +26,7 @@ _WATCHED = {
     "Nodes": (IncidentKind.LOST_NODE, IncidentKind.LEAD_DOWN, IncidentKind.GATEWAY_DOWN),
     "Traffic": (IncidentKind.TRAFFIC_SHIFT, IncidentKind.SLOW_TRANSFER, IncidentKind.BAD_CANARY),
     "KV": (IncidentKind.KV_PRESSURE, IncidentKind.LEAKED_LEASES),
+    "Queue": (IncidentKind.QUEUE_BACKLOG,),
     "Cache": (IncidentKind.HIT_RATE_COLLAPSE, IncidentKind.FULL_DISK),
 }
 

@@ -53,8 +53,7 @@ def incident_line(incident: Incident, view: FleetView, offered: bool, width: int
     left = text(f" ▲ {incident.summary}", style + STRONG)
     right = text(f" {duration(max(1, int(view.at - incident.opened_at)))}", MUTED)
     if offered:
-        has_fix = remedy.action or remedy.change or remedy.cache_change
-        right += text("  A", BRAND + STRONG) + text(" fix" if has_fix else " what to do", MUTED)
+        right += text("  A", BRAND + STRONG) + text(" fix" if remedy.has_fix else " what to do", MUTED)
     return spread(joined([left, text(remedy.text, MUTED)], width - width_of(right) - 2), right + space(), width)
 
 

@@ -46,6 +46,7 @@ EVIDENCE_TABS = {
     IncidentKind.SLOW_TRANSFER: "Transfers",
     IncidentKind.BAD_CANARY: "Models",
     IncidentKind.GPU_FAULT: "Nodes",
+    IncidentKind.QUEUE_BACKLOG: "Queue",
 }
 _SORTS: dict[str, Callable[[Incident], object]] = {
     "newest": lambda incident: -incident.opened_at,
