@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stoker_core.checkpoint.architecture import Latent
+from stoker_core.images import Image
 from stoker_core.kv_format import KvFormat
 from stoker_core.parallel.kv_parts import KvPart
 from stoker_core.parallel.overhead import ABSORBED_ROWS
@@ -48,6 +49,15 @@ class GroupBatch:
 
 
 @dataclass(frozen=True)
+class ImageRows:
+    """The part of an image that is in a batch."""
+
+    image: Image
+    tokens: slice  # of the image's own
+    rows: slice
+
+
+@dataclass(frozen=True)
 class Batch:
     token_ids: Tensor
     positions: Tensor
@@ -55,6 +65,7 @@ class Batch:
     groups: list[GroupBatch]
     sampling: list[Work]
     sample_rows: Tensor | None  # the last row of each of those; None if every row gets logits
+    images: tuple[ImageRows, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -122,7 +133,8 @@ class BatchBuilder:
         longest = self._max_tokens if padded_rows else int((rows.firsts + rows.lengths)[:short].max(initial=0))
         tensors = iter(of_groups)
         groups = [self._group(table, rows, short, starts, slots, longest, tensors) for table in self._device_tables]
-        return Batch(ids, positions, real, groups, sampling, None if padded_rows else sampled)
+        images = tuple(_image_rows(work, rows)) if any(item.images for item in work) else ()
+        return Batch(ids, positions, real, groups, sampling, None if padded_rows else sampled, images)
 
     def note_sampled(self, slots: Tensor, token_ids: Tensor) -> None:
         """They stand in for `AWAITED` in the next plan, without a trip through the host."""
@@ -201,6 +213,14 @@ def _lay_out(work: list[Work], padded_rows: int | None) -> _Rows:
     owners = np.repeat(np.arange(count), lengths)
     positions = np.arange(len(owners)) + (firsts - starts[:-1])[owners]
     return _Rows(slots, firsts, lengths, starts, owners, positions, padded_rows or len(owners))
+
+
+def _image_rows(work: list[Work], rows: _Rows) -> Iterator[ImageRows]:
+    for item, first_row in zip(work, rows.starts.tolist(), strict=False):
+        for image in item.images:
+            start, end = max(item.start, image.start), min(item.start + len(item.token_ids), image.end)
+            shift = first_row - item.start
+            yield ImageRows(image, slice(start - image.start, end - image.start), slice(start + shift, end + shift))
 
 
 def _pad(array: Integers, length: int, filler: int) -> Integers:

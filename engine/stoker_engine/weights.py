@@ -16,7 +16,7 @@ from stoker_core.checkpoint.tensors import StoredTensor
 from stoker_core.parallel.manifest import Cut, Held, HeldMatrix, stored_for
 from stoker_core.report import OnProgress, Progress
 from stoker_engine.arena import Arena
-from stoker_engine.landing import Window, landing_for
+from stoker_engine.landing import HostLanding, Window, landing_for
 from stoker_engine.shard_reader import PIECE_BYTES, ShardReader, drive_of
 from stoker_kernels.interface import Matrix, Packed
 
@@ -48,7 +48,7 @@ class Weights:
 
     def tensor(self, held: Held) -> Tensor:
         if held not in self._tensors:
-            self._tensors[held] = self._allocate(held.shape, torch_dtype(held.dtype))
+            self._tensors[held] = self._allocate(held.shape, torch_dtype(held.dtype), held.on_host)
             self.size_bytes += self._tensors[held].nbytes
         return self._tensors[held]
 
@@ -67,7 +67,8 @@ class Weights:
             if not hasattr(per_thread, "landing"):
                 per_thread.landing = landing_for(self.device)
             offset = piece.stored.offset + piece.first_element * piece.window.dtype.itemsize
-            per_thread.landing.fill(piece.into, piece.window, partial(reader.read, piece.stored.file, offset))
+            landing = HostLanding() if piece.into.is_cpu else per_thread.landing
+            landing.fill(piece.into, piece.window, partial(reader.read, piece.stored.file, offset))
             return piece.into.nbytes
 
         with ExitStack() as pools:
@@ -81,7 +82,9 @@ class Weights:
                 done_bytes += finished.result()
                 on_progress(Progress("loading", done_bytes, self.size_bytes))
 
-    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, on_host: bool) -> Tensor:
+        if on_host and self.device.type == "cuda":
+            return torch.empty(shape, dtype=dtype, pin_memory=True)
         if self._arena and self.device.type == "cpu" and (memory := self._arena.take(prod(shape) * dtype.itemsize)):
             return torch.frombuffer(memory, dtype=dtype).view(shape)
         return torch.empty(shape, dtype=dtype, device=self.device)

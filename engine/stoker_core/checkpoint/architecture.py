@@ -7,6 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from stoker_core.checkpoint.quantisation import Quantisation
+from stoker_core.checkpoint.vision import Vision
 from stoker_core.kv_format import CacheGroup, KvFormat
 
 Size = Annotated[int, Meta(gt=0, lt=2**31)]
@@ -120,6 +121,7 @@ class ModelConfig:
     mixture: Mixture | None = None
     interleaving: Interleaving = field(default_factory=Interleaving)
     quantisation: Quantisation | None = None
+    vision: Vision | None = None
 
     @property
     def cache_layout(self) -> tuple[CacheGroup, ...]:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from stoker_core.checkpoint.architecture import ModelConfig, Positive, Rope, Size
 from stoker_core.checkpoint.families import FAMILIES
 from stoker_core.checkpoint.quantisation import parse_quantisation
+from stoker_core.checkpoint.vision import parse_vision
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import FLOAT_DTYPES
 
@@ -91,6 +92,7 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         qkv_bias=published.attention_bias,
         output_bias=published.attention_bias,
         quantisation=parse_quantisation(published.quantization_config),
+        vision=parse_vision(family, raw, published.vocab_size),
     )
     config = FAMILIES[family].refine(plain, keys)
     if config.heads % config.kv_heads or config.head_dim % 2:

@@ -25,6 +25,12 @@ def _llama(config: ModelConfig, keys: Keys) -> ModelConfig:
     return replace(config, mlp_bias=bool(keys.get("mlp_bias")))
 
 
+def _idefics3(config: ModelConfig, keys: Keys) -> ModelConfig:
+    if (text_type := keys.get("model_type", "llama")) != "llama":
+        raise StokerError(f"the text model of an Idefics3 must be 'llama', not {text_type!r}")
+    return _llama(config, keys)
+
+
 def _qwen2(config: ModelConfig, _: Keys) -> ModelConfig:
     return replace(config, qkv_bias=True, output_bias=False)
 
@@ -193,4 +199,5 @@ FAMILIES = {
     ),
     "llama4_text": Family(("Llama4ForCausalLM",), _llama4, _LLAMA4_DEFAULTS),
     "llama4": Family(("Llama4ForConditionalGeneration", "Llama4ForCausalLM"), _llama4, _LLAMA4_DEFAULTS),
+    "idefics3": Family(("Idefics3ForConditionalGeneration",), _idefics3, {"num_attention_heads": 32}),
 }

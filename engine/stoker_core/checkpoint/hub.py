@@ -14,6 +14,7 @@ from stoker_core.errors import StokerError
 from stoker_core.report import OnProgress, Progress
 
 TOKENIZER_FILES = ("tokenizer.json", "tiktoken.model")  # the first that a model has is used
+PREPROCESSOR_FILE = "preprocessor_config.json"
 TEXT_FILES = (
     "config.json",
     "generation_config.json",
@@ -22,6 +23,7 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    PREPROCESSOR_FILE,
 )
 _PARALLEL_FILES = 4
 _NAME = r"\w(?:[\w.-]{0,94}\w)?"

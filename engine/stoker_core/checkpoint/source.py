@@ -4,14 +4,14 @@ import hashlib
 import io
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from stoker_core.checkpoint.architecture import ModelConfig
 from stoker_core.checkpoint.config import read_config
-from stoker_core.checkpoint.hub import TEXT_FILES, TOKENIZER_FILES, hub_config, hub_folder
+from stoker_core.checkpoint.hub import PREPROCESSOR_FILE, TEXT_FILES, TOKENIZER_FILES, hub_config, hub_folder
 from stoker_core.checkpoint.identity import file_state, weights_identity
 from stoker_core.checkpoint.tensors import INDEX_FILE, StoredTensor, find_tensors, shard_names
 from stoker_core.errors import StokerError
@@ -67,6 +67,8 @@ def open_checkpoint(source: str, on_progress: OnProgress = lambda _: None) -> Ch
     state = FolderState(folder)
     config = read_config(folder / "config.json")
     tensors = find_tensors(folder)
+    if config.vision and not config.vision.is_among(tensors):
+        config = replace(config, vision=None)
     try:
         text_files = decode_text_files(read_small_files(folder))
         identity = weights_identity(
@@ -114,4 +116,6 @@ def decode_text_files(small_files: Mapping[str, bytes]) -> TextFiles:
         return io.TextIOWrapper(io.BytesIO(small_files[name]), "utf-8-sig", errors="replace").read()
 
     unused = [name for name in TOKENIZER_FILES if name in small_files][1:]
+    if b'"idefics3"' not in small_files.get("config.json", b""):  # no other family's version depends on that file
+        unused.append(PREPROCESSOR_FILE)
     return TextFiles({name: decode(name) for name in TEXT_FILES if name in small_files and name not in unused})

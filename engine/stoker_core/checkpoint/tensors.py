@@ -23,6 +23,10 @@ _WRAPPINGS = {
     "language_model.model.blocks.": "model.layers.",
     "language_model.": "",
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    # `transformers` saves a Kimi that it did not load under other names than the published ones.
+    "model.mm_projector.": "mm_projector.",
+    "vision_tower.encoder.patch_embed.": "vision_tower.patch_embed.",
 }
 
 _Count = Annotated[int, Meta(ge=0)]

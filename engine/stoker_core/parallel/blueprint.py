@@ -12,6 +12,7 @@ from stoker_core.checkpoint.quantisation import WHOLE
 from stoker_core.parallel.layout import Layout, Place, slice_of
 from stoker_core.parallel.manifest import Cut, Held, HeldMatrix, LayoutError, Manifest, Product, Slice
 from stoker_core.parallel.storage import Storage
+from stoker_core.parallel.tower import TowerPlan, draw_tower
 
 EMBEDDING = "model.embed_tokens.weight"
 _ALIGNED_COLUMNS = 16  # rows of a slice then start where a GPU loads them fastest
@@ -69,11 +70,17 @@ class Blueprint:
     embedding: Held | None
     layers: list[LayerPlan]
     head: tuple[Held, Product] | None  # a norm first
-    held: list[Held]  # all of the above
+    held: list[Held]  # all of the above, and the tower's
+    tower: TowerPlan | None = None
 
     @property
     def weight_bytes(self) -> int:
         return sum(held.size_bytes for held in self.held)
+
+    @property
+    def host_bytes(self) -> int:
+        """Those of them that never stay on a GPU."""
+        return sum(held.size_bytes for held in self.held if held.on_host)
 
 
 def kv_heads_of(config: ModelConfig, tp: int, index: int) -> range:
@@ -115,7 +122,8 @@ def draw(config: ModelConfig, storage: Storage, place: Place, cast: str | None) 
         else:
             logits = manifest.product([Slice.of_rows("lm_head", shape, vocabulary)])
         head = (drafter.norm("model.norm"), logits)
-    return Blueprint(place, vocabulary, embedding, layers, head, manifest.held)
+    tower = draw_tower(config.vision, config.hidden_size, storage, cast) if config.vision and not place.rank else None
+    return Blueprint(place, vocabulary, embedding, layers, head, manifest.held + (tower.held if tower else []), tower)
 
 
 def layer_bytes(config: ModelConfig, storage: Storage, layout: Layout, number: int, cast: str | None) -> int:

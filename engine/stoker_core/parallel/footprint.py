@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -17,6 +17,7 @@ from stoker_core.parallel.layout import Layout, Place
 from stoker_core.parallel.manifest import stored_for
 from stoker_core.parallel.overhead import CPU_ALLOWANCE, activation_bytes, gpu_allowance
 from stoker_core.parallel.storage import DeclaredStorage, FoundStorage, Storage
+from stoker_core.parallel.tower import kept_tokens
 from stoker_core.scheduling.limits import Limits
 
 _MAX_BLOCKS = 2**31  # ids are int32
@@ -59,9 +60,10 @@ class Setup:
 
     def limits(self, layout: Layout) -> Limits:
         config = self.config
-        return Limits.for_device(
+        limits = Limits.for_device(
             self.device_type, config.vocab_size, config.context_tokens, self.step_tokens, layout.pp
         )
+        return replace(limits, patching=config.vision.patching) if config.vision else limits
 
     def require_whole(self) -> None:
         """Raises `StokerError` for the first tensor that is missing or unlike what the config implies."""
@@ -84,7 +86,8 @@ class RankFootprint:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return self.blueprint.weight_bytes
+        """On its device."""
+        return self.blueprint.weight_bytes - (self.blueprint.host_bytes if self.setup.device_type == "cuda" else 0)
 
     @property
     def fixed_bytes(self) -> int:
@@ -157,6 +160,8 @@ def _staged(setup: Setup, layout: Layout, device_bytes: int, stages: Sequence[ra
         place = Place(layout, rank, stages[rank // layout.tp])
         activations = activation_bytes(config, place, limits, DTYPE_BYTES[setup.activation_dtype])
         overhead = {"activations": activations} | allowance
+        if config.vision and rank == 0 and setup.device_type == "cpu":
+            overhead["image embeddings"] = kept_tokens(config.vision) * config.hidden_size * DTYPE_BYTES["float32"]
         ranks.append(RankFootprint(setup, place, overhead, kv_part(config, kv_format, place)))
     return Footprint(layout, kv_format, limits, ranks)
 

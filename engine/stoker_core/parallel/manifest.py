@@ -33,6 +33,7 @@ class Held:
     shape: tuple[int, ...]
     dtype: str
     cuts: Callable[[], Iterable[Cut]]
+    on_host: bool = False  # even where the rank has a GPU
 
     @property
     def size_bytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from stoker_core.checkpoint.architecture import Latent, ModelConfig
 from stoker_core.parallel.layout import Layout, Place
+from stoker_core.parallel.tower import tower_activation_bytes
 from stoker_core.scheduling.limits import Limits
 
 # The engine works in slabs of these sizes, so that its temporaries follow neither the context nor the batch.
@@ -40,7 +41,9 @@ def activation_bytes(config: ModelConfig, place: Place, limits: Limits, element_
     else:
         heads = config.heads // layout.tp + 2 * max(1, config.kv_heads // layout.tp)
         attention = 4 * rows * heads * config.head_dim * element_bytes
-    forward = stream_bytes + max(attention, _mlp_elements(config, layout, rows) * element_bytes)
+    vision = config.vision if place.rank == 0 else None
+    tower = tower_activation_bytes(vision, config.hidden_size, element_bytes) if vision else 0
+    forward = stream_bytes + max(attention, _mlp_elements(config, layout, rows) * element_bytes, tower)
     if not place.is_last_stage:
         return forward
     sampled = min(rows, limits.max_running)

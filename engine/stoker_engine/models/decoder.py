@@ -9,12 +9,13 @@ from torch import Tensor
 
 from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, ExpertsPlan, LatentPlan, LayerPlan
 from stoker_core.parallel.layout import slice_of
-from stoker_engine.batch import Batch
+from stoker_engine.batch import Batch, ImageRows
 from stoker_engine.models.attention import Attention, Positions
 from stoker_engine.models.experts import Count, ExpertTally, RoutedExperts
 from stoker_engine.models.latent import LatentAttention
 from stoker_engine.models.layers import GatedMlp, Linear, Parts, RmsNorm, is_finite
 from stoker_engine.models.rope import RotaryAngles
+from stoker_engine.models.tower import Tower
 from stoker_kernels.interface import LayerCache
 
 
@@ -54,6 +55,7 @@ class Decoder:
         )
         self._layers = [_Layer(parts, plan, tallies.get(plan.number)) for plan in blueprint.layers]
         self._head = blueprint.head and (RmsNorm(parts, blueprint.head[0]), Linear(parts, blueprint.head[1]))
+        self._tower = Tower(parts, config.vision, blueprint.tower) if config.vision and blueprint.tower else None
 
     def not_finite(self) -> str | None:
         """Names the first of the weights that one forward pass does not meet in full, and that hold NaN or infinity."""
@@ -62,7 +64,7 @@ class Decoder:
         for layer in self._layers:
             if isinstance(layer.mlp, RoutedExperts) and not layer.mlp.is_finite():
                 return f"an expert or the router of layer {layer.number}"
-        return None
+        return "the vision tower" if self._tower and not self._tower.is_finite() else None
 
     def inputs(self, batch: Batch) -> Tensor:
         """A later stage waits here for the one before it."""
@@ -74,7 +76,10 @@ class Decoder:
             rows = batch.token_ids - self._vocabulary.start
             own_rows = rows.clamp(0, len(self._vocabulary) - 1)
             x = self._links.sum(self._embedding[own_rows].to(self._dtype).masked_fill_((rows != own_rows)[:, None], 0))
-        return _scaled(x, self._config.embedding_scale)
+        x = _scaled(x, self._config.embedding_scale)
+        for part in batch.images:
+            self._fill_in(x[part.rows], part)
+        return x
 
     def outputs(self, x: Tensor, batch: Batch, caches: Sequence[Sequence[LayerCache]]) -> Tensor | None:
         """Write every token's KV, and give the next stage's inputs; on the last stage's first rank, the logits."""
@@ -105,6 +110,10 @@ class Decoder:
             return outputs
         self._links.send(outputs.clone())  # it travels while the next step overwrites a graph's
         return None
+
+    def _fill_in(self, rows: Tensor, part: ImageRows) -> None:
+        """The other ranks of the stage get them from rank 0."""
+        self._links.sum(rows.copy_(self._tower.embeddings(part.image, part.tokens)) if self._tower else rows.zero_())
 
     def _whole_vocabulary(self, logits: Tensor) -> Tensor | None:
         width = self._links.width

@@ -41,7 +41,7 @@ class GroupExecutor(ThreadedExecutor):
 
     @property
     def progress(self) -> int:
-        return sum(pulse.layers for pulse in self._pulses())
+        return sum(pulse.progress for pulse in self._pulses())
 
     @property
     def culprit(self) -> str | None:
@@ -57,11 +57,11 @@ class GroupExecutor(ThreadedExecutor):
         earlier, this = self._last_step, asyncio.get_running_loop().create_future()
         self._last_step = this
         sent, stages = replace(plan, guidance=None), self._layout.pp
-        messages = [framed(sent)] * stages
+        messages = [framed(_without_pixels(sent))] * stages
         async with self._in_order:
             if plan.guidance and stages > 1:  # the sampler is in another process; the other plans keep the stages busy
                 masks = await asyncio.wrap_future(self._mask_thread.submit(plan.guidance.masks))
-                plan, messages[-1] = sent, framed(replace(sent, masks=masks))
+                plan, messages[-1] = sent, framed(replace(_without_pixels(sent), masks=masks))
         results = await asyncio.gather(*(self._on_stage(stage, plan, each) for stage, each in enumerate(messages)))
         if earlier:
             await earlier
@@ -105,3 +105,11 @@ class GroupExecutor(ThreadedExecutor):
                 done = await next_message(follower.lines["steps"], Done)
                 if not (answer := self._awaited[follower.rank].popleft()).cancelled():
                     answer.set_result(done.result)
+
+
+def _without_pixels(plan: Plan) -> Plan:
+    """Only rank 0 has the vision tower."""
+    if not any(work.images for work in plan.work):
+        return plan
+    bare = [replace(work, images=tuple(replace(image, packed=b"") for image in work.images)) for work in plan.work]
+    return replace(plan, work=bare)
