@@ -26,6 +26,7 @@ from stoker_agent.machine import Hooks, Machine
 from stoker_agent.models.store import DiskModelStore
 from stoker_agent.node import Node
 from stoker_agent.placement import node_directory, state_root
+from stoker_agent.queue.duty import QueueDuty
 from stoker_agent.real_machine import RealMachine
 from stoker_agent.recorder.recorder import Recorder
 from stoker_agent.request_desk import RequestDesk
@@ -39,7 +40,16 @@ from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.operation import AutopilotMode, LeadStatus
 
-_DUTIES: tuple[DutyFactory, ...] = (RequestDesk, LogShelf, GpuGuard, IncidentWatch, Recorder, Checkup, AccountDesk)
+_DUTIES: tuple[DutyFactory, ...] = (
+    RequestDesk,
+    LogShelf,
+    GpuGuard,
+    IncidentWatch,
+    Recorder,
+    Checkup,
+    AccountDesk,
+    QueueDuty,
+)
 
 
 async def run_agent(fleet: FleetConfig, entry: NodeEntry, *, stop_with_stdin: bool = False) -> None:

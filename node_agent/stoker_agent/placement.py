@@ -154,4 +154,5 @@ def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
         {n.id: n.url for n in fleet.nodes},
         fleet.lead,
         {alias: model.name for model in fleet.models for alias in model.aliases},
+        str(node_directory(state_root(fleet), node.id)),
     )

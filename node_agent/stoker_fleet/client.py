@@ -27,6 +27,7 @@ from stoker_fleet.incident_client import IncidentClient
 from stoker_fleet.log_client import LogClient
 from stoker_fleet.operation import AutopilotMode, AutopilotSwitch, Cancellation, Change, Operation, Submission
 from stoker_fleet.preview import Preview
+from stoker_fleet.queue_client import QueueClient
 from stoker_fleet.request_client import RequestClient
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import State, WorkerStatus
@@ -53,6 +54,7 @@ class FleetClient:
         self.logs = LogClient(agents)
         self.incidents = IncidentClient(agents)
         self.past = Past(agents)
+        self.queue = QueueClient(agents)
         self.accounts = AccountClient(agents)
 
     async def refresh(self) -> FleetView:

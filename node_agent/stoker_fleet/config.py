@@ -89,6 +89,7 @@ class GatewayEntry(Entry, frozen=True):
     max_waiting: Annotated[int, Meta(ge=1, le=1_000_000)] = 1024
     routing: RoutingChoice = "cache"
     image_hosts: Annotated[tuple[Text, ...], Meta(max_length=256)] = ()  # from which it may fetch images
+    require_key: bool = False  # even before the fleet has one
 
 
 class NodeEntry(Entry, frozen=True):

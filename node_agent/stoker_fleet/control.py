@@ -49,6 +49,7 @@ class GatewaySpec(Struct, frozen=True):
     nodes: dict[str, str]  # each agent's URL, by node id
     lead: str = ""
     aliases: dict[str, str] = {}  # a model's name, by each of its other names
+    directory: str = "."  # its node's, for what must outlast the process
 
 
 class GatewayPoll(Struct, frozen=True):

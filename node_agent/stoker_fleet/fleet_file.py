@@ -23,7 +23,7 @@ from stoker_fleet import config
 from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, ModelEntry, NodeEntry, WebhookEntry
 from stoker_fleet.fleet_file_errors import explain, line_of
 from stoker_fleet.sizes import parse_size
-from stoker_fleet.webhook_urls import PAGERDUTY_URL, check_url, check_webhook, masked, webhook_name
+from stoker_fleet.webhook_urls import PAGERDUTY_URL, check_queue, check_url, check_webhook, masked, webhook_name
 
 FLEET_VARIABLE = "STOKER_FLEET"
 FILE_NAME = "fleet.toml"
@@ -31,6 +31,8 @@ _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
 _KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus", "wire", "routing"}
 _KEYWORD_KEYS |= {"format", "min_severity"}
+_SECRET_KEYS = {"url", "url_file", "key_file", "webhook_url", "webhook_key_file"}  # whose values may be secrets
+_IMAGE_HOST = re.compile(r"(?:(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9A-Fa-f:.]+\])(?::([1-9]\d{0,4}))?", re.ASCII)
 _RESERVED_IDS = (config.GATEWAY_ID, config.AGENT_ID, config.CACHE_MASTER_ID, config.CACHE_STORAGE_ID)
 
 
@@ -58,8 +60,10 @@ def load_fleet(path: Path) -> FleetConfig:
         _check_version(raw.get("version"))
         fleet = msgspec.convert(raw, FleetConfig, strict=False, dec_hook=_decode_size)
         _check_paging(fleet)
+        check_queue(fleet.queue)
         fleet = _complete(fleet, path.absolute().parent)
         _check_references(fleet)
+        _check_prices(fleet)
         _check_layouts(fleet)
         _check_cluster_cache(fleet)
     except msgspec.ValidationError as error:
@@ -74,7 +78,8 @@ def load_fleet(path: Path) -> FleetConfig:
 def as_plain_data(fleet: FleetConfig) -> Any:
     """For showing: a webhook's URL is cut after its host."""
     webhooks = tuple(replace(each, url=each.url and masked(each.url)) for each in fleet.webhooks)
-    return _builtins(replace(fleet, webhooks=webhooks))
+    queue = replace(fleet.queue, webhook_url=fleet.queue.webhook_url and masked(fleet.queue.webhook_url))
+    return _builtins(replace(fleet, webhooks=webhooks, queue=queue))
 
 
 def _builtins(fleet: FleetConfig) -> Any:
@@ -155,7 +160,7 @@ def _tidy(value: Any, key: str) -> Any:
         return [_tidy(item, key) for item in value]
     if isinstance(value, str):
         if any(unicodedata.category(character) == "Cc" for character in value.strip()):
-            shown = "" if key in ("url", "url_file", "key_file") else f": {value!r}"  # a webhook's may be a secret
+            shown = "" if key in _SECRET_KEYS else f": {value!r}"
             raise ValueError(f"{key} holds a control character{shown}")
         return value.strip().lower().replace("-", "_") if key in _KEYWORD_KEYS else value.strip()
     return value
@@ -251,9 +256,24 @@ def _check_references(fleet: FleetConfig) -> None:
             raise ValueError(f"node {node.id}: its url must be an address that others can reach, not a wildcard")
         if fleet.simulation and not is_loopback(config.host_and_port(node.url)[0]):
             raise ValueError(f"node {node.id}: a simulated fleet runs in one process, so its url must be on loopback")
-        gateway = node.gateway
-        if gateway and not gateway.api_keys_file and not is_loopback(config.host_and_port(gateway.url)[0]):
-            raise ValueError(f"node {node.id}: a gateway that listens beyond loopback needs api_keys_file")
+        if node.gateway:
+            _check_gateway(node.id, node.gateway)
+
+
+def _check_gateway(node_id: str, gateway: config.GatewayEntry) -> None:
+    if not (gateway.api_keys_file or gateway.require_key or is_loopback(config.host_and_port(gateway.url)[0])):
+        needs = "api_keys_file, or require_key = true for the keys of `stoker keys`"
+        raise ValueError(f"node {node_id}: a gateway that listens beyond loopback needs {needs}")
+    for host in gateway.image_hosts:
+        if not (match := _IMAGE_HOST.fullmatch(host)) or int(match[1] or 0) > 65_535:
+            forms = "HOST, *.DOMAIN or [IPV6], in ASCII, with or without :PORT, and with no scheme or path"
+            raise ValueError(f"node {node_id}: each of image_hosts is {forms}; {host!r} is not")
+
+
+def _check_prices(fleet: FleetConfig) -> None:
+    for model in fleet.models:
+        if model.price and (model.price.cached_input or 0) > model.price.input:
+            raise ValueError(f"model {model.name}: price.cached_input is above price.input; it is a price, not a share")
 
 
 def _check_layouts(fleet: FleetConfig) -> None:

@@ -47,9 +47,9 @@ def test_a_credit_that_fails_part_way_leaves_nothing_and_can_be_sent_again(tmp_p
     store, credit = store_in(tmp_path), Credit("a", 1, [use(requests=1), use(key="k2", requests=1)])
     with store.transaction() as database:
         database.execute(
-            "CREATE TRIGGER full BEFORE INSERT ON uses WHEN new.key = 'k2' BEGIN SELECT raise(FAIL, 'disk is full'); END"
+            "CREATE TRIGGER full BEFORE INSERT ON uses WHEN new.key = 'k2' BEGIN SELECT raise(FAIL, 'no room'); END"
         )
-    with pytest.raises(StokerError, match="disk is full"):
+    with pytest.raises(StokerError, match="no room"):
         store.credit(credit, NOW)
     assert report(store).rows == []
     with store.transaction() as database:

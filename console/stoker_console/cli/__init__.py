@@ -25,6 +25,7 @@ _MODULES = {  # of each command, in the order of the help
     "autopilot": "autopilot",
     "cache": "cache",
     "routes": "routes",
+    "queue": "queue",
     "fault": "fault",
     "down": "down",
     "agent": "agent",

@@ -29,6 +29,7 @@ from stoker_console.load.trace_times import Pace
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
 from stoker_core.protocol import Role
+from stoker_fleet.api_keys import SECRET_PREFIX
 from stoker_fleet.config import FleetConfig, GatewayEntry
 from stoker_fleet.view import Targets
 
@@ -224,6 +225,7 @@ def _destination(url: str | None, config: FleetConfig | None, key_file: Path | N
     if key_file:
         return url, _checked_key(_first_line(key_file), str(key_file))
     key = os.environ.get(_KEY_VARIABLE, "").strip()
+    wants_key |= key.startswith(SECRET_PREFIX)
     return url, _checked_key(key, _KEY_VARIABLE) if key and wants_key else None
 
 

@@ -12,6 +12,7 @@ from stoker_console.local.agents import LocalAgents
 from stoker_console.local.layout import LocalFleet
 from stoker_console.local.startup import wait_until_serving
 from stoker_fleet.client import FleetClient, connect
+from stoker_fleet.fleet_file import read_token
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ async def serve(fleet: LocalFleet, serving: Serving) -> None:
             return
         if not serving.draws:
             await following.aclose()
-        running = asyncio.create_task(run_traffic(fleet.gateway_url, client.view(), traffic)) if traffic else None
+        url, token = fleet.gateway_url, read_token(fleet.config)  # which lets the traffic in once there are keys
+        running = asyncio.create_task(run_traffic(url, client.view(), traffic, token)) if traffic else None
         if running:  # it ends only by failing, and a demo that has silently stopped is worse than one that says why
             running.add_done_callback(lambda _: stop.set())
         try:

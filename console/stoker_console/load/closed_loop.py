@@ -54,10 +54,10 @@ def phase_at(profile: Profile, elapsed_s: float) -> Profile:
     return profile.phases[int(elapsed_s / PHASE_S) % len(profile.phases)]
 
 
-async def run_traffic(gateway_url: str, fleet: FleetView, profile: Profile) -> None:
+async def run_traffic(gateway_url: str, fleet: FleetView, profile: Profile, api_key: str | None = None) -> None:
     """Until cancelled."""
     counts = clients_for(fleet, profile)
-    async with open_endpoint(gateway_url) as endpoint:
+    async with open_endpoint(gateway_url, api_key) as endpoint:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for rank in range(max(counts.values())):

@@ -16,6 +16,7 @@ from stoker_console.ui.screens.nodes import NodesScreen
 from stoker_console.ui.screens.operations import OperationsScreen
 from stoker_console.ui.screens.overview import OverviewScreen
 from stoker_console.ui.screens.pools import PoolsScreen
+from stoker_console.ui.screens.queue import QueueScreen
 from stoker_console.ui.screens.requests import RequestsScreen
 from stoker_console.ui.screens.transfers import TransfersScreen
 from stoker_console.ui.screens.trial import TrialScreen
@@ -31,6 +32,7 @@ SCREENS: tuple[type[FleetScreen], ...] = (
     RequestsScreen,
     TransfersScreen,
     LogsScreen,
+    QueueScreen,
     AuditScreen,
     TrialScreen,
 )

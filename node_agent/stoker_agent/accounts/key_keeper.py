@@ -51,13 +51,13 @@ class KeyKeeper:
     async def listed(self, _: None) -> KeyList:
         return KeyList(self.ring.required, list(self.ring.keys.values()))
 
-    async def next_ring(self, query: RingQuery) -> KeyRing | None:
-        """Waits for one that the gateway lacks. None if it has come to no change."""
+    async def next_ring(self, query: RingQuery) -> KeyRing:
+        """Waits for one that the gateway lacks. If none comes, the answer has only the stamp."""
         if query.node in self._stamps:
             self._stamps[query.node] = query.stamp
             self._announce()
         await self._wait_until(lambda: self.ring.stamp != query.stamp, RING_WAIT_S)
-        return None if self.ring.stamp == query.stamp else self.ring
+        return replace(self.ring, keys={}) if self.ring.stamp == query.stamp else self.ring
 
     async def create(self, creation: KeyCreation) -> KeyChange:
         keys = dict(self.ring.keys)

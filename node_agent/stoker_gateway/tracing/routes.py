@@ -78,8 +78,8 @@ async def _answer(backend: Backend, generation: GenerationRequest, response: web
     try:
         async with aclosing(backend.generate(generation)) as deltas:
             async for delta in deltas:
-                if delta.text or delta.finish_reason:
-                    await send(TrialDelta(generation.id, delta.text, delta.finish_reason))
+                if (text := delta.reasoning + delta.text) or delta.finish_reason:
+                    await send(TrialDelta(generation.id, text, delta.finish_reason))
     except ConnectionError:
         raise
     except Exception as error:

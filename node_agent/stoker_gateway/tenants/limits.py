@@ -1,0 +1,99 @@
+"""Each key's rate limits, as this gateway alone sees its traffic."""
+
+import math
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from stoker_fleet.api_keys import KeyTerms
+from stoker_gateway.backend import Backend, Chat, Delta, GenerationRequest, Prompt, RequestError
+from stoker_gateway.tenants.meter import billed_tokens
+
+_MINUTE_S = 60
+_CHARS_PER_TOKEN = 4
+
+
+class Allowance:
+    """A bucket that holds a minute's worth, and refills evenly. What is taken beyond it is a debt."""
+
+    def __init__(self, per_minute: int, now_s: float) -> None:
+        self.per_minute = per_minute
+        self._left = float(per_minute)
+        self._at_s = now_s
+
+    def take(self, amount: int, now_s: float) -> None:
+        """A negative amount is given back."""
+        refilled = min(self.per_minute, self._left + (now_s - self._at_s) * self.per_minute / _MINUTE_S)
+        self._left, self._at_s = min(self.per_minute, refilled - amount), now_s
+
+    def wait_s(self, now_s: float) -> float:
+        """Until there is one to take."""
+        self.take(0, now_s)
+        return max(0.0, round((1 - self._left) * _MINUTE_S / self.per_minute, 6))
+
+
+class LimitedBackend:
+    def __init__(
+        self,
+        inner: Backend,
+        terms_of: Callable[[str], KeyTerms | None],
+        on_refusal: Callable[[GenerationRequest], None],
+        now_s: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._inner = inner
+        self._terms_of = terms_of
+        self._on_refusal = on_refusal
+        self._now_s = now_s
+        self._allowances: dict[str, dict[str, Allowance]] = {}  # by key id, and then by unit
+
+    def models(self) -> list[str]:
+        return self._inner.models()
+
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
+        terms = None if request.background else self._terms_of(request.key)
+        if terms is None or not (terms.requests_per_minute or terms.tokens_per_minute):
+            return self._inner.generate(request)
+        if request.key not in self._allowances:
+            limits = {"requests": terms.requests_per_minute, "tokens": terms.tokens_per_minute}
+            self._allowances[request.key] = {unit: Allowance(n, self._now_s()) for unit, n in limits.items() if n}
+        return self._within(self._allowances[request.key], request)
+
+    async def _within(
+        self, allowances: dict[str, Allowance], request: GenerationRequest
+    ) -> AsyncGenerator[Delta, None]:
+        """A guess at the prompt is held until its length is known, or a burst of long ones would all get in."""
+        held = used = 0
+
+        def hold(count: int) -> None:
+            nonlocal held
+            if tokens := allowances.get("tokens"):
+                tokens.take(count - held, self._now_s())
+            held = count
+
+        if request.choice == 0:
+            self._admit(allowances, request)
+            hold(_guess_tokens(request.prompt))
+        try:
+            async with aclosing(self._inner.generate(request)) as deltas:
+                async for delta in deltas:
+                    hold(used := billed_tokens(request, delta.usage))
+                    yield delta
+        finally:
+            hold(used)
+
+    def _admit(self, allowances: dict[str, Allowance], request: GenerationRequest) -> None:
+        now_s = self._now_s()
+        wait_s, unit = max((allowance.wait_s(now_s), unit) for unit, allowance in allowances.items())
+        if wait_s:
+            self._on_refusal(request)
+            retry_after_s, limit = math.ceil(wait_s), allowances[unit].per_minute
+            message = f"The key {request.key} is over its limit of {limit:,} {unit} a minute. Try in {retry_after_s} s."
+            raise RequestError(429, message, code="rate_limit_exceeded", retry_after_s=retry_after_s)
+        if requests := allowances.get("requests"):
+            requests.take(1, now_s)
+
+
+def _guess_tokens(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return sum(len(str(message.get("content") or "")) for message in prompt.messages) // _CHARS_PER_TOKEN
+    return len(prompt) if isinstance(prompt, list) else len(prompt) // _CHARS_PER_TOKEN
