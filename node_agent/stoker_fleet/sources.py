@@ -1,7 +1,9 @@
 """The parts of a `FleetSource` beyond its state. Every call raises `StokerError` if it is refused or gets no answer."""
 
+from __future__ import annotations
+
 from collections.abc import AsyncGenerator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from stoker_fleet.incident import Incident, IncidentsQuery, Triage
 from stoker_fleet.logs import LogPage, LogQuery
@@ -9,6 +11,10 @@ from stoker_fleet.queue import QueueChange
 from stoker_fleet.timeline import TimelineEntry
 from stoker_fleet.tracing import RequestRecord, RequestsQuery, TransferPath
 from stoker_fleet.trial import Trial, TrialDelta
+
+if TYPE_CHECKING:  # they import the control API, which imports this
+    from stoker_fleet.api_keys import KeyChange, KeyList, KeyTerms
+    from stoker_fleet.usage_report import UsageQuery, UsageReport
 
 
 class RequestSource(Protocol):
@@ -45,3 +51,14 @@ class PastSource(Protocol):
 class QueueSource(Protocol):
     async def change(self, change: QueueChange) -> None:
         """Returns once it is on the lead's disk."""
+
+
+class AccountSource(Protocol):
+    async def usage(self, query: UsageQuery) -> UsageReport: ...
+
+    async def keys(self) -> KeyList: ...
+
+    async def create_key(self, terms: KeyTerms) -> tuple[str, KeyChange]:
+        """With its secret, which nothing keeps."""
+
+    async def revoke_key(self, key_id: str) -> KeyChange: ...

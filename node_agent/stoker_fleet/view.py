@@ -16,7 +16,7 @@ from stoker_fleet.operation import AutopilotMode, Change, LeadStatus, Operation
 from stoker_fleet.preview import Preview
 from stoker_fleet.queue import QueueStatus
 from stoker_fleet.routes import RouteRecord, RoutesQuery
-from stoker_fleet.sources import IncidentSource, LogSource, PastSource, QueueSource, RequestSource
+from stoker_fleet.sources import AccountSource, IncidentSource, LogSource, PastSource, QueueSource, RequestSource
 from stoker_fleet.state import GatewayStatus, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 
@@ -129,6 +129,9 @@ class FleetSource(Protocol):
 
     @property
     def queue(self) -> QueueSource: ...
+
+    @property
+    def accounts(self) -> AccountSource: ...
 
     def view(self) -> FleetView:
         """The latest state. Never waits for the network."""

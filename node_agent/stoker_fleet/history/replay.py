@@ -8,6 +8,7 @@ from typing import NoReturn
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action
+from stoker_fleet.api_keys import KeyChange, KeyList, KeyTerms
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.history.archive import Archive, Moment
@@ -21,6 +22,7 @@ from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.tracing import RequestRecord, RequestsQuery, TransferPath
 from stoker_fleet.trial import Trial, TrialDelta
+from stoker_fleet.usage_report import UsageQuery, UsageReport
 from stoker_fleet.view import FleetView
 
 
@@ -48,6 +50,7 @@ class Replay:
         self.requests = _Requests()
         self.logs = _Logs()
         self.queue = _Queue()
+        self.accounts = _Accounts()
         self.incidents = _Incidents(self)
 
     @property
@@ -114,6 +117,20 @@ class _Logs:
 
 class _Queue:
     async def change(self, change: QueueChange) -> None:
+        _refuse()
+
+
+class _Accounts:
+    async def usage(self, query: UsageQuery) -> UsageReport:
+        raise StokerError("usage and keys are not recorded")
+
+    async def keys(self) -> KeyList:
+        raise StokerError("usage and keys are not recorded")
+
+    async def create_key(self, terms: KeyTerms) -> tuple[str, KeyChange]:
+        _refuse()
+
+    async def revoke_key(self, key_id: str) -> KeyChange:
         _refuse()
 
 

@@ -31,6 +31,7 @@ _PATTERNS = [  # the group stays, and the rest is hidden; each begins with plain
         r"(hooks\.slack\.com/)[^\s\"'`]+",
         r"(Bearer )[^\s\"'`]{8,}",
         r"(hf_)[A-Za-z0-9]{20,}",
+        r"(stk_k[0-9a-f]{8}_)[0-9a-f]{48}",  # an API key
     )
 ]
 
