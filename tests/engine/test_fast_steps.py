@@ -39,7 +39,7 @@ DEVICES = [pytest.param("cpu", marks=needs_compiler), pytest.param("cuda:0", mar
 SETTINGS = [
     Sampling(0),
     Sampling(0.9, 0.95, 40, 7, presence_penalty=0.5, frequency_penalty=0.3, repetition_penalty=1.2),
-    Sampling(seed=3, logprobs=2),
+    Sampling(seed=3, logprobs=2, logit_bias=((9, 1.0),), min_tokens=4),
 ]
 
 
@@ -104,7 +104,8 @@ def decode_plans(kv_format, streams, steps):
         joined = [Joined(slot, SETTINGS[slot % 3], [5], 1) for slot in range(streams)] if step == 0 else []
         index, offset = divmod(step, kv_format.block_size)
         new = [None if offset else [[index * streams + slot] for _ in kv_format.layout] for slot in range(streams)]
-        yield Plan(joined, [Work(slot, step, [AWAITED if step else 5], new[slot], True) for slot in range(streams)])
+        work = [Work(slot, step, [AWAITED if step else 5], new[slot], True) for slot in range(streams)]
+        yield Plan(joined, work, masks={0: b"\x55" * 36})
 
 
 def tensors_of(batch):

@@ -83,3 +83,27 @@ def test_a_slot_forgets_its_last_requests_penalties():
 )
 def test_extreme_settings_give_the_top_token(sampling):
     assert set(draw(sampler_with(sampling), [0] * 20, range(20))) == {int(LOGITS.argmax())}
+
+
+def mask_of(*token_ids):
+    return sum(1 << each for each in token_ids).to_bytes(4, "little")
+
+
+def test_masked_and_biased_draws_follow_the_distribution_of_what_is_left():
+    kept, scores = [1, 2, 9, 17, 23], torch.full((VOCAB_SIZE,), -torch.inf)
+    scores[kept] = LOGITS[kept]
+    scores[9] += 1.5
+    sampler = sampler_with(Sampling(seed=1, logit_bias=((9, 1.5), (3, 100))))
+    drawn = sampler.sample(LOGITS.repeat(DRAWS, 1), [0] * DRAWS, range(DRAWS), {0: mask_of(*kept)})
+    assert chi_square(drawn.read_token_ids(), scores.softmax(0)) < CHI_SQUARE_LIMIT
+
+
+def test_a_slot_forgets_its_last_requests_bias_and_min_tokens():
+    top, second = LOGITS.topk(2).indices.tolist()
+    sampler = sampler_with(Sampling(0))
+    sampler.join(Joined(0, Sampling(0, min_tokens=2), [0], 1, frozenset({top, 999})))
+    assert draw(sampler, [0] * 3, [1, 2, 3]) == [second, second, top]
+    sampler.join(Joined(0, Sampling(0, logit_bias=((top, -100),)), [0], 1))
+    assert draw(sampler, [0], [1]) == [second]
+    sampler.join(Joined(0, Sampling(0), [0], 1))
+    assert draw(sampler, [0], [1]) == [top]

@@ -243,6 +243,18 @@ def test_sample(target, width):
     assert 0 <= chosen.min() <= chosen.max() < width
 
 
+def test_sample_where_a_mask_has_left_fewer_tokens_than_top_k(target):
+    settings = [(0, 1, 0), (1, 1, 0), (1.6, 0.9, 20), (1, 0, 0), (1e6, 1, 20), (0.4, 0.5, 2)]
+    temperatures, top_ps, top_ks = torch.tensor(settings, dtype=torch.float32, device=target.device).T.contiguous()
+    keys = torch.randint(-(2**31), 2**31, (len(settings), 2), dtype=torch.int32, device=target.device)
+    draws = Draws(temperatures, top_ps, top_ks.int(), keys)
+    for kept in ([299], [17, 130, 298]):
+        logits = torch.full((len(settings), 300), -torch.inf, device=target.device)
+        logits[:, kept] = target.randn(len(settings), len(kept), dtype=torch.float32) - 30
+        chosen = target.kernels.sample(logits, draws)
+        assert set(chosen.tolist()) <= set(kept) and torch.equal(chosen, REFERENCE.sample(logits, draws))
+
+
 def test_cache_offsets_past_2_to_the_31(target):
     stride, elements = 2**30 + 64, 2**31 + 1024
     if target.device == "cpu":  # pages that are never touched cost nothing

@@ -26,6 +26,7 @@ _OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,20}"}}
 _CAUSE_CHARACTERS = 300
 _PLAINER = {
     "oneOf constraints are not supported": "`oneOf` cannot be enforced where its choices may overlap; use `anyOf`",
+    "Current row has": "it has too many alternatives at one point",
     "NoExtension": "nothing satisfies it from here on",
 }
 

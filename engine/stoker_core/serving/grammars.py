@@ -19,7 +19,7 @@ class StepGuidance:
     """The guided rows of one plan. A row whose grammar fails gets no mask, and its token must be thrown away."""
 
     rows: list[tuple[Work, str, Guide]]
-    failures: list[Refused] = field(default_factory=list)
+    failures: list[tuple[str, Guide, str]] = field(default_factory=list)
 
     def masks(self, awaited_token: Callable[[int], int] | None = None) -> Masks:
         masks = {}
@@ -30,7 +30,7 @@ class StepGuidance:
             try:
                 masks[work.slot] = guide.mask()
             except SchemaError as error:
-                self.failures.append(Refused(request_id, Refusal.GRAMMAR, f"the grammar failed in mid-answer: {error}"))
+                self.failures.append((request_id, guide, str(error)))
         return masks
 
 
@@ -67,10 +67,10 @@ class Grammars:
         if compiling := self._compiling.pop(request_id, None):
             compiling[1].cancel()
 
-    def guide(self, plan: Plan) -> list[Refused]:
-        """Call it for each plan in turn. The list is filled by the time that the plan has been executed."""
+    def guide(self, plan: Plan) -> None:
+        """Call it for each plan in turn."""
         if not self._guides:
-            return []
+            return
         in_slot = self._in_slot
         for joined in plan.joined:
             in_slot.pop(joined.slot, None)
@@ -78,7 +78,12 @@ class Grammars:
                 in_slot[joined.slot] = (joined.request_id, guide)
         guidance = StepGuidance([(row, *in_slot[row.slot]) for row in plan.work if row.samples and row.slot in in_slot])
         plan.guidance = guidance if guidance.rows else None
-        return guidance.failures
+
+    def refuse_failed(self, plan: Plan) -> None:
+        """Once it has been executed, and before its tokens are booked."""
+        for request_id, guide, cause in plan.guidance.failures if isinstance(plan.guidance, StepGuidance) else ():
+            if self._guides.get(request_id) is guide:  # under overlap, its request may have ended a step ago
+                self._on_refusal(Refused(request_id, Refusal.GRAMMAR, f"the grammar failed in mid-answer: {cause}"))
 
     def _on_compiled(self, request_id: str, future: asyncio.Future[Guide]) -> None:
         error = None if future.cancelled() else future.exception()

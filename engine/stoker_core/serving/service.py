@@ -187,14 +187,14 @@ class WorkerService:
             if plan is None:
                 await self._sleep_until_needed(began_s)
                 continue
-            failures = self._grammars.guide(plan)
+            self._grammars.guide(plan)
             self._wake.set()  # there may be work for a further plan
             if plan.trial_of:
                 self._owners[plan.trial_of](TrialBegins(plan.trial_of))
                 await asyncio.sleep(_NOTICE_S)
-            await self._step(plan, began_s, failures)
+            await self._step(plan, began_s)
 
-    async def _step(self, plan: Plan, began_s: float, failures: list[Refused]) -> None:
+    async def _step(self, plan: Plan, began_s: float) -> None:
         if not self._in_flight:
             self._busy_since_s = self._now_s()
         cadence = self._config.cadence
@@ -210,9 +210,7 @@ class WorkerService:
             tokens = sum(len(work.token_ids) for work in plan.work[-plan.background_rows :])
             self._background_busy_s += busy_s * tokens / (own_shape.prompt_tokens + own_shape.streams)
         self._cache.set_time(self._now_s())
-        for failure in failures:
-            if failure.request_id in self._scheduler:  # under overlap, it may have stopped a step ago
-                self._refuse(failure)
+        self._grammars.refuse_failed(plan)
         self._deliver(self._scheduler.update(plan, result))
         began_s, self._step_ended_s = cadence.timed_from_s(began_s, self._step_ended_s), self._now_s()
         if not plan.trial_of:  # from scheduling to delivery, since a stream waits for all of it
