@@ -69,6 +69,15 @@ def percent(share: float | None) -> str:
     return "<1%" if 0 < share <= 0.005 else f"{share:.0%}"
 
 
+def money(amount: float | None) -> str:
+    """Such as "1,204.50", "0.0312" or "<0.0001". It has no currency, as the fleet file's prices have none."""
+    if amount is None:
+        return UNKNOWN
+    if 0 < amount < 0.00005:
+        return "<0.0001"
+    return f"{amount:.4f}" if 0 < amount < 0.99995 else f"{amount:,.2f}"
+
+
 def ratio(value: float | None) -> str:
     """Such as "20:1" or "1:2.5"."""
     if value is None or not math.isfinite(value) or value <= 0:

@@ -1,15 +1,18 @@
 """Usage and its cost, as the lead reports them. Money is in whatever currency the fleet file's prices are."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from stoker_fleet.control import READ_PREFIX
+from stoker_fleet.usage import COUNTS
 
 USAGE_PATH = f"{READ_PREFIX}usage"
 MAX_REPORT_ROWS = 50_000
 MILLION = 1_000_000
+_MONEY_DIGITS = 12  # far below the price of a token, and above the noise of adding floats
 
 Moment = Annotated[float, Meta(ge=0, le=2**40)]  # Unix time
 
@@ -62,6 +65,11 @@ class UsageRow(Struct):
     def affinity_rate(self) -> float | None:
         return self.affinity_requests / self.requests if self.requests else None
 
+    def add(self, part: "UsageRow") -> None:
+        for name in (*COUNTS, "unpriced_tokens"):
+            setattr(self, name, getattr(self, name) + getattr(part, name))
+        self.cost, self.saved = sum_of_money([self.cost, part.cost]), sum_of_money([self.saved, part.saved])
+
 
 class RunningCost(Struct, frozen=True):
     """What the GPUs cost, beside the tokens of every tenant."""
@@ -88,3 +96,8 @@ class UsageReport(Struct, frozen=True):
     total: UsageRow
     fleet: RunningCost
     models: list[RunningCost]
+
+
+def sum_of_money(amounts: Iterable[float | None]) -> float | None:
+    known = [amount for amount in amounts if amount is not None]
+    return round(sum(known), _MONEY_DIGITS) if known else None

@@ -26,6 +26,8 @@ _MODULES = {  # of each command, in the order of the help
     "cache": "cache",
     "routes": "routes",
     "queue": "queue",
+    "usage": "usage",
+    "keys": "keys",
     "fault": "fault",
     "down": "down",
     "agent": "agent",

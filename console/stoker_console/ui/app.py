@@ -46,6 +46,8 @@ class ConsoleApp(HabitsApp):
             Binding(str(number % NUMBERED_SCREENS), f"go({screen.TAB!r})", id=f"screen.{screen.TAB.lower()}")
             for number, screen in enumerate(SCREENS[:NUMBERED_SCREENS], 1)
         ),
+        Binding("greater_than_sign", "more(1)", tooltip="the next screen that has no number", id="screen.more"),
+        Binding("less_than_sign", "more(-1)", tooltip="the one before", id="screen.more_back"),
         Binding("escape", "retreat", tooltip="clear the filter or marks, or go back", id="view.retreat"),
         Binding("p", "freeze", tooltip="freeze the view, or resume; in a replay, play or pause", id="view.freeze"),
         Binding("left_square_bracket", f"step({-_STEP_S})", tooltip=f"replay: {_STEP_S} s back", id="time.back"),
@@ -138,6 +140,11 @@ class ConsoleApp(HabitsApp):
 
     def action_go(self, tab: str) -> None:
         self.go(tab)
+
+    def action_more(self, step: int) -> None:
+        tabs = [screen.TAB for screen in SCREENS[NUMBERED_SCREENS:]]
+        here = tabs.index(self.current_mode) if self.current_mode in tabs else min(0, -step)
+        self.go(tabs[(here + step) % len(tabs)])
 
     def action_freeze(self) -> None:
         if self.desk.session.replay:

@@ -20,6 +20,7 @@ from stoker_console.ui.screens.queue import QueueScreen
 from stoker_console.ui.screens.requests import RequestsScreen
 from stoker_console.ui.screens.transfers import TransfersScreen
 from stoker_console.ui.screens.trial import TrialScreen
+from stoker_console.ui.screens.usage import UsageScreen
 
 SCREENS: tuple[type[FleetScreen], ...] = (
     OverviewScreen,
@@ -33,6 +34,7 @@ SCREENS: tuple[type[FleetScreen], ...] = (
     TransfersScreen,
     LogsScreen,
     QueueScreen,
+    UsageScreen,
     AuditScreen,
     TrialScreen,
 )

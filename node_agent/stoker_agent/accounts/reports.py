@@ -10,9 +10,15 @@ from stoker_agent.accounts.spans import DAY_S, HOUR_S, KEPT_S, Stretch, cover, w
 from stoker_agent.accounts.usage_store import UsageStore
 from stoker_core.errors import StokerError
 from stoker_fleet.usage import COUNTS
-from stoker_fleet.usage_report import MAX_REPORT_ROWS, Grouping, RunningCost, UsageQuery, UsageReport, UsageRow
-
-_MONEY_DIGITS = 12  # far below the price of a token, and above the noise of adding floats
+from stoker_fleet.usage_report import (
+    MAX_REPORT_ROWS,
+    Grouping,
+    RunningCost,
+    UsageQuery,
+    UsageReport,
+    UsageRow,
+    sum_of_money,
+)
 
 
 def report_usage(store: UsageStore, query: UsageQuery, key_names: Mapping[str, str], now: float) -> UsageReport:
@@ -28,8 +34,8 @@ def report_usage(store: UsageStore, query: UsageQuery, key_names: Mapping[str, s
                 rows[labels] = UsageRow(*labels[:3], key_names.get(part.key or ""), part.model)
             if len(rows) > MAX_REPORT_ROWS:
                 raise StokerError(f"that makes over {MAX_REPORT_ROWS:,} rows: ask for less time, or fewer groups")
-            _add(rows[labels], part)
-            _add(total, part)
+            rows[labels].add(part)
+            total.add(part)
         models = _running_costs(database, store.prices, stretches)
     ordered = sorted(rows.values(), key=lambda row: (row.start or 0, -(row.cost or 0), -row.tokens))
     return UsageReport(since, until, ordered, total, _together(None, models), models)
@@ -76,22 +82,11 @@ def _sums(
         yield from database.execute(statement, (*stretch, *only.values()))
 
 
-def _add(row: UsageRow, part: UsageRow) -> None:
-    for name in (*COUNTS, "unpriced_tokens"):
-        setattr(row, name, getattr(row, name) + getattr(part, name))
-    row.cost, row.saved = _money([row.cost, part.cost]), _money([row.saved, part.saved])
-
-
 def _together(model: str | None, parts: list[RunningCost]) -> RunningCost:
     return RunningCost(
         model,
         sum(part.gpu_hours for part in parts),
-        _money(part.cost for part in parts),
+        sum_of_money(part.cost for part in parts),
         sum(part.tokens for part in parts),
         sum(part.output_tokens for part in parts),
     )
-
-
-def _money(amounts: Iterable[float | None]) -> float | None:
-    known = [amount for amount in amounts if amount is not None]
-    return round(sum(known), _MONEY_DIGITS) if known else None

@@ -91,28 +91,37 @@ def _incidents(view: FleetView, brief: bool) -> Line:
 
 
 def _tabs(session: Session, width: int) -> Line:
-    """Every screen is named from 80 columns on. The open one is in reverse, which shows without colour."""
+    """The open screen is in reverse, which shows without colour.
+
+    Where not all names fit, the screens without a number fold into one hint. While one of those is open, they are
+    named instead, and the first screens keep only their numbers.
+    """
+    numbered, more = session.screens[:NUMBERED_SCREENS], session.screens[NUMBERED_SCREENS:]
 
     def row(gap: str, names: dict[str, str], padded: bool) -> Line:
         line: Line = []
         after_open = False
         for number, screen in enumerate(session.screens, 1):
-            key = f"{number % NUMBERED_SCREENS}{gap}" if number <= NUMBERED_SCREENS else ""
+            key = f"{number % NUMBERED_SCREENS}{gap}" if screen in numbered else ""
             label, lead = names.get(screen, screen), "" if after_open and not padded else " "
-            if after_open := screen == session.screen:
+            if screen == session.screen:
                 line += text(f" {key}{screen if padded else label} ", BRAND + BADGE)
             elif key or label:
                 line += text(lead + key, BRAND) + text(label + (" " if padded else ""), MUTED)
+            else:
+                continue
+            after_open = screen == session.screen
+        if more and not names.get(more[0], more[0]):
+            line += text(">" if after_open else " >", BRAND) + text(f"{len(more)} more", MUTED)
         return line
 
+    choices = [(" ", {}, True), ("", {}, True), ("", {}, False), ("", _SHORT_TABS, False)]
+    if session.screen in more:
+        choices += [("", _SHORT_TABS | dict.fromkeys(numbered[:n], ""), False) for n in range(1, len(numbered) + 1)]
+    else:
+        choices.append(("", _SHORT_TABS | dict.fromkeys(more, ""), False))
     unnamed = dict.fromkeys(session.screens, "") | {session.screen: f" {session.screen}"}
-    for style in ((" ", {}, True), ("", {}, True), ("", {}, False), ("", _SHORT_TABS, False)):
-        line = row(*style)
-        if width_of(line) == width + 1 and session.screen == session.screens[-1]:  # only its padding is over
-            line[-1:] = text(line[-1].text[:-1], BRAND + BADGE)
-        if width_of(line) <= width:
-            return line
-    return row("", unnamed, False)
+    return next((line for choice in choices if width_of(line := row(*choice)) <= width), row("", unnamed, False))
 
 
 def _listed(parts: list[Line]) -> Line:
