@@ -223,7 +223,8 @@ def test_requests_flow_while_the_agents_are_dead_and_the_next_ones_adopt_everyth
         assert (down.returncode, "no node agent answers" in down.stderr) == (1, True)
     finally:
         fleet.process.send_signal(signal.SIGCONT)
-    eventually(lambda: all(worker["state"] == "ready" for worker in fleet.workers().values()))
+    # A worker that the gateway routes to is ready even while its agent is away. Only the agent knows its pid.
+    eventually(lambda: all(worker["state"] == "ready" and worker["pid"] for worker in fleet.workers().values()))
     after = fleet.status()
     assert [(w["pid"], w["role"]) for w in after["workers"]] == [(w["pid"], w["role"]) for w in before["workers"]]
     assert after["gateways"][0]["pid"] == before["gateways"][0]["pid"]

@@ -6,15 +6,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker_core.protocol import MAX_TOP_LOGPROBS, Sampling
-from stoker_gateway.backend import Chat, GenerationRequest, RequestError
+from stoker_gateway.backend import Chat, GenerationRequest, ImageUrl, RequestError
 from stoker_gateway.openai_api.errors import error_response
 from stoker_gateway.openai_api.parsing import parse_chat, parse_completion
-from stoker_gateway.openai_api.schema import MAX_MESSAGES, MAX_STOP_CHARS, MAX_STOP_STRINGS, ChatBody
+from stoker_gateway.openai_api.schema import (
+    MAX_CHOICES,
+    MAX_MESSAGES,
+    MAX_STOP_CHARS,
+    MAX_STOP_STRINGS,
+    MAX_TOOLS,
+    ChatBody,
+)
+from stoker_gateway.openai_api.tools import MAX_NESTING
 
 quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 HELLO = {"role": "user", "content": "hi"}
 VALID = {"model": "m", "messages": [HELLO], "prompt": "hi"}
 OPTIONAL_FIELDS = sorted(set(ChatBody.__struct_fields__) - set(VALID))
+CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
+RESULT = {"role": "tool", "tool_call_id": "a", "content": "4"}
+
+
+def tool(name, **fields):
+    return {"type": "function", "function": {"name": name, **fields}}
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
 
 
 def chat(**fields):
@@ -47,7 +65,7 @@ def test_every_field_reaches_the_backend():
         max_completion_tokens=9,
         chat_template_kwargs={"enable_thinking": False, "tools": None},
     )
-    prompt = Chat([HELLO], {"enable_thinking": False})
+    prompt = Chat([HELLO], {"enable_thinking": False}, thinking=False)
     assert request == GenerationRequest("id", "m", prompt, Sampling(**sampling, logprobs=3), 9, ("a", "b"), True)
 
 
@@ -80,6 +98,44 @@ def test_messages_take_the_form_that_templates_expect():
     ]
 
 
+def test_images_leave_their_place_in_the_message():
+    parts = [{"type": "image_url", "image_url": {"url": "data:a", "detail": "low"}}, {"type": "text", "text": "b"}]
+    prompt = chat(messages=[HELLO | {"content": [*parts, {"type": "image_url", "image_url": "data:c"}]}]).prompt
+    assert prompt.messages[0]["content"] == [{"type": "image"}, parts[1], {"type": "image"}]
+    first, last = (f"messages[0].content[{index}].image_url" for index in (0, 2))
+    assert prompt.images == (ImageUrl("data:a", first, low_detail=True), ImageUrl("data:c", last))
+
+
+def test_results_without_ids_answer_the_calls_in_order():
+    calls = [{"function": {"name": "f", "arguments": {"a": "é"}}}, {"function": {"name": "g"}}]
+    asked, *results = chat(messages=[CALL | {"tool_calls": calls}, {"role": "tool"}, {"role": "tool"}]).prompt.messages
+    assert [call["function"]["arguments"] for call in asked["tool_calls"]] == ['{"a":"é"}', "{}"]
+    assert [result["tool_call_id"] for result in results] == [call["id"] for call in asked["tool_calls"]]
+    assert results[0]["tool_call_id"] != results[1]["tool_call_id"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        (None, ("auto", "fg", True)),
+        ("none", ("none", "", True)),
+        ("required", ("required", "fg", True)),
+        (tool("g"), ("required", "g", False)),
+        ({"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("f")]}}, ("auto", "f", True)),
+    ],
+)
+def test_tool_choices(choice, expected):
+    tools = chat(tools=[tool("f"), tool("g")], tool_choice=choice).prompt.tools
+    assert (tools.choice, "".join(each.name for each in tools.allowed), tools.parallel) == expected
+
+
+def test_every_way_to_turn_thinking_off_or_on():
+    for thinks, effort, kind in [(False, "none", "disabled"), (True, "high", "enabled")]:
+        ways = {"reasoning_effort": effort, "thinking": {"type": kind}, "chat_template_kwargs": {"thinking": thinks}}
+        assert {chat(**{name: value}).prompt.thinking for name, value in ways.items()} == {thinks}
+    assert chat().prompt.thinking is None
+
+
 @pytest.mark.parametrize(("prompt", "expected"), [(["a"], "a"), ([5], [5]), ([1, 2], [1, 2]), ([[1, 2]], [1, 2])])
 def test_prompt_forms(prompt, expected):
     assert completion(prompt=prompt).prompt == expected
@@ -96,16 +152,10 @@ def test_neutral_and_harmless_fields_change_nothing():
 @pytest.mark.parametrize("parse", [chat, completion])
 def test_fields_that_are_not_honoured_are_refused_by_name(parse):
     for name, value in [
-        ("n", 2),
-        ("n", True),
         ("best_of", 2),
-        ("tools", [{"type": "function", "function": {"name": "f" * 1000}}]),
-        ("tool_choice", "required"),
-        ("tool_choice", {"type": "function", "function": {"name": "f"}}),
-        ("functions", [{"name": "f"}]),
-        ("response_format", {"type": "json_object"}),
-        ("logit_bias", {"5": 1}),
-        ("min_tokens", 1),
+        ("best_of", True),
+        ("functions", [{"name": "f" * 1000}]),
+        ("guided_json", {}),
         ("min_p", 0.1),
         ("echo", True),
         ("suffix", "x"),
@@ -127,6 +177,9 @@ BAD_VALUES = {
     "max_completion_tokens": [0],
     "logprobs": [MAX_TOP_LOGPROBS + 1, -1],
     "stop": [1, "x" * (MAX_STOP_CHARS + 1), ["x"] * (MAX_STOP_STRINGS + 1), "\ud800", ["a\udc00b"]],
+    "n": [0, True, MAX_CHOICES + 1],
+    "min_tokens": [-1],
+    "logit_bias": [{"a": 1}, {"-1": 1}, {"1": 101}, dict.fromkeys(range(1025), 1)],
     "stream": ["yes"],
     "stream_options": [[]],
 }
@@ -145,10 +198,37 @@ def test_bad_values_name_their_field(name):
         (chat, {"messages": [HELLO] * (MAX_MESSAGES + 1)}, "messages"),
         (chat, {"messages": [HELLO, {"content": "x"}]}, "messages[1].role"),
         (chat, {"messages": [{"role": "x - at `$.y`" * 500}]}, "messages[0].role"),
-        (chat, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
-        (chat, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (chat, {"messages": [{"role": "tool", "content": "4"}]}, "messages[0].tool_call_id"),
+        (chat, {"messages": [CALL, RESULT | {"tool_call_id": "b"}]}, "messages[1].tool_call_id"),
+        (chat, {"messages": [RESULT, CALL]}, "messages[0].tool_call_id"),
+        (chat, {"messages": [CALL, RESULT, {"role": "tool"}]}, "messages[2].tool_call_id"),
+        (chat, {"messages": [CALL | {"role": "user"}]}, "messages[0].tool_calls"),
+        (chat, {"messages": [{"role": "function", "content": "4"}]}, "messages[0].role"),
+        (chat, {"messages": [HELLO | {"content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
+        (chat, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (chat, {"tools": [{"type": "function"}]}, "tools[0].function"),
+        (chat, {"tools": [tool("a b")]}, "tools[0].function.name"),
+        (chat, {"tools": [tool("f"), tool("f")]}, "tools[1].function.name"),
+        (chat, {"tools": [tool(f"f{n}") for n in range(MAX_TOOLS + 1)]}, "tools"),
+        (chat, {"tools": [tool("f", parameters=[])]}, "tools[0].function.parameters"),
+        (chat, {"tools": [tool("f", parameters={"type": "string"})]}, "tools[0].function.parameters"),
+        (
+            chat,
+            {"tools": [tool("f", parameters={"properties": {"a": {"type": "str"}}})]},
+            "tools[0].function.parameters",
+        ),
+        (chat, {"tools": [tool("f", parameters={"properties": {"a": 1}})]}, "tools[0].function.parameters"),
+        (chat, {"tools": [tool("f", parameters=nested(MAX_NESTING))]}, "tools[0].function"),
+        (chat, {"tool_choice": "required"}, "tool_choice"),
+        (chat, {"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice"),
+        (chat, {"tools": [tool("f")], "tool_choice": {}}, "tool_choice"),
+        (chat, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
+        (chat, {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (chat, {"reasoning_effort": "some"}, "reasoning_effort"),
+        (completion, {"tools": [tool("f")]}, "tools"),
+        (chat, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function"),
         (chat, {"messages": [HELLO | {"content": 1}]}, "messages[0].content"),
-        (chat, {"messages": [HELLO | {"content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        (chat, {"messages": [HELLO | {"content": [{"type": "image_url"}]}]}, "messages[0].content[0].image_url"),
         (chat, {"messages": [HELLO | {"content": [{"type": "text"}]}]}, "messages[0].content[0].text"),
         (chat, {"messages": [HELLO | {"content": "\ud83d"}]}, "messages"),
         (chat, {"top_logprobs": 1}, "top_logprobs"),
@@ -204,7 +284,8 @@ any_json = st.recursive(
     | st.floats()
     | st.sampled_from(["user", "text", "\ud800", "", "中", 0, 1, 2**63]),
     lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "type", "text"]), inner)
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["role", "content", "type", "text", "properties"]), inner)
     ),
     max_leaves=6,
 )
@@ -213,6 +294,8 @@ any_json = st.recursive(
 @quick
 @given(st.dictionaries(st.sampled_from([*VALID, *OPTIONAL_FIELDS, "n", "tools"]), any_json, max_size=2), any_json)
 def test_any_json_is_served_or_refused(fields, value):
+    for part in ({"tools": [tool("f", parameters=value)]}, {"tools": [tool("f")], "tool_choice": value}):
+        assert_served_or_refused(json.dumps(VALID | part).encode())
     for body in (VALID | fields, VALID | {"messages": [HELLO | {"content": value}]}, value):
         assert_served_or_refused(json.dumps(body).encode())
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import math
+from dataclasses import replace
 
 import aiohttp
 import openai
@@ -12,7 +13,7 @@ from aiohttp import web
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from stoker_gateway.backend import RequestError, TokenLogprob
+from stoker_gateway.backend import CallPiece, RequestError, TokenLogprob
 from stoker_gateway.openai_api import events
 from stoker_gateway.openai_api.errors import openai_errors
 from stoker_gateway.openai_api.routes import MAX_BODY_BYTES, add_openai_routes
@@ -110,6 +111,52 @@ async def test_the_official_stream_helper_rebuilds_the_message(client):
     async with client.chat.completions.stream(**CHAT) as stream:
         message = (await stream.get_final_completion()).choices[0].message
     assert (message.role, message.content) == ("assistant", "Hello 中")
+
+
+async def test_reasoning_and_calls_are_the_same_streamed_and_whole(client, backend):
+    backend.script = [
+        replace(delta(""), reasoning="Hm."),
+        replace(delta(""), calls=(CallPiece(0, "", "a", "f"),)),
+        replace(delta(""), calls=(CallPiece(0, '{"x": 1}'), CallPiece(1, "{", "b", "g"))),
+        replace(delta("", 4, "tool_calls"), calls=(CallPiece(1, "}"),)),
+    ]
+    whole = ChatCompletion.model_validate((await client.chat.completions.create(**CHAT)).to_dict(), strict=True)
+    async with client.chat.completions.stream(**CHAT) as stream:
+        streamed = await stream.get_final_completion()
+    for choice in (whole.choices[0], streamed.choices[0]):
+        calls = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+        assert calls == [("a", "f", '{"x": 1}'), ("b", "g", "{}")]
+        assert (choice.message.content, choice.message.reasoning_content) == (None, "Hm.")
+        assert choice.finish_reason == "tool_calls"
+
+
+async def test_several_choices_have_their_own_seeds_and_pay_for_the_prompt_once(client, backend):
+    whole = await client.chat.completions.create(**CHAT, n=3, seed=7)
+    async with client.chat.completions.stream(**CHAT, n=3, seed=7, stream_options={"include_usage": True}) as stream:
+        streamed = await stream.get_final_completion()
+    for answer in (whole, streamed):
+        assert [(choice.index, choice.message.content) for choice in answer.choices] == list(
+            enumerate(["Hello 中"] * 3)
+        )
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (20, 12)
+    seeds = [request.sampling.seed for request in backend.requests]
+    assert (seeds[0], len(set(seeds)), seeds[:3]) == (7, 3, seeds[3:])
+    assert len({request.id for request in backend.requests}) == 6
+
+
+async def test_one_choice_that_fails_ends_the_others(client, backend):
+    backend.script = [delta("a"), HANG]
+    play = backend.generate
+
+    def refuse_the_second(request):
+        if request.choice:
+            raise RequestError(429, "Full.")
+        return play(request)
+
+    backend.generate = refuse_the_second
+    with pytest.raises(openai.RateLimitError):
+        await client.chat.completions.create(**CHAT, n=2)
+    assert backend.closed.is_set()
 
 
 async def test_a_stream_skips_empty_deltas_and_carries_usage_only_when_asked(http):

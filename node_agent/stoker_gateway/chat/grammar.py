@@ -30,11 +30,11 @@ def answer_grammar(dialect: Dialect, tools: Tools, schema: Schema | None, thinki
         answers.append(f"{_spelled(dialect, dialect.layout.opener)} calls")
         if tools.choice == "auto" and not schema:
             answers += _text_first(dialect, rules)
-    thought = ""
+    thought, gap = "", "GAP?" if dialect.trims else ""
     if thinking and thinking.begun:
-        thought = f"TEXT <[{thinking.close_id}]> GAP? "
+        thought = f"TEXT <[{thinking.close_id}]> {gap} "
     elif thinking:
-        thought = f"(<[{thinking.open_id}]> TEXT <[{thinking.close_id}]> GAP?)? "
+        thought = f"(<[{thinking.open_id}]> TEXT <[{thinking.close_id}]> {gap})? "
     grammar = "\n".join([f"start: {thought}answer", f"answer: {' | '.join(answers)}", *rules, *_TERMINALS, ""])
     try:
         check_grammar(grammar)

@@ -45,7 +45,7 @@ def decode_body(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
 
 def _validation_error(description: str) -> RequestError:
     """msgspec gives the place only as text: "Expected `int`, got `str` - at `$.messages[0].name`"."""
-    problem, found, place = description.rpartition(" - at `$")
+    problem, found, place = description.replace(" - at `key` in `$", " as a key - at `$").rpartition(" - at `$")
     if not found:
         problem, place = description, ""
     path = place.rstrip("`").replace("[...]", "")
