@@ -22,7 +22,7 @@ CARRIED_BYTES = 8 * 2**20  # of items or results in one message, before the last
 MAX_MESSAGE_BYTES = 64 * 2**20
 LEASE_S = 20.0  # a gateway that has not pulled for so long has lost its items
 
-LeaseId = Annotated[int, Meta(ge=0, lt=2**63)]
+LeaseId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Origin(Struct, frozen=True):

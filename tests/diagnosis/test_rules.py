@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from stoker_core.protocol import Role
+from stoker_core.report import BackgroundLoad
 from stoker_fleet.diagnosis.diagnosis import MAX_OPEN, Diagnosis
 from stoker_fleet.event import Event
 from stoker_fleet.gpu import Recovery, Xid
@@ -25,11 +26,13 @@ from stoker_fleet.operation import (
     Reload,
     Rollback,
 )
+from stoker_fleet.queue import QueueSettings
 from stoker_fleet.routes import Misses
 from stoker_fleet.state import GatewayReport, State
 from stoker_fleet.tracing import TraceReport, TransferPath
 from stoker_fleet.view import Targets
 from support import fleet_views as views
+from support.queue_views import backlog
 
 
 class Night:
@@ -42,7 +45,7 @@ class Night:
         self.hosts = {f"node-{n}": views.host(f"host-{n}", gpus=2) for n in range(node_count)}
         self.lead = LeadStatus(AutopilotMode.ADVISE, [ModelStatus("chat", views.OLD)], [])
         self.unreachable, self.unrouted, self.events, self.paths, self.traffic = set(), set(), [], [], []
-        self.gateway_state, self.waiting = State.READY, 0
+        self.gateway_state, self.waiting, self.queue = State.READY, 0, None
         self.prompt_tokens, self.output_tokens, self.inter_token_s = 2000, 100, 0.02  # each second
         self.misses = Misses(new=600)
         ids = (f"i-{number}" for number in itertools.count(1))
@@ -84,7 +87,7 @@ class Night:
         report = GatewayReport(2, self.waiting, sorted(self.workers.keys() - self.unrouted), traces=traces)
         gateway = views.gateway(state=self.gateway_state, report=report if self.gateway_state is State.READY else None)
         status = replace(nodes[0].status, gateway=gateway, traffic=self.traffic, events=self.events, lead=self.lead)
-        nodes[0] = dataclasses.replace(nodes[0], status=status)
+        nodes[0] = dataclasses.replace(nodes[0], status=replace(status, queue=self.queue))
         view = views.fleet(*nodes, at=self.at, targets=Targets(ttft_ms=1000, inter_token_ms=50))
         return dataclasses.replace(view, lead_id="node-0")
 
@@ -170,7 +173,13 @@ def lose_gpu(night):
     return lambda: night.hosts.update({"node-2": host})
 
 
+def pause_queue(night):
+    night.queue = backlog(settings=QueueSettings("ana@ops"))
+    return lambda: setattr(night, "queue", backlog(oldest_wait_s=299))
+
+
 FAULTS = {
+    pause_queue: ("queue_backlog", None, "stoker queue resume", "Queued work has waited 7 min"),
     stall: ("stalled_worker", "w-5", "stoker restart w-5", "w-5 STALLED: 2 running, no step for 12 s"),
     crash_loop: ("crash_loop", "w-5", "stoker restart w-5", "3 crashes"),
     lose_node: ("lost_node", "node-2", "stoker agent --node node-2", "node-2 is lost, with 2 workers"),
@@ -233,6 +242,37 @@ def test_symptoms_are_evidence_of_their_cause(cause, symptoms):
         fault(night)
     assert night.run(25) == [FAULTS[cause][:2]] and len(night.incidents) == 1
     assert any(line.startswith("Also: ") for line in night.open[0].evidence)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({}, "headroom"), ({"full": True}, "nobody has fetched"), ({"settings": QueueSettings(None, 26)}, "throttled")],
+)
+def test_late_queued_work_names_its_cause_and_joins_only_an_outage(changes, cause):
+    night = Night()
+    night.queue = backlog(**changes)
+    stall(night)
+    assert sorted(night.run(20), key=str) == [("queue_backlog", None), ("stalled_worker", "w-5")]
+    late = next(each for each in night.open if each.kind == "queue_backlog")
+    assert cause in late.cause
+    kill_gateway(night)
+    night.run(30)
+    assert night.incidents[night.incidents[late.id].joined].kind == "gateway_down"
+
+
+def test_queued_work_is_neither_kv_pressure_nor_a_shift_in_traffic():
+    night = Night()
+    turn_output_heavy(night)
+    night.prompt_tokens, night.output_tokens = 2000, 100
+    fill_kv(night)
+    for second in range(1, 60):
+        for number in range(4, 8):
+            report = night.workers[f"w-{number}"].report
+            share = BackgroundLoad(held_blocks=800, generated_tokens=5000 * second, preemptions=second)
+            more = {"generated_tokens": report.generated_tokens + 5000, "preemptions": report.preemptions + 1}
+            night.change(f"w-{number}", report=replace(report, background=share, **more))
+        night.run(1)
+    assert night.incidents == {}
 
 
 def test_an_incident_joins_a_cause_that_is_found_later():

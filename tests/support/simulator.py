@@ -240,11 +240,20 @@ class World:
     def prompt(self, length):
         return [self.chance.randrange(VOCAB_SIZE) for _ in range(length)]
 
-    def send(self, prompt, max_tokens=8, stop_token_ids=(), session=None, open_ended=False, version="toy"):
+    def send(self, prompt, max_tokens=8, stop_token_ids=(), session=None, open_ended=False, version="toy", **more):
         job_id, stops = f"call-{len(self.calls)}", frozenset(stop_token_ids)
         call = Call(
             Job(
-                job_id, "toy", version, prompt, max_tokens, Sampling(), stops, session and session.encode(), open_ended
+                job_id,
+                "toy",
+                version,
+                prompt,
+                max_tokens,
+                Sampling(),
+                stops,
+                session and session.encode(),
+                open_ended,
+                **more,
             ),
             now_s(),
         )
@@ -278,6 +287,7 @@ class World:
                     load.kv_tokens,
                     load.requests,
                     load.prompts,
+                    *vars(load.background).values(),
                 )
             )
         for worker in self.workers:

@@ -8,6 +8,7 @@ from stoker_console.ui.drawing.palette import MUTED, STRONG
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import advice_of, lead_problem, model_names, split_of
 from stoker_console.ui.forms import Form
+from stoker_console.ui.key_controls import KeyControls
 from stoker_console.ui.node_controls import NodeControls
 from stoker_console.ui.panels.marks import ROLE_STYLES, split_mark
 from stoker_console.ui.panels.notices import manual_remedy
@@ -41,7 +42,7 @@ _MODES = {
 }
 
 
-class Controls(NodeControls):
+class Controls(NodeControls, KeyControls):
     @in_a_worker
     async def change_role(self, worker_id: str) -> None:
         """The worker stays as it was when the dialog opened, so the change is refused if it restarts meanwhile."""

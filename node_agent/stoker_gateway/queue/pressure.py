@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from stoker_fleet.state import NodeStatus, WorkerStatus
 from stoker_gateway.routing.headroom import Pressure
 
+_IDLE_SHARE = 0.02
+
 
 def pressures(statuses: Iterable[NodeStatus]) -> dict[str, Pressure]:
     """By worker."""
@@ -19,8 +21,8 @@ def _pressure(worker: WorkerStatus, node: NodeStatus) -> Pressure:
     utilisation = foreign = 0.0
     if rates := worker.rates:
         utilisation = rates.foreground_share if gpu_share is None else max(0.0, gpu_share - rates.background_share)
-        # The two figures cover different seconds, so they are compared only while the worker has nothing to run.
-        foreign = 0.0 if report.running else max(0.0, (gpu_share or 0.0) - rates.busy_share)
+        # The two figures cover different seconds, so they are compared only while the worker has been idle.
+        foreign = 0.0 if report.running or rates.busy_share > _IDLE_SHARE else gpu_share or 0.0
     background = report.background
     return Pressure(
         running=report.running - background.running,
