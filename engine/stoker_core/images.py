@@ -45,8 +45,8 @@ def images_problem(images: Sequence[Image], prompt_length: int, patching: Patchi
     for image in images:
         if patching is None:
             return "this model takes no images"
-        if not free_from <= image.start < image.end <= prompt_length:
-            return "images must lie in the prompt, in order"
+        if not free_from <= image.start < image.end < prompt_length:  # its last token may be planned as a stream's
+            return "images must lie in the prompt, in order, and before its last token"
         is_tile = image.height == image.width == patching.tile_pixels
         fits = image.height > 0 and image.token_count == patching.token_count(image.height, image.width)
         if not fits or image.token_count > patching.max_tokens or (patching.tile_pixels and not is_tile):

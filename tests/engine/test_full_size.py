@@ -3,6 +3,7 @@
 import gc
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,15 +11,19 @@ from typer.testing import CliRunner
 
 from stoker_console.cli import build_app
 from stoker_core.checkpoint.config import parse_config
+from stoker_core.images import Image
 from stoker_core.parallel.advice import option
 from stoker_core.parallel.footprint import Setup
 from stoker_core.parallel.gpus import parse_gpus
 from stoker_core.parallel.layout import Layout
+from stoker_core.parallel.tower import draw_tower, tower_activation_bytes
+from stoker_core.pixels import pack
 from stoker_core.scheduling.plan import Plan, Work
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.kv_store import KvStore
 from stoker_engine.models.decoder import Decoder
 from stoker_engine.models.layers import Parts
+from stoker_engine.models.tower import Tower
 from stoker_engine.ranks.links import Links
 from stoker_engine.weights import Weights
 from stoker_kernels.gpu.kernels import TritonKernels
@@ -127,3 +132,17 @@ def test_a_full_step_of_several_spans_stays_within_the_planned_activations(monke
             model.pass_on(model.outputs(model.inputs(batch), batch, store.layers))
         peaks.append(step.peak_bytes)
     assert 0.3 < max(peaks) / rank.overhead["activations"] <= 1, [peak / GIB for peak in peaks]
+
+
+def test_kimis_largest_image_stays_within_its_bound_and_reads_nothing_back(monkeypatch):
+    # As a GPU's fused attention does, it keeps no scores.
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda query, *_: torch.empty_like(query))
+    setup = Setup(parse_config(KIMI | {"vision_config": {"vt_num_hidden_layers": 2}}), None, "cuda")
+    config, vision = setup.config, setup.config.vision
+    parts = Parts(config, Weights(META), TritonKernels(), Links(Layout(), 0, META), torch.bfloat16)
+    tower = Tower(parts, vision, draw_tower(vision, config.hidden_size, setup.storage, setup.cast))
+    height, width = 64 * 28, 72 * 28
+    image = Image(0, b"", vision.patching.max_tokens, height, width, pack(np.zeros((height, width, 3), np.uint8)))
+    with Allocations() as step:
+        assert tower.embeddings(image, slice(None)).shape == (4608, config.hidden_size)
+    assert 0.5 < step.peak_bytes / tower_activation_bytes(vision, config.hidden_size, 2) <= 1

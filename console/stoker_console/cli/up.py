@@ -187,6 +187,9 @@ def up(
     ] = None,
     theme: ThemeOption = None,
     ascii: AsciiOption = False,
+    image_host: Annotated[
+        list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Fetch images from it. May be repeated.")
+    ] = None,
 ) -> None:
     """Start a fleet on this host and open the console. By default it has one prefill and one decode worker."""
     simulation = _simulation(simulate, gpus, slowdown)
@@ -209,6 +212,7 @@ def up(
         step_tokens=step_tokens,
         port=port,
         max_wait_s=max_wait,
+        image_hosts=tuple(_checked_text(host, "--image-host") for host in image_host or ()),
         state_dir=expand_home(_checked_text(str(state_dir or default_state_dir()), "--state-dir")).absolute(),
         targets=Targets(ttft_ms or targets.ttft_ms, inter_token_ms or targets.inter_token_ms),
         autopilot=autopilot,

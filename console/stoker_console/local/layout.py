@@ -85,6 +85,7 @@ class LocalOptions:
     layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
     kv_dtype: KvDtype | None = None
     kernels: KernelChoice = "auto"
+    image_hosts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ def _describe(
 ) -> FleetConfig:
     source = expand_home(options.source)
     is_path = options.simulation is None and (source.exists() or options.source.startswith("."))
-    gateway = GatewayEntry(gateway_url, routing=options.routing)
+    gateway = GatewayEntry(gateway_url, routing=options.routing, image_hosts=options.image_hosts)
     if options.max_wait_s is not None:
         gateway = replace(gateway, max_wait_s=options.max_wait_s)
     disk, write_per_s = options.cache.disk, options.cache.disk_write_per_s

@@ -23,6 +23,8 @@ class Tower:
         self._vision, self._plan = vision, plan
         self._kernels, self._pulse = parts.kernels, parts.links.pulse
         self._device, self._dtype = parts.weights.device, parts.dtype
+        # On a CPU, only the kernels have threads. On a GPU, they would be compiled in the middle of a request.
+        self._uses_kernels = self._device.type == "cpu"
         self._weights = {held: parts.weights.tensor(held) for held in plan.held}
         self._kept = OrderedDict[bytes, Tensor]()  # by digest, the least recently used first
         self._room_tokens = kept_tokens(vision)
@@ -89,7 +91,7 @@ class Tower:
         if turns is not None:
             pairs = torch.view_as_complex(qkv[:, :2].float().unflatten(-1, (-1, 2)))  # type: ignore[no-untyped-call]
             qkv[:, :2] = torch.view_as_real(pairs * turns).flatten(-2)
-        if x.is_cpu:
+        if self._uses_kernels:
             query, keys, values = qkv.unbind(1)
             keys, values = (each.transpose(0, 1).contiguous().transpose(0, 1) for each in (keys, values))
             visible = torch.full((len(x),), len(x), dtype=torch.int32)
@@ -104,8 +106,7 @@ class Tower:
 
     def _project(self, x: Tensor, affine: Affine) -> Tensor:
         weight, bias = self._tensors(affine)
-        # On a CPU, only the kernels have threads. On a GPU, they would be compiled in the middle of a request.
-        return (self._kernels.linear if x.is_cpu else F.linear)(x, weight.flatten(1), bias)
+        return (self._kernels.linear if self._uses_kernels else F.linear)(x, weight.flatten(1), bias)
 
     def _norm(self, x: Tensor, affine: Affine, eps: float) -> Tensor:
         weight, bias = self._tensors(affine)

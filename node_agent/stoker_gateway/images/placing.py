@@ -20,6 +20,8 @@ def place(
     placeholder, cut = codec.token_bytes(token_id).decode(), secrets.token_hex(8)
     text = codec.render(_replaced(chat, placeholder, placeholder[:1] + cut + placeholder[1:]))
     first, *rests = text.split(placeholder)
+    if rests and not rests[-1]:
+        raise RequestError(400, "The chat template ended the prompt with an image.", param="messages")
     if len(rests) != len(prepared):
         message = f"The chat template left {len(rests)} places for the {len(prepared)} images of `messages`."
         raise RequestError(400, message, param="messages")
