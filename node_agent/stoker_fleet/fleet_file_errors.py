@@ -17,6 +17,8 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "cluster_cache": config.ClusterCacheEntry,
     "webhooks": config.WebhookEntry,
     "history": config.HistoryEntry,
+    "queue": config.QueueEntry,
+    "price": config.PriceEntry,
     "models": config.ModelEntry,
     "nodes": config.NodeEntry,
     "gateway": config.GatewayEntry,
@@ -32,23 +34,32 @@ _HINTS = {
     "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
     "device": "auto, cpu or cuda:N, or cuda:N,M for several ranks",
     "kernels": "auto, reference, cpu, cpu_bf16 or triton",
-    **dict.fromkeys(("graphs", "overlap"), "true or false, without quotes"),
+    **dict.fromkeys(("graphs", "overlap", "require_key"), "true or false, without quotes"),
     "kv_dtype": "float32, float16, bfloat16 or float8",
     "webhooks": "up to 8 tables, each headed [[webhooks]]",
     "format": "plain, slack or pagerduty",
     "min_severity": "warning or critical",
     "keep_hours": "a number of hours from 1 to 2160",
+    "queue.keep_hours": "a number of hours from 0.001 to 2160",
+    "aliases": 'a list of up to 64 names, such as ["@cf/moonshotai/kimi-k2.5"]',
+    "image_hosts": 'a list of up to 256 hosts, such as ["images.example.com"]',
+    "price": "{ input = 0.60, cached_input = 0.10, output = 3.00 }, each for a million tokens",
+    **dict.fromkeys(
+        ("input", "cached_input", "output", "gpu_hour_price"), "a number from 0 to 1000000 with no currency, as in 0.60"
+    ),
     "id": "up to 63 letters, digits, '.', '_' and '-', starting with a letter or digit",
 }
 _HOMES = {  # of keys that are easy to put in the wrong table
     **dict.fromkeys(("kv_device", "kv_host", "graphs", "overlap"), "under [[nodes.workers]]"),
     **dict.fromkeys(("kv_disk", "kv_disk_dirs", "kv_disk_write_per_s"), "under [[nodes]], above that node's workers"),
-    "routing": "under [nodes.gateway]",
-    **dict.fromkeys(("keep_hours", "max_size"), "under [history]"),
+    **dict.fromkeys(("routing", "image_hosts", "api_keys_file", "require_key"), "under [nodes.gateway]"),
+    **dict.fromkeys(("aliases", "price"), "under [[models]]"),
+    **dict.fromkeys(("webhook_url", "webhook_key_file"), "under [queue]"),
+    **dict.fromkeys(("keep_hours", "max_size"), "under [history] or [queue]"),
     **dict.fromkeys(
         ("routing_key", "integration_key", "key"), "in a file of its own, which a webhook's key_file names"
     ),
-    "wire": "at the top, above every table",
+    **dict.fromkeys(("wire", "gpu_hour_price"), "at the top, above every table"),
 }
 
 
@@ -78,6 +89,6 @@ def explain(error: msgspec.ValidationError) -> str:
             hint = f"it belongs {_HOMES[unknown[1]]}"
         problem = f"unknown key {unknown[1]!r}; {hint}"
     elif leaf in _HINTS:
-        problem = f"{problem.partition(' matching regex')[0]}; use {_HINTS[leaf]}"
+        problem = f"{problem.partition(' matching regex')[0]}; use {_HINTS.get(place, _HINTS[leaf])}"
     problem = problem.replace("Object missing required field", "missing key")
     return f"{place}: {problem}" if place else problem

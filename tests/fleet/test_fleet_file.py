@@ -70,7 +70,7 @@ def test_a_file_as_people_type_it_reads_the_same(load, content):
         ('"rack-1"', r'"rack\u001b[2J"', "control character"),
         ("version = 1", "version =\u00a01", r"line 2.*version =\\xa01"),
         ("ttft_ms = 500", "ttft_ms = nan", "ttft_ms must be above 0"),
-        ("[targets]", "[targets", "line 10"),
+        ("[targets]", "[targets", "line 11"),
         ('lead = "gpu-1"', 'lead = "gpu-9"', "the lead 'gpu-9' is not among the nodes"),
         ('"advise" ', '"auto" ', "autopilot.mode: .*use off, advise or act"),
         ("[targets]", "[simulation]\n[targets]", "node gpu-1: a simulated fleet .* must be on loopback"),
@@ -92,12 +92,30 @@ def test_a_file_as_people_type_it_reads_the_same(load, content):
         ('master_node = "gpu-1"', 'master_node = "gpu-9"', "master_node 'gpu-9' is not among the nodes"),
         ('memory = "32GiB"', 'memory = "1MiB"', "cluster_cache.memory must be at least 16MiB"),
         ('memory = "32GiB"', "", "ssd needs cluster_cache.memory"),
+        ("cached_input =", "cached_imput =", r"models\[0\]\.price: .*did you mean 'cached_input'"),
+        ("cached_input = 0.05", "cached_input = 0.5", "cached_input is above price.input"),
+        (", output = 0.80", "", "price: missing key `output`"),
+        ("input = 0.20", 'input = "$0.20"', "price.input: .*no currency"),
+        ("input = 0.20", "input = nan", "price.input: "),
+        ("2.50", '"2,50"', "gpu_hour_price: .*as in 0.60"),
+        ("ttft_ms = 500", "gpu_hour_price = 2", "it belongs at the top"),
+        ('["@cf/qwen/qwen3-8b"]', '["qwen3-8b"]', "the model name 'qwen3-8b' is used 2 times"),
+        ('["@cf/qwen/qwen3-8b"]', '"qwen"', "aliases: .*use a list"),
+        *(("*.images.example", host, "image_hosts is HOST") for host in ("*", "https://a.example", "a:70000", "::1")),
+        ("keep_hours = 72", "keep_hour = 72", "queue: .*did you mean 'keep_hours'"),
+        ("keep_hours = 72", "keep_hours = 0", "queue.keep_hours: .*from 0.001"),
+        ("keep_hours = 72", 'webhook_url = "https://a.example"', "give both webhook_url and webhook_key_file"),
         ('memory = "32GiB"', 'memroy = "32GiB"', "did you mean 'memory'"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(load, old, new, message):
     with pytest.raises(FleetFileError, match=rf"fleet\.toml: .*{message}"):
         load(EXAMPLE.replace(old, new))
+
+
+def test_a_gateway_beyond_loopback_may_rely_on_the_lead_s_keys(load):
+    gateway = load(EXAMPLE.replace('api_keys_file = "api-keys"', "require_key = true")).nodes[0].gateway
+    assert (gateway.api_keys_file, gateway.require_key) == (None, True)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck))

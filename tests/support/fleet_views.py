@@ -352,7 +352,10 @@ def with_every_text(value, nasty):
 
 
 class NothingYet:
-    """Logs, incidents and history, for a test that only passes through their screens."""
+    """Logs, incidents, history and usage, for a test that only passes through their screens."""
+
+    async def usage(self, query):
+        raise StokerError("no lead")
 
     async def read(self, query):
         return LogPage([], {}, [])
@@ -372,7 +375,7 @@ class FakeSource:
 
         self.current = view
         self.requests = FakeRequests()
-        self.logs = self.incidents = self.past = NothingYet()
+        self.logs = self.incidents = self.past = self.accounts = NothingYet()
         self.role_changes, self.actions, self.submitted, self.cancelled, self.modes = [], [], [], [], []
         self.cache_changes, self.records = [], []
         self.refusal = None
