@@ -118,7 +118,7 @@ def test_cloudflares_client_gets_the_answer_that_openais_does(fleet):
     expected = fleet.client.completions.create(model="model", prompt="hi", **options).choices[0].text
     with cloudflare.Cloudflare(base_url=f"{fleet.url}/client/v4", api_token="none", max_retries=0) as client:
         answer = client.ai.run("model", account_id="acme", prompt="hi", raw=True, **options)
-    assert (answer.response, answer.usage.completion_tokens) == (expected, 12)
+    assert (answer["response"], answer["usage"]["completion_tokens"]) == (expected, 12)
 
 
 @pytest.mark.full
@@ -139,7 +139,6 @@ def test_granite_calls_tools_over_several_turns(tmp_path):
             with fleet.client.chat.completions.stream(messages=messages, **options) as stream:
                 choice = stream.get_final_completion().choices[0]
             messages.append(choice.message)
-            print(choice)
             return choice
 
         for question, expected_call, result, fact in turns:

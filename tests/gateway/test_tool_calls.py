@@ -54,6 +54,8 @@ SAMPLES = [
     ("plain", "No need.<tool_call>[]</tool_call>", "No need.", []),
     ("granite", f"<|tool_call|>[{as_json(('weather', AWKWARD))}, {as_json(SUM)}]", "", [("weather", AWKWARD), SUM]),
     ("granite", f"<tool_call>[{as_json(OSLO)}]", "", [OSLO]),
+    ("granite", f"[{as_json(OSLO)}]", "", [OSLO]),
+    ("granite", '[{"name": "Ann"}]', '[{"name": "Ann"}]', []),
     ("kimi", "Sure. " + kimi(OSLO, SUM), "Sure. ", [OSLO, SUM]),
     ("kimi", kimi(("weather", AWKWARD)).replace("\\u4e2d", "中") + "Next", "Next", [("weather", AWKWARD)]),
     ("kimi", f"{SECTION}\n{CALL} add:3 {ARGUMENTS} {CALL_END}\n{SECTION_END}", "", [("add", {})]),

@@ -12,7 +12,7 @@ from stoker_gateway.backend import RequestError, joined
 from stoker_gateway.chat.grammar import answer_grammar, needs_grammar
 from stoker_gateway.native.answer import thinking_of
 from support.checkpoints import END_OF_TURN, TINY_VOCAB_SIZE
-from support.tool_models import FAMILIES, TOOLS, asking, codec_of, deltas_of, files_of, function
+from support.tool_models import CALL, FAMILIES, TOOLS, asking, codec_of, deltas_of, files_of, function
 
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
 STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
@@ -79,7 +79,10 @@ def test_strict_tools_bind_the_calls_that_the_model_chooses_and_leave_its_text_f
     request = asking(tools=STRICT, reasoning_effort="none")
     assert any(answer.text.startswith("Well <b>") for answer in random_answers(family, request, 2, "Well <b>"))
     dialect = codec_of(family).dialect
-    for beginning in [f"Well {opener}" for opener in dialect.openers[:1] if dialect.layout.opener] or ["{"]:
+    bare = [dialect.layout.start or "{"] * dialect.begins_bare
+    for beginning in [*(f"Well {opener}" for opener in dialect.openers), *bare]:
+        if beginning.endswith(CALL):  # a call outside a section is read, but never written
+            continue
         assert all(answer.calls for answer in random_answers(family, request, 5, beginning))
 
 

@@ -32,6 +32,7 @@ class Dialect(ABC):
     openers: ClassVar[tuple[str, ...]]  # what ends the text and begins the calls
     markers: ClassVar[tuple[str, ...]]  # all that the parser must see, even where they are special tokens
     layout: ClassVar[Layout]
+    begins_bare: ClassVar[bool] = False  # whether an answer may begin with calls that no opener announces
     trims: ClassVar[bool] = True  # whether whitespace next to calls and reasoning is the template's
 
     def __init__(self, added_tokens: Mapping[str, int]) -> None:

@@ -8,8 +8,7 @@ from stoker_gateway.backend import RequestError, Schema, Tool, Tools
 from stoker_gateway.chat.dialect import NAME, NUMBER, Dialect
 from stoker_gateway.chat.thinking import Thinking
 
-_TERMINALS = [r"TEXT: /(?s:.*)/", r"GAP: /\n{1,2}/", r"NUMBER: /[0-9]{1,6}/"]
-_NOT_A_CALL = r"/[^{\[<\s](?s:.*)/"  # for a dialect whose calls have no opener
+_TERMINALS = [r"TEXT: /(?s:.*)/", r"PROSE: /([^{\[\s](?s:.*))?/", r"GAP: /\n{1,2}/", r"NUMBER: /[0-9]{1,6}/"]
 
 
 def needs_grammar(tools: Tools, schema: Schema | None) -> bool:
@@ -58,14 +57,13 @@ def _call_rules(dialect: Dialect, tools: Tools) -> list[str]:
 
 def _text_first(dialect: Dialect, rules: list[str]) -> list[str]:
     """Any text, and calls as soon as it holds an opener, whether as a token or spelled out."""
-    answers = ["TEXT"] if dialect.layout.opener else [_NOT_A_CALL]
+    text = "PROSE" if dialect.begins_bare else "TEXT"
+    answers = [text, "calls"] if dialect.begins_bare and dialect.layout.opener else [text]
     for number, opener in enumerate(dialect.openers):
-        text = "TEXT" if dialect.layout.opener else ""
         if opener in dialect.marker_ids:
             answers.append(f"{text} <[{dialect.marker_ids[opener]}]> calls")
-        if text:
-            rules.append(f"spelled_{number}[lazy]: TEXT {json.dumps(opener)}")
-            answers.append(f"spelled_{number} calls")
+        rules.append(f"spelled_{number}[lazy]: {text} {json.dumps(opener)}")
+        answers.append(f"spelled_{number} calls")
     return answers
 
 

@@ -13,6 +13,7 @@ class Llama4(Dialect):
     openers = ("<|python_tag|>", "<|python_start|>")
     markers = (*openers, _CLOSE)
     layout = Layout("", "", f'{{"name": "{NAME}", "parameters": ', "}", "; ", "")
+    begins_bare = True
 
     def read(self, scanner: Scanner, reply: Reply, *, is_json: bool) -> Step[None]:
         reply.say((yield from scanner.spaces()))

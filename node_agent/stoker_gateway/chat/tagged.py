@@ -27,6 +27,9 @@ class Hermes(Dialect):
     layout = Layout(OPEN, "\n", _BEFORE, "}", f"\n{CLOSE}\n{OPEN}\n", f"\n{CLOSE}")
 
     def read(self, scanner: Scanner, reply: Reply, *, is_json: bool) -> Step[None]:
+        if self.begins_bare and not is_json and (yield from scanner.take("[")):
+            scanner.start_record("[")
+            yield from read_json_calls(scanner, reply, announced=False, listed=True)
         opener = yield from (scanner.take(*self.openers) if is_json else scanner.until(self.openers, reply.say))
         while opener:
             scanner.start_record(opener)
@@ -41,9 +44,10 @@ class Hermes(Dialect):
 
 
 class Granite(Hermes):
-    openers = (GRANITE_OPEN, OPEN)  # the smaller models often spell out the second
+    openers = (GRANITE_OPEN, OPEN)  # the smaller models often spell out the second, or write neither
     markers = (GRANITE_OPEN, OPEN, CLOSE)
     layout = Layout(GRANITE_OPEN, "[", _BEFORE, "}", ", ", "]")
+    begins_bare = True
 
     @property
     def call_token_id(self) -> None:
