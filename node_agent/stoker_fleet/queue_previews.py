@@ -6,7 +6,7 @@ from stoker_fleet.queue import QueueChange, QueueStatus, QueueVerb
 
 
 def queue_command(change: QueueChange) -> str:
-    arguments = {QueueVerb.THROTTLE: [change.throttle or "off"], QueueVerb.CANCEL: [change.batch]}
+    arguments = {QueueVerb.THROTTLE: [str(change.throttle or "off")], QueueVerb.CANCEL: [change.batch]}
     return command("queue", change.verb, *arguments.get(change.verb, []))
 
 

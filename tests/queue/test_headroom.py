@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from stoker_core.protocol import Role
+from stoker_core.protocol import Availability, Duty, Role
 from stoker_core.report import BackgroundLoad
 from stoker_gateway.queue.pressure import pressures
 from stoker_gateway.routing.headroom import Pressure, background_slots
@@ -52,7 +52,7 @@ def test_a_backlog_takes_neither_the_room_nor_the_waiting_places_of_requests(rol
         backlog = [world.send(world.prompt(10), 30, background=True) for _ in range(20)]
         await asyncio.sleep(0.02)
         dispatcher = world.dispatcher
-        assert world.loads[-1].background.requests == 6 and dispatcher.admission.has_line("toy")
+        assert {load.background.requests for load in world.loads} == {6} and dispatcher.admission.has_line("toy")
         assert dispatcher.active == dispatcher.admission.waiting == 0
         calls = [world.send(world.prompt(10), 20, waits=False) for _ in range(9)]
         calls += [world.send(world.prompt(10), 20) for _ in range(3)]
@@ -95,3 +95,15 @@ def test_mixed_traffic_through_a_crash_leaks_nothing(seed):
         assert {call.outcome for call in world.calls} == {"length"}
 
     simulate(scenario, seed)
+
+
+def test_queued_work_leaves_a_draining_worker_even_for_a_full_one():
+    async def scenario(world):
+        leaving, staying = [await world.add(Role.MIXED, kv_blocks=512) for _ in range(2)]
+        backlog = [world.send(world.prompt(10), 100, background=True) for _ in range(12)]
+        await asyncio.sleep(0.1)
+        leaving.service.set_duty(Duty(Role.MIXED, Availability.DRAINING))
+        await world.finish()
+        assert {(call.outcome, call.last.placement.decode) for call in backlog} == {("length", staying.id)}
+
+    simulate(scenario)

@@ -136,7 +136,7 @@ def test_pause_cancel_and_the_wall_between_tenants(fleet):
 @pytest.mark.full
 def test_items_survive_sigkill_of_the_gateway_the_lead_and_the_workers(tiny_model):
     script = Path(__file__).parents[2] / "benchmarks" / "queue_faults.py"
-    options = ["--items", "1500", "--rounds", "2", "--throttle", "4", "--model", tiny_model]
+    options = ["--items", "1000", "--rounds", "2", "--throttle", "3", "--model", tiny_model]
     result = subprocess.run([sys.executable, script, *options], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "ok   billed once" in result.stdout

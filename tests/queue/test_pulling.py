@@ -8,11 +8,13 @@ import msgspec
 import pytest
 
 from stoker_core.errors import StokerError
+from stoker_fleet.agent_link import UnreachableError
 from stoker_fleet.queue_wire import Ending, LeasedItem, Origin, Outcome
-from stoker_gateway.backend import RequestError
-from stoker_gateway.queue.batches import _items_of
+from stoker_gateway.backend import Caller, RequestError
+from stoker_gateway.queue.batches import LeadBatches, _items_of
 from stoker_gateway.queue.items import run_item
 from stoker_gateway.queue.puller import Puller
+from stoker_gateway.workers_ai.batches import Target
 from support.queue_desk import Desk, success
 from support.virtual_time import run_in_virtual_time
 
@@ -161,3 +163,26 @@ def test_a_bad_batch_is_refused_by_its_cause(body, words):
     with pytest.raises(RequestError, match=words) as refusal:
         _items_of(body)
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize("lost_answers", [2, 99])
+def test_a_batch_whose_answer_is_lost_is_stored_once_and_its_client_learns_its_id(tmp_path, lost_answers):
+    desk, calls = Desk(tmp_path), []
+
+    class Lead:
+        async def ask(self, path, batch, answer_type, timeout_s):
+            calls.append(batch.id)
+            refusal = desk.use(lambda store: store.shelf.add(batch, desk.now))
+            if len(calls) <= lost_answers:
+                raise UnreachableError("cannot reach node-0 at http://10.0.0.1:7000")
+            return refusal
+
+    async def submit():
+        try:
+            return await LeadBatches(Lead()).submit(Target(Caller("ana"), "", "chat", "chat"), b'{"requests": [{}]}')
+        except RequestError as error:
+            return error.status, error.message
+
+    answer = str(run_in_virtual_time(submit()))
+    assert calls[0] in answer and "10.0.0.1" not in answer and desk.status.total.batches == 1
+    assert answer.startswith("(503") == (lost_answers == 99)

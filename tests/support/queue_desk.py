@@ -19,7 +19,7 @@ class Desk:
     def restart(self):
         if self.store:
             self.store.records.close()
-        self.store = QueueStore(self.folder, self.entry)
+        self.store = QueueStore(self.folder / "queue.db", self.entry)
         self.store.records.rows("PRAGMA synchronous = OFF")  # no power is cut here
 
     def use(self, work):

@@ -15,6 +15,7 @@ from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_agent.incidents.webhook import DeliveryError, post_json
 from stoker_agent.queue.events import BatchEvent, signed
+from stoker_agent.queue.records import QUEUE_FILE, SIMULATED_QUEUE_FILE
 from stoker_agent.queue.store import QueueStore
 from stoker_agent.workers import by
 from stoker_core.errors import StokerError
@@ -47,6 +48,7 @@ class QueueDuty:
 
     def __init__(self, post: Post) -> None:
         self._post, self._node = post, post.node
+        self._path = post.directory / (SIMULATED_QUEUE_FILE if post.fleet.simulation else QUEUE_FILE)
         self._thread = ThreadPoolExecutor(1, "queue")
         self._store: QueueStore | None = None
         self._troubles: dict[str, str] = {}  # by what cannot be done
@@ -105,7 +107,7 @@ class QueueDuty:
             raise StokerError(f"by its own fleet file, {self._node.id} is not the lead: {self._post.fleet.lead} is")
 
         def transact() -> Answer:
-            store = self._store = self._store or QueueStore(self._post.directory, self._post.fleet.queue)
+            store = self._store = self._store or QueueStore(self._path, self._post.fleet.queue)
             with store.records.transaction():
                 return work(store)
 

@@ -13,6 +13,7 @@ from stoker_core.errors import StokerError
 from stoker_fleet.queue import QueueSettings
 
 QUEUE_FILE = "queue.db"
+SIMULATED_QUEUE_FILE = "simulated-queue.db"  # so that no real batch is ever answered with made-up text
 QUEUE_VERSION = 1
 # An item is a row of `pending` until it becomes a row of `results`, whose key admits only one. Its body lies apart,
 # so that taking a lease rewrites a few bytes.
@@ -67,8 +68,7 @@ LEASED = "pending INDEXED BY leased"  # with `lease IS NOT NULL`, so that a deep
 class Records:
     """For one thread."""
 
-    def __init__(self, directory: Path) -> None:
-        path = directory / QUEUE_FILE
+    def __init__(self, path: Path) -> None:
         try:
             self._connection = open_database(path, _SCHEMA, QUEUE_VERSION).conn
             self._connection.execute("PRAGMA synchronous = FULL")
@@ -86,7 +86,7 @@ class Records:
                 self._connection.execute("BEGIN")
                 yield
         except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise StokerError(f"cannot use the lead's {QUEUE_FILE}: {error}") from error
+            raise StokerError(f"cannot use the queue's records: {error}") from error
 
     def rows(self, statement: str, *values: object) -> list[Any]:
         return self._connection.execute(statement, values).fetchall()

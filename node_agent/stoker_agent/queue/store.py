@@ -18,8 +18,8 @@ from stoker_fleet.queue import QueueChange, QueueStatus, QueueVerb
 class QueueStore:
     """It reads no clock. Use it inside `records.transaction()`."""
 
-    def __init__(self, directory: Path, entry: QueueEntry) -> None:
-        self.records = Records(directory)
+    def __init__(self, path: Path, entry: QueueEntry) -> None:
+        self.records = Records(path)
         self.billing = Billing(self.records)
         self.events = Events(self.records, wanted=entry.webhook_url is not None)
         self.shelf = Shelf(self.records, entry, self.billing, self.events)

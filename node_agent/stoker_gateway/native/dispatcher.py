@@ -200,7 +200,9 @@ class Dispatcher:
                 route.redirect(refuge)
 
     def _start_move(self, flight: Flight, route: Route, leg: Leg) -> bool:
-        refuge = self.router.refuge(flight.demand(), route.decode) if wants_to_leave(route.decode) else None
+        worker = route.decode
+        leaves = worker.offer.availability.sheds_streams if flight.job.background else wants_to_leave(worker)
+        refuge = self.router.refuge(flight.demand(), worker) if leaves else None
         if refuge:
             flight.job.trace.move(_why_leaving(route.decode))
             route.move_to(refuge)

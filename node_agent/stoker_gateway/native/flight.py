@@ -114,7 +114,7 @@ class Flight:
             session=job.session,
             avoid=self.avoid,
             resumed=self.legs > 0,
-            one_worker=self.on_trial,
+            one_worker=self.on_trial or job.background,
             answering=sent > 0,
             background=job.background,
             waits=job.waits,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_S = 60.0
 _RETRY_PAUSES_S = (0.25, 0.5, 1.0, 2.0, 4.0)  # they outlast a restart of the lead
+_CALLS_AT_ONCE = 4  # each may carry a whole batch, in the memory of both ends
 _RETRY_AFTER_S = 5
 _RETRY_FULL_AFTER_S = 60
 _LONGEST_LABEL_CHARS = 256
@@ -50,6 +52,7 @@ class _Referenced(Struct):
 class LeadBatches:
     def __init__(self, lead: AgentLink) -> None:
         self._lead = lead
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def submit(self, target: Target, body: bytes) -> dict[str, object]:
         account, session = _label(target.account), target.session and _label(target.session)
@@ -79,18 +82,25 @@ class LeadBatches:
 
     async def _ask(self, path: str, body: object, answer_type: type[Answer], doubt: str = "") -> Answer | None:
         """Each call is safe to repeat. The cause goes to the log, since it names the fleet's hosts and files."""
-        for pause_s in (*_RETRY_PAUSES_S, None):
-            try:
-                return await self._lead.ask(path, body, answer_type, _TIMEOUT_S)
-            except StokerError as error:
-                unanswered = isinstance(error, UnreachableError)
-                if pause_s is None or not unanswered or isinstance(error.__cause__, TimeoutError):
-                    log.warning("the queue: %s", error)
-                    break
-                await asyncio.sleep(pause_s)
-        cause = f"the node that keeps it does not answer.{doubt}" if unanswered else "its store cannot be used."
+        cause = f"the node that keeps it does not answer.{doubt}"
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                for pause_s in _RETRY_PAUSES_S:
+                    with suppress(UnreachableError):
+                        return await self._ask_once(path, body, answer_type)
+                    await asyncio.sleep(pause_s)
+                return await self._ask_once(path, body, answer_type)
+        except (UnreachableError, TimeoutError) as error:
+            log.warning("the queue: %s", str(error) or "the lead does not answer")
+        except StokerError as error:
+            log.warning("the queue: %s", error)
+            cause = "its store cannot be used."
         message = f"The queue is unavailable: {cause}"
         raise RequestError(503, message, code="queue_unavailable", retry_after_s=_RETRY_AFTER_S)
+
+    async def _ask_once(self, path: str, body: object, answer_type: type[Answer]) -> Answer:
+        async with self._turns:
+            return await self._lead.ask(path, body, answer_type, _TIMEOUT_S)
 
 
 def _items_of(body: bytes) -> list[NewItem]:

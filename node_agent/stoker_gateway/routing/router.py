@@ -45,9 +45,7 @@ class Router:
 
     def background_room(self, model: str) -> int:
         """How many queued items its workers could hold now, those that they have included."""
-        workers = [worker for worker in self.workers if worker.offer.model == model and worker.open]
-        decoders = [worker for worker in workers if worker.offer.role is not Role.PREFILL] or workers
-        return sum(worker.background_slots for worker in decoders)
+        return sum(worker.background_slots for worker in self.workers if worker.offer.model == model)
 
     def route(self, demand: Demand) -> Route | None:
         """None when there is no room."""
@@ -72,7 +70,8 @@ class Router:
         if not current.offer.availability.sheds_streams:  # only worth it for a better place, with its KV
             same_kv = [w for w in workers if w.offer.kv_format == current.offer.kv_format]
             workers = [w for w in same_kv if w.offer.role is not Role.PREFILL]
-        with_room = [worker for worker in workers if _has_room(worker, demand)]
+        # Queued work can wait on any worker, and must not hold up a drain.
+        with_room = [worker for worker in workers if demand.background or _has_room(worker, demand)]
         if not with_room:
             return None
         return self.policy.rank(self._survey(demand).to_take_over(with_room))[0].worker
@@ -95,6 +94,8 @@ class Router:
         """With nobody in the decode pool who can take it, the prefill pool does both jobs."""
         eligible = self._eligible(demand, demand.known_tokens + demand.output_tokens)
         workers = [worker for worker in eligible if worker.open] or (eligible if demand.resumed else [])
+        if demand.background:  # it fills whichever pool is idle
+            return workers
         return [worker for worker in workers if worker.offer.role is not Role.PREFILL] or workers
 
     def _prefillers(self, demand: Demand, decode: WorkerLoad) -> list[WorkerLoad]:
