@@ -67,7 +67,7 @@ class Weights:
             if not hasattr(per_thread, "landing"):
                 per_thread.landing = landing_for(self.device)
             offset = piece.stored.offset + piece.first_element * piece.window.dtype.itemsize
-            landing = HostLanding() if piece.into.is_cpu else per_thread.landing
+            landing = per_thread.landing if piece.into.device.type == self.device.type else HostLanding()
             landing.fill(piece.into, piece.window, partial(reader.read, piece.stored.file, offset))
             return piece.into.nbytes
 

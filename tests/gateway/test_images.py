@@ -4,6 +4,8 @@ import asyncio
 import base64
 import random
 import struct
+import subprocess
+import sys
 import zlib
 from contextlib import suppress
 
@@ -164,6 +166,7 @@ BAD = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_image_is_refused_by_its_cause_and_place(kimi, name):
     part, code, cause = BAD[name]
@@ -233,6 +236,11 @@ async def test_what_a_model_or_gateway_never_takes_is_refused_with_no_fetch(host
     with pytest.raises(RequestError, match=cause) as caught:
         await reader.fetch(chat_of(*[ImageUrl(str(host.make_url("/picture")), "here")] * count))
     assert (caught.value.status, caught.value.code, caught.value.param, host.asked) == (400, code, "here", [])
+
+
+def test_a_gateway_for_text_loads_no_image_library():
+    check = "import sys, stoker_gateway.server; sys.exit(bool({'PIL', 'numpy'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
 async def test_waiting_images_neither_delay_nor_crowd_out_text(kimi, host, monkeypatch):

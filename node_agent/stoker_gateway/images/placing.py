@@ -3,18 +3,20 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import is_dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from stoker_core.images import Image
 from stoker_gateway.backend import Chat, RequestError, too_long
-from stoker_gateway.images.preparing import Prepared
 from stoker_gateway.text.codec import TextCodec
+
+if TYPE_CHECKING:
+    from stoker_gateway.images.preparing import Prepared
 
 
 def place(
-    chat: Chat, prepared: Sequence[Prepared], codec: TextCodec, token_id: int, limit_tokens: int
+    chat: Chat, prepared: Sequence["Prepared"], codec: TextCodec, token_id: int, limit_tokens: int
 ) -> tuple[list[int], tuple[Image, ...]]:
     """A placeholder that the client typed stays text: it is cut in two, and the halves are tokenized apart."""
     placeholder, cut = codec.token_bytes(token_id).decode(), secrets.token_hex(8)

@@ -1,16 +1,18 @@
 """Reads the chats with images that are sent to one version of a model."""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from stoker_core.errors import StokerError
 from stoker_core.images import Image, Patching
 from stoker_gateway.backend import Chat, RequestError
 from stoker_gateway.images.errors import refusal
-from stoker_gateway.images.framing import framing_for
 from stoker_gateway.images.placing import place
-from stoker_gateway.images.preparing import Preparer
 from stoker_gateway.images.sources import Fetcher, inline_file, is_inline
 from stoker_gateway.text.codec import TextCodec
+
+if TYPE_CHECKING:
+    from stoker_gateway.images.preparing import Preparer
 
 MAX_IMAGES = 64
 
@@ -24,8 +26,12 @@ class ImageReader:
         self._hosts = hosts
         self._preparer: Preparer | None = None
         self._problem = "this model takes only text"
+        if patching is None:
+            return
+        from stoker_gateway.images import framing, preparing  # Pillow and NumPy would slow every gateway's start
+
         try:
-            self._preparer = Preparer(patching, framing_for(patching, files)) if patching else None
+            self._preparer = preparing.Preparer(patching, framing.framing_for(patching, files))
         except StokerError as error:
             self._problem = f"this model's {error}"
 

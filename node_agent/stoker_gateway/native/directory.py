@@ -158,10 +158,10 @@ class Directory:
             response.raise_for_status()
             text_files = msgspec.json.decode(await response.read(), type=TextFiles)
         codec = await asyncio.to_thread(TextCodec, text_files.files)
+        images = await asyncio.to_thread(ImageReader, offer.patching, text_files.files, self._image_hosts)
         joined = {worker.offer.version for worker in self._dispatcher.router.workers}
         versions = {version: each for version, each in self._models.get(offer.model, {}).items() if version in joined}
         sizes = (offer.vocab_size, offer.context_tokens)
-        images = ImageReader(offer.patching, text_files.files, self._image_hosts)
         versions[offer.version] = ServedModel(offer.version, codec, *sizes, images=images)
         versions[offer.version].note(offer)
         self._models[offer.model] = versions
