@@ -49,7 +49,7 @@ class Steering:
             if slot in self._held_stops and position < self._held_stops[slot][0] and slot not in masks:
                 offsets.append((row, self._held_stops[slot][1]))
         if masked_rows:
-            scores = self._masked(logits, masked_rows, b"".join(masks[slots[row]] for row in masked_rows))
+            scores = self._masked(logits, masked_rows, [masks[slots[row]] for row in masked_rows])
         elif offsets:
             scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         else:
@@ -60,12 +60,13 @@ class Steering:
             scores.view(-1).index_add_(0, *upload([places, values], logits.device))
         return scores
 
-    def _masked(self, logits: Tensor, rows: list[int], masks: bytes) -> Tensor:
-        own_rows, words = upload([np.array(rows), np.frombuffer(masks, np.int32)], logits.device)
+    def _masked(self, logits: Tensor, rows: list[int], masks: list[bytes]) -> Tensor:
+        packed = b"".join(mask[: 4 * -(-self._vocab_size // 32)] for mask in masks)
+        own_rows, words = upload([np.array(rows), np.frombuffer(packed, np.int32)], logits.device)
         offsets = self._offsets_by_byte.index_select(0, words.view(torch.uint8).int())
         offsets = offsets.view(len(rows), -1)[:, : self._vocab_size]
         if len(rows) == len(logits):
-            return (logits + offsets).contiguous()
+            return offsets.contiguous().add_(logits)
         return logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format).index_add_(
             0, own_rows, offsets
         )

@@ -164,6 +164,7 @@ def chained(length):
         ({"type": "string", "pattern": "(?=a)"}, "look-around"),
         ({"type": "integer", "minimum": 5, "maximum": 4}, "[Uu]nsatisfiable"),
         ({"minimum": "1"}, "must be a number"),
+        ({"enum": [[2**63 + 1]]}, "past 2..53"),
         ({"multipleOf": 0}, "above 0"),
         ({"required": "a"}, "must be an array"),
         ({"$ref": "other.json"}, "is remote"),

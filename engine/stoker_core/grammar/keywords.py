@@ -29,6 +29,7 @@ _UNENFORCED: dict[str, tuple[Json, ...]] = {
     **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
     **dict.fromkeys(("not", "if", "contains", "$dynamicRef", "$recursiveRef"), ()),
 }
+_KIND_NAMES: dict[type, str] = {list: "an array", dict: "an object", str: "a string"}
 _LARGEST = 2**53 - 1  # llguidance holds bounds as doubles
 
 
@@ -115,11 +116,12 @@ class _Reducer:
     def _count_values(self, value: Json, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise SchemaError(f"the schema nests more than {MAX_DEPTH} levels deep")
+        if isinstance(value, int) and abs(value) > _LARGEST:
+            raise SchemaError("an integer past 2**53 in `const` or `enum` cannot be enforced")
         if isinstance(value, list | dict):
             self._count(len(value))
             for each in value.values() if isinstance(value, dict) else value:
-                if isinstance(each, list | dict):
-                    self._count_values(each, depth + 1)
+                self._count_values(each, depth + isinstance(each, list | dict))
 
     def _count(self, parts: int) -> None:
         self._parts += parts
@@ -151,7 +153,7 @@ def _resolve(root: dict[str, Json], ref: str) -> Json:
 
 def _as(kind: type, value: Json, path: str) -> Json:
     if not isinstance(value, kind):
-        raise _at(path, f"it must be {({list: 'an array', dict: 'an object', str: 'a string'})[kind]}")
+        raise _at(path, f"it must be {_KIND_NAMES[kind]}")
     return value
 
 
