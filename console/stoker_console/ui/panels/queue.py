@@ -64,7 +64,8 @@ def state_mark(view: FleetView, status: QueueStatus) -> Line:
 
 def summary_lines(view: FleetView, status: QueueStatus, width: int) -> list[Line]:
     total, room = status.total, _room(view)
-    left_s = (total.waiting + total.running) / total.done_per_s if total.done_per_s else None
+    moving = total.done_per_s and status.settings.paused_by is None
+    left_s = (total.waiting + total.running) / total.done_per_s if moving else None
     now = [
         figure(f"{total.waiting:,}", "waiting", STRONG),
         figure(f"{total.running:,}", "running", STRONG),
