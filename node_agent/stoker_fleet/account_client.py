@@ -3,10 +3,6 @@
 from stoker_fleet.agent_link import CALL_TIMEOUT_S
 from stoker_fleet.agents import Agents, operator_name
 from stoker_fleet.api_keys import (
-    CREATE_PATH,
-    KEYS_PATH,
-    OPEN_PATH,
-    REVOKE_PATH,
     SPREAD_WAIT_S,
     KeyChange,
     KeyCreation,
@@ -17,8 +13,15 @@ from stoker_fleet.api_keys import (
     digest_of,
     new_key,
 )
-from stoker_fleet.usage_report import USAGE_PATH, UsageQuery, UsageReport
+from stoker_fleet.control import READ_PREFIX
+from stoker_fleet.usage_report import UsageQuery, UsageReport
 
+USAGE_PATH = f"{READ_PREFIX}usage"
+KEYS_PATH = f"{READ_PREFIX}keys"
+RING_PATH = "/v1/keys/ring"  # for gateways
+CREATE_PATH = "/v1/keys/create"
+REVOKE_PATH = "/v1/keys/revoke"
+OPEN_PATH = "/v1/keys/open"
 _REPORT_TIMEOUT_S = 30.0
 
 

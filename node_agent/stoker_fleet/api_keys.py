@@ -7,7 +7,6 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from stoker_fleet.control import READ_PREFIX
 from stoker_fleet.operation import Actor
 
 KEYS_VERSION = 1
@@ -16,12 +15,6 @@ MAX_KEYS = 10_000
 MAX_LIMIT = 10**12
 RING_WAIT_S = 20.0  # for a change, before the lead answers a gateway with none
 SPREAD_WAIT_S = 3.0  # for the gateways to take a change
-
-KEYS_PATH = f"{READ_PREFIX}keys"
-RING_PATH = "/v1/keys/ring"
-CREATE_PATH = "/v1/keys/create"
-REVOKE_PATH = "/v1/keys/revoke"
-OPEN_PATH = "/v1/keys/open"
 
 _MAX_NAME_CHARS = 64
 _TENANT = re.compile(r"[a-z0-9][a-z0-9_.-]{0,62}")

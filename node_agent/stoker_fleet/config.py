@@ -18,6 +18,7 @@ AGENT_ID = "agent"
 CACHE_MASTER_ID = "cache-master"
 CACHE_STORAGE_ID = "cache-storage"
 DEFAULT_DISK_WRITE_BYTES_PER_S = 500 * 10**6  # for a node: well below an NVMe drive's speed, to spare its endurance
+MAX_PRICE = 1_000_000
 MIN_HISTORY_BYTES = 4 * 2**20
 SIMULATED_GPUS_PER_NODE = 8
 WILDCARD_HOSTS = ("0.0.0.0", "::")
@@ -26,7 +27,7 @@ MIN_SLOWDOWN, DEFAULT_SLOWDOWN, MAX_SLOWDOWN = 0.05, 3.0, 100.0
 # Ids become file names and header values.
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
 Text = Annotated[str, Meta(min_length=1, max_length=4096)]
-Money = Annotated[float, Meta(ge=0, le=1e6)]
+Money = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
 RoutingChoice = Literal["cache", "round_robin"]
 SimulatedGpu = Literal["h100", "a100"]
 

@@ -30,9 +30,6 @@ class Use(Struct, omit_defaults=True, forbid_unknown_fields=True):
     limited_requests: Count = 0  # refused by a rate limit, and not among `requests`
 
 
-COUNTS = Use.__struct_fields__[Use.__struct_fields__.index("requests") :]
-
-
 class Credit(Struct, frozen=True, forbid_unknown_fields=True):
     """The lead keeps each source's highest serial, and ignores a credit that is not above it.
 

@@ -6,10 +6,6 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from stoker_fleet.control import READ_PREFIX
-from stoker_fleet.usage import COUNTS
-
-USAGE_PATH = f"{READ_PREFIX}usage"
 MAX_REPORT_ROWS = 50_000
 MILLION = 1_000_000
 _MONEY_DIGITS = 12  # far below the price of a token, and above the noise of adding floats
@@ -69,6 +65,10 @@ class UsageRow(Struct):
         for name in (*COUNTS, "unpriced_tokens"):
             setattr(self, name, getattr(self, name) + getattr(part, name))
         self.cost, self.saved = sum_of_money([self.cost, part.cost]), sum_of_money([self.saved, part.saved])
+
+
+_FIELDS = UsageRow.__struct_fields__
+COUNTS = _FIELDS[_FIELDS.index("requests") : _FIELDS.index("cost")]
 
 
 class RunningCost(Struct, frozen=True):

@@ -15,9 +15,9 @@ from stoker_core.auth import bearer
 from stoker_core.errors import StokerError
 from stoker_core.launch import serving
 from stoker_core.network import listen
+from stoker_fleet.account_client import RING_PATH
 from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.api_keys import (
-    RING_PATH,
     KeyCreation,
     KeyRevocation,
     KeyTerms,

@@ -1,5 +1,6 @@
 """The lead's usage store, against sums worked out from the raw uses."""
 
+import dataclasses
 import sqlite3
 from contextlib import closing
 
@@ -7,16 +8,19 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from stoker_agent.accounts import reports
+from stoker_agent.accounts.gpu_count import gpus_by_model
 from stoker_agent.accounts.pricing import Prices
 from stoker_agent.accounts.reports import report_usage
 from stoker_agent.accounts.spans import DAY_S, HOUR_S
 from stoker_agent.accounts.usage_store import USAGE_FILE, UsageStore
 from stoker_core.errors import StokerError
-from stoker_fleet.config import FleetConfig
+from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.usage import Credit, Use
 from stoker_fleet.usage_report import Grouping, UsageQuery
+from support import fleet_views as views
 
 NOW = 1_800_000_000 + 1234.5
 KIMI = {"input": 0.60, "cached_input": 0.10, "output": 3.00}
@@ -149,3 +153,21 @@ def test_a_newer_or_damaged_file_is_refused_and_left_as_it_is(tmp_path):
     with pytest.raises(StokerError, match=r"cannot use .*usage\.db"):
         store_in(tmp_path).credit(Credit("a", 1, []), NOW)
     assert (tmp_path / USAGE_FILE).read_bytes() == b"not a database" * 100
+
+
+def test_gpus_are_counted_once_however_workers_share_or_span_them():
+    def worker(worker_id, model, device):
+        return replace(views.worker(worker_id), model=model, device=device)
+
+    workers = [
+        worker("a", "kimi", "cuda:0,1"),  # and as many on the node that it spans
+        worker("b", "kimi", "cuda:2"),
+        worker("c", "free", "cuda:2"),
+        worker("d", "free", "cpu"),
+        worker("e", "free", None),
+    ]
+    view = dataclasses.replace(views.led_fleet(), nodes=(views.node("node-0", workers),))
+    fleet = FleetConfig(
+        version=1, models=(), nodes=(NodeEntry("node-0", "", workers=(WorkerEntry("a", spans=("n",)),)),)
+    )
+    assert gpus_by_model(fleet, view) == {"kimi": 4.5, "free": 1.5}

@@ -46,9 +46,11 @@ from stoker_core.parallel.footprint import Setup
 from stoker_core.protocol import Role
 from stoker_fleet.config import (
     DEFAULT_SLOWDOWN,
+    MAX_PRICE,
     MAX_SLOWDOWN,
     MIN_SLOWDOWN,
     ByteCount,
+    PriceEntry,
     SimulatedGpu,
     SimulationEntry,
     canonical_address,
@@ -111,6 +113,26 @@ def _count_option(role: str) -> object:
 
 def _target_option(latency: str) -> object:
     return typer.Option(metavar="MS", callback=_checked_target, help=f"The fleet's p90 target for {latency}.")
+
+
+def _price_option(of_what: str) -> object:
+    return typer.Option(metavar="X", callback=_checked_price, help=f"The price of {of_what}.")
+
+
+def _checked_price(price: float | None) -> float | None:
+    if price is not None and not 0 <= price <= MAX_PRICE:
+        raise typer.BadParameter(f"it must be from 0 to {MAX_PRICE:,}")
+    return price
+
+
+def _token_prices(read: float | None, written: float | None, cached: float | None) -> PriceEntry | None:
+    if read is None or written is None:
+        if (read, written, cached) != (None, None, None):
+            raise typer.BadParameter("give both", param_hint="--input-price, --output-price")
+        return None
+    if (cached or 0) > read:
+        raise typer.BadParameter("it is above --input-price", param_hint="--cached-price")
+    return PriceEntry(read, written, cached)
 
 
 def _checked_target(target_ms: float | None) -> float | None:
@@ -190,6 +212,10 @@ def up(
     image_host: Annotated[
         list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Fetch images from it. May be repeated.")
     ] = None,
+    input_price: Annotated[float | None, _price_option("a million input tokens")] = None,
+    cached_price: Annotated[float | None, _price_option("a million cached input tokens")] = None,
+    output_price: Annotated[float | None, _price_option("a million output tokens")] = None,
+    gpu_hour_price: Annotated[float | None, _price_option("an hour of one GPU")] = None,
 ) -> None:
     """Start a fleet on this host and open the console. By default it has one prefill and one decode worker."""
     simulation = _simulation(simulate, gpus, slowdown)
@@ -221,6 +247,8 @@ def up(
         layout=layout,
         kv_dtype=kv_dtype.value if kv_dtype else None,
         kernels=kernels.value,
+        price=_token_prices(input_price, output_price, cached_price),
+        gpu_hour_price=gpu_hour_price,
     )
     serving = Serving(traffic, headless or not has_terminal(), duration, theme, ascii)
     if serving.draws:

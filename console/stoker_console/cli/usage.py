@@ -18,8 +18,7 @@ from stoker_console.ui.panels.usage import running_cost_lines, unpriced_note, us
 from stoker_fleet.client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.history.times import iso_time, utc_range
-from stoker_fleet.usage import COUNTS
-from stoker_fleet.usage_report import Grouping, RunningCost, UsageQuery, UsageReport, UsageRow
+from stoker_fleet.usage_report import COUNTS, Grouping, RunningCost, UsageQuery, UsageReport, UsageRow
 from stoker_fleet.view import FleetView
 
 _USUAL_RANGE_S = 30 * 86_400

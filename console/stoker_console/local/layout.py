@@ -34,6 +34,7 @@ from stoker_fleet.config import (
     GatewayEntry,
     ModelEntry,
     NodeEntry,
+    PriceEntry,
     RoutingChoice,
     SimulationEntry,
     WebhookEntry,
@@ -86,6 +87,8 @@ class LocalOptions:
     kv_dtype: KvDtype | None = None
     kernels: KernelChoice = "auto"
     image_hosts: tuple[str, ...] = ()
+    price: PriceEntry | None = None
+    gpu_hour_price: float | None = None
 
 
 @dataclass(frozen=True)
@@ -219,6 +222,7 @@ def _describe(
         autopilot=AutopilotEntry(options.autopilot),
         webhooks=(WebhookEntry(url=options.webhook_url),) if options.webhook_url else (),
         simulation=options.simulation,
-        models=(ModelEntry(str(source.absolute()) if is_path else options.source, options.name),),
+        models=(ModelEntry(str(source.absolute()) if is_path else options.source, options.name, price=options.price),),
+        gpu_hour_price=options.gpu_hour_price,
         nodes=nodes,
     )

@@ -19,8 +19,9 @@ from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_core.errors import StokerError
 from stoker_fleet import api_keys
+from stoker_fleet.account_client import CREATE_PATH, KEYS_PATH, OPEN_PATH, REVOKE_PATH, RING_PATH, USAGE_PATH
 from stoker_fleet.usage import CREDIT_PATH, Credit
-from stoker_fleet.usage_report import USAGE_PATH, UsageQuery, UsageReport
+from stoker_fleet.usage_report import UsageQuery, UsageReport
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +43,11 @@ class AccountDesk:
         routes = [
             endpoint(CREDIT_PATH, Credit, self._credit),
             endpoint(USAGE_PATH, UsageQuery, self._report),
-            endpoint(api_keys.KEYS_PATH, None, keys.listed),
-            endpoint(api_keys.RING_PATH, api_keys.RingQuery, keys.next_ring),
-            endpoint(api_keys.CREATE_PATH, api_keys.KeyCreation, keys.create),
-            endpoint(api_keys.REVOKE_PATH, api_keys.KeyRevocation, keys.revoke),
-            endpoint(api_keys.OPEN_PATH, api_keys.Opening, keys.stop_requiring),
+            endpoint(KEYS_PATH, None, keys.listed),
+            endpoint(RING_PATH, api_keys.RingQuery, keys.next_ring),
+            endpoint(CREATE_PATH, api_keys.KeyCreation, keys.create),
+            endpoint(REVOKE_PATH, api_keys.KeyRevocation, keys.revoke),
+            endpoint(OPEN_PATH, api_keys.Opening, keys.stop_requiring),
         ]
         return routes if self._post.leads else [endpoint(route.path, object, self._refuse) for route in routes]
 

@@ -9,8 +9,8 @@ from stoker_agent.accounts.pricing import Prices, TokenPrices
 from stoker_agent.accounts.spans import DAY_S, HOUR_S, KEPT_S, Stretch, cover, widened
 from stoker_agent.accounts.usage_store import UsageStore
 from stoker_core.errors import StokerError
-from stoker_fleet.usage import COUNTS
 from stoker_fleet.usage_report import (
+    COUNTS,
     MAX_REPORT_ROWS,
     Grouping,
     RunningCost,

@@ -9,7 +9,8 @@ from stoker_agent.accounts.pricing import NO_PRICE, Prices
 from stoker_agent.accounts.spans import DAY_S, KEPT_S, MINUTE_S, floor_to, oldest_kept
 from stoker_agent.store import open_database
 from stoker_core.errors import StokerError
-from stoker_fleet.usage import COUNTS, Credit
+from stoker_fleet.usage import Credit
+from stoker_fleet.usage_report import COUNTS
 
 USAGE_FILE = "usage.db"
 USAGE_VERSION = 1

@@ -18,6 +18,7 @@ NUMBERED_SCREENS = 10
 
 _SHORT_TABS = {"Operations": "Ops", "Requests": "Reqs", "Transfers": "Xfer"}
 _SHORTEST_MODELS_COLUMNS = 12
+_CLOCK_FROM_COLUMNS = 110
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def header(fleet: FleetFigures, session: Session, width: int, height: int) -> li
     transport = clip(text("KV over ", MUTED) + text(", ".join(fleet.wires) or UNKNOWN), max(24, width // 4))
     gateway, clock = clip(_gateway(view), width // 2), text(f"{utc_clock(view.at)} UTC", MUTED)
     if session.screens:
-        second = _tabs(session, width)
+        second = _tabs(session, width - (width_of(clock) + 3 if width >= _CLOCK_FROM_COLUMNS else 0))
         extras = [_listed([gateway, transport, clock]), _listed([gateway, clock]), clock, []]
         extra = widest_that_fits(extras, width - width_of(second) - 3)
         has_gateway = extra in extras[:2]

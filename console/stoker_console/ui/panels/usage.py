@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple
 
 from stoker_console.formatting import count, money, percent
+from stoker_console.ui.drawing.bars import HOLLOW, SOLID
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, Captions, box
-from stoker_console.ui.drawing.lines import Line, clip, figure, joined, restyled, text, width_of, window
-from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, STRONG, TEXT, WARNING
+from stoker_console.ui.drawing.lines import Line, clip, figure, joined, restyled, space, text, width_of, window
+from stoker_console.ui.drawing.palette import AMBER, BAD, BLUE, GOOD, MUTED, STRONG, TEXT, WARNING, accent
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.usage import Account
 from stoker_console.ui.panels.requests.table import picked_row
@@ -16,6 +17,8 @@ from stoker_fleet.usage_report import Grouping, RunningCost, UsageReport, UsageR
 
 SUMMARY_ROWS = 2 + FRAME_ROWS
 _SHORTEST_LABEL_COLUMNS = 10
+_LEAST_BAR_COLUMNS = 32
+_BAR = (("cached", HOLLOW, GOOD), ("computed", SOLID, accent(AMBER)), ("output", "●", accent(BLUE)))
 
 
 class _Column(NamedTuple):
@@ -134,12 +137,22 @@ def accounts_box(accounts: Sequence[Account], by: Grouping, selected: int, size:
     visible = [accounts[at] for at in shown]
     revoked = {each.key.id for each in visible if each.key and each.key.revoked_at}
     headings, *rows = usage_table([each.total for each in visible], None, {by}, width - FRAME_COLUMNS, revoked)
+    if (bar_width := width - FRAME_COLUMNS - width_of(headings) - 3) >= _LEAST_BAR_COLUMNS:
+        most = max(each.total.tokens for each in accounts)
+        headings += space(3) + joined([figure(glyph, name, style) for name, glyph, style in _BAR], bar_width)
+        rows = [row + space(3) + _bar(each.total, most, bar_width) for row, each in zip(rows, visible, strict=True)]
     legend = text("AFFIN: sent x-session-affinity", MUTED) + (text("  × revoked", MUTED) if revoked else [])
     position = text(f"{selected + 1} of {len(accounts)}", MUTED)
     drawn = box([headings], width, height, (text(f"By {by}", STRONG), []), (legend, position))
     for at, row in zip(shown, rows, strict=True):
         drawn[2 + at - shown.start] = picked_row(row, width, at == selected)
     return drawn
+
+
+def _bar(row: UsageRow, most_tokens: int, width: int) -> Line:
+    edges = [round(width * n / max(most_tokens, 1)) for n in (0, row.cached_tokens, row.input_tokens, row.tokens)]
+    parts = (text(glyph * (edges[at + 1] - edges[at]), style) for at, (_, glyph, style) in enumerate(_BAR))
+    return [segment for part in parts for segment in part]
 
 
 def account_box(account: Account, by: Grouping, width: int, height: int) -> list[Line]:
