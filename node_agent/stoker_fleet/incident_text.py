@@ -24,7 +24,7 @@ def kind_name(kind: IncidentKind) -> str:
 
 
 def runbook_entry(kind: IncidentKind) -> str:
-    return f"docs/runbook.md#{kind_name(kind).lower().replace(' ', '-')}"
+    return f"docs/runbook.md#{kind}"
 
 
 def utc_time(at: float) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from stoker_fleet.event import Event
 from stoker_fleet.gpu import Recovery, Xid
 from stoker_fleet.histogram import Histogram
 from stoker_fleet.incident import IncidentKind
+from stoker_fleet.incident_text import runbook_entry
 from stoker_fleet.operation import (
     Advice,
     AutopilotMode,
@@ -197,6 +199,12 @@ FAULTS = {
 
 def test_every_kind_that_the_lead_finds_has_a_fault_here():
     assert {kind for kind, *_ in FAULTS.values()} == set(IncidentKind) - {IncidentKind.LEAD_DOWN}
+
+
+def test_every_kind_links_to_its_heading_in_the_runbook():
+    for kind in IncidentKind:
+        file, _, heading = runbook_entry(kind).partition("#")
+        assert f"\n## {heading}\n" in (Path(__file__).parents[2] / file).read_text()
 
 
 @pytest.mark.parametrize("fault", FAULTS)
