@@ -62,6 +62,6 @@ gpu-deps: install
 	rm -rf .gpu-deps
 	$(PIP_INSTALL) -c constraints.txt --target .gpu-deps --no-compile --only-binary :all: \
 		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		aiohttp llguidance msgspec nvidia-ml-py prometheus-client psutil pytest pytest-asyncio pytest-timeout \
+		aiohttp llguidance msgspec nvidia-ml-py pillow prometheus-client psutil pytest pytest-asyncio pytest-timeout \
 		sqlite-utils tomli-w xxhash
 	rm -rf .gpu-deps/pip

@@ -1,5 +1,7 @@
 """Fleets from a fleet file, with `stoker agent` started as systemd would."""
 
+from pathlib import Path
+
 import openai
 import pytest
 
@@ -13,7 +15,8 @@ pytestmark = pytest.mark.full
 
 def test_a_tiny_model_generates_correctly_on_the_triton_kernels(tmp_path, tiny_model):
     workers = [{"role": role, "kernels": "triton", "device": "cpu"} for role in ("prefill", "decode")]
-    with own_fleet(tmp_path, [tiny_model], [workers], env={"TRITON_INTERPRET": "1"}) as fleet:
+    env = {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parents[1] / "support/patient_engine")}
+    with own_fleet(tmp_path, [tiny_model], [workers], env) as fleet:
         fleet.wait_until_routed(2)
         oracle, prompts = oracle_for(tiny_model), [list(range(40)), [*range(35), 9, 9], [7]]
         streams = [

@@ -1,0 +1,8 @@
+"""On PYTHONPATH, this gives a worker minutes for a layer. Triton's interpreter takes seconds, more on a busy machine."""
+
+import sys
+
+if "stoker_engine" in sys.orig_argv:
+    from stoker_core.serving import watchdog
+
+    watchdog.STALL_AFTER_S = 300.0
