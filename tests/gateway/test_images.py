@@ -27,7 +27,7 @@ from stoker_core.pixels import pack, unpack
 from stoker_gateway.backend import Chat, ImageUrl, RequestError
 from stoker_gateway.images import decoding, preparing, sources
 from stoker_gateway.images.framing import WholeFraming, framing_for
-from stoker_gateway.images.reader import MAX_IMAGES, ImageReader
+from stoker_gateway.images.reader import ImageReader
 from stoker_gateway.native import prompts
 from stoker_gateway.native.directory import ServedModel
 from stoker_gateway.routing.index import PromptKeys
@@ -219,22 +219,20 @@ def test_a_file_is_decoded_once_until_others_take_its_room(kimi, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("reader", "count", "code", "cause"),
+    ("reader", "code", "cause"),
     [
-        (ImageReader(), 1, "images_not_supported", "takes only text"),
+        (ImageReader(), "images_not_supported", "takes only text"),
         (
             ImageReader(TILES, {"preprocessor_config.json": '{"image_std": [0.2]}'}),
-            1,
             "images_not_supported",
             "image_std",
         ),
-        (ImageReader(TILES), MAX_IMAGES + 1, "too_many_images", "the limit is 64"),
-        (ImageReader(TILES), 1, "image_url_not_allowed", "must be a data URL"),
+        (ImageReader(TILES), "image_url_not_allowed", "must be a data URL"),
     ],
 )
-async def test_what_a_model_or_gateway_never_takes_is_refused_with_no_fetch(host, reader, count, code, cause):
+async def test_what_a_model_or_gateway_never_takes_is_refused_with_no_fetch(host, reader, code, cause):
     with pytest.raises(RequestError, match=cause) as caught:
-        await reader.fetch(chat_of(*[ImageUrl(str(host.make_url("/picture")), "here")] * count))
+        await reader.fetch(chat_of(ImageUrl(str(host.make_url("/picture")), "here")))
     assert (caught.value.status, caught.value.code, caught.value.param, host.asked) == (400, code, "here", [])
 
 

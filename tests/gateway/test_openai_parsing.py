@@ -10,20 +10,23 @@ from stoker_gateway.backend import Chat, GenerationRequest, ImageUrl, RequestErr
 from stoker_gateway.openai_api.errors import error_response
 from stoker_gateway.openai_api.parsing import parse_chat, parse_completion
 from stoker_gateway.openai_api.schema import (
+    MAX_CALLS,
     MAX_CHOICES,
+    MAX_IMAGES,
     MAX_MESSAGES,
     MAX_STOP_CHARS,
     MAX_STOP_STRINGS,
     MAX_TOOLS,
     ChatBody,
 )
-from stoker_gateway.openai_api.tools import MAX_NESTING
+from stoker_gateway.openai_api.tools import MAX_NESTING, MAX_TOOLS_BYTES
 
 quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 HELLO = {"role": "user", "content": "hi"}
 VALID = {"model": "m", "messages": [HELLO], "prompt": "hi"}
 OPTIONAL_FIELDS = sorted(set(ChatBody.__struct_fields__) - set(VALID))
 CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]}
+IMAGE = {"type": "image_url", "image_url": "data:a"}
 RESULT = {"role": "tool", "tool_call_id": "a", "content": "4"}
 
 
@@ -104,6 +107,11 @@ def test_images_leave_their_place_in_the_message():
     assert prompt.messages[0]["content"] == [{"type": "image"}, parts[1], {"type": "image"}]
     first, last = (f"messages[0].content[{index}].image_url" for index in (0, 2))
     assert prompt.images == (ImageUrl("data:a", first, low_detail=True), ImageUrl("data:c", last))
+
+
+def test_earlier_reasoning_has_two_names():
+    turns = [{"role": "assistant", "reasoning": reasoning} for reasoning in ("Hm.", {"effort": "low"})]
+    assert [each.get("reasoning_content") for each in chat(messages=turns).prompt.messages] == ["Hm.", None]
 
 
 def test_results_without_ids_answer_the_calls_in_order():
@@ -219,6 +227,22 @@ def test_bad_values_name_their_field(name):
         ),
         (chat, {"tools": [tool("f", parameters={"properties": {"a": 1}})]}, "tools[0].function.parameters"),
         (chat, {"tools": [tool("f", parameters=nested(MAX_NESTING))]}, "tools[0].function"),
+        (chat, {"tools": [tool(name, description="x" * (MAX_TOOLS_BYTES // 2)) for name in "fg"]}, "tools"),
+        (
+            chat,
+            {"messages": [CALL | {"tool_calls": CALL["tool_calls"] * 500}] * (MAX_CALLS // 500) + [CALL]},
+            f"messages[{MAX_CALLS // 500}].tool_calls",
+        ),
+        (
+            chat,
+            {"messages": [HELLO | {"content": [IMAGE] * MAX_IMAGES}, HELLO | {"content": [IMAGE]}]},
+            "messages[1].content[0].image_url",
+        ),
+        (
+            chat,
+            {"messages": [HELLO | {"content": [IMAGE]}], "chat_template_kwargs": nested(MAX_NESTING)},
+            "chat_template_kwargs",
+        ),
         (chat, {"tool_choice": "required"}, "tool_choice"),
         (chat, {"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice"),
         (chat, {"tools": [tool("f")], "tool_choice": {}}, "tool_choice"),

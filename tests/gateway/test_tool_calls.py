@@ -49,6 +49,7 @@ SAMPLES = [
     ("hermes", '<tool_call>{"arguments": {"city": "Oslo"}, "name": "weather"}</tool_call>', "", [OSLO]),
     ("hermes", tagged(("weather", '{"city": "Oslo"}')), "", [OSLO]),
     ("hermes", '<tool_call>{"name": "new"}</tool_call>' + tagged(("add", None)), "", [("new", {}), ("add", {})]),
+    ("hermes", '<tool_call>{"a": 1, "name": "add", "type": "function", "exact": true}</tool_call>', "", [SUM]),
     ("hermes", " 1 < 2 <tool_cal \n", " 1 < 2 <tool_cal \n", []),
     ("plain", f"<tool_call>[{as_json(OSLO)}, {as_json(SUM)}]</tool_call>", "", [OSLO, SUM]),
     ("plain", "No need.<tool_call>[]</tool_call>", "No need.", []),
@@ -72,6 +73,7 @@ SAMPLES = [
         "So",
         [("new", {"s": 'a"b\n'}), ("add", {})],
     ),
+    ("llama4", f"<|python_start|>So.<|python_end|>{as_json(OSLO)}{as_json(SUM)}", "So.", [OSLO, SUM]),
     ("llama4", "[a link](there) and [print(1)]", "[a link](there) and [print(1)]", []),
 ]
 BROKEN = [
@@ -81,6 +83,7 @@ BROKEN = [
     ("granite", '<|tool_call|>[{"arguments": {"city": "Oslo"}}]', "Oslo"),
     ("kimi", f"{SECTION}{CALL}functions.weather:0 Oslo{CALL_END}{SECTION_END}", "Oslo"),
     ("kimi", f"{SECTION}{CALL}functions.weather:0{ARGUMENTS}{{}} Oslo{CALL_END}{SECTION_END}", "Oslo"),
+    ("llama4", "<|python_start|>print(1)<|python_end|>", "print(1)"),
     ("llama3", "<|python_tag|>import os", "import os"),
     ("llama4", "[weather(city=open('/x').read())]", "open('/x').read()"),
 ]
@@ -171,6 +174,8 @@ def test_nothing_is_parsed_when_no_call_is_allowed_or_inside_a_json_answer():
         ("hermes", "<think>\nHm.\n\nSTOP é\n</think>\n\nYes.STOP no", "Hm.\n\nSTOP é", "Yes.", 16),
         ("hermes", "\nYes.", "", "\nYes.", 0),
         ("hermes", "<think>\nHm", "Hm", "", 4),
+        ("hermes", "<think>In <tool_call>.</think>Yes.", "In <tool_call>.", "Yes.", 7),
+        ("hermes", "<think>Hm.\n" + tagged(OSLO), "Hm.", "", 5),
         ("kimi", " Hm.\n</think>\nYes.", " Hm.\n", "\nYes.", 6),
         ("kimi", "Hm." + kimi(OSLO), "Hm.", "", 3),
     ],
@@ -180,7 +185,7 @@ def test_reasoning_comes_apart(family, written, reasoning, text, reasoning_token
     for offset in range(len(token_ids)):
         answer = joined(deltas_of(family, asking(stop="STOP"), [token_ids[:offset], token_ids[offset:]]))
         assert (answer.reasoning, answer.text, answer.usage.reasoning_tokens) == (reasoning, text, reasoning_tokens)
-        assert len(answer.calls) == written.count(CALL)
+        assert len(answer.calls) == written.count("Oslo")
 
 
 def test_stop_strings_wait_for_min_tokens():

@@ -103,3 +103,13 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_that_was_promise
         with pytest.raises(RequestError, match="contains") as raised:
             grammar_for("plain", request)
         assert (raised.value.status, raised.value.code, raised.value.param) == (400, "invalid_schema", param)
+
+
+def test_so_are_schemas_that_are_too_much_together():
+    largest = {"type": "integer", "minimum": 1 - 2**53, "maximum": 2**53 - 1}  # as zod bounds every integer
+    properties = {"where": {"type": "string", "format": "uri"}, "count": largest}
+    loose, strict = ([function(f"f{n}", properties, strict=each) for n in range(512)] for each in (False, True))
+    grammar = grammar_for("plain", asking(tools=[STRICT[0], *loose[1:]], tool_choice="required"))
+    assert "f511" in grammar and "city" in grammar and "where" not in grammar
+    with pytest.raises(RequestError, match="Invalid `tools`"):
+        grammar_for("plain", asking(tools=strict))

@@ -1,11 +1,15 @@
 """Tools and earlier calls, as each family's template is given them."""
 
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stoker_gateway.backend import RequestError
+from stoker_gateway.chat.choosing import dialect_for
+from stoker_gateway.chat.tagged import Instructed
 from stoker_gateway.chat.typescript import declare_in_typescript
 from stoker_gateway.text.codec import TextCodec
 from support.tool_models import ARGUMENTS, CALL, CALL_END, FAMILIES, SECTION, answer_to, asking, codec_of, files_of
@@ -73,6 +77,35 @@ def test_a_template_for_tools_is_used_only_with_tools():
     codec = TextCodec(files_of("hermes") | {"tokenizer_config.json": json.dumps({"chat_template": templates})})
     assert codec.render(asking(tools=[]).prompt) == "plain"
     assert codec.render(asking().prompt) == rendered("hermes")
+    assert "Oslo" in codec.render(asking(tools=[], messages=history()).prompt)
+
+
+def test_a_template_that_needs_every_field_of_a_tool_gets_them():
+    source = "{% for tool in tools | map(attribute='function') %}{{ tool.description + tool.parameters.type }}"
+    codec = TextCodec(files_of("hermes") | {"chat_template.jinja": source + "{% endfor %}{# <tool_call> tool_calls #}"})
+    bare = [{"type": "function", "function": {"name": "f"}}]
+    assert codec.render(asking(tools=bare).prompt) == "object"
+    assert "description" not in rendered("hermes", tools=bare)
+
+
+def test_kimis_arguments_are_never_quoted_twice():
+    source = FAMILIES["kimi"][1].replace("c.function.arguments", "c['function']['arguments'] | tojson")
+    codec = TextCodec(files_of("kimi") | {"chat_template.jinja": source})
+    assert codec.render(asking(messages=history()).prompt) == rendered("kimi", messages=history())
+
+
+def test_llamas_headers_alone_do_not_make_its_format():
+    assert isinstance(dialect_for("<|start_header_id|> {{ tools }} >>>{{ message.tool_calls }}", {}), Instructed)
+
+
+def test_arguments_of_any_depth_are_rendered_or_refused():
+    for depth in range(sys.getrecursionlimit() - 200, sys.getrecursionlimit()):
+        messages, nest = history(), "[" * depth + "]" * depth
+        messages[1]["tool_calls"][0]["function"]["arguments"] = f'{{"a": {nest}}}'
+        try:
+            assert nest in rendered("granite", messages=messages)
+        except RequestError as error:
+            assert (error.status, error.param) == (400, "messages")
 
 
 def test_typescript():

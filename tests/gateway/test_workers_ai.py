@@ -23,7 +23,7 @@ KIMI, LLAMA, BASE = "@cf/moonshotai/kimi-k2.5", "@cf/meta/llama-3.1-8b-instruct"
 HELLO = {"messages": [{"role": "user", "content": "hi"}]}
 CALLER = Caller("team", "k1")
 CALLING = [
-    replace(delta(""), calls=(CallPiece(0, '{"a"', "call_1", "add"),)),
+    replace(delta(""), calls=(CallPiece(0, '{\n\n"a"', "call_1", "add"),)),
     replace(delta("", 2, "tool_calls"), calls=(CallPiece(0, ": 1}"),)),
 ]
 
@@ -122,6 +122,15 @@ async def test_its_own_forms_of_input(post, backend):
     assert with_result.prompt.messages[0]["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a":1}'}
     assert (raw.prompt, raw.waits, with_result.waits) == ("hi", False, True)
     assert (with_schema.schema.value, body["result"]["response"]) == ({"type": "object"}, {"a": 1})
+
+
+async def test_what_cloudflares_provider_for_the_ai_sdk_sends(post, backend):
+    calls = [{"id": "functions.add:0", "type": "function", "function": {"name": "add", "arguments": "{}"}}]
+    texts = ['{"name":"add","parameters":{}}', "Adding."]
+    turns = [{"role": "assistant", "content": text, "tool_calls": calls} for text in texts]
+    await post(f"/ai/run/{KIMI}", {"messages": turns, "tools": [{"name": "add"}], "tool_choice": "any"})
+    chat = backend.requests[0].prompt
+    assert (chat.tools.choice, [message["content"] for message in chat.messages]) == ("required", ["", "Adding."])
 
 
 @pytest.mark.parametrize(

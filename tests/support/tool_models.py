@@ -51,10 +51,9 @@ FAMILIES = {
     ),
     "llama4": (
         ["<|python_start|>", "<|python_end|>"],
-        _TOOLS + "{# <|header_start|> #}{% for m in messages %}{{ m.role }}: {{ m.content }}"
-        "{% for c in m.tool_calls %}{{ '; ' if not loop.first }}"
-        + _LLAMA_CALL
-        + "{% endfor %}<|end|>{% endfor %}assistant: ",
+        _TOOLS + "{# <|header_start|> #}{% for m in messages %}{{ m.role }}: "
+        "{{ '<|python_start|>' ~ m.content ~ '<|python_end|>' if m.tool_calls else m.content }}"
+        "{% for c in m.tool_calls %}" + _LLAMA_CALL + "{% endfor %}<|end|>{% endfor %}assistant: ",
     ),
     "plain": ([], "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}assistant: "),
 }

@@ -7,18 +7,22 @@ from stoker_gateway.chat.kimi import SECTION, Kimi
 from stoker_gateway.chat.llama import Llama3, Llama4
 from stoker_gateway.chat.tagged import GRANITE_OPEN, OPEN, Granite, Hermes, Instructed
 
-_XML_ARGUMENTS = ("<function=", "<arg_key>")  # inside the same tag as Hermes's JSON
+_XML_ARGUMENTS = ("<function=", "<arg_key>", "<invoke name=")  # inside the same tag as Hermes's JSON
 
 
 def dialect_for(template: str, added_tokens: Mapping[str, int]) -> Dialect:
+    return _family_of(template)(added_tokens, template)
+
+
+def _family_of(template: str) -> type[Dialect]:
     if "tools" not in template or any(mark in template for mark in _XML_ARGUMENTS):
-        return Instructed(added_tokens)
+        return Instructed
     if SECTION in template:
-        return Kimi(added_tokens)
+        return Kimi
     if OPEN in template and "tool_calls" in template:
-        return Hermes(added_tokens)
+        return Hermes
     if GRANITE_OPEN in template:
-        return Granite(added_tokens)
-    if "<|start_header_id|>" in template:
-        return Llama3(added_tokens)
-    return Llama4(added_tokens) if "<|header_start|>" in template else Instructed(added_tokens)
+        return Granite
+    if "<|start_header_id|>" in template and '"parameters"' in template:  # fine-tunes keep the headers alone
+        return Llama3
+    return Llama4 if "<|header_start|>" in template else Instructed

@@ -35,7 +35,8 @@ class Dialect(ABC):
     begins_bare: ClassVar[bool] = False  # whether an answer may begin with calls that no opener announces
     trims: ClassVar[bool] = True  # whether whitespace next to calls and reasoning is the template's
 
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+    def __init__(self, added_tokens: Mapping[str, int], template: str) -> None:
+        self._template = template
         self.marker_ids = {marker: added_tokens[marker] for marker in self.markers if marker in added_tokens}
 
     @property
@@ -55,7 +56,7 @@ class Dialect(ABC):
 
     def write(self, messages: list[Message], declarations: list[Message]) -> tuple[list[Message], dict[str, object]]:
         """The messages, and the template variables that declare the tools."""
-        return list(map(_with_argument_objects, messages)), {"tools": declarations or None}
+        return list(map(with_argument_objects, messages)), {"tools": declarations or None}
 
     def call_namer(self, history: list[Message]) -> CallNamer:
         return lambda _name, _written_id: f"call_{secrets.token_hex(12)}"
@@ -67,7 +68,7 @@ class Dialect(ABC):
 
 def calls_as_json(message: Message) -> list[str]:
     """For templates that leave calls out."""
-    functions = (call["function"] for call in _with_argument_objects(message)["tool_calls"])
+    functions = (call["function"] for call in with_argument_objects(message)["tool_calls"])
     return [json.dumps(function, ensure_ascii=False) for function in functions]
 
 
@@ -81,7 +82,7 @@ def with_text(message: Message, before: str = "", after: str = "") -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
 
-def _with_argument_objects(message: Message) -> Message:
+def with_argument_objects(message: Message) -> Message:
     """Templates print arguments with `tojson`, which would quote a string a second time."""
     if "tool_calls" not in message:
         return message

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 from stoker_core.grammar.schema import SchemaError, check_grammar, json_rule
 from stoker_gateway.backend import RequestError, Schema, Tool, Tools
@@ -20,6 +21,22 @@ def needs_grammar(tools: Tools, schema: Schema | None) -> bool:
 
 def answer_grammar(dialect: Dialect, tools: Tools, schema: Schema | None, thinking: Thinking | None) -> str:
     """Blocks. Raises `RequestError` for a schema that cannot be enforced. Reasoning is left free."""
+    grammar = _grammar(dialect, tools, schema, thinking)
+    try:
+        check_grammar(grammar)
+    except SchemaError as error:
+        # Schemas that can each be enforced may be too much together, and only the strict ones were promised.
+        loose = tuple(
+            tool if tool.strict else replace(tool, arguments=replace(tool.arguments, value={}))
+            for tool in tools.offered
+        )
+        if loose != tools.offered:
+            return answer_grammar(dialect, replace(tools, offered=loose), schema, thinking)
+        raise _refusal(schema.param if schema and not tools.allowed else "tools", error) from None
+    return grammar
+
+
+def _grammar(dialect: Dialect, tools: Tools, schema: Schema | None, thinking: Thinking | None) -> str:
     rules, answers = [], []
     if schema and tools.choice != "required":
         rules.append(f"value: {_rule_of(schema)}")
@@ -34,12 +51,7 @@ def answer_grammar(dialect: Dialect, tools: Tools, schema: Schema | None, thinki
         thought = f"TEXT <[{thinking.close_id}]> {gap} "
     elif thinking:
         thought = f"(<[{thinking.open_id}]> TEXT <[{thinking.close_id}]> {gap})? "
-    grammar = "\n".join([f"start: {thought}answer", f"answer: {' | '.join(answers)}", *rules, *_TERMINALS, ""])
-    try:
-        check_grammar(grammar)
-    except SchemaError as error:
-        raise _refusal(schema.param if schema and not tools.allowed else "tools", error) from None
-    return grammar
+    return "\n".join([f"start: {thought}answer", f"answer: {' | '.join(answers)}", *rules, *_TERMINALS, ""])
 
 
 def _call_rules(dialect: Dialect, tools: Tools) -> list[str]:

@@ -1,5 +1,7 @@
 """Calls that are written as `{"name": ..., "arguments": ...}`: one, several in a row, or a list."""
 
+import json
+
 from stoker_gateway.chat.reply import Reply
 from stoker_gateway.chat.scanner import Scanner, Step
 
@@ -42,10 +44,17 @@ class _Call:
         self._announced = announced
         self._name = ""
         self._arguments: list[str] | None = None  # what of them has to wait for the name
+        self._strays: list[str] = []  # its other fields, as written
         self.opened = False
 
     def read(self) -> Step[bool]:
         """Say whether the object closed."""
+        whole = yield from self._read_fields()
+        if self.opened and self._strays and self._arguments is None:  # the model put them beside the name
+            self._reply.add_arguments("{" + "".join(self._strays) + "}" * whole)
+        return whole
+
+    def _read_fields(self) -> Step[bool]:
         scanner = self._scanner
         mark = yield from scanner.take("{")
         while mark in ("{", ","):
@@ -72,9 +81,12 @@ class _Call:
             return True
         if key in _ARGUMENT_KEYS and self._arguments is None:
             return (yield from self._read_arguments())
-        if self._announced or self.opened or key == "type":
+        if key in ("type", "id") and (self._announced or self.opened or key == "type"):
             return (yield from scanner.value(lambda _: None))
-        return False
+        if not (self._announced or self.opened):
+            return False
+        self._strays.append(f"{', ' * bool(self._strays)}{json.dumps(key, ensure_ascii=False)}: ")
+        return (yield from scanner.value(self._strays.append))
 
     def _read_arguments(self) -> Step[bool]:
         self._arguments = []

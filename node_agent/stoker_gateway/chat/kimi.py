@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from stoker_gateway.chat.dialect import NAME, NUMBER, Dialect, Layout, Message
+from stoker_gateway.chat.dialect import NAME, NUMBER, Dialect, Layout, Message, with_argument_objects
 from stoker_gateway.chat.reply import CallNamer, Reply
 from stoker_gateway.chat.scanner import Scanner, Step
 from stoker_gateway.chat.typescript import declare_in_typescript
@@ -11,7 +11,8 @@ from stoker_gateway.chat.typescript import declare_in_typescript
 SECTION, _SECTION_END = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 _CALL, _ARGUMENTS, _CALL_END = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
 _ID_CHARACTERS = re.compile(r"[^<\s]*")
-_ID = re.compile(r"(?:functions\.)?(?P<name>.*?)(?::(?P<index>[0-9]{1,9}))?", re.DOTALL)
+_INDEX = re.compile(r"[0-9]{1,9}")
+_QUOTES_ARGUMENTS, _TAKES_TEXT = re.compile(r"arguments\W*tojson"), re.compile(r"arguments\W*is string")
 
 
 class Kimi(Dialect):
@@ -35,6 +36,8 @@ class Kimi(Dialect):
                 written.append(result | {"tool_call_id": new_ids[message["tool_call_id"]]})
             else:
                 written.append(message)
+        if _QUOTES_ARGUMENTS.search(self._template) and not _TAKES_TEXT.search(self._template):  # as K2's first did
+            written = list(map(with_argument_objects, written))
         if not declarations:
             return written, {}
         declarations = _with_sorted_keys(declarations)
@@ -61,10 +64,17 @@ class _Numbering:
 
     def name_call(self, name: str, written_id: str) -> str:
         """An index that only skips ahead is kept: the conversation was cut short, and the rest is still cached."""
-        written = _ID.fullmatch(written_id)
-        index = max(self._next, int(written["index"] or 0) if written and written["name"] == name else 0)
+        written_name, written_index = _parts_of(written_id)
+        index = max(self._next, written_index if written_name == name else 0)
         self._next = index + 1
         return f"functions.{name}:{index}"
+
+
+def _parts_of(call_id: str) -> tuple[str, int]:
+    """The tool's name and the index."""
+    text = call_id.removeprefix("functions.")
+    name, colon, index = text.rpartition(":")
+    return (name, int(index)) if colon and _INDEX.fullmatch(index) else (text, 0)
 
 
 def _read_section(scanner: Scanner, reply: Reply, mark: str) -> Step[None]:
@@ -85,15 +95,14 @@ def _read_call(scanner: Scanner, reply: Reply) -> Step[None]:
     yield from scanner.spaces()
     written_id = yield from scanner.word(_ID_CHARACTERS)
     yield from scanner.spaces()
-    parts = _ID.fullmatch(written_id)
-    assert parts
-    is_call = parts["name"] and (yield from scanner.take(_ARGUMENTS))
+    name, _ = _parts_of(written_id)
+    is_call = name and (yield from scanner.take(_ARGUMENTS))
     written = scanner.end_record()
     if not is_call:
         reply.reject(written)
         reply.say((yield from scanner.until((_CALL_END,), reply.say)))
         return
-    reply.open_call(parts["name"], written_id)
+    reply.open_call(name, written_id)
     yield from scanner.spaces()
     yield from scanner.value(reply.add_arguments)
     yield from scanner.spaces()

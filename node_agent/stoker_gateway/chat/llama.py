@@ -1,18 +1,20 @@
 """Llama 3 and 4, whose calls are the whole answer, as JSON or as a Python list, with or without a marker."""
 
+from dataclasses import replace
+
 from stoker_gateway.chat.dialect import NAME, Dialect, Layout, Message
 from stoker_gateway.chat.json_calls import read_json_calls
 from stoker_gateway.chat.python_calls import read_python_calls
 from stoker_gateway.chat.reply import Reply
 from stoker_gateway.chat.scanner import Scanner, Step
 
-_CLOSE = "<|python_end|>"
+_START, _CLOSE = "<|python_start|>", "<|python_end|>"
 
 
 class Llama4(Dialect):
-    openers = ("<|python_tag|>", "<|python_start|>")
+    openers = ("<|python_tag|>", _START)
     markers = (*openers, _CLOSE)
-    layout = Layout("", "", f'{{"name": "{NAME}", "parameters": ', "}", "; ", "")
+    layout = Layout("", "", f'{{"name": "{NAME}", "parameters": ', "}", "", "")
     begins_bare = True
 
     def read(self, scanner: Scanner, reply: Reply, *, is_json: bool) -> Step[None]:
@@ -24,6 +26,8 @@ class Llama4(Dialect):
 
 
 class Llama3(Llama4):
+    layout = replace(Llama4.layout, separator="; ")
+
     def write(self, messages: list[Message], declarations: list[Message]) -> tuple[list[Message], dict[str, object]]:
         """Its templates take one call in a turn, so each gets its own, just before its result."""
         turns: list[Message] = []
@@ -47,6 +51,11 @@ def _read_calls(scanner: Scanner, reply: Reply, opener: str) -> Step[None]:
     scanner.start_record(opener)
     calls_before = reply.call_count
     yield from scanner.spaces()
+    if opener == _START and (yield from scanner.peek()) not in ("{", "["):  # the text, which the calls follow
+        scanner.end_record()
+        yield from scanner.until((_CLOSE,), reply.say)
+        scanner.start_record()
+        yield from scanner.spaces()
     listed = bool((yield from scanner.take("[")))
     yield from scanner.spaces()
     if listed and (yield from scanner.peek()) != "{":

@@ -11,6 +11,7 @@ from stoker_gateway.chat.scanner import Scanner, Step
 
 OPEN, CLOSE, GRANITE_OPEN = "<tool_call>", "</tool_call>", "<|tool_call|>"
 _BEFORE = f'{{"name": "{NAME}", "arguments": '
+_BARE_FUNCTION: Message = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
 _INSTRUCTION = """You can call these tools:
 <tools>
 {tools}
@@ -25,6 +26,12 @@ class Hermes(Dialect):
     openers: ClassVar[tuple[str, ...]] = (OPEN,)
     markers: ClassVar[tuple[str, ...]] = (OPEN, CLOSE)
     layout = Layout(OPEN, "\n", _BEFORE, "}", f"\n{CLOSE}\n{OPEN}\n", f"\n{CLOSE}")
+
+    def write(self, messages: list[Message], declarations: list[Message]) -> tuple[list[Message], dict[str, object]]:
+        """An empty list, since only the template for tools may know how to print earlier calls."""
+        if "tool.description" in self._template:  # Hermes's own, which fails on a tool that leaves these out
+            declarations = [each | {"function": _BARE_FUNCTION | each["function"]} for each in declarations]
+        return super().write(messages, declarations)[0], {"tools": declarations}
 
     def read(self, scanner: Scanner, reply: Reply, *, is_json: bool) -> Step[None]:
         if self.begins_bare and not is_json and (yield from scanner.take("[")):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from stoker_core.errors import StokerError
 from stoker_core.images import Image, Patching
-from stoker_gateway.backend import Chat, RequestError
+from stoker_gateway.backend import Chat
 from stoker_gateway.images.errors import refusal
 from stoker_gateway.images.placing import place
 from stoker_gateway.images.sources import Fetcher, inline_file, is_inline
@@ -13,8 +13,6 @@ from stoker_gateway.text.codec import TextCodec
 
 if TYPE_CHECKING:
     from stoker_gateway.images.preparing import Preparer
-
-MAX_IMAGES = 64
 
 
 class ImageReader:
@@ -39,9 +37,6 @@ class ImageReader:
         """The files of its remote images, by URL."""
         if self._preparer is None:
             raise refusal(chat.images[0].param, "images_not_supported", f"cannot be read: {self._problem}")
-        if len(chat.images) > MAX_IMAGES:
-            message = f"The request has {len(chat.images)} images, and the limit is {MAX_IMAGES}."
-            raise RequestError(400, message, code="too_many_images", param=chat.images[MAX_IMAGES].param)
         return await Fetcher(self._hosts).fetch([image for image in chat.images if not is_inline(image)])
 
     def encode(

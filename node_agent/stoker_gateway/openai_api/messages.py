@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from stoker_gateway.backend import ImageUrl
+from stoker_gateway.images.errors import refusal
 from stoker_gateway.openai_api.decoding import invalid
-from stoker_gateway.openai_api.schema import ContentPart, ImageSource, Message, ToolCall
+from stoker_gateway.openai_api.schema import MAX_CALLS, MAX_IMAGES, ContentPart, ImageSource, Message, ToolCall
 from stoker_gateway.openai_api.tools import check_nesting
 from stoker_gateway.openai_api.unsupported import unsupported
 
@@ -21,6 +22,7 @@ class _Reader:
     def __init__(self) -> None:
         self.images: list[ImageUrl] = []
         self._call_ids: set[str] = set()
+        self._call_count = 0
         self._unanswered: list[str] = []  # of the last turn that made calls
 
     def read(self, message: Message, path: str) -> dict[str, Any]:
@@ -30,10 +32,11 @@ class _Reader:
             raise unsupported(f"{path}.function_call", "send calls in `tool_calls`")
         if message.audio:
             raise unsupported(f"{path}.audio", "messages can only hold text and images")
+        reasoning = message.reasoning if isinstance(message.reasoning, str) else None
         # Templates test keys with `is defined`, so absent ones must stay absent. Few of them know `developer`.
         optional = {
             "name": message.name,
-            "reasoning_content": message.reasoning_content,
+            "reasoning_content": reasoning if message.reasoning_content is None else message.reasoning_content,
             "tool_calls": self._calls(message, path) if message.tool_calls else None,
             "tool_call_id": self._answered_id(message, path) if message.role == "tool" else None,
         }
@@ -46,6 +49,9 @@ class _Reader:
     def _calls(self, message: Message, path: str) -> list[dict[str, Any]]:
         if message.role != "assistant":
             raise invalid(f"{path}.tool_calls", "only the assistant makes calls")
+        self._call_count += len(message.tool_calls or ())
+        if self._call_count > MAX_CALLS:
+            raise invalid(f"{path}.tool_calls", f"the messages have more than {MAX_CALLS:,} calls")
         calls = [self._call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls or ())]
         self._unanswered = [call["id"] for call in calls]
         return calls
@@ -82,6 +88,8 @@ class _Reader:
             raise invalid(f"{path}.{part.type}", "it is required")
         if part.type != "image_url":
             return {"type": "text", "text": value}
+        if len(self.images) == MAX_IMAGES:
+            raise refusal(f"{path}.image_url", "too_many_images", f"is past the limit of {MAX_IMAGES} in a request")
         source = ImageSource(value) if isinstance(value, str) else value
         self.images.append(ImageUrl(source.url, f"{path}.image_url", source.detail == "low"))
         return {"type": "image"}

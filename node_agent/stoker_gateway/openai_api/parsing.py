@@ -13,7 +13,7 @@ from stoker_gateway.chat.thinking import SWITCHES
 from stoker_gateway.openai_api.decoding import decode_body, invalid
 from stoker_gateway.openai_api.messages import read_messages
 from stoker_gateway.openai_api.schema import SMALLEST_FLOAT32, ChatBody, CommonBody, CompletionBody, StreamOptions
-from stoker_gateway.openai_api.tools import read_format, read_tools
+from stoker_gateway.openai_api.tools import check_nesting, read_format, read_tools
 from stoker_gateway.openai_api.unsupported import refuse_unsupported_fields, unsupported
 
 DEFAULT_COMPLETION_TOKENS = 16
@@ -58,6 +58,8 @@ def read_chat(body: ChatBody) -> Chat:
         if variables.pop(name, None) is not None:
             raise invalid(f"chat_template_kwargs.{name}", "the server sets this variable")
     messages, images = read_messages(body.messages)
+    if images:  # every value is then searched for placeholders
+        check_nesting(variables, "chat_template_kwargs")
     return Chat(messages, variables, images=images, tools=read_tools(body), thinking=_thinking(body))
 
 

@@ -12,6 +12,8 @@ MAX_STOP_CHARS = 256
 MAX_MODEL_NAME_CHARS = 512
 MAX_CHOICES = 32
 MAX_TOOLS = 512
+MAX_CALLS = 20_000  # in all messages
+MAX_IMAGES = 64
 SMALLEST_FLOAT32 = 2.0**-126  # workers sample in float32, where anything less is denormal or zero
 _LARGEST_INT32 = 2**31 - 1
 
@@ -86,6 +88,7 @@ class Message(Struct):
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # the same, from some clients; others send an object
     tool_calls: Annotated[list[ToolCall], Meta(max_length=MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
     # Read only to be refused.

@@ -1,7 +1,10 @@
 """A request's tools, and the schemas in it."""
 
 import re
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from stoker_gateway.backend import RequestError, Schema, Tool, Tools
 from stoker_gateway.openai_api.decoding import invalid
@@ -9,12 +12,16 @@ from stoker_gateway.openai_api.schema import ChatBody, ResponseFormat, ToolChoic
 from stoker_gateway.openai_api.unsupported import unsupported
 
 MAX_NESTING = 64
+MAX_TOOLS_BYTES = 2**20  # they are walked on the event loop, and templates print them at many times their size
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
 def read_tools(body: ChatBody) -> Tools:
+    with suppress(RecursionError):  # which `check_nesting` names
+        if (size_bytes := len(msgspec.json.encode(body.tools))) > MAX_TOOLS_BYTES:
+            raise invalid("tools", f"they take {size_bytes:,} bytes as JSON, and the limit is {MAX_TOOLS_BYTES:,}")
     offered: dict[str, Tool] = {}
     for index, entry in enumerate(body.tools or ()):
         tool = _tool(entry, f"tools[{index}]")

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from stoker_core.errors import StokerError
 from stoker_core.spelling import read_spelling
-from stoker_gateway.backend import BareText, Chat, too_long
+from stoker_gateway.backend import BareText, Chat, RequestError, too_long
 from stoker_gateway.chat.choosing import dialect_for
 from stoker_gateway.chat.thinking import SWITCHES, Thinking, without_thinking
 from stoker_gateway.text.template import ChatTemplate
@@ -74,7 +74,12 @@ class TextCodec:
     def render(self, chat: Chat) -> str:
         if chat.thinking is not None:
             chat = replace(chat, template_variables=dict.fromkeys(SWITCHES, chat.thinking) | chat.template_variables)
-        text = self._template.render(self.dialect.prepare(chat))
+        try:
+            chat = self.dialect.prepare(chat)
+        except RecursionError:
+            message = "Invalid `messages`: the arguments of a call are nested too deeply."
+            raise RequestError(400, message, code="invalid_value", param="messages") from None
+        text = self._template.render(chat)
         return without_thinking(text) if self.thinking and chat.thinking is False else text
 
     def _refuse_if_far_over(self, text: str, limit_tokens: int) -> None:

@@ -42,7 +42,7 @@ class ChatTemplate:
         return self._template is not None
 
     def render(self, chat: Chat) -> str:
-        template = self._tool_template if chat.template_variables.get("tools") else self._template
+        template = self._template if chat.template_variables.get("tools") is None else self._tool_template
         if template is None:
             raise RequestError(400, f"{self._problem}, so it cannot take `messages`.", param="messages")
         variables = {

@@ -10,7 +10,7 @@ class Thought:
         self._thinking = thinking
         self._call_token_id = codec.dialect.call_token_id if may_call else None
         self._trims = codec.dialect.trims
-        self._stream = TextStream(codec, [], ())
+        self._stream = TextStream(codec, [], (), list(codec.dialect.marker_ids.values()))
         self._inside = thinking.begun
         self._may_begin = not thinking.begun
         self._text = ""
@@ -24,7 +24,7 @@ class Thought:
             self._may_begin, self._inside = False, token_id == self._thinking.open_id
         elif not self._inside:
             return False
-        elif token_id in (self._thinking.close_id, self._call_token_id):  # a model may go straight to its calls
+        elif token_id == self._thinking.close_id or self._begins_calls(token_id):
             self._text += self._stream.flush()
             self._inside, self._trims_answer = False, self._trims
             self.token_count += token_id == self._thinking.close_id
@@ -33,6 +33,11 @@ class Thought:
             self._text += self._stream.push(token_id)
         self.token_count += self._inside
         return self._inside
+
+    def _begins_calls(self, token_id: int) -> bool:
+        """A model may go straight to its calls. Where a tag has its own line, one within a line is only spoken of."""
+        at_line_start = self._text.endswith("\n") or not (self._text or self._any_taken)
+        return token_id == self._call_token_id and (at_line_start or not self._trims)
 
     def take(self, *, ended: bool) -> str:
         """The reasoning that is new."""

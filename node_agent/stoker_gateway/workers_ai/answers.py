@@ -66,5 +66,7 @@ def answer_for(call: Call) -> RunAnswer:
 
 
 def _classic_call(call: CallPiece) -> Json:
-    is_whole = json_object(call.arguments) is not None
-    return {"name": call.name, "arguments": msgspec.Raw(call.arguments) if is_whole else call.arguments}
+    if json_object(call.arguments) is None:
+        return {"name": call.name, "arguments": call.arguments}
+    on_one_line = msgspec.json.format(call.arguments, indent=-1)  # a newline would end a stream's frame
+    return {"name": call.name, "arguments": msgspec.Raw(on_one_line)}

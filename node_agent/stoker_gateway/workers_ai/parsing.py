@@ -69,15 +69,28 @@ def _rewrite_tools(fields: dict[str, Any]) -> None:
     """Tools and calls may come without the `function` around them, and a call as the assistant's text."""
     if isinstance(fields.get("tools"), list):
         fields["tools"] = list(map(_as_function, fields["tools"]))
+    if fields.get("tool_choice") == "any":  # as Cloudflare's provider for the AI SDK spells it
+        fields["tool_choice"] = "required"
     messages = fields["messages"] if isinstance(fields.get("messages"), list) else []
     for message, following in zip(messages, [*messages[1:], None], strict=False):
         match message, following:
             case {"tool_calls": [_, *_] as calls}, _:
                 message["tool_calls"] = list(map(_as_function, calls))
+                if _only_repeats_a_call(message):
+                    message["content"] = None
             case {"role": "assistant", "content": str(text)}, {"role": "tool", **result}:
                 if (call := json_object(text)) and "name" in call:
                     call_id = result.get("tool_call_id")
                     message |= {"content": None, "tool_calls": [{"id": call_id, "function": call}]}
+
+
+def _only_repeats_a_call(message: dict[str, Any]) -> bool:
+    """That provider also sends a turn's last call as its text, and the model would learn to write each twice."""
+    match message:
+        case {"content": str(text), "tool_calls": [*_, {"function": {"name": name}}]}:
+            call = json_object(text) or {}
+            return call.keys() == {"name", "parameters"} and call["name"] == name
+    return False
 
 
 def _as_function(entry: object) -> object:
