@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this gives a worker minutes for a layer. Triton's interpreter takes seconds, more on a busy machine."""
+"""On PYTHONPATH, this gives a worker minutes for a layer. The interpreter takes seconds, more on a busy machine."""
 
 import sys
 
