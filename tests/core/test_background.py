@@ -55,7 +55,17 @@ def test_background_work_takes_short_steps_and_none_beside_a_prompt():
     rig.add("long", [3] * 200, 1, background=True)
     assert [rig.step(), rig.step()] == [{"stream": 2, "long": 6}, {"stream": 1, "long": 7}]
     rig.add("user", [4] * 70, 3)
-    assert [rig.step() for _ in range(3)] == [{"user": 64}, {"user": 6}, {"user": 1, "stream": 1, "long": 7}]
+    assert [rig.step() for _ in range(3)] == [{"user": 64}, {"user": 6}, {"user": 1, "stream": 1}]
+    rig.finish()
+
+
+def test_beside_streams_it_takes_a_token_for_every_four():
+    rig = Rig(256, 16)
+    rig.add("long", [3] * 200, 1, background=True)
+    for index in range(12):
+        rig.add(f"user-{index}", [10 + index], 5)
+    rig.step()
+    assert rig.step()["long"] == 3
     rig.finish()
 
 

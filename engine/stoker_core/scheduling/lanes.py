@@ -9,6 +9,7 @@ from stoker_core.scheduling.sequence import Sequence
 
 QUIET_AFTER_S = 60.0
 _SHARE_OF_A_STEP = 1 / 8
+_STREAMS_FOR_A_TOKEN = 4  # each token in a step slows every stream in it
 
 
 @dataclass
@@ -44,7 +45,10 @@ class ShortSteps:
 
     def tokens(self, token_budget: int, foreground_streams: int, quiet_s: float) -> int:
         share = 1 if quiet_s >= QUIET_AFTER_S else _SHARE_OF_A_STEP
-        return min(token_budget - foreground_streams, max(1, int(share * token_budget)))
+        tokens = int(share * token_budget)
+        if foreground_streams:
+            tokens = min(tokens, foreground_streams // _STREAMS_FOR_A_TOKEN)
+        return min(token_budget - foreground_streams, max(1, tokens))
 
 
 SHORT_STEPS = ShortSteps()
