@@ -14,7 +14,7 @@ from stoker_agent.worker_process import WorkerProcess
 from stoker_agent.worker_record import Posting, WorkerRecord
 from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.launch import WorkerSpec
-from stoker_core.protocol import Availability, Duty, Role
+from stoker_core.protocol import PROTOCOL_VERSION, Availability, Duty, Role
 from stoker_core.report import WAITING_PHASE
 from stoker_fleet.cache_change import ResizeStage
 from stoker_fleet.state import Replacement
@@ -152,7 +152,7 @@ class Generations:
             name=self._spec.id,
             module="stoker_engine",
             spec=lambda: self._spec_of(posting),
-            settings=settings,
+            settings=(settings, PROTOCOL_VERSION),  # gateways refuse a survivor of any other
             host=self._spec.host,
             generation=posting.generation,
             halt=lambda: self.halt,

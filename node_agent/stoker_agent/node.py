@@ -215,7 +215,7 @@ class Node:
             survivor = survivors.get(record.mark)
             if survivor and not (name in supervisors and supervisors[name].adopt(survivor)):
                 await survivor.stop()
-                self.store.journal(name, f"stopped process {survivor.pid}, which the fleet file no longer describes")
+                self.store.journal(name, f"stopped process {survivor.pid}, which predates an edit or an upgrade")
             if name not in supervisors:
                 self.store.forget_process(name)
 

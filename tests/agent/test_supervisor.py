@@ -11,14 +11,17 @@ import msgspec
 import psutil
 import pytest
 
+from stoker_agent import generations as generations_module
 from stoker_agent import supervisor as supervisor_module
 from stoker_agent.node import stop_leftovers
 from stoker_agent.processes import find_survivors
 from stoker_agent.real_machine import start_process
 from stoker_agent.store import NodeBusyError, open_store
 from stoker_agent.supervisor import Backoff, NodeContext, Program, Supervisor
+from stoker_agent.worker_record import Posting, WorkerRecord
 from stoker_core.errors import StokerError
-from stoker_core.protocol import Role
+from stoker_core.launch import WorkerSpec
+from stoker_core.protocol import PROTOCOL_VERSION, Role
 from support.fleet import is_running
 
 RANK_ZERO = """
@@ -101,6 +104,20 @@ async def test_an_agent_adopts_or_reaps_only_its_own(tmp_path):
         assert await stop_leftovers(store) == 0
         await until(lambda: not is_running(rank))
         assert all(map(is_running, others))
+
+
+async def test_an_upgraded_agent_replaces_a_worker_that_its_gateway_would_refuse(tmp_path, monkeypatch):
+    def supervisor_speaking(version):
+        monkeypatch.setattr(generations_module, "PROTOCOL_VERSION", version)
+        spec = WorkerSpec("worker", "model", "source", Role.MIXED, "127.0.0.1")
+        context = NodeContext(tmp_path, store, "token", lambda: None, None)
+        return generations_module.Generations(spec, None, context, None).supervisors[0]
+
+    with open_store(tmp_path) as store:
+        store.workers["worker"] = WorkerRecord("model", Posting("model", "source"))
+        supervisor_speaking(PROTOCOL_VERSION - 1)._record_start("unused")
+        assert supervisor_speaking(PROTOCOL_VERSION - 1).adopt(SimpleNamespace(pid=0))
+        assert not supervisor_speaking(PROTOCOL_VERSION).adopt(SimpleNamespace(pid=0))
 
 
 async def test_a_frozen_process_can_be_stopped(tmp_path):
