@@ -171,6 +171,7 @@ def chained(length):
         ({"$ref": "#/$defs/none"}, "points at nothing"),
         ({"$ref": "#"}, "satisf"),
         ({"enum": list(range(5000))}, "4096 parts"),
+        ({"allOf": [{"patternProperties": {f"^{n}-": {}}} for n in range(17)]}, "16 patterns"),
         ({"description": "x" * 2**18}, "the limit is"),
         ({"const": "\ud800"}, "not JSON"),
         (nested(40), "32 levels"),

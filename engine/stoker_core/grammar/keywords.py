@@ -11,6 +11,7 @@ from stoker_core.errors import StokerError
 
 MAX_DEPTH = 32  # of schemas within schemas
 MAX_PARTS = 4096  # schemas, required names and enum values
+MAX_PATTERN_PROPERTIES = 16  # llguidance compares every pair, at each use and beyond its own limits on work
 MAX_REF_DEPTH = 400  # llguidance follows references by recursion, and a chain of them can end the process
 
 Json = Any
@@ -51,7 +52,7 @@ def reduce_schema(root: dict[str, Json]) -> dict[str, Json]:
 
 class _Reducer:
     def __init__(self) -> None:
-        self._parts = 0
+        self._parts = self._pattern_properties = 0
         self._names: dict[str, str] = {}
         self._ref_depths: dict[str, int] = {}  # a chain passes each reference once, so their sum bounds it
         self.unvisited: deque[tuple[str, str]] = deque()
@@ -85,6 +86,9 @@ class _Reducer:
             return self.reduce(value, path, depth + 1)
         if keyword in _NAMED:
             named = _as(dict, value, path)
+            self._pattern_properties += len(named) if keyword == "patternProperties" else 0
+            if self._pattern_properties > MAX_PATTERN_PROPERTIES:
+                raise SchemaError(f"the schema has more than {MAX_PATTERN_PROPERTIES} patterns in `patternProperties`")
             return {name: self.reduce(each, f"{path}/{name}", depth + 1) for name, each in named.items()}
         if keyword == "$ref":
             return self._refer(_as(str, value, path), path, depth)
