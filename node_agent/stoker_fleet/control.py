@@ -50,6 +50,7 @@ class GatewaySpec(Struct, frozen=True):
     lead: str = ""
     aliases: dict[str, str] = {}  # a model's name, by each of its other names
     directory: str = "."  # its node's, for what must outlast the process
+    simulated: bool = False  # its workers
 
 
 class GatewayPoll(Struct, frozen=True):

@@ -35,7 +35,7 @@ class AccountDesk:
     def __init__(self, post: Post) -> None:
         self._post = post
         self._keys = KeyKeeper(post.directory, (node.id for node in post.fleet.nodes if node.gateway), self._journal)
-        self._store = UsageStore(post.directory, Prices(post.fleet))
+        self._store = UsageStore(post.directory, Prices(post.fleet), simulated=post.fleet.simulation is not None)
         self._thread = ThreadPoolExecutor(1, "usage")
 
     def routes(self) -> list[web.RouteDef]:

@@ -13,6 +13,7 @@ from stoker_fleet.usage import Credit
 from stoker_fleet.usage_report import COUNTS
 
 USAGE_FILE = "usage.db"
+SIMULATED_USAGE_FILE = "simulated-usage.db"  # so that nothing made up enters a real bill
 USAGE_VERSION = 1
 # A row has the prices of its time, so that a new price leaves earlier bills as they were.
 _SCHEMA = """
@@ -44,8 +45,8 @@ _LONGEST_GAP_S = 7 * DAY_S
 
 
 class UsageStore:
-    def __init__(self, directory: Path, prices: Prices) -> None:
-        self._path = directory / USAGE_FILE
+    def __init__(self, directory: Path, prices: Prices, *, simulated: bool = False) -> None:
+        self._path = directory / (SIMULATED_USAGE_FILE if simulated else USAGE_FILE)
         self.prices = prices
 
     def credit(self, credit: Credit, now: float) -> None:

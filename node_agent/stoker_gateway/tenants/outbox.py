@@ -18,6 +18,7 @@ from stoker_fleet.usage import MAX_CREDIT_BYTES, MAX_CREDIT_ROWS, Credit, Use
 log = logging.getLogger(__name__)
 
 OUTBOX_FILE = "gateway-usage.json"
+SIMULATED_OUTBOX_FILE = "simulated-gateway-usage.json"
 OUTBOX_VERSION = 1
 MAX_WAITING_ROWS = 10_000  # after which a key's use of a model is added to its last row, whatever the minute
 _PAUSE_S = 1.0
@@ -38,8 +39,10 @@ class Outbox:
         directory: Path,
         send: Callable[[Credit], Awaitable[None]],
         now: Callable[[], float] = time.time,
+        *,
+        simulated: bool = False,
     ) -> None:
-        self._path = directory / OUTBOX_FILE
+        self._path = directory / (SIMULATED_OUTBOX_FILE if simulated else OUTBOX_FILE)
         self._send = send
         self._now = now
         self._source, self._serial = f"gateway-{node_id}-{secrets.token_hex(8)}", 0

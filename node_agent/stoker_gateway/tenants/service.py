@@ -24,7 +24,7 @@ class Tenants:
         file_keys = read_secrets(settings.api_keys_file) if settings.api_keys_file else []
         self.keys = KnownKeys(spec.node, directory, lead)
         self.door = Door(token, file_keys, settings.require_key, self.keys)
-        self.outbox = Outbox(spec.node, directory, partial(send_credit, lead))
+        self.outbox = Outbox(spec.node, directory, partial(send_credit, lead), simulated=spec.simulated)
 
     @property
     def warnings(self) -> list[str]:
