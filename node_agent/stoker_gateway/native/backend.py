@@ -25,19 +25,22 @@ class NativeBackend:
         self._directory = directory
         self._dispatcher = dispatcher
         self._tally = tally
-        self._grammars = GrammarWriter()
-        self._prompts = PromptReader()
+        # Queued work has threads of its own, so that a batch neither delays nor crowds out a client's prompt.
+        self._prompts, self._queued_prompts = PromptReader(), PromptReader()
+        self._grammars, self._queued_grammars = GrammarWriter(), GrammarWriter()
 
     def models(self) -> list[str]:
         return self._names
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         shape = None
+        prompts = self._queued_prompts if request.background else self._prompts
+        grammars = self._queued_grammars if request.background else self._grammars
         for _ in range(_MAX_VERSIONS_TRIED):
             model = await self._find(request.model, request)
             asked = _as_taken_by(model, request)
-            prompt = await self._prompts.read(model, asked.prompt, request.cache_tenant)
-            job = _job(asked, model, prompt, await self._grammars.write(asked, model, prompt.token_ids))
+            prompt = await prompts.read(model, asked.prompt, request.cache_tenant)
+            job = _job(asked, model, prompt, await grammars.write(asked, model, prompt.token_ids))
             request.trace.prompt_tokens = len(job.prompt)
             shape = shape or self._tally.arrival(job)
             answer = Answer(model.codec, asked, job.prompt)
