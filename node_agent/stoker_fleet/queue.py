@@ -78,6 +78,7 @@ class QueueStatus(Struct, frozen=True, omit_defaults=True):
     used_bytes: int = 0
     max_bytes: int = 0
     full: bool = False  # so that no item starts
+    full_tenants: list[str] = []  # so that none of theirs starts
     unsent_events: int = 0
     unbilled_items: int = 0
     troubles: list[str] = []

@@ -254,7 +254,12 @@ def test_symptoms_are_evidence_of_their_cause(cause, symptoms):
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({}, "headroom"), ({"full": True}, "nobody has fetched"), ({"settings": QueueSettings(None, 26)}, "throttled")],
+    [
+        ({}, "headroom"),
+        ({"full": True}, "nobody has fetched"),
+        ({"full_tenants": ["research"]}, "tenant research"),
+        ({"settings": QueueSettings(None, 26)}, "throttled"),
+    ],
 )
 def test_late_queued_work_names_its_cause_and_joins_only_an_outage(changes, cause):
     night = Night()

@@ -166,7 +166,8 @@ def test_a_bad_batch_is_refused_by_its_cause(body, words):
 
 
 @pytest.mark.parametrize("lost_answers", [2, 99])
-def test_a_batch_whose_answer_is_lost_is_stored_once_and_its_client_learns_its_id(tmp_path, lost_answers):
+async def test_a_batch_whose_answer_is_lost_is_stored_once_and_its_id_is_told(tmp_path, monkeypatch, lost_answers):
+    monkeypatch.setattr("stoker_gateway.queue.batches._RETRY_PAUSES_S", (0, 0, 0))
     desk, calls = Desk(tmp_path), []
 
     class Lead:
@@ -183,6 +184,6 @@ def test_a_batch_whose_answer_is_lost_is_stored_once_and_its_client_learns_its_i
         except RequestError as error:
             return error.status, error.message
 
-    answer = str(run_in_virtual_time(submit()))
+    answer = str(await submit())
     assert calls[0] in answer and "10.0.0.1" not in answer and desk.status.total.batches == 1
     assert answer.startswith("(503") == (lost_answers == 99)

@@ -156,6 +156,20 @@ def test_results_that_fill_the_store_hold_work_back_until_they_are_fetched(tmp_p
     assert desk.pull(1).items
 
 
+def test_a_tenant_that_never_fetches_holds_up_only_itself(tmp_path):
+    desk = Desk(tmp_path, max_size=MIB)
+    for number in range(12):
+        desk.add(f"ana-{number}", 1)
+    while items := desk.pull(1).items:
+        desk.pull(outcomes=[Outcome(items[0].lease, Ending.SUCCEEDED, b"1" * 100_000)])
+    assert (desk.status.full, desk.status.full_tenants, desk.status.total.waiting) == (False, ["ana"], 6)
+    assert desk.add("bo", 3, "bo") is None
+    desk.work_off()
+    assert desk.look_up("bo", "bo").state == "finished" and desk.look_up("ana-0").responses
+    desk.wait(1)
+    assert desk.pull(1).items
+
+
 def test_a_full_disk_refuses_a_batch_whole_and_loses_nothing(desk):
     desk.add("before", 2)
     records = desk.store.records

@@ -73,9 +73,9 @@ class Leases:
     def _fill(self, grant: Grant, pull: Pull, running: dict[int, int], most: float, now: float) -> None:
         """Each item goes to the lane with the fewest running, and among equals to the one served longest ago."""
         records, wanted, carried_bytes = self._records, dict(pull.wanted), 0
-        rows = records.rows("SELECT id, turn, model FROM lanes WHERE bytes")
-        lanes = sorted((running.get(lane, 0), turn, lane, model) for lane, turn, model in rows)
-        turn = max((turn for _, turn, _ in rows), default=0)
+        rows, full = records.rows("SELECT id, turn, model, tenant FROM lanes WHERE bytes"), self._shelf.full_tenants()
+        lanes = sorted((running.get(lane, 0), turn, lane, model) for lane, turn, model, who in rows if who not in full)
+        turn = max((row[1] for row in rows), default=0)
         while lanes and len(grant.items) < most and carried_bytes < CARRIED_BYTES:
             count, _, lane, model = heapq.heappop(lanes)
             if wanted.get(model) and self._lease_next(grant, lane, pull.gateway, now):

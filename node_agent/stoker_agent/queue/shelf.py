@@ -29,6 +29,7 @@ class Shelf:
         self._records, self._billing, self._events = records, billing, events
         self._keep_s = entry.keep_hours * 3600
         self.max_bytes = int(entry.max_size or DEFAULT_MAX_BYTES)
+        self._share_bytes = self.max_bytes // 2  # of one tenant
 
     def used_bytes(self) -> int:
         return int(self._records.value("SELECT total(bytes) FROM lanes"))
@@ -38,6 +39,14 @@ class Shelf:
         if self.used_bytes() < self.max_bytes:
             return False
         return bool(self._records.value("SELECT 1 FROM batches WHERE ended_at IS NOT NULL LIMIT 1"))
+
+    def full_tenants(self) -> set[str]:
+        """Those whose own share is full in that way, so that one that never fetches holds up only itself."""
+        over = "SELECT tenant FROM lanes GROUP BY tenant HAVING total(bytes) >= ?"
+        ended = "SELECT 1 FROM batches JOIN lanes ON lanes.id = lane WHERE ended_at IS NOT NULL AND tenant = ? LIMIT 1"
+        return {
+            tenant for (tenant,) in self._records.rows(over, self._share_bytes) if self._records.value(ended, tenant)
+        }
 
     def add(self, batch: NewBatch, now: float) -> str | None:
         """Gives the reason, if there is no room for it."""
@@ -133,17 +142,23 @@ class Shelf:
         query = "SELECT id FROM batches WHERE ended_at < ? LIMIT ?"
         for (number,) in self._records.rows(query, now - self._keep_s, _MOST_EXPIRED_AT_ONCE):
             self._drop(number)
+        for tenant in self.full_tenants():
+            while self._bytes_of(tenant) >= self._share_bytes and self._drop_fetched(tenant):
+                pass
         while self.used_bytes() >= self.max_bytes and self._drop_fetched():
             pass
 
+    def _bytes_of(self, tenant: str) -> int:
+        return int(self._records.value("SELECT total(bytes) FROM lanes WHERE tenant = ?", tenant))
+
     def _make_room(self, lane: int, tenant: str, batch_bytes: int) -> str | None:
         """A tenant's batches may fill half of the store, which leaves room for others and for results."""
-        records, share_bytes = self._records, self.max_bytes // 2
+        records, share_bytes = self._records, self._share_bytes
         if batch_bytes > share_bytes:
             return f"the batch takes {size(batch_bytes)}, and a tenant may store {size(share_bytes)}"
         if records.value("SELECT count(*) FROM batches WHERE ended_at IS NULL AND lane = ?", lane) >= MAX_OPEN_BATCHES:
             return f"{MAX_OPEN_BATCHES:,} of your batches for this model are unfinished"
-        while records.value("SELECT total(bytes) FROM lanes WHERE tenant = ?", tenant) + batch_bytes > share_bytes:
+        while self._bytes_of(tenant) + batch_bytes > share_bytes:
             if not self._drop_fetched(tenant):
                 return f"your unfinished and unfetched batches fill the {size(share_bytes)} that a tenant may store"
         while self.used_bytes() + batch_bytes > self.max_bytes:

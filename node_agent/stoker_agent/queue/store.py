@@ -36,6 +36,7 @@ class QueueStore:
             used_bytes=self.shelf.used_bytes(),
             max_bytes=self.shelf.max_bytes,
             full=self.shelf.is_full(),
+            full_tenants=sorted(self.shelf.full_tenants()),
             unsent_events=self.events.unsent(),
             unbilled_items=self.billing.unbilled_items(),
         )

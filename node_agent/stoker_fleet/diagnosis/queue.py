@@ -52,9 +52,11 @@ def _diagnose(scene: Scene, status: QueueStatus, model: str) -> tuple[str, Remed
     settings = status.settings
     if settings.paused_by is not None:
         return f"{settings.paused_by} paused the queue", _changing("Resume the queue", QueueVerb.RESUME)
-    if status.full:
+    longest = next((lane.tenant for lane in status.lanes if lane.model == model), None)
+    if status.full or longest in status.full_tenants:
+        place = "The queue's store" if status.full else f"The share of tenant {longest}"
         text = "Have clients fetch their results, or change the queue's max_size or keep_hours"
-        return "The queue's store is full of results that nobody has fetched", Remedy(text, command("queue", "batches"))
+        return f"{place} is full of results that nobody has fetched", Remedy(text, command("queue", "batches"))
     if scene.is_unserved(model):
         return f"No worker serves {model}", Remedy(
             "Give it a worker, or cancel its batches", command("queue", "batches")

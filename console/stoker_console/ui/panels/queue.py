@@ -81,6 +81,7 @@ def summary_lines(view: FleetView, status: QueueStatus, width: int) -> list[Line
         figure(f"{status.unsent_events:,}", "events unsent") if status.unsent_events else [],
     ]
     troubles = [f"The queue {trouble}" for trouble in status.troubles]
+    troubles += [f"{tenant} waits: its share is full of unfetched results" for tenant in status.full_tenants]
     errors = {gateway.report.queue.error for gateway in view.gateways if gateway.report}
     troubles += sorted(f"A gateway takes no work: {error}" for error in errors if error)
     return [joined(now, width), joined(ever, width), *(text(f"× {each}", BAD) for each in troubles[:_MOST_TROUBLES])]
