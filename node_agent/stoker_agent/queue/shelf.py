@@ -12,7 +12,7 @@ from stoker_fleet.queue_wire import BatchAnswer, BatchLookUp, NewBatch, Origin, 
 
 DEFAULT_MAX_BYTES = 4 * 2**30
 MAX_OPEN_BATCHES = 50_000  # of a tenant, for one model
-MAX_BATCH_RESULT_BYTES = 256 * 2**20  # a poll returns them all at once
+MAX_BATCH_RESULT_BYTES = 64 * 2**20  # a poll returns them all at once
 _BATCH_OVERHEAD_BYTES, _ITEM_OVERHEAD_BYTES = 512, 96
 _MOST_EXPIRED_AT_ONCE = 200
 _TOO_MANY_RESULTS = msgspec.json.encode(
