@@ -2,8 +2,8 @@ PYTHON ?= python3
 # Which Mooncake build to install: mooncake (no CUDA), cuda12 or cuda13.
 MOONCAKE ?= mooncake
 GPU_PYTHON ?= 3.12
-# Test files that run at once. Fleet tests mostly wait, so two share two cores well.
-TEST_JOBS ?= 2
+# Test files that run at once. Fleet tests mostly wait, so three share two cores well.
+TEST_JOBS ?= 3
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check

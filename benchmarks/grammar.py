@@ -110,7 +110,7 @@ def main() -> int:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--streams", type=int, nargs="+", choices=range(1, 33), default=[1, 16], metavar="1..32")
     parser.add_argument("--steps", type=int, choices=range(32, 513), default=96, metavar="32..512")
-    parser.add_argument("--rounds", type=int, choices=range(1, 51), default=7, metavar="1..50")
+    parser.add_argument("--rounds", type=int, choices=range(1, 51), default=15, metavar="1..50")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
     collect_seldom()  # as a worker does
