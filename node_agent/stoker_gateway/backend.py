@@ -53,6 +53,11 @@ class Caller:
     tenant: str = ANONYMOUS
     key: str = ""  # its id
 
+    @property
+    def cache_tenant(self) -> str:
+        """Requests share cached blocks and images only if this is the same."""
+        return "" if self.tenant == ANONYMOUS else self.tenant
+
 
 @dataclass(frozen=True)
 class ImageUrl:
@@ -133,8 +138,7 @@ class GenerationRequest:
 
     @property
     def cache_tenant(self) -> str:
-        """Requests share cached blocks only if this is the same."""
-        return "" if self.tenant == ANONYMOUS else self.tenant
+        return Caller(self.tenant).cache_tenant
 
 
 @dataclass(frozen=True)
@@ -216,7 +220,7 @@ class Backend(Protocol):
 
 
 class Vocabulary(Protocol):
-    async def tokenize(self, model: str, prompt: Chat | str) -> tuple[list[int], int]:
+    async def tokenize(self, model: str, prompt: Chat | str, cache_tenant: str) -> tuple[list[int], int]:
         """The ids that a worker would be given, and how many tokens fit."""
 
     async def spell(self, model: str, token_ids: Sequence[int]) -> list[bytes]:

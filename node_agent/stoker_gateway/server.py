@@ -108,7 +108,7 @@ def _build_app(
 
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
     add_openai_routes(app, backend, caller_of, spec.aliases)
-    add_token_routes(app, native, models, spec.aliases)
+    add_token_routes(app, native, caller_of, models, spec.aliases)
     add_workers_ai_routes(app, backend, caller_of, queue.batches, spec.aliases)
     app.middlewares.append(tenants.door.middleware(_AGENT_PATHS))
     app.router.add_get("/health", health)

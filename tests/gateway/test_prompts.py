@@ -1,11 +1,14 @@
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from stoker_core.kv_format import CacheGroup, KvFormat
-from stoker_gateway.backend import Chat, RequestError
+from stoker_core.protocol import Sampling
+from stoker_gateway.backend import Chat, GenerationRequest, RequestError
 from stoker_gateway.native import prompts
+from stoker_gateway.native.backend import NativeBackend
 from stoker_gateway.native.directory import ServedModel
 from stoker_gateway.routing import index
 
@@ -42,6 +45,22 @@ async def test_long_prompts_neither_delay_nor_crowd_out_a_short_one(model, monke
     model.codec.go_on.set()
     await asyncio.gather(*waiting)
     assert (await reader.read(model, long)).token_ids == [1, 2, 3]
+
+
+async def test_queued_prompts_do_not_crowd_out_a_clients(model, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_WAITING", 1)
+    backend = NativeBackend(["m"], SimpleNamespace(choose=lambda *_: model), None, None)
+
+    def first_token(prompt, *, background):
+        return anext(backend.generate(GenerationRequest("id", "m", prompt, Sampling(), 5000, background=background)))
+
+    stuck = asyncio.ensure_future(first_token("slow", background=True))
+    await asyncio.sleep(0)
+    with pytest.raises(RequestError, match="waiting to be tokenized"):
+        await first_token("short", background=True)
+    with pytest.raises(RequestError, match="3 prompt tokens and `max_tokens`"):  # so it was tokenized
+        await first_token("short", background=False)
+    stuck.cancel()
 
 
 async def test_the_event_loop_is_left_no_hashing(model, monkeypatch):

@@ -59,9 +59,9 @@ class NativeBackend:
                 return
         raise unavailable(f"its version changed {_MAX_VERSIONS_TRIED} times while this request waited")
 
-    async def tokenize(self, model: str, prompt: Chat | str) -> tuple[list[int], int]:
+    async def tokenize(self, model: str, prompt: Chat | str, cache_tenant: str) -> tuple[list[int], int]:
         served = await self._find(model)
-        return (await self._prompts.read(served, prompt)).token_ids if prompt else [], served.limit_tokens
+        return (await self._prompts.read(served, prompt, cache_tenant)).token_ids if prompt else [], served.limit_tokens
 
     async def spell(self, model: str, token_ids: Sequence[int]) -> list[bytes]:
         served = await self._find(model)

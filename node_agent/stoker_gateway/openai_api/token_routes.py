@@ -12,6 +12,7 @@ from stoker_gateway.backend import BareText, Chat, Vocabulary
 from stoker_gateway.openai_api.decoding import decode_body, invalid
 from stoker_gateway.openai_api.exchange import read_body
 from stoker_gateway.openai_api.parsing import read_chat
+from stoker_gateway.openai_api.routes import CallerOf
 from stoker_gateway.openai_api.schema import ChatBody, TokenId
 from stoker_gateway.openai_api.unsupported import refuse_unsupported_fields
 
@@ -40,7 +41,7 @@ _DETOKENIZE = msgspec.json.Decoder(_Detokenize)
 
 
 def add_token_routes(
-    app: web.Application, vocabulary: Vocabulary, models: Sequence[str], aliases: Mapping[str, str]
+    app: web.Application, vocabulary: Vocabulary, caller_of: CallerOf, models: Sequence[str], aliases: Mapping[str, str]
 ) -> None:
     def model_named(name: str | None) -> str:
         if name is None and len(models) > 1:
@@ -51,7 +52,9 @@ def add_token_routes(
         raw_body = await read_body(request)
         body = decode_body(raw_body, _TOKENIZE)
         model = model_named(body.model)
-        token_ids, limit_tokens = await vocabulary.tokenize(model, _prompt_of(body, raw_body))
+        token_ids, limit_tokens = await vocabulary.tokenize(
+            model, _prompt_of(body, raw_body), caller_of(request).cache_tenant
+        )
         pieces = None
         if body.return_token_strs:
             pieces = [piece.decode(errors="replace") for piece in await vocabulary.spell(model, token_ids)]
