@@ -24,6 +24,7 @@ from stoker_core.garbage import collect_seldom
 from stoker_core.host import allow_open_files
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
+from stoker_core.speculation.settings import DraftLength
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +95,8 @@ class WorkerSpec(Struct, frozen=True):
     gpu_order: tuple[int, ...] | UnsetType = UNSET  # in which "auto" takes the GPUs; else by number
     graphs: bool | UnsetType = UNSET
     overlap: bool | UnsetType = UNSET
+    speculate: str | UnsetType = UNSET  # "ngram", or the source of a draft model or an EAGLE-3 head
+    speculate_tokens: DraftLength | UnsetType = UNSET  # auto while unset; until `PUT /v1/speculation` gives another
 
     @property
     def own_layout(self) -> Layout:

@@ -8,6 +8,7 @@ from stoker_core.cache_report import KvReport
 from stoker_core.cost import StepTotals
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
+from stoker_core.speculation.settings import SpeculationReport
 
 WAITING_PHASE = "waiting"
 
@@ -97,3 +98,4 @@ class WorkerReport(Struct):
     experts: ExpertLoad | None = None
     culprit: str | None = None  # with `stalled_s`: the rank that the others wait for, and why
     background: BackgroundLoad = BackgroundLoad()
+    speculation: SpeculationReport | None = None  # None if it was started with no proposer

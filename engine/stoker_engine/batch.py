@@ -1,6 +1,6 @@
 """Turns a plan into the flat tensors that a forward pass takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -66,6 +66,7 @@ class Batch:
     sampling: list[Work]
     sample_rows: Tensor | None  # the last row of each of those; None if every row gets logits
     images: tuple[ImageRows, ...] = ()
+    work: Sequence[Work] = ()  # in the order of the rows
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class BatchBuilder:
         tensors = iter(of_groups)
         groups = [self._group(table, rows, short, starts, slots, longest, tensors) for table in self._device_tables]
         images = tuple(_image_rows(work, rows)) if any(item.images for item in work) else ()
-        return Batch(ids, positions, real, groups, sampling, None if padded_rows else sampled, images)
+        return Batch(ids, positions, real, groups, sampling, None if padded_rows else sampled, images, work)
 
     def note_sampled(self, slots: Tensor, token_ids: Tensor) -> None:
         """They stand in for `AWAITED` in the next plan, without a trip through the host."""

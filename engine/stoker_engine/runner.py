@@ -12,6 +12,7 @@ from stoker_core.parallel.overhead import SAMPLED_ROWS
 from stoker_core.scheduling.plan import Masks, Plan, StepResult, Work
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.bus import Fence
+from stoker_engine.drafter import Drafter
 from stoker_engine.forward import Forward
 from stoker_engine.kv_store import KvStore
 from stoker_engine.models.decoder import Decoder
@@ -45,11 +46,13 @@ class Runner:
         forward: Forward,
         sampler: Sampler | None,
         pulse: Pulse,
+        drafter: Drafter | None = None,
     ) -> None:
         """Of a worker's ranks, only the one with the `sampler` has results."""
         self.model = model
         self.store = store
         self.pulse = pulse
+        self.drafter = drafter
         self._batches, self._forward, self._sampler = batches, forward, sampler
         self._ended_s = 0.0
         self._latest: Launched | None = None

@@ -32,6 +32,7 @@ class Work(Struct, gc=False):
     new_blocks: Blocks | None  # to append to the slot's block tables; a chunked group's begin at a chunk's start
     samples: bool  # False in the middle of a prompt
     images: tuple[Image, ...] = ()  # those with a token among `token_ids`
+    drafted: int = 0  # of `token_ids`, at their end: guesses, each of which is sampled after too
 
 
 Masks = dict[int, bytes]  # by slot: a bit for each token that may be drawn, lowest first, in whole 32-bit words

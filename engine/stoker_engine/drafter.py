@@ -1,0 +1,20 @@
+"""A proposer that has weights and KV of its own."""
+
+from typing import Protocol
+
+from stoker_core.scheduling.plan import Plan, StepResult
+from stoker_core.speculation.proposer import Proposer
+from stoker_engine.batch import Batch
+
+
+class Drafter(Proposer, Protocol):
+    """Its KV lies in the target's blocks, so it is cached, stored and handed on with them.
+
+    Both calls come on the step thread, in inference mode, with the step's new blocks in the `BatchBuilder`'s tables.
+    """
+
+    def observe(self, plan: Plan, batch: Batch, result: StepResult) -> None:
+        """After every step of the target, prompts included, and before any of its blocks gets a name.
+
+        A row's last `drafted` tokens were guesses. Of those, `len(result[slot].token_ids) - 1` were right.
+        """
