@@ -64,7 +64,7 @@ class Batch:
     real: Tensor  # 1 for each row, and 0 for padding
     groups: list[GroupBatch]
     sampling: list[Work]
-    sample_rows: Tensor | None  # the last row of each of those; None if every row gets logits
+    sample_rows: Tensor | None  # the last row of each, and one for each guess; None if every row gets logits
     images: tuple[ImageRows, ...] = ()
     work: Sequence[Work] = ()  # in the order of the rows
 
@@ -124,6 +124,9 @@ class BatchBuilder:
             arrays += self._group_arrays(group, rows, short)
         sampling = work if padded_rows else [item for item in work if item.samples]
         sample_rows = awaited[:0] if padded_rows else rows.starts[1:][[item.samples for item in work]] - 1
+        if any(item.drafted for item in sampling):
+            ends = zip(sample_rows.tolist(), sampling, strict=True)
+            sample_rows = np.array([row for last, item in ends for row in range(last - item.drafted, last + 1)])
         arrays += [sample_rows, awaited, rows.slots[rows.owners[awaited]]]
 
         ids, positions, real, starts, slots, *of_groups, sampled, awaited_rows, awaited_slots = upload(

@@ -10,8 +10,11 @@ from stoker_engine.batch import Batch
 class Drafter(Proposer, Protocol):
     """Its KV lies in the target's blocks, so it is cached, stored and handed on with them.
 
-    Both calls come on the step thread, in inference mode, with the step's new blocks in the `BatchBuilder`'s tables.
+    Every call comes on the step thread, in inference mode.
     """
+
+    def begin(self, plan: Plan) -> None:
+        """Before every step, and before `propose`. The plan's new blocks cover the drafts that will be asked for."""
 
     def observe(self, plan: Plan, batch: Batch, result: StepResult) -> None:
         """After every step of the target, prompts included, and before any of its blocks gets a name.

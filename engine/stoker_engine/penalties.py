@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stoker_core.protocol import Sampling
-from stoker_core.scheduling.plan import Joined
+from stoker_core.scheduling.plan import Joined, StepResult
 from stoker_engine.bus import upload
 
 _MIN_REPETITION_PENALTY = 1e-6
@@ -31,8 +31,10 @@ class Penalties:
             history[token_ids[: joined.prompt_length]] |= 1
             own.copy_(upload([history.astype(np.int32)], own.device)[0])
 
-    def apply(self, logits: Tensor, slots: Sequence[int]) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """The scores, and what `record` needs."""
+    def apply(
+        self, logits: Tensor, slots: Sequence[int], guesses: Sequence[Sequence[int]] = ()
+    ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """The scores, and what `record` needs. A row's `guesses` count as output, for that row alone."""
         chosen = [(row, slot) for row, slot in enumerate(slots) if slot in self._settings] if self._settings else []
         if not chosen:
             return logits, None
@@ -45,6 +47,8 @@ class Penalties:
         factor, frequency, presence = (column[:, None] for column in columns)
         scores = logits.to(torch.float32, copy=True)
         own, history = scores.index_select(0, rows), self._history.index_select(0, own_slots)
+        if guesses:
+            _count(history, [(index, each) for index, (row, _) in enumerate(chosen) for each in guesses[row]])
         own = torch.where(history > 0, torch.where(own > 0, own / factor, own * factor), own)
         counts = history // _ONE_OUTPUT
         return scores.index_copy_(0, rows, own - counts * frequency - (counts > 0) * presence), (rows, own_slots)
@@ -52,3 +56,14 @@ class Penalties:
     def record(self, token_ids: Tensor, rows: Tensor, slots: Tensor) -> None:
         places = slots * self._history.shape[1] + token_ids.index_select(0, rows)
         self._history.view(-1).index_add_(0, places, torch.full_like(places, _ONE_OUTPUT, dtype=torch.int32))
+
+    def record_kept(self, result: StepResult) -> None:
+        penalised = result.keys() & self._settings.keys()
+        _count(self._history, [(slot, each) for slot in penalised for each in result[slot].token_ids])
+
+
+def _count(history: Tensor, rows_and_tokens: list[tuple[int, int]]) -> None:
+    if rows_and_tokens:
+        flat = np.array([row * history.shape[1] + token_id for row, token_id in rows_and_tokens])
+        (places,) = upload([flat], history.device)
+        history.view(-1).index_add_(0, places, torch.full_like(places, _ONE_OUTPUT, dtype=torch.int32))

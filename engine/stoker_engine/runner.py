@@ -2,15 +2,17 @@
 
 import time
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
 from stoker_core.parallel.overhead import SAMPLED_ROWS
 from stoker_core.scheduling.plan import Masks, Plan, StepResult, Work
-from stoker_engine.batch import BatchBuilder
+from stoker_core.speculation.proposer import Fuse
+from stoker_core.speculation.verify import keep_agreed
+from stoker_engine.batch import Batch, BatchBuilder
 from stoker_engine.bus import Fence
 from stoker_engine.drafter import Drafter
 from stoker_engine.forward import Forward
@@ -29,6 +31,8 @@ class Launched:
     expert_counts: Tensor | None
     fence: Fence
     began_s: float
+    plan: Plan
+    batch: Batch
 
     @cached_property
     def token_by_slot(self) -> dict[int, int]:
@@ -52,7 +56,7 @@ class Runner:
         self.model = model
         self.store = store
         self.pulse = pulse
-        self.drafter = drafter
+        self.drafter, self.fuse = drafter, Fuse()
         self._batches, self._forward, self._sampler = batches, forward, sampler
         self._ended_s = 0.0
         self._latest: Launched | None = None
@@ -66,6 +70,10 @@ class Runner:
         if self._sampler:
             for joined in plan.joined:
                 self._sampler.join(joined)
+        if self.drafter:
+            self.fuse.call(partial(self.drafter.begin, plan))
+        if plan.drafting:
+            plan.drafting.fill(plan)
         batch = self._batches.build(plan, self._forward.padded_rows(plan))
         x = self.model.inputs(batch)
         began_s = time.monotonic()
@@ -73,9 +81,11 @@ class Runner:
         sampling = batch.sampling if self._sampler else []
         # Only now, so that a GPU has the forward pass to work on while the host makes the masks.
         masks = plan.guidance.masks(self._awaited_token) if plan.guidance else plan.masks
-        drawn = [] if logits is None else self._sample(logits[: len(sampling)], sampling, masks)
+        sample = self._sample_drafts if any(work.drafted for work in sampling) else self._sample
+        drawn = [] if logits is None else sample(logits, sampling, masks)
         expert_counts = self.model.tally.take_if_due() if self.model.tally else None
-        self._latest = Launched([work.slot for work in sampling], drawn, expert_counts, Fence(x.device), began_s)
+        slots = [work.slot for work in sampling]
+        self._latest = Launched(slots, drawn, expert_counts, Fence(x.device), began_s, plan, batch)
         return self._latest
 
     def finish(self, step: Launched) -> StepResult:
@@ -87,7 +97,21 @@ class Runner:
         began_s, self._ended_s = max(step.began_s, self._ended_s), time.monotonic()
         self.pulse.busy_s += self._ended_s - began_s
         self.pulse.steps += 1
-        return dict(zip(step.slots, chain.from_iterable(each.read() for each in step.drawn), strict=True))
+        result = self._result(step)
+        if self.drafter:
+            with torch.inference_mode():
+                self.fuse.call(partial(self.drafter.observe, step.plan, step.batch, result))
+            Fence(self.store.device).wait()  # its KV is copied with the target's
+        return result
+
+    def _result(self, step: Launched) -> StepResult:
+        draws, sampling = chain.from_iterable(each.read() for each in step.drawn), step.batch.sampling
+        if not self._sampler or not any(work.drafted for work in sampling):
+            return dict(zip(step.slots, draws, strict=True))
+        result = {work.slot: keep_agreed(work, list(islice(draws, 1 + work.drafted))) for work in sampling}
+        with torch.inference_mode():
+            self._sampler.keep(result)
+        return result
 
     def _awaited_token(self, slot: int) -> int:
         """Two plans at most are in flight, so it comes from the launch before."""
@@ -98,9 +122,21 @@ class Runner:
         drawn = []
         for first in range(0, len(sampling), SAMPLED_ROWS):
             assert self._sampler
-            rows = slice(first, first + SAMPLED_ROWS)
+            rows = slice(first, min(first + SAMPLED_ROWS, len(sampling)))
             slots = [work.slot for work in sampling[rows]]
             positions = [work.start + len(work.token_ids) for work in sampling[rows]]
             drawn.append(each := self._sampler.sample(logits[rows], slots, positions, masks))
             self._batches.note_sampled(each.slots, each.token_ids)
+        return drawn
+
+    def _sample_drafts(self, logits: Tensor, sampling: list[Work], masks: Masks | None) -> list[Drawn]:
+        """After each row's last known token, and after each of its guesses."""
+        assert self._sampler
+        rows = [(work, count) for work in sampling for count in range(1 + work.drafted)]
+        drawn = []
+        for first in range(0, len(rows), SAMPLED_ROWS):
+            own = rows[first : first + SAMPLED_ROWS]
+            slots, guesses = [work.slot for work, _ in own], [work.draft[:count] for work, count in own]
+            positions = [work.start + len(work.token_ids) - work.drafted + count for work, count in own]
+            drawn.append(self._sampler.sample(logits[first : first + len(own)], slots, positions, masks, guesses))
         return drawn

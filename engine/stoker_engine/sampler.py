@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stoker_core.protocol import Logprobs
-from stoker_core.scheduling.plan import Joined, Masks, Sampled
+from stoker_core.scheduling.plan import Joined, Masks, Sampled, StepResult
 from stoker_engine.bus import download, upload
 from stoker_engine.penalties import Penalties
 from stoker_engine.steering import Steering
@@ -73,18 +73,30 @@ class Sampler:
         self._steering.join(joined)
 
     def sample(
-        self, logits: Tensor, slots: Sequence[int], positions: Sequence[int], masks: Masks | None = None
+        self,
+        logits: Tensor,
+        slots: Sequence[int],
+        positions: Sequence[int],
+        masks: Masks | None = None,
+        guesses: Sequence[Sequence[int]] = (),
     ) -> Drawn:
-        """Row i of `logits` belongs to `slots[i]`, and gives the token at `positions[i]`."""
+        """Row i of `logits` belongs to `slots[i]`, and gives the token at `positions[i]`.
+
+        In a step with drafts, it follows `guesses[i]`, and no token counts until it is given to `keep`.
+        """
         own, seeds = np.array(slots), self._seeds
-        keys = b"".join([_noise_key(seeds[slot], position) for slot, position in zip(slots, positions, strict=True)])
+        keys = b"".join([noise_key(seeds[slot], position) for slot, position in zip(slots, positions, strict=True)])
         settings = [own, self._temperatures[own], self._top_ps[own], self._top_ks[own], np.frombuffer(keys, "<i4")]
         own_slots, temperatures, top_ps, top_ks, key_words = upload(settings, logits.device)
-        scores, penalised = self._penalties.apply(self._steering.apply(logits, slots, positions, masks or {}), slots)
+        steered = self._steering.apply(logits, slots, positions, masks or {}, guesses)
+        scores, penalised = self._penalties.apply(steered, slots, guesses)
         token_ids = self._kernels.sample(scores, Draws(temperatures, top_ps, top_ks, key_words.view(-1, 2)))
-        if penalised:
+        if penalised and not guesses:
             self._penalties.record(token_ids, *penalised)
         return Drawn(own_slots, token_ids, self._logprobs(logits, token_ids, slots) if self._alternatives else None)
+
+    def keep(self, result: StepResult) -> None:
+        self._penalties.record_kept(result)
 
     def _logprobs(self, logits: Tensor, token_ids: Tensor, slots: Sequence[int]) -> _AskedLogprobs | None:
         alternatives = {row: self._alternatives[slot] for row, slot in enumerate(slots) if slot in self._alternatives}
@@ -97,5 +109,5 @@ class Sampler:
         return _AskedLogprobs(alternatives, download(own), download(top.indices), download(top.values))
 
 
-def _noise_key(seed: int | None, position: int) -> bytes:
+def noise_key(seed: int | None, position: int) -> bytes:
     return _NO_KEY if seed is None else hashlib.blake2b(_pack_seed_and_position(seed, position), digest_size=8).digest()

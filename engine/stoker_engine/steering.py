@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker_core.scheduling.plan import Joined, Masks
+from stoker_core.scheduling.plan import Joined, Masks, mask_key
 from stoker_engine.bus import upload
 
 
@@ -38,7 +38,14 @@ class Steering:
             held = _Offsets(stops, np.full(len(stops), -np.inf, np.float32))
             self._held_stops[slot] = (joined.prompt_length + sampling.min_tokens, held)
 
-    def apply(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int], masks: Masks) -> Tensor:
+    def apply(
+        self,
+        logits: Tensor,
+        slots: Sequence[int],
+        positions: Sequence[int],
+        masks: Masks,
+        guesses: Sequence[Sequence[int]] = (),
+    ) -> Tensor:
         """The logits themselves stay as they are, for the log-probabilities."""
         if not (masks or self._biases or self._held_stops):
             return logits
@@ -49,7 +56,8 @@ class Steering:
             if slot in self._held_stops and position < self._held_stops[slot][0] and slot not in masks:
                 offsets.append((row, self._held_stops[slot][1]))
         if masked_rows:
-            scores = self._masked(logits, masked_rows, [masks[slots[row]] for row in masked_rows])
+            keys = [mask_key(slots[row], len(guesses[row]) if guesses else 0) for row in masked_rows]
+            scores = self._masked(logits, masked_rows, [masks[key] for key in keys])
         elif offsets:
             scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         else:

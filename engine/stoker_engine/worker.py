@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec import UNSET
 
 from stoker_core.checkpoint.source import Checkpoint, open_checkpoint
+from stoker_core.errors import StokerError
 from stoker_core.grammar.compiler import Compiler
 from stoker_core.launch import WorkerSpec, device_of, serving
 from stoker_core.mooncake import load_transfer_engine
@@ -24,6 +25,9 @@ from stoker_core.scheduling.cadence import Overlapped, Pipelined
 from stoker_core.serving.api import Loaded, WorkerApi
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import staging_bytes
+from stoker_core.speculation.control import Speculation
+from stoker_core.speculation.ngram import NgramLookup
+from stoker_core.speculation.settings import AUTO
 from stoker_engine.arena import arena_for
 from stoker_engine.executor import OverlappedExecutor, ThreadedExecutor
 from stoker_engine.ranks import figures
@@ -86,6 +90,7 @@ class _Worker:
         several = GroupExecutor(engine, self._step_thread, self._group) if self._group.followers else None
         # On a CPU, the host's work and the device's take the same cores, and an overlap only delays new prompts.
         overlaps = not several and (engine.hardware.device.type == "cuda" if spec.overlap is UNSET else spec.overlap)
+        overlaps = overlaps and not spec.speculate  # a draft follows a token that is known
         executor = several or (OverlappedExecutor if overlaps else ThreadedExecutor)(engine.runner, self._step_thread)
         whole_store = None if several else engine.runner.store  # for the routes that pass host staging by
         kv_listener = listen(spec.host)
@@ -94,6 +99,7 @@ class _Worker:
             spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address,
             cadence=Overlapped() if overlaps else Pipelined(layout.pp),
             compiler=Compiler(checkpoint.text_files.files, engine.limits.vocab_size),
+            speculation=speculation_of(spec, engine),
         )  # fmt: skip
         chunk_bytes = staging_bytes(engine.kv_format, HOST_SLOT_BYTES)
         transport = await asyncio.wrap_future(self._step_thread.submit(_transport, spec, self._token, engine, executor))
@@ -136,8 +142,17 @@ class _Worker:
         return [engine.figures(), *(each.beat.figures for each in self._group.followers if each.beat.figures)]
 
 
+def speculation_of(spec: WorkerSpec, engine: "Engine") -> Speculation | None:
+    if not spec.speculate:
+        return None
+    order = AUTO if spec.speculate_tokens is UNSET else spec.speculate_tokens
+    return Speculation(engine.runner.drafter or NgramLookup(), order, engine.limits.vocab_size, engine.runner.fuse)
+
+
 def _open(spec: WorkerSpec, on_progress: OnProgress) -> Checkpoint:
     """Refuses all that can be known to fail without a look at the devices."""
+    if spec.speculate and spec.overlap:
+        raise StokerError("speculation cannot go with overlapped steps: leave one of them out")
     checkpoint = open_checkpoint(spec.source, on_progress)
     on_progress(Progress("starting"))
     setup = Setup.of(checkpoint, spec, "cpu")

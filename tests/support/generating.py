@@ -12,6 +12,8 @@ from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.cadence import Overlapped
 from stoker_core.scheduling.plan import AWAITED
 from stoker_core.scheduling.scheduler import Scheduler
+from stoker_core.speculation.control import Speculation
+from stoker_core.speculation.ngram import NgramLookup
 from stoker_engine.startup import start_engine
 
 GREEDY = Sampling(temperature=0, logprobs=3)
@@ -24,14 +26,23 @@ def start(folder, on_progress=lambda _: None, **settings):
     return start_engine(spec, open_checkpoint(str(folder)), on_progress)
 
 
-def generate(engine, requests, budget=37, blocks=None, share=lambda result: result):
+def speculation_for(engine, tokens, proposer=None):
+    proposer = proposer or engine.runner.drafter or NgramLookup()
+    return Speculation(proposer, tokens, engine.limits.vocab_size, engine.runner.fuse)
+
+
+def generate(engine, requests, budget=37, blocks=None, share=lambda result: result, speculation=None):
     """With several ranks, each schedules alike, and `share` gives it the sampling rank's result."""
-    scheduler = Scheduler(KvCache(engine.kv_format, blocks or engine.kv_blocks), 8, lambda *_: None)
+    cache, slots = KvCache(engine.kv_format, blocks or engine.kv_blocks), engine.limits.max_running
+    scheduler = Scheduler(cache, slots if speculation else 8, lambda *_: None, lookahead=speculation)
     for request in requests:
         scheduler.add(request)
     tokens, logprobs = defaultdict(list), defaultdict(list)
     while plan := scheduler.schedule(budget):
-        for output in scheduler.update(plan, share(engine.runner.execute(plan))):
+        result = share(engine.runner.execute(plan))
+        if speculation:
+            speculation.record(plan, result, 1.0)
+        for output in scheduler.update(plan, result):
             tokens[output.request_id] += output.token_ids
             logprobs[output.request_id] += output.logprobs or []
     return tokens, logprobs, scheduler.counters

@@ -127,6 +127,7 @@ class Worker:
         host_blocks=0,
         tiers=(),
         cadence=ONE_AT_A_TIME,
+        speculation=None,
     ):
         kv_format = kv_format or world.kv_format
         self.world = world
@@ -147,6 +148,7 @@ class Worker:
             ("sim", len(world.workers)),
             CHUNK_BYTES,
             cadence,
+            speculation=speculation,
         )
         lower = LowerTiers([HostTier(LoopMemory(), kv_format.block_bytes, host_blocks * kv_format.block_bytes), *tiers])
         self.service = WorkerService(config, Duty(role), self.executor, PeerSource(lambda: _Lane(world)), lower)

@@ -5,6 +5,7 @@ from array import array
 
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.scheduling.plan import AWAITED, Sampled
+from stoker_core.speculation.verify import keep_agreed
 from stoker_core.tiers.tier import each_block
 
 VOCAB_SIZE = 50
@@ -55,7 +56,10 @@ class ToyModel:
             for table, new in zip(tables, work.new_blocks or [[]] * len(tables), strict=True):
                 table += new
             cells = [self._extend(group, table, work) for group, table in enumerate(tables)]
-            if work.samples:
+            if work.drafted:
+                seen = [[column[: len(column) - left] for column in cells] for left in range(work.drafted, -1, -1)]
+                result[work.slot] = keep_agreed(work, [Sampled([_next_token(each)]) for each in seen])
+            elif work.samples:
                 self._latest[work.slot] = _next_token(cells)
                 result[work.slot] = Sampled([self._latest[work.slot]])
         return result
@@ -89,6 +93,8 @@ class ToyExecutor:
 
     async def execute(self, plan):
         self.in_flight.append(plan)
+        if plan.drafting:
+            plan.drafting.fill(plan)
         step_s = 0.01 + self.token_s * sum(len(work.token_ids) for work in plan.work)
         for _ in range(layers := 1 + int(step_s)):
             await asyncio.sleep(step_s / layers)

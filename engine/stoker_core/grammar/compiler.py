@@ -39,7 +39,7 @@ class Compiler:
             self._compiled.put(key, compiled := self._compile(grammar), len(grammar))
         with self._copying:
             matcher = compiled.deep_copy()
-        return Guide(matcher, request, self._vocab_size)
+        return Guide(matcher, request, self._vocab_size, self._indexed().decode_bytes)
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._indexed(), _OPTIONS + grammar, log_level=0, limits=PARSER_LIMITS)

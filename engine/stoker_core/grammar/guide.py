@@ -1,17 +1,26 @@
 """One request's place in its grammar."""
 
+from collections.abc import Callable
+from copy import copy
+
 from llguidance import LLMatcher
 
 from stoker_core.grammar.schema import SchemaError, cause_of
 from stoker_core.protocol import Submit
 
+_MOST_SPELLINGS = 32  # first tokens of one fixed text
+
 
 class Guide:
     """It follows tokens by position, so it loses nothing when its request is preempted. For one thread at a time."""
 
-    def __init__(self, matcher: LLMatcher, request: Submit, vocab_size: int) -> None:
+    def __init__(
+        self, matcher: LLMatcher, request: Submit, vocab_size: int, spell: Callable[[list[int]], bytes] | None = None
+    ) -> None:
         """Blocks, to catch up with the output that was made elsewhere."""
         self._matcher, self._end_token_id = matcher, vocab_size
+        self._spell = spell
+        self._draft: list[int] = []  # that began at `_position`
         self._stop_token_ids = [each for each in request.stop_token_ids if 0 <= each < vocab_size]
         self._may_stop_at = request.prompt_length + request.sampling.min_tokens
         self._position = len(request.token_ids)
@@ -22,12 +31,58 @@ class Guide:
         self._raise_if_failed()
 
     def lags_behind(self, position: int) -> bool:
-        """By the one token that was drawn with its last mask."""
+        """By what was drawn with its last masks."""
         return self._position < position
 
     def follow(self, token_id: int) -> None:
         self._position += 1
         self._matcher.consume_token(token_id)
+
+    def catch_up(self, position: int, token_id: int) -> None:
+        """`token_id` stands just before `position`. Any tokens before it that are new were the last draft's."""
+        for each in [*self._draft[: position - self._position - 1], token_id]:
+            self.follow(each)
+        self._draft = []
+
+    def fit(self, proposed: list[int], most_tokens: int) -> tuple[list[int], list[bytes]]:
+        """A draft that the grammar allows, with a mask before each of its tokens and one after them.
+
+        A copy walks it, so a guess can neither move this guide nor make it fail.
+        """
+        draft, masks, scout = list[int](), [self.mask()], None
+        while len(draft) < most_tokens:
+            mask = masks[-1]
+            if proposed and mask[proposed[0] >> 3] & 1 << (proposed[0] & 7):
+                token_id, proposed = proposed[0], proposed[1:]
+            elif (forced := self._forced(mask)) is not None:
+                token_id, proposed = forced, []
+            else:
+                break
+            if token_id in self._stop_token_ids:
+                break
+            if scout is None:
+                scout = copy(self)
+                scout._matcher = self._matcher.deep_copy()
+            scout.follow(token_id)
+            try:
+                masks.append(scout.mask())
+            except SchemaError:
+                break
+            draft.append(token_id)
+        self._draft = draft
+        return draft, masks
+
+    def _forced(self, mask: bytes) -> int | None:
+        """Where all that is allowed begins one text, a model mostly takes the longest piece of it."""
+        bits = int.from_bytes(mask, "little")
+        if self._spell is None or bits.bit_count() > _MOST_SPELLINGS:
+            return None
+        texts = {}
+        while bits:
+            token_id = bits.bit_length() - 1
+            texts[token_id], bits = self._spell([token_id]), bits ^ 1 << token_id
+        longest = max(texts, key=lambda each: len(texts[each]))
+        return longest if all(texts[longest].startswith(text) for text in texts.values()) else None
 
     def mask(self) -> bytes:
         """Never empty. A stop token is in it where the grammar may end, and is otherwise a last resort."""

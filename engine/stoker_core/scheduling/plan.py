@@ -34,13 +34,30 @@ class Work(Struct, gc=False):
     images: tuple[Image, ...] = ()  # those with a token among `token_ids`
     drafted: int = 0  # of `token_ids`, at their end: guesses, each of which is sampled after too
 
+    @property
+    def draft(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.drafted :]
 
-Masks = dict[int, bytes]  # by slot: a bit for each token that may be drawn, lowest first, in whole 32-bit words
+
+Masks = dict[int, bytes]  # by `mask_key`: a bit for each token that may be drawn, lowest first, in whole 32-bit words
+
+
+def mask_key(slot: int, guesses: int) -> int:
+    """For the token after so many of a draft's. With none, it is the slot."""
+    return slot + (guesses << 20)
 
 
 class Guidance(Protocol):
     def masks(self, awaited_token: Callable[[int], int] | None = None) -> Masks:
         """Once for each plan, and in their order. It blocks. `awaited_token` gives what `AWAITED` is in a slot."""
+
+    def fit(self, work: Work, draft: list[int], most_tokens: int) -> list[int]:
+        """Before `masks`: as much of the draft as the row's grammar allows, and then what it forces. It blocks."""
+
+
+class Drafting(Protocol):
+    def fill(self, plan: "Plan") -> None:
+        """Append drafts to the plan's streams. Once for each plan, in their order, before all else. It blocks."""
 
 
 class Plan(Struct):
@@ -48,8 +65,9 @@ class Plan(Struct):
     work: list[Work]
     trial_of: str | None = None  # the request that this step runs alone
     background_rows: int = 0  # at the end of `work`
-    guidance: Guidance | None = None  # for rows with a grammar; it alone cannot cross ranks
+    guidance: Guidance | None = None  # for rows with a grammar; it cannot cross ranks
     masks: Masks | None = None  # what it gave, for a sampler in another process
+    drafting: Drafting | None = None  # nor can this cross ranks
 
 
 class Sampled(Struct, gc=False):

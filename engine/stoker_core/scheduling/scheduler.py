@@ -11,6 +11,7 @@ from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.cadence import ONE_AT_A_TIME, Cadence
 from stoker_core.scheduling.fetch import Fetch, Restore, Stores
 from stoker_core.scheduling.lanes import SHORT_STEPS, Counters, Lane, Leftovers
+from stoker_core.scheduling.lookahead import Lookahead, offer_leftovers
 from stoker_core.scheduling.plan import AWAITED, Plan, StepResult, Work
 from stoker_core.scheduling.prompt_share import is_due, share_out
 from stoker_core.scheduling.sequence import Sequence
@@ -39,9 +40,12 @@ class Scheduler:
         stores: Stores | None = None,
         cadence: Cadence = ONE_AT_A_TIME,
         leftovers: Leftovers = SHORT_STEPS,
+        lookahead: Lookahead | None = None,
     ) -> None:
         """`on_finish` sees a sequence's last output while its blocks are still held."""
+        assert not (lookahead and cadence.plans_ahead), "a draft follows a token that is known"
         self._cadence = cadence
+        self._lookahead, self._max_running = lookahead, max_running
         self._leftovers = leftovers
         self._block_size = cache.format.block_size
         self._in_flight: deque[Plan] = deque()
@@ -124,7 +128,7 @@ class Scheduler:
         for work in rows:
             sequence, start = self._in_slot[work.slot], work.start
             sequence.plans_in_flight -= 1
-            end = start + len(work.token_ids)
+            end = start + len(work.token_ids) - work.drafted
             if start < sequence.request.prompt_length:
                 prefilled_tokens += min(end, sequence.request.prompt_length) - start
             if end % self._block_size == 0 or end - start > 1 or work.new_blocks:
@@ -135,6 +139,8 @@ class Scheduler:
             elif sampled := result.get(work.slot):
                 outputs.append(output := sequence.accept(sampled))
                 generated_tokens += len(output.token_ids)
+                if self._lookahead:  # only now is it known how much of a draft's KV stays
+                    sequence.table.publish(sequence.token_ids, sequence.computed)
                 if output.finish:
                     self._on_finish(sequence, output)
                     self._end(sequence)
@@ -152,10 +158,14 @@ class Scheduler:
             return
         if self._fill_lane(plan, foreground, token_budget) and (background.running or background.waiting):
             rows, quiet_s = len(plan.work), now_s - self._quiet_since_s
-            self._fill_lane(plan, background, self._leftovers.tokens(token_budget, rows, quiet_s))
+            self._fill_lane(plan, background, leftover_tokens := self._leftovers.tokens(token_budget, rows, quiet_s))
             plan.background_rows = len(plan.work) - rows
+            if plan.work and not rows:
+                token_budget = leftover_tokens
         if not plan.work and not self._in_flight:
             self._plan_trial(plan, token_budget)
+        elif self._lookahead:
+            offer_leftovers(self._lookahead, plan, self._in_slot, token_budget, self._max_running)
 
     def _fill_lane(self, plan: Plan, lane: Lane, token_budget: int) -> bool:
         """Returns whether the lane wants nothing more: it has no prompt to compute, and nothing that waits for room."""

@@ -3,7 +3,7 @@
 from stoker_core.protocol import TRIAL_TOKENS, Finish, Output, Pull, Submit, Ticket
 from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
-from stoker_core.scheduling.plan import Joined, Sampled
+from stoker_core.scheduling.plan import Joined, Sampled, Work
 
 
 class Sequence:
@@ -66,6 +66,21 @@ class Sequence:
         if self.length + 1 < self._most_tokens and not self.hand_off and not (self._alone and self.on_trial):
             self.length += 1
 
+    def is_plain_stream(self, work: Work) -> bool:
+        """Whether the row, just planned, only follows the request's own last token, and more are to be made here."""
+        is_last = work.start + 1 == len(self.token_ids) > len(self.request.token_ids)
+        return is_last and self.plans_in_flight == 1 and not (self.hand_off or self.on_trial)
+
+    def reserve_draft(self, work: Work, wanted_tokens: int) -> int:
+        """Take blocks for a draft after the row, if they are free. Returns how long it may be."""
+        start, table = work.start, self.table
+        count = min(wanted_tokens, self._most_tokens - self.length - 1, table.chunk_end(start) - self.length)
+        if count <= 0 or not table.grow(self.length + count, start):
+            return 0
+        if more := table.take_unsent():
+            work.new_blocks = [a + b for a, b in zip(work.new_blocks, more, strict=True)] if work.new_blocks else more
+        return count
+
     def accept(self, sampled: Sampled) -> Output:
         """Append the sampled tokens, up to the one that ends the request."""
         request, token_ids, output = self.request, self.token_ids, Output(self.id, [])
@@ -85,6 +100,8 @@ class Sequence:
             break
         if len(token_ids) > self.length:
             self.length = len(token_ids)
+        if len(output.token_ids) > 1:  # all but the last were a draft's, so their KV is written
+            self.computed = len(token_ids) - 1
         if sampled.logprobs:
             output.logprobs = sampled.logprobs[: len(output.token_ids)]
         return output

@@ -17,6 +17,7 @@ from stoker_core.launch import json_response
 from stoker_core.protocol import MAX_MESSAGE_BYTES, Duty, TextFiles, ToWorker
 from stoker_core.report import WAITING_PHASE, Progress, WorkerReport
 from stoker_core.serving.service import WorkerService
+from stoker_core.speculation.settings import DraftOrder
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class WorkerApi:
         self.app.router.add_get("/v1/report", self._report)
         self.app.router.add_put("/v1/duty", self._set_duty)
         self.app.router.add_put("/v1/cache/budget", self._set_budget)
+        self.app.router.add_put("/v1/speculation", self._set_draft_length)
         self.app.router.add_post("/v1/cache/trim", self._trim)
         self.app.router.add_post("/v1/cache/reclaim", self._reclaim)
         self.app.router.add_post("/v1/load", self._allow_loading)
@@ -94,6 +96,13 @@ class WorkerApi:
 
     async def _set_budget(self, request: web.Request) -> web.Response:
         self._require_loaded().service.tiers.set_budget(await _body(request, TierBudget))
+        return await self._report(request)
+
+    async def _set_draft_length(self, request: web.Request) -> web.Response:
+        order = await _body(request, DraftOrder)
+        if not (speculation := self._require_loaded().service.speculation):
+            return json_response({"error": "this worker was started with no proposer"}, 409)
+        speculation.order = order.tokens
         return await self._report(request)
 
     async def _trim(self, request: web.Request) -> web.Response:

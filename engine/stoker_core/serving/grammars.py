@@ -11,7 +11,7 @@ from stoker_core.grammar.compiler import Compiler
 from stoker_core.grammar.guide import Guide
 from stoker_core.grammar.schema import SchemaError
 from stoker_core.protocol import Refusal, Refused, Submit
-from stoker_core.scheduling.plan import AWAITED, Masks, Plan, Work
+from stoker_core.scheduling.plan import AWAITED, Masks, Plan, Work, mask_key
 
 
 @dataclass
@@ -20,18 +20,37 @@ class StepGuidance:
 
     rows: list[tuple[Work, str, Guide]]
     failures: list[tuple[str, Guide, str]] = field(default_factory=list)
+    _fitted: Masks = field(default_factory=dict)
+
+    def fit(self, work: Work, draft: list[int], most_tokens: int) -> list[int]:
+        guide = next((guide for row, _, guide in self.rows if row is work), None)
+        if guide is None:
+            return draft
+        _catch_up(guide, work, None)
+        try:
+            draft, masks = guide.fit(draft, most_tokens)
+        except SchemaError:
+            return []  # `masks` meets the same failure
+        self._fitted |= {mask_key(work.slot, guesses): mask for guesses, mask in enumerate(masks)}
+        return draft
 
     def masks(self, awaited_token: Callable[[int], int] | None = None) -> Masks:
-        masks = {}
+        masks = dict(self._fitted)
         for work, request_id, guide in self.rows:
-            if guide.lags_behind(work.start + len(work.token_ids)):
-                last = work.token_ids[-1]
-                guide.follow(awaited_token(work.slot) if awaited_token and last == AWAITED else last)
+            if work.slot in masks:
+                continue
+            _catch_up(guide, work, awaited_token)
             try:
                 masks[work.slot] = guide.mask()
             except SchemaError as error:
                 self.failures.append((request_id, guide, str(error)))
         return masks
+
+
+def _catch_up(guide: Guide, work: Work, awaited_token: Callable[[int], int] | None) -> None:
+    if guide.lags_behind(end := work.start + len(work.token_ids)):
+        last = work.token_ids[-1]
+        guide.catch_up(end, awaited_token(work.slot) if awaited_token and last == AWAITED else last)
 
 
 class Grammars:

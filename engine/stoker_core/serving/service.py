@@ -46,6 +46,7 @@ from stoker_core.serving.fetches import Fetches
 from stoker_core.serving.grammars import Grammars
 from stoker_core.serving.transfer import CHUNK_BYTES, BlockMover, Chunk, ChunkRequest, KvSource, staging_bytes
 from stoker_core.serving.watchdog import Watchdog
+from stoker_core.speculation.control import Speculation
 from stoker_core.tiers.device import device_report
 from stoker_core.tiers.hierarchy import Hierarchy, LowerTiers
 
@@ -66,6 +67,7 @@ class ServiceConfig:
     chunk_bytes: int = CHUNK_BYTES
     cadence: Cadence = ONE_AT_A_TIME
     compiler: Compiler | None = None  # without one, a request with a grammar is refused
+    speculation: Speculation | None = None
 
 
 class WorkerService:
@@ -86,9 +88,11 @@ class WorkerService:
         chunk_blocks = staging_bytes(config.kv_format, config.chunk_bytes) // config.kv_format.block_bytes
         self.mover = BlockMover(executor, self._leases, config.kv_format, chunk_blocks, self._wake.set)
         self.tiers = Hierarchy(self._cache, lower or LowerTiers(), executor, source, chunk_blocks, self._on_unguard)
+        self.speculation = config.speculation
         self._scheduler = Scheduler(
-            self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer, config.cadence
-        )
+            self._cache, config.limits.max_running, self._on_finish, self.tiers.restorer, config.cadence,
+            lookahead=config.speculation,
+        )  # fmt: skip
         self._grammars = Grammars(config.compiler, self._enqueue, self._refuse)
         self._clients: set[Client] = set()
         self._welcoming: set[Client] = set()
@@ -207,7 +211,7 @@ class WorkerService:
         busy_s, self._busy_since_s = ended_s - self._busy_since_s, ended_s
         self._busy_s += busy_s
         if plan.background_rows:
-            tokens = sum(len(work.token_ids) for work in plan.work[-plan.background_rows :])
+            tokens = sum(len(work.token_ids) - work.drafted for work in plan.work[-plan.background_rows :])
             self._background_busy_s += busy_s * tokens / (own_shape.prompt_tokens + own_shape.streams)
         self._cache.set_time(self._now_s())
         self._grammars.refuse_failed(plan)
@@ -217,11 +221,16 @@ class WorkerService:
             step_s = self._step_ended_s - began_s
             self._recorder.add_step(shape, step_s)
             self.tiers.restorer.compute.add_step(shape.prompt_tokens, step_s)
+            if self.speculation:
+                self.speculation.record(plan, result, step_s)
 
     def report(self) -> WorkerReport:
         cache, counters, limits = self._cache, self._scheduler.counters, self._config.limits
         kv = self._kv_report()
         warnings = [*(kv.tiers[name].warning for name in TierName), self.tiers.restorer.peers.warning]
+        speculation = self.speculation.report() if self.speculation else None
+        if speculation and speculation.failed:
+            warnings.append(f"speculation is off: {speculation.off_reason}")
         current_step_s = self._now_s() - self._busy_since_s if self._in_flight else 0.0
         return WorkerReport(
             role=self._duty.role,
@@ -241,6 +250,7 @@ class WorkerService:
             step_totals=self._recorder.totals(),
             warnings=[warning for warning in warnings if warning],
             background=self._background_load(),
+            speculation=speculation,
         )
 
     def _background_load(self) -> BackgroundLoad:

@@ -56,9 +56,12 @@ class GroupExecutor(ThreadedExecutor):
     async def execute(self, plan: Plan) -> StepResult:
         earlier, this = self._last_step, asyncio.get_running_loop().create_future()
         self._last_step = this
-        sent, stages = replace(plan, guidance=None), self._layout.pp
-        messages = [framed(_without_pixels(sent))] * stages
         async with self._in_order:
+            if plan.drafting:  # here, so that every rank gets the same drafts
+                await asyncio.wrap_future(self._mask_thread.submit(plan.drafting.fill, plan))
+                plan = replace(plan, drafting=None)
+            sent, stages = replace(plan, guidance=None), self._layout.pp
+            messages = [framed(_without_pixels(sent))] * stages
             if plan.guidance and stages > 1:  # the sampler is in another process; the other plans keep the stages busy
                 masks = await asyncio.wrap_future(self._mask_thread.submit(plan.guidance.masks))
                 plan, messages[-1] = sent, framed(replace(_without_pixels(sent), masks=masks))

@@ -1,0 +1,131 @@
+"""Which draft length pays best, by what drafts have lately won and steps have lately cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
+
+WORTHWHILE_GAIN = 1.03
+PROBE_AFTER_STEPS = 32  # with no draft, one step tries again
+PLAIN_AFTER_STEPS = 64  # with drafts, one step goes without, to be timed
+_PROBE_TOKENS = 2
+_PLAIN_STEPS_NEEDED = 3
+_MEMORY = 0.95  # of a mean, at each step that adds to it
+_PRIOR_WEIGHT = 1.0  # in drafts: a position that was seldom tried is taken to do as the one before it
+_MOST_SLOWDOWN = 2.0  # of a step against the usual: the rest is a hiccup of the host
+
+
+class Outcome(NamedTuple):
+    """Of one stream in one step."""
+
+    asked: int
+    drafted: int
+    accepted: int
+
+
+@dataclass
+class Ratio:
+    """Of two sums that forget."""
+
+    above: float = 0.0
+    below: float = 0.0
+
+    def add(self, above: float, below: float) -> None:
+        if below:
+            self.above, self.below = self.above * _MEMORY + above, self.below * _MEMORY + below
+
+    @property
+    def value(self) -> float:
+        return self.above / self.below if self.below else 0.0
+
+    def leaning_to(self, prior: float) -> float:
+        return (self.above + _PRIOR_WEIGHT * prior) / (self.below + _PRIOR_WEIGHT)
+
+
+@dataclass
+class _Costs:
+    """Of steps with about the same number of streams, and no prompt."""
+
+    plain_steps: int = 0
+    steps_since_plain: int = 0
+    plain_s: Ratio = field(default_factory=Ratio)
+    checking_s: Ratio = field(default_factory=Ratio)  # on top, for each drafted token
+    proposing_s: Ratio = field(default_factory=Ratio)  # for each position asked for
+
+
+class Tuner:
+    def __init__(self) -> None:
+        # By position: how often a draft that came so far went on, and how often one that was right so far stayed right.
+        self._goes_on = [Ratio() for _ in range(MAX_DRAFT_TOKENS)]
+        self._stays_right = [Ratio() for _ in range(MAX_DRAFT_TOKENS)]
+        self._costs: dict[int, _Costs] = defaultdict(_Costs)
+        self._steps_until_probe = 0
+
+    def best(self, streams: int, longest: int) -> int:
+        gains = self.gains(streams, longest)
+        if not gains or max(gains) < WORTHWHILE_GAIN:
+            return 0
+        return gains.index(max(gains))
+
+    def next_length(self, streams: int, longest: int) -> int:
+        """The best, but for the steps that keep the figures of the other choice fresh."""
+        costs = self._costs_at(streams)
+        if costs.plain_steps < _PLAIN_STEPS_NEEDED or costs.steps_since_plain >= PLAIN_AFTER_STEPS:
+            return 0
+        return self.best(streams, longest) or (min(_PROBE_TOKENS, longest) if self._steps_until_probe <= 0 else 0)
+
+    def gains(self, streams: int, longest: int) -> list[float]:
+        """Tokens/s over those with no draft, for each length from 0. Empty until both kinds of step were timed."""
+        costs = self._costs_at(streams)
+        if not (costs.plain_s.value and costs.checking_s.below):
+            return []
+        gains, tokens, seconds = [1.0], 1.0, costs.plain_s.value
+        goes_on, stays_right, drafted, right = 1.0, 0.5, 1.0, 1.0
+        for position in range(longest):
+            goes_on = self._goes_on[position].leaning_to(goes_on)
+            stays_right = self._stays_right[position].leaning_to(stays_right)
+            drafted, right = drafted * goes_on, right * stays_right
+            tokens += drafted * right
+            seconds += costs.proposing_s.value + streams * drafted * max(0.0, costs.checking_s.value)
+            gains.append(tokens * costs.plain_s.value / seconds)
+        return gains
+
+    def add_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        """After every step that has streams."""
+        self._steps_until_probe -= 1
+        for position in range(max((each.asked for each in outcomes), default=0)):
+            asked = [each for each in outcomes if each.asked > position and each.drafted >= position]
+            drafted = [each for each in asked if each.drafted > position]
+            self._goes_on[position].add(len(drafted), len(asked))
+            tried = [each for each in drafted if each.accepted >= position]
+            self._stays_right[position].add(sum(each.accepted > position for each in tried), len(tried))
+        if drafted_tokens := sum(each.drafted for each in outcomes):
+            # Only a probe that was right throughout is followed by another at once.
+            all_right = sum(each.accepted for each in outcomes) == drafted_tokens
+            self._steps_until_probe = 0 if all_right and not self._is_known_to_be_right() else PROBE_AFTER_STEPS
+
+    def add_timing(self, streams: int, outcomes: Sequence[Outcome], step_s: float, proposing_s: float) -> None:
+        """Of a step with no prompt. `step_s` includes `proposing_s`."""
+        costs, target_s = self._costs_at(streams), step_s - proposing_s
+        costs.proposing_s.add(proposing_s, max((each.asked for each in outcomes), default=0))
+        plain_s = costs.plain_s.value
+        if drafted := sum(each.drafted for each in outcomes):
+            costs.steps_since_plain += 1
+            if plain_s:
+                usual_s = plain_s + drafted * max(0.0, costs.checking_s.value) if costs.checking_s.below else target_s
+                costs.checking_s.add(min(target_s, _MOST_SLOWDOWN * usual_s) - plain_s, drafted)
+            return
+        costs.plain_steps, costs.steps_since_plain = costs.plain_steps + 1, 0
+        if target_s * _MOST_SLOWDOWN < plain_s:  # the earlier ones were the hiccups, or had far longer contexts
+            costs.plain_s = Ratio()
+        costs.plain_s.add(min(target_s, _MOST_SLOWDOWN * plain_s) if plain_s else target_s, 1)
+
+    def _is_known_to_be_right(self) -> bool:
+        """Then more probes would teach nothing: drafts are off for what they cost."""
+        return self._stays_right[0].leaning_to(0.5) > 0.9
+
+    def _costs_at(self, streams: int) -> _Costs:
+        return self._costs[round(4 * math.log2(streams))]

@@ -1,0 +1,161 @@
+"""Speculation under the simulator, which ends by checking every token and that nothing is held."""
+
+import asyncio
+import random
+
+import pytest
+
+from stoker_core.protocol import Availability, Duty, Role, Sampling
+from stoker_core.scheduling.cadence import Pipelined
+from stoker_core.speculation.control import Speculation
+from stoker_core.speculation.ngram import NgramLookup
+from stoker_core.speculation.proposer import Ask
+from stoker_core.speculation.settings import AUTO
+from support.simulator import now_s, simulate
+from support.toy_model import CHUNKED_FORMAT, KV_FORMAT, VOCAB_SIZE, expected_output
+
+
+class Guesser:
+    """It knows the toy model's answer, and spoils each token by chance."""
+
+    name = "guesser"
+
+    def __init__(self, world, right_chance):
+        self._world, self.right_chance = world, right_chance
+
+    def propose(self, asks):
+        chance = self._world.chance
+        answers = [expected_output(ask.token_ids, ask.count, (), self._world.kv_format) for ask in asks]
+        return [[(each + (chance.random() >= self.right_chance)) % VOCAB_SIZE for each in own] for own in answers]
+
+
+def speculation(proposer, order):
+    return Speculation(proposer, order, VOCAB_SIZE, clock=now_s)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kv_format", [KV_FORMAT, CHUNKED_FORMAT], ids=["plain", "chunked"])
+def test_a_storm_with_drafts_changes_no_token_and_caches_no_rejected_kv(seed, kv_format):
+    async def scenario(world):
+        chance = world.chance
+        for role in (Role.PREFILL, Role.DECODE, Role.DECODE, Role.MIXED):
+            settings = {"kv_blocks": chance.choice([40, 160]), "host_blocks": chance.choice([0, 300])}
+            own = speculation(Guesser(world, 0.7), chance.choice([3, 7]))
+            await world.add(role, cadence=Pipelined(chance.randint(1, 3)), speculation=own, **settings)
+        world.flip_chance, shared = 0.03, world.prompt(60)
+        for _ in range(50):
+            earlier = chance.choice(world.calls) if world.calls else None
+            is_turn = earlier and len(earlier.job.prompt) < 60
+            history = earlier.job.prompt + earlier.token_ids if is_turn else shared[: chance.randrange(60)]
+            stops, background = world.prompt(chance.randrange(2)), chance.random() < 0.2
+            call = world.send(history + world.prompt(3), chance.randint(1, 40), stops, background=background)
+            await asyncio.sleep(chance.expovariate(10))
+            if chance.random() < 0.1:
+                call.task.cancel()
+            if chance.random() < 0.2:
+                duty = Duty(chance.choice(list(Role)), chance.choice([Availability.OPEN, Availability.DRAINING]))
+                chance.choice(world.workers[:3]).service.set_duty(duty)
+                chance.choice(world.workers[:3]).service.speculation.order = chance.choice([0, 2, 15, AUTO])
+        await world.finish()
+        assert {call.outcome for call in world.calls} <= {"length", "stop", "cancelled"}
+        reports = [worker.report for worker in world.workers]
+        assert not any(each.kv.leaked_blocks or each.speculation.failed for each in reports)
+        accepted = sum(each.speculation.accepted_tokens for each in reports)
+        assert 30 < accepted < sum(each.speculation.drafted_tokens for each in reports)
+
+    simulate(scenario, seed, max_wait_s=600, kv_format=kv_format)
+
+
+def test_drafts_stay_within_a_steps_tokens_and_logit_rows_and_leave_the_background_out():
+    async def scenario(world):
+        plans = []
+        world.before_step = lambda _, plan: plans.append(plan)
+        worker = await world.add(Role.MIXED, kv_blocks=64, speculation=speculation(Guesser(world, 0.8), 15))
+        for index in range(4):
+            world.send(world.prompt(20), 40, background=index > 1)
+        await world.finish()
+        assert worker.report.speculation.accepted_tokens
+        assert any(0 < plan.background_rows < len(plan.work) for plan in plans)
+        for plan in plans:
+            assert sum(len(work.token_ids) for work in plan.work) <= 12
+            assert sum(work.samples + work.drafted for work in plan.work) <= 8
+            if 0 < plan.background_rows < len(plan.work):
+                assert not any(work.drafted for work in plan.work[-plan.background_rows :])
+
+    simulate(scenario)
+
+
+def test_the_report_counts_what_happened_and_accepted_tokens_are_cached():
+    async def scenario(world):
+        worker = await world.add(Role.MIXED, speculation=speculation(Guesser(world, 1), 3))
+        call = await world.ask(world.prompt(4), 41)
+        report = worker.report.speculation
+        assert (worker.report.steps, report.stream_steps, report.tokens_per_step) == (11, 10, 4)
+        assert report.accepted_by_position == report.drafted_by_position == (10, 10, 10)
+        await world.ask(call.job.prompt + call.token_ids, 1)
+        assert worker.report.prefilled_tokens == 4 + 1
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("answer", [lambda: 1 / 0, lambda: [[VOCAB_SIZE]], lambda: [[-1]], lambda: [[1.5]], list])
+def test_a_proposer_that_fails_is_switched_off_and_requests_go_on(answer):
+    async def scenario(world):
+        calls, proposer = [], Guesser(world, 1)
+        proposer.propose = lambda asks: calls.append(asks) or answer()
+        worker = await world.add(Role.MIXED, speculation=speculation(proposer, 3))
+        assert (await world.ask(world.prompt(5), 20)).outcome == "length"
+        report = worker.report
+        assert (len(calls), report.speculation.failed, report.speculation.length) == (1, True, 0)
+        assert "the proposer failed" in report.warnings[0]
+
+    simulate(scenario)
+
+
+def timed_run(order, right_chances, token_s):
+    """Virtual seconds for each request of one stream, and the report after it."""
+    seen = []
+
+    async def scenario(world):
+        proposer = Guesser(world, 0)
+        worker = await world.add(Role.MIXED, kv_blocks=128, speculation=speculation(proposer, order))
+        worker.executor.token_s = token_s
+        for proposer.right_chance in right_chances:
+            call = await world.ask(world.prompt(4), 300)
+            seen.append((call.ended_s - call.started_s, worker.report.speculation))
+
+    simulate(scenario)
+    return seen
+
+
+def test_auto_follows_acceptance_up_down_to_zero_and_up_again():
+    ((off_s, _),) = timed_run(0, [0], 0.002)
+    (good_s, good), _, (bad_s, bad), (_, again) = timed_run(AUTO, [0.95, 0, 0, 1], 0.002)
+    assert good.length >= 4 and good.net_gain == pytest.approx(off_s / good_s, rel=0.25) and good_s < off_s / 2
+    assert (bad.length, bad.off_reason) == (0, "drafts would cost more than they win") and bad_s < 1.05 * off_s
+    assert again.length >= 4
+
+
+def test_auto_drafts_nothing_where_a_drafted_token_costs_as_much_as_a_step():
+    ((off_s, _),), ((auto_s, report),) = timed_run(0, [0.6], 0.2), timed_run(AUTO, [0.6], 0.2)
+    assert report.length == 0 and auto_s < 1.05 * off_s
+
+
+def test_a_lookup_continues_the_latest_of_the_longest_matches():
+    chance, lookup, drafts = random.Random(0), NgramLookup(), 0
+    for _ in range(100):
+        token_ids, symbols = [], chance.sample([0, 1, 255, 256, 0xD800, 200_000], chance.randint(1, 3))
+        for _ in range(40):
+            token_ids.append(chance.choice(symbols))
+            (draft,) = lookup.propose([Ask(0, "same id", token_ids, 5, Sampling())])
+            matches = [
+                (size, end)
+                for size in (2, 3, 5, 8)
+                for end in range(size, len(token_ids))
+                if token_ids[end - size : end] == token_ids[-size:]
+            ]
+            assert bool(draft) == bool(matches) and len(draft) <= 5
+            if matches:
+                assert draft == (token_ids + draft)[max(matches)[1] :][: len(draft)]
+                drafts += 1
+    assert drafts > 1000
