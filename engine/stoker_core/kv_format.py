@@ -14,12 +14,13 @@ _CHUNKED_POOL_SHARE = 0.1  # of the blocks; the rest of a long sequence's chunks
 class CacheGroup(Struct, frozen=True, omit_defaults=True):
     """Layers that cache alike. Each group has its own pool and block table."""
 
-    name: str  # of its kind; blocks' names depend on it, and not on the last two fields
+    name: str  # of its kind; blocks' names depend on it, and not on the last three fields
     layers: int
     kv_heads: int
     head_dim: int
     chunk_tokens: int = 0  # unless 0, a token sees only its own chunk, so finished chunks are not kept
     latent: bool = False  # one vector stands for both key and value
+    shifted: bool = False  # a position's entry depends on the token after it too
 
     def block_shape(self, block_tokens: int) -> tuple[int, ...]:
         """A block's axes, on the device and off it. The second holds keys, then values."""
@@ -50,6 +51,11 @@ class KvFormat(Struct, frozen=True):
     @property
     def chunk_tokens(self) -> int:
         return max(group.chunk_tokens for group in self.layout)
+
+    @property
+    def lookahead_tokens(self) -> int:
+        """After a block, that its content depends on, and so its name."""
+        return int(any(group.shifted for group in self.layout))
 
     def pool_blocks(self, block_count: int) -> list[int]:
         """The size of each group's pool, in a cache that can hold one sequence of `block_count` blocks."""

@@ -7,12 +7,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from stoker_core import memory_plan
+from stoker_core.checkpoint.draft import Draft, open_draft
 from stoker_core.checkpoint.source import Checkpoint
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import KvFormat
@@ -24,6 +26,7 @@ from stoker_core.protocol import Sampling
 from stoker_core.report import OnProgress, Progress, RankReport
 from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.plan import Joined, Plan, Work
+from stoker_core.speculation.settings import NGRAM
 from stoker_engine.arena import Arena
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.forward import Forward, GraphedForward
@@ -32,11 +35,13 @@ from stoker_engine.kv_store import KvStore
 from stoker_engine.models.decoder import Decoder
 from stoker_engine.models.layers import Parts
 from stoker_engine.ranks.links import Links, Meeting
-from stoker_engine.ranks.messages import Figures
+from stoker_engine.ranks.messages import Figures, Pulse
 from stoker_engine.runner import Runner
 from stoker_engine.sampler import Sampler
 from stoker_engine.shard_reader import ShardReader
+from stoker_engine.speculation.loading import Caches, DraftLoader
 from stoker_engine.weights import Weights, torch_dtype
+from stoker_kernels.interface import Graphs
 from stoker_kernels.select import Selection, select_kernels
 
 log = logging.getLogger(__name__)
@@ -96,9 +101,12 @@ def start_engine(
     hardware = choose_hardware(spec, torch.cuda.device_count(), meeting.local_rank if meeting else 0)
     device = hardware.device
     selection = _prepare(hardware, spec)
-    setup = Setup.of(checkpoint, spec, device.type)
+    draft = _draft_for(spec, checkpoint, on_progress)
+    setup = Setup.of(checkpoint, spec, device.type, draft)
     if device.type == "cuda" and selection.kernels.name == "triton":
         require_fp8_if_needed(setup, torch.cuda.get_device_capability(device))
+        if draft:
+            require_fp8_if_needed(replace(setup, config=draft.config), torch.cuda.get_device_capability(device))
     links = Links.join(layout, meeting, spec.host, device) if meeting else Links(layout, 0, device)
     planned = _plan(setup, spec, links.least(hardware.total_bytes() // hardware.sharers))
     own, kv_format, limits = planned.ranks[rank], planned.kv_format, planned.limits
@@ -110,23 +118,25 @@ def start_engine(
         _wait_for_predecessor(hardware)
     with _share_of_memory(hardware, spec, arena.settle() if arena else 0) as share_bytes:
         kv_blocks = _pool_blocks(planned, spec, device, share_bytes)
-        model = Decoder(
-            Parts(config, weights, selection.kernels, links, torch_dtype(setup.activation_dtype)), own.blueprint
-        )
+        parts = Parts(config, weights, selection.kernels, links, torch_dtype(setup.activation_dtype))
+        model = Decoder(parts, own.blueprint)
+        loader = draft and DraftLoader(draft, planned, model, parts)
         store = KvStore(own.kv.format, kv_blocks, device)
     kv_blocks = links.least(kv_blocks)
     on_progress(Progress("loading", 0, weights.size_bytes))
     weights.load(checkpoint.tensors, ShardReader(bypass_cache=spec.sole_reader), on_progress)
     checkpoint.state.require_unchanged()  # or these would not be the weights that its version names
+    if loader:
+        loader.load(on_progress)
 
     max_tokens = min(limits.context_tokens, kv_blocks * kv_format.block_size)
-    batches = BatchBuilder(kv_format, own.kv, config.latent, limits.max_running, max_tokens, device)
+    batches = BatchBuilder(setup.model_kv_format, own.kv, config.latent, limits.max_running, max_tokens, device)
     samples = rank == layout.ranks - layout.tp
     sampler = Sampler(selection.kernels, limits.max_running, config.vocab_size, device) if samples else None
-    forward = Forward(model, store.layers)
-    if selection.graphs and _wants_graphs(spec, device):
-        forward = GraphedForward(model, store.layers, selection.graphs, limits.max_running // layout.pp, links.pulse)
-    runner = Runner(model, store, batches, forward, sampler, links.pulse)
+    graphs = selection.graphs if _wants_graphs(spec, device) else None
+    forward_of = partial(_forward, graphs, limits.max_running // layout.pp, links.pulse)
+    drafter = loader.drafter(store.layers, max_tokens, forward_of) if loader else None
+    runner = Runner(model, store, batches, forward_of(model, store.layers), sampler, links.pulse, drafter)
     on_progress(Progress("warming up"))
     lengths = [*_WARM_UP_TOKENS[device.type]]
     if config.mixture and device.type == "cuda":  # only a full step gives each expert enough rows for the large tiles
@@ -136,6 +146,18 @@ def start_engine(
     name = f"rank {rank} of {layout} is " if meeting else ""
     log.info("%sserving on %s with %s kernels and %d KV blocks", name, device, selection.kernels.name, kv_blocks)
     return Engine(runner, planned, kv_blocks, hardware, selection, rank, spec.host)
+
+
+def _draft_for(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> Draft | None:
+    if not spec.speculate or spec.speculate == NGRAM:
+        return None
+    if spec.own_layout.ranks > 1:
+        raise StokerError(f"a draft model or EAGLE-3 head needs one rank, not {spec.own_layout}; {NGRAM} runs on any")
+    return open_draft(spec.speculate, checkpoint, on_progress)
+
+
+def _forward(graphs: Graphs | None, streams: int, pulse: Pulse, model: Decoder, caches: Caches) -> Forward:
+    return GraphedForward(model, caches, graphs, streams, pulse) if graphs else Forward(model, caches)
 
 
 def _plan(setup: Setup, spec: WorkerSpec, device_bytes: int) -> Footprint:
@@ -207,6 +229,8 @@ def _warm_up(runner: Runner, kv_format: KvFormat, vocab_size: int, lengths: list
         raise StokerError(f"the probe failed: {name} holds NaN or infinite values")
     for length in lengths:
         _probe(runner, kv_format, vocab_size, length)
+    if runner.fuse.failure:
+        raise StokerError(runner.fuse.failure)
     if runner.model.tally:
         runner.model.tally.reset()
 

@@ -1,5 +1,7 @@
 """A model's `config.json`, as published or as `transformers` saves it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,22 +47,43 @@ class _Published(Struct):
 
 
 def read_config(path: Path) -> ModelConfig:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise StokerError(f"{path} is too large to be a model's config.json")
-        return decode_config(data, path)
-    except OSError as error:
-        raise StokerError(f"cannot read {path}: {error.strerror}") from error
+    return decode_config(_read(path), path)
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    data = _read(path)
+    with naming(path):
+        return _decode(data)
 
 
 def decode_config(data: bytes, path: Path) -> ModelConfig:
     """`path` is only named in errors."""
+    with naming(path):
+        return parse_config(_decode(data))
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Whatever is wrong with a config's keys becomes a `StokerError` about its file."""
     try:
-        return parse_config(msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any]))
+        yield
     except (ValueError, RecursionError, StokerError) as error:
         raise StokerError(f"{path}: {error}") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise StokerError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_CONFIG_BYTES:
+        raise StokerError(f"{path} is too large to be a model's config.json")
+    return data
+
+
+def _decode(data: bytes) -> dict[str, Any]:
+    return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,18 +38,24 @@ def split_revision(source: str) -> tuple[str, str]:
     return match[1], match[2] or "main"
 
 
-def cached_snapshot(repo_id: str, revision: str) -> Path | None:
+def cached_snapshot(repo_id: str, revision: str, *, is_draft: bool = False) -> Path | None:
     """That revision's folder in the hub's cache, if it is complete. Asks nothing of the hub."""
     from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
 
     config = try_to_load_from_cache(repo_id, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent) else None
+    return Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent, is_draft) else None
 
 
 def hub_folder(source: str, on_progress: OnProgress) -> Path:
     """A complete cached copy is used without asking the hub, so that a restart needs no network."""
     with _explained(source) as (repo_id, revision):
         return cached_snapshot(repo_id, revision) or _download(repo_id, revision, on_progress)
+
+
+def hub_draft_folder(source: str, on_progress: OnProgress, check_config: Callable[[Path], object]) -> Path:
+    with _explained(source) as (repo_id, revision):
+        cached = cached_snapshot(repo_id, revision, is_draft=True)
+        return cached or _download(repo_id, revision, on_progress, check_config)
 
 
 def hub_config(source: str) -> Path:
@@ -77,12 +83,16 @@ def _explained(source: str) -> Iterator[tuple[str, str]]:
         raise StokerError(f"{source} is not a folder, and fetching it from Hugging Face failed: {reason}") from error
 
 
-def _is_complete(folder: Path) -> bool:
+def _is_complete(folder: Path, is_draft: bool) -> bool:
+    if is_draft:  # a head has no tokenizer, and the shards are fetched last
+        return all((folder / name).exists() for name in shard_names(folder))
     has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
     return has_tokenizer and all((folder / name).exists() for name in ("tokenizer_config.json", *shard_names(folder)))
 
 
-def _download(repo_id: str, revision: str, on_progress: OnProgress) -> Path:
+def _download(
+    repo_id: str, revision: str, on_progress: OnProgress, check_config: Callable[[Path], object] = read_config
+) -> Path:
     """By name and with no listing, which mirrors often lack or have for another commit than their files."""
     from huggingface_hub import errors, hf_hub_download
     from tqdm import tqdm
@@ -109,7 +119,7 @@ def _download(repo_id: str, revision: str, on_progress: OnProgress) -> Path:
 
     on_progress(Progress("downloading"))
     folder = Path(hf_hub_download(repo_id, "config.json", revision=revision, tqdm_class=Bar)).parent
-    read_config(folder / "config.json")  # refuse what cannot run before fetching its weights
+    check_config(folder / "config.json")  # refuse what cannot run before fetching its weights
 
     def fetch_if_there(name: str) -> None:
         try:

@@ -133,12 +133,18 @@ def layer_bytes(config: ModelConfig, storage: Storage, layout: Layout, number: i
     return sum(held.size_bytes for held in manifest.held)
 
 
+def draw_eagle_layer(config: ModelConfig, manifest: Manifest, name: str) -> LayerPlan:
+    """Its attention takes a token's embedding and a state side by side."""
+    return _Drafter(config, manifest, Place(Layout(), 0, range(1)), attention_inputs=2).layer(0, name)
+
+
 class _Drafter:
-    def __init__(self, config: ModelConfig, manifest: Manifest, place: Place) -> None:
+    def __init__(self, config: ModelConfig, manifest: Manifest, place: Place, attention_inputs: int = 1) -> None:
         self._config = config
         self._manifest = manifest
         self._layout, self._index = place.layout, place.index
         self._hidden = config.hidden_size
+        self._attended = attention_inputs * config.hidden_size
         self._heads = slice_of(config.heads, place.layout.tp, place.index)
 
     def share(self, size: int, what: str, unit: int = 1, parts: int | None = None) -> range:
@@ -150,8 +156,8 @@ class _Drafter:
     def norm(self, name: str, size: int | None = None) -> Held:
         return self._manifest.vector(f"{name}.weight", size or self._hidden)
 
-    def layer(self, number: int) -> LayerPlan:
-        config, name = self._config, f"model.layers.{number}"
+    def layer(self, number: int, name: str = "") -> LayerPlan:
+        config, name = self._config, name or f"model.layers.{number}"
         latent, mixture = config.latent, config.mixture
         is_llama4 = config.family.startswith("llama4")
         mlp = (
@@ -169,9 +175,9 @@ class _Drafter:
         config, width = self._config, self._config.head_dim
         kv_heads = kv_heads_of(config, self._layout.tp, self._index)
         slices = [
-            self._by_head(f"{name}.q_proj", self._hidden, width),
+            self._by_head(f"{name}.q_proj", self._attended, width),
             *(
-                Slice.of_rows(f"{name}.{part}", (config.kv_heads * width, self._hidden), _times(kv_heads, width))
+                Slice.of_rows(f"{name}.{part}", (config.kv_heads * width, self._attended), _times(kv_heads, width))
                 for part in ("k_proj", "v_proj")
             ),
         ]
@@ -187,10 +193,10 @@ class _Drafter:
     def _latent(self, name: str, latent: Latent) -> LatentPlan:
         product, biased = self._manifest.product, self._config.qkv_bias
         query_dim, rank = latent.plain_dim + latent.rope_dim, latent.query_rank
-        cached = Slice.of_rows(f"{name}.kv_a_proj_with_mqa", (latent.cached_dim, self._hidden))
+        cached = Slice.of_rows(f"{name}.kv_a_proj_with_mqa", (latent.cached_dim, self._attended))
         query_up = None
         if rank:
-            down = product([Slice.of_rows(f"{name}.q_a_proj", (rank, self._hidden)), cached], biased=biased)
+            down = product([Slice.of_rows(f"{name}.q_a_proj", (rank, self._attended)), cached], biased=biased)
             query_up = (
                 self.norm(f"{name}.q_a_layernorm", rank),
                 product([self._by_head(f"{name}.q_b_proj", rank, query_dim)]),
@@ -198,7 +204,7 @@ class _Drafter:
         elif biased:
             raise LayoutError("attention_bias needs a q_lora_rank")
         else:
-            down = product([self._by_head(f"{name}.q_proj", self._hidden, query_dim), cached])
+            down = product([self._by_head(f"{name}.q_proj", self._attended, query_dim), cached])
         kv_up = product([self._by_head(f"{name}.kv_b_proj", latent.kv_rank, latent.plain_dim + latent.value_dim)])
         kv_norm = self.norm(f"{name}.kv_a_layernorm", latent.kv_rank)
         return LatentPlan(

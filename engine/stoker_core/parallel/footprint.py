@@ -6,15 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 
+from msgspec import structs
+
 from stoker_core.checkpoint.architecture import ModelConfig
+from stoker_core.checkpoint.draft import Draft
 from stoker_core.checkpoint.source import Checkpoint
 from stoker_core.checkpoint.tensors import StoredTensor
 from stoker_core.kv_format import DTYPE_BYTES, KvFormat
 from stoker_core.launch import WorkerSpec
 from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, draw, layer_bytes, require_divisible
+from stoker_core.parallel.draft import draft_overhead
 from stoker_core.parallel.kv_parts import KvPart, kv_part
 from stoker_core.parallel.layout import Layout, Place
-from stoker_core.parallel.manifest import stored_for
+from stoker_core.parallel.manifest import LayoutError, stored_for
 from stoker_core.parallel.overhead import CPU_ALLOWANCE, activation_bytes, gpu_allowance
 from stoker_core.parallel.storage import DeclaredStorage, FoundStorage, Storage
 from stoker_core.parallel.tower import kept_tokens
@@ -35,10 +39,11 @@ class Setup:
     kv_dtype: str | None = None
     block_size: int = 16
     step_tokens: int | None = None
+    draft: Draft | None = None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, spec: WorkerSpec, device_type: str) -> "Setup":
-        settings = (spec.kv_dtype, spec.block_size, spec.step_tokens)
+    def of(cls, checkpoint: Checkpoint, spec: WorkerSpec, device_type: str, draft: Draft | None = None) -> "Setup":
+        settings = (spec.kv_dtype, spec.block_size, spec.step_tokens, draft)
         return cls(checkpoint.config, checkpoint.tensors, device_type, checkpoint.identity, *settings)
 
     @cached_property
@@ -55,8 +60,14 @@ class Setup:
         return self.activation_dtype if self.device_type == "cuda" else None
 
     @property
-    def kv_format(self) -> KvFormat:
+    def model_kv_format(self) -> KvFormat:
         return self.config.kv_format(self.identity, self.kv_dtype or self.activation_dtype, self.block_size)
+
+    @property
+    def kv_format(self) -> KvFormat:
+        """A draft's KV is the last group of every block, so it goes wherever the model's does."""
+        own = self.model_kv_format
+        return structs.replace(own, layout=(*own.layout, self.draft.cache_group)) if self.draft else own
 
     def limits(self, layout: Layout) -> Limits:
         config = self.config
@@ -137,6 +148,8 @@ class Footprint:
 def footprint(setup: Setup, layout: Layout, device_bytes: int) -> Footprint:
     """Raises `LayoutError` if the layout does not divide the model. Whether it fits is for the caller to ask."""
     config = setup.config
+    if setup.draft and layout.ranks > 1:
+        raise LayoutError("a draft model or EAGLE-3 head needs a worker of one rank")
     require_divisible(config, layout, setup.kv_format.block_size)
     if layout.tp > 1:  # the second rank's cuts show whether any falls inside a quantisation block
         draw(config, setup.storage, Place(layout, 1, range(config.layers)), setup.cast)
@@ -162,7 +175,11 @@ def _staged(setup: Setup, layout: Layout, device_bytes: int, stages: Sequence[ra
         overhead = {"activations": activations} | allowance
         if config.vision and rank == 0 and setup.device_type == "cpu":
             overhead["image embeddings"] = kept_tokens(config.vision) * config.hidden_size * DTYPE_BYTES["float32"]
-        ranks.append(RankFootprint(setup, place, overhead, kv_part(config, kv_format, place)))
+        part = kv_part(config, setup.model_kv_format, place)
+        if draft := setup.draft:
+            overhead |= draft_overhead(draft, setup.cast, limits, DTYPE_BYTES[setup.activation_dtype])
+            part = replace(part, layers=(*part.layers, range(draft.config.layers)), format=kv_format)
+        ranks.append(RankFootprint(setup, place, overhead, part))
     return Footprint(layout, kv_format, limits, ranks)
 
 

@@ -19,6 +19,7 @@ class BlockTable:
     def __init__(self, cache: KvCache, tenant: str, images: Sequence[Image] = ()) -> None:
         self._cache = cache
         self._block_size = cache.format.block_size
+        self.lookahead_tokens = cache.format.lookahead_tokens
         self._chunk_blocks = cache.format.chunk_tokens // self._block_size
         self._chunked = [bool(group.chunk_tokens) for group in cache.format.layout]
         self.blocks: Blocks = [[] for _ in cache.pools]
@@ -118,6 +119,8 @@ class BlockTable:
 
     def publish(self, token_ids: Sequence[int], written_tokens: int) -> None:
         """Offer the blocks that are now full to other requests, and let go of finished chunks."""
+        if self.lookahead_tokens:  # a block's name waits for the token after it
+            written_tokens = min(written_tokens, len(token_ids) - self.lookahead_tokens)
         full = written_tokens // self._block_size
         if full <= self._published:
             return
@@ -187,4 +190,4 @@ class BlockTable:
         return window, [blocks[: hits - window * chunked] for blocks, chunked in zip(found, self._chunked, strict=True)]
 
     def _name_blocks(self, token_ids: Sequence[int], count: int) -> None:
-        extend_chain(self._chain, self._root, token_ids, count, self._block_size, self._images)
+        extend_chain(self._chain, self._root, token_ids, count, self._block_size, self._images, self.lookahead_tokens)

@@ -24,13 +24,20 @@ def chain_name(parent: bytes, token_ids: Sequence[int], image_digests: bytes = b
 
 
 def extend_chain(
-    chain: list[bytes], root: bytes, token_ids: Sequence[int], count: int, block_size: int, images: Sequence[Image] = ()
+    chain: list[bytes],
+    root: bytes,
+    token_ids: Sequence[int],
+    count: int,
+    block_size: int,
+    images: Sequence[Image] = (),
+    lookahead_tokens: int = 0,
 ) -> None:
     """Make `chain` name at least the first `count` blocks. An image enters it with its first token."""
     name = chain[-1] if chain else root
     for start in range(len(chain) * block_size, count * block_size, block_size):
         end = start + block_size
-        chain.append(name := chain_name(name, token_ids[start:end], _digests(images, start, end) if images else b""))
+        digests = _digests(images, start, end) if images else b""
+        chain.append(name := chain_name(name, token_ids[start : end + lookahead_tokens], digests))
 
 
 def fingerprint(kv_format: KvFormat, tenant: str, token_ids: Sequence[int], images: Sequence[Image] = ()) -> bytes:

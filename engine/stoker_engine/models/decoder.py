@@ -15,6 +15,7 @@ from stoker_engine.models.experts import Count, ExpertTally, RoutedExperts
 from stoker_engine.models.latent import LatentAttention
 from stoker_engine.models.layers import GatedMlp, Linear, Parts, RmsNorm, is_finite
 from stoker_engine.models.rope import RotaryAngles
+from stoker_engine.models.tap import Tap
 from stoker_engine.models.tower import Tower
 from stoker_kernels.interface import LayerCache
 
@@ -56,6 +57,13 @@ class Decoder:
         self._layers = [_Layer(parts, plan, tallies.get(plan.number)) for plan in blueprint.layers]
         self._head = blueprint.head and (RmsNorm(parts, blueprint.head[0]), Linear(parts, blueprint.head[1]))
         self._tower = Tower(parts, config.vision, blueprint.tower) if config.vision and blueprint.tower else None
+        self.tap: Tap | None = None
+
+    @property
+    def embedding(self) -> Tensor:
+        """Only on the first stage."""
+        assert self._embedding is not None
+        return self._embedding
 
     def not_finite(self) -> str | None:
         """Names the first of the weights that one forward pass does not meet in full, and that hold NaN or infinity."""
@@ -91,6 +99,8 @@ class Decoder:
             self.tally.begin_step(batch.real)
         for layer in self._layers:
             x = layer.attention_norm.after_adding(x, residual)
+            if self.tap:
+                self.tap.note(layer.number, residual)
             x = layer.attention(x, positions, batch.groups[layer.group], next(layer_caches[layer.group]))
             x = layer.mlp(layer.mlp_norm.after_adding(_scaled(links.sum(x), scale), residual))
             x = _scaled(links.sum(x), scale)

@@ -33,7 +33,8 @@ class PromptKeys:
         if (keys := self._keys.get(kv_format)) is None:
             chain: list[bytes] = []
             size, root = kv_format.block_size, root_name(kv_format, self.tenant)
-            extend_chain(chain, root, self.token_ids, (len(self.token_ids) - 1) // size, size, self.images)
+            count = (len(self.token_ids) - 1) // size
+            extend_chain(chain, root, self.token_ids, count, size, self.images, kv_format.lookahead_tokens)
             keys = self._keys[kv_format] = _as_keys(b"".join([name[:KEY_BYTES] for name in chain])).tolist()
         return keys
 

@@ -1,0 +1,80 @@
+"""Which weights a draft holds, and what else it takes of its rank's memory. A draft is never divided."""
+
+from dataclasses import dataclass
+
+from stoker_core.checkpoint.architecture import ModelConfig
+from stoker_core.checkpoint.draft import Draft, naming_draft
+from stoker_core.checkpoint.eagle import Eagle
+from stoker_core.parallel.blueprint import Blueprint, LayerPlan, draw, draw_eagle_layer
+from stoker_core.parallel.layout import Layout, Place
+from stoker_core.parallel.manifest import Held, Manifest, Product, Slice, stored_for
+from stoker_core.parallel.overhead import activation_bytes
+from stoker_core.parallel.storage import FoundStorage
+from stoker_core.scheduling.limits import Limits
+
+
+@dataclass(frozen=True)
+class EaglePlan:
+    eagle: Eagle
+    embedding: Held | None
+    feature_norms: list[Held]  # one for each feature, or none
+    features_norm: Held | None
+    features: Product
+    state_norm: Held
+    layer: LayerPlan
+    norm: Held
+    logits: Product
+    held: list[Held]
+
+
+def draw_draft(draft: Draft, cast: str | None) -> Blueprint | EaglePlan:
+    """Raises `StokerError` for the first tensor that is missing or unlike what the config implies."""
+    storage = FoundStorage(draft.config, draft.tensors)
+    plan: Blueprint | EaglePlan
+    with naming_draft(draft.source):
+        if draft.eagle:
+            plan = _draw_eagle(draft.config, draft.eagle, Manifest(storage, cast))
+        else:
+            plan = draw(draft.config, storage, _whole(draft.config), cast)
+        for held in plan.held:
+            for cut in held.cuts():
+                stored_for(cut, held, draft.tensors)
+    return plan
+
+
+def feature_rows(limits: Limits) -> int:
+    """The most that a step has, with a graph's padding."""
+    return max(limits.step_tokens.values()) + limits.max_running
+
+
+def draft_overhead(draft: Draft, cast: str | None, limits: Limits, element_bytes: int) -> dict[str, int]:
+    temporaries = activation_bytes(draft.config, _whole(draft.config), limits, element_bytes)
+    if eagle := draft.eagle:  # as the model leaves them, the kept rows of those, and the same normalised twice
+        temporaries += 4 * feature_rows(limits) * len(eagle.feature_layers) * eagle.feature_width * element_bytes
+    weight_bytes = sum(held.size_bytes for held in draw_draft(draft, cast).held)
+    return {"draft weights": weight_bytes, "draft activations": temporaries}
+
+
+def _whole(config: ModelConfig) -> Place:
+    return Place(Layout(), 0, range(config.layers))
+
+
+def _draw_eagle(config: ModelConfig, eagle: Eagle, manifest: Manifest) -> EaglePlan:
+    hidden, vocab_size, count = config.hidden_size, config.vocab_size, len(eagle.feature_layers)
+    width = count * eagle.feature_width
+
+    def norm(name: str, size: int = hidden) -> Held:
+        return manifest.vector(f"{name}.weight", size)
+
+    return EaglePlan(
+        eagle,
+        manifest.table("embed_tokens.weight", (vocab_size, hidden), range(vocab_size)) if eagle.has_embedding else None,
+        [norm(f"fc_norm.{index}", eagle.feature_width) for index in range(count) if eagle.norm_each_feature],
+        norm("input_norm", width) if eagle.norm_all_features else None,
+        manifest.product([Slice.of_rows("fc", (hidden, width))], biased=manifest.storage.has("fc.bias")),
+        norm(f"{eagle.layer_name}.hidden_norm"),
+        draw_eagle_layer(config, manifest, eagle.layer_name),
+        norm("norm"),
+        manifest.product([Slice.of_rows("lm_head", (eagle.draft_vocab_size, hidden))]),
+        manifest.held,
+    )

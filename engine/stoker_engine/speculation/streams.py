@@ -1,0 +1,39 @@
+"""What a drafter knows of the request in each slot."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stoker_core.scheduling.plan import Plan, StepResult
+from stoker_engine.batch import Batch
+
+
+class Kept(NamedTuple):
+    """The positions of one stream that a step has computed for good.
+
+    token_ids  |-- earlier --|-- known --|-- guessed right --|next|
+                          `start`                           `end`
+    """
+
+    slot: int
+    token_ids: list[int]  # at least to `end`, that included
+    start: int
+    end: int
+    first_row: int  # in the target's batch
+
+
+class Streams:
+    def __init__(self) -> None:
+        self._token_ids: dict[int, list[int]] = {}
+
+    def follow(self, plan: Plan, batch: Batch, result: StepResult) -> Iterator[Kept]:
+        for joined in plan.joined:
+            self._token_ids[joined.slot] = list(joined.token_ids)
+        row = 0
+        for work in batch.work:
+            token_ids = self._token_ids[work.slot]
+            end = work.start + len(work.token_ids) - work.drafted
+            if sampled := result.get(work.slot):
+                token_ids[end:] = sampled.token_ids
+                end = len(token_ids) - 1
+            yield Kept(work.slot, token_ids, work.start, end, row)
+            row += len(work.token_ids)
