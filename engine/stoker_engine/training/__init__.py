@@ -1,0 +1,1 @@
+"""Trains an EAGLE-3 head for a model, in a process that `stoker train-draft` starts."""
