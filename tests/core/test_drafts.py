@@ -39,7 +39,6 @@ def edit(path, change):
         ({"vocab_size": 300}, "the draft's vocabulary has 300 tokens, and the model's vocabulary has 264"),
         ({"hidden_size": 64}, "the draft's embeddings are 64 wide, and the model's embeddings are 96"),
         ({"layout": "speculators", "layer_ids": [2, 4, 8]}, r"layers \[2, 4, 8\], and the model has 8"),
-        (HEADS["speculators-deep"], "it has 2 layers"),
         (HEADS["original-pickled"], "weights must be in safetensors"),
     ],
 )

@@ -23,7 +23,7 @@ from support.generating import GREEDY, generate, mixed_requests, speculation_for
 from support.oracle import oracle_for
 
 MODELS = {"model": "llama", "latent-model": "deepseek_v3", "experts-model": "granitemoe"}
-DRAFTS = [*MODELS, *(name for name in HEADS if name not in ("original-pickled", "speculators-deep"))]
+DRAFTS = [*MODELS, *(name for name in HEADS if name != "original-pickled")]
 OTHER_TARGETS = [
     ("deepseek_v3", "kimi"),
     ("deepseek_v3", "original"),

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from stoker_core.checkpoint.architecture import ModelConfig, Size
-from stoker_core.checkpoint.config import parse_config
+from stoker_core.checkpoint.config import MAX_LAYERS, parse_config
 from stoker_core.checkpoint.tensors import StoredTensor
 from stoker_core.errors import StokerError
 
@@ -19,7 +19,7 @@ _OFFSET_FORMATS = {"I64": "q", "int32": "i"}
 
 @dataclass(frozen=True)
 class Eagle:
-    layer_name: str
+    layer_names: tuple[str, ...]
     feature_layers: tuple[int, ...]  # of the target, whose inputs the head reads side by side
     feature_width: int  # of each
     draft_vocab_size: int
@@ -49,11 +49,11 @@ class _Published(Struct):
 
 
 def layer_config(keys: dict[str, Any]) -> ModelConfig:
-    """A head's layer is Llama's or DeepSeek's with a dense MLP, whatever the family of its target."""
+    """A head's layers are Llama's or DeepSeek's with a dense MLP, whatever the family of its target."""
     nested = keys.get("transformer_layer_config")
     own = nested if isinstance(nested, dict) else keys
     family = "kimi_k2" if own.get("kv_lora_rank") else "llama"
-    fixed = {"architectures": None, "model_type": family, "tie_word_embeddings": False, "first_k_dense_replace": 1}
+    fixed = {"architectures": None, "model_type": family, "first_k_dense_replace": MAX_LAYERS}
     return parse_config({"max_position_embeddings": 2048} | own | fixed)
 
 
@@ -65,11 +65,9 @@ def parse_head(
     name = "midlayer" if "midlayer.hidden_norm.weight" in tensors else "layers.0"
     if published.speculators_model_type != "eagle3" or f"{name}.hidden_norm.weight" not in tensors:
         raise StokerError("it is a head of another kind than EAGLE-3")
-    if config.layers != 1:
-        raise StokerError(f"it has {config.layers} layers, and only heads of one layer are supported")
     draft_vocab_size = published.draft_vocab_size or config.vocab_size
     return config, Eagle(
-        layer_name=name,
+        layer_names=(name, *(f"layers.{number}" for number in range(1, config.layers))),
         feature_layers=_feature_layers(published, target_layers),
         feature_width=published.target_hidden_size or config.hidden_size,
         draft_vocab_size=draft_vocab_size,

@@ -4,7 +4,7 @@ Within a stage, attention is divided by head, an MLP by its width, and the embed
 attention and each MLP ends in one sum over the stage, so a bias that follows the last product is held by one rank.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from stoker_core.checkpoint.architecture import Latent, Mixture, ModelConfig
@@ -133,9 +133,13 @@ def layer_bytes(config: ModelConfig, storage: Storage, layout: Layout, number: i
     return sum(held.size_bytes for held in manifest.held)
 
 
-def draw_eagle_layer(config: ModelConfig, manifest: Manifest, name: str) -> LayerPlan:
-    """Its attention takes a token's embedding and a state side by side."""
-    return _Drafter(config, manifest, Place(Layout(), 0, range(1)), attention_inputs=2).layer(0, name)
+def draw_eagle_layers(config: ModelConfig, manifest: Manifest, names: Sequence[str]) -> list[LayerPlan]:
+    """The first one's attention takes a token's embedding and a state side by side."""
+    place = Place(Layout(), 0, range(config.layers))
+    return [
+        _Drafter(config, manifest, place, attention_inputs=1 if number else 2).layer(number, name)
+        for number, name in enumerate(names)
+    ]
 
 
 class _Drafter:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stoker_core.checkpoint.architecture import ModelConfig
 from stoker_core.checkpoint.draft import Draft, naming_draft
 from stoker_core.checkpoint.eagle import Eagle
-from stoker_core.parallel.blueprint import Blueprint, LayerPlan, draw, draw_eagle_layer
+from stoker_core.parallel.blueprint import Blueprint, LayerPlan, draw, draw_eagle_layers
 from stoker_core.parallel.layout import Layout, Place
 from stoker_core.parallel.manifest import Held, Manifest, Product, Slice, stored_for
 from stoker_core.parallel.overhead import activation_bytes
@@ -21,7 +21,7 @@ class EaglePlan:
     features_norm: Held | None
     features: Product
     state_norm: Held
-    layer: LayerPlan
+    layers: list[LayerPlan]
     norm: Held
     logits: Product
     held: list[Held]
@@ -72,8 +72,8 @@ def _draw_eagle(config: ModelConfig, eagle: Eagle, manifest: Manifest) -> EagleP
         [norm(f"fc_norm.{index}", eagle.feature_width) for index in range(count) if eagle.norm_each_feature],
         norm("input_norm", width) if eagle.norm_all_features else None,
         manifest.product([Slice.of_rows("fc", (hidden, width))], biased=manifest.storage.has("fc.bias")),
-        norm(f"{eagle.layer_name}.hidden_norm"),
-        draw_eagle_layer(config, manifest, eagle.layer_name),
+        norm(f"{eagle.layer_names[0]}.hidden_norm"),
+        draw_eagle_layers(config, manifest, eagle.layer_names),
         norm("norm"),
         manifest.product([Slice.of_rows("lm_head", (eagle.draft_vocab_size, hidden))]),
         manifest.held,

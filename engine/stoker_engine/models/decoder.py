@@ -20,7 +20,7 @@ from stoker_engine.models.tower import Tower
 from stoker_kernels.interface import LayerCache
 
 
-class _Layer:
+class Layer:
     def __init__(self, parts: Parts, plan: LayerPlan, tally: Count | None) -> None:
         attention, mixture = plan.attention, parts.config.mixture
         self.number = plan.number
@@ -54,7 +54,7 @@ class Decoder:
         tallies = (
             {number: partial(self.tally.count, index) for index, number in enumerate(routed)} if self.tally else {}
         )
-        self._layers = [_Layer(parts, plan, tallies.get(plan.number)) for plan in blueprint.layers]
+        self._layers = [Layer(parts, plan, tallies.get(plan.number)) for plan in blueprint.layers]
         self._head = blueprint.head and (RmsNorm(parts, blueprint.head[0]), Linear(parts, blueprint.head[1]))
         self._tower = Tower(parts, config.vision, blueprint.tower) if config.vision and blueprint.tower else None
         self.tap: Tap | None = None

@@ -1,37 +1,29 @@
-"""An EAGLE-3 head: one layer that guesses the token after the next, from the next and from the target's features."""
+"""An EAGLE-3 head: it guesses the token after the next, from the next and from the target's features."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from stoker_core.parallel.blueprint import LatentPlan, MlpPlan
 from stoker_core.parallel.draft import EaglePlan
 from stoker_engine.batch import Batch
-from stoker_engine.models.attention import Attention, Positions
-from stoker_engine.models.latent import LatentAttention
-from stoker_engine.models.layers import GatedMlp, Linear, Parts, RmsNorm
+from stoker_engine.models.attention import Positions
+from stoker_engine.models.decoder import Layer
+from stoker_engine.models.layers import Linear, Parts, RmsNorm
 from stoker_engine.models.rope import RotaryAngles
 from stoker_kernels.interface import LayerCache
 
 
 class EagleHead:
     def __init__(self, parts: Parts, plan: EaglePlan, target_embedding: Tensor) -> None:
-        layer = plan.layer
-        assert isinstance(layer.mlp, MlpPlan)
         self._config, self._eagle, self._dtype = parts.config, plan.eagle, parts.dtype
         self._embedding = parts.weights.tensor(plan.embedding) if plan.embedding else target_embedding
         self._angles = RotaryAngles(parts.config.rope, parts.config.head_dim, parts.weights.device)
         self._feature_norms = [RmsNorm(parts, held) for held in plan.feature_norms]
         self._features_norm = plan.features_norm and RmsNorm(parts, plan.features_norm)
         self._features = Linear(parts, plan.features)
-        self._token_norm, self._state_norm = RmsNorm(parts, layer.attention_norm), RmsNorm(parts, plan.state_norm)
-        self._attention = (
-            LatentAttention(parts, layer.attention)
-            if isinstance(layer.attention, LatentPlan)
-            else Attention(parts, layer.attention, 0)
-        )
-        self._mlp_norm, self._mlp = RmsNorm(parts, layer.mlp_norm), GatedMlp(parts, layer.mlp)
+        self._state_norm = RmsNorm(parts, plan.state_norm)
+        self._layers = [Layer(parts, layer, None) for layer in plan.layers]
         self._norm, self._logits = RmsNorm(parts, plan.norm), Linear(parts, plan.logits)
 
     def states_of(self, features: Tensor) -> Tensor:
@@ -42,11 +34,16 @@ class EagleHead:
 
     def step(self, states: Tensor, batch: Batch, caches: Sequence[LayerCache]) -> Tensor:
         """A row at position i has the state of i and the token of i + 1. Its output stands for the state of i + 1."""
-        tokens, normed = self._token_norm(self._embedding[batch.token_ids].to(self._dtype)), self._state_norm(states)
         positions = Positions(batch.positions, self._angles(batch.positions), self._config.interleaving)
-        x = self._attention(torch.cat([tokens, normed], dim=1), positions, batch.groups[0], caches[0])
+        x, normed = self._embedding[batch.token_ids].to(self._dtype), self._state_norm(states)
         residual = normed if self._eagle.norm_before_residual else states.clone()
-        return self._mlp(self._mlp_norm.after_adding(x, residual)).add_(residual)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            if layer.number:
+                x = layer.attention_norm.after_adding(x, residual)
+            else:
+                x = torch.cat([layer.attention_norm(x), normed], dim=1)
+            x = layer.mlp(layer.mlp_norm.after_adding(layer.attention(x, positions, batch.groups[0], cache), residual))
+        return residual.add_(x)
 
     def read_out(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The logits over the head's own vocabulary, and the states for the next step."""
