@@ -42,3 +42,8 @@ class Histogram(Struct, array_like=True):
             for bucket, count in histogram.counts.items():
                 counts[bucket] = counts.get(bucket, 0) + count
         return cls(counts)
+
+
+def gaps_s(wait_s: float, tokens: int) -> list[float]:
+    """Tokens that arrive together share the wait for them."""
+    return [wait_s] if tokens <= 1 else [wait_s / tokens] * tokens

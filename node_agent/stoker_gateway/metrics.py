@@ -12,6 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from stoker_fleet.histogram import Histogram as Latencies
+from stoker_fleet.histogram import gaps_s
 from stoker_fleet.routes import Misses
 from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
@@ -94,12 +95,13 @@ class MeasuredBackend:
             async with aclosing(self._inner.generate(request)) as deltas:
                 async for delta in deltas:
                     sample, now_s = self.traffic.now(), time.monotonic()
+                    new_tokens = delta.usage.completion_tokens - counted
                     if counted:
-                        sample.inter_token.add(now_s - last_s)
-                        inter_token.observe(now_s - last_s)
+                        for gap_s in gaps_s(now_s - last_s, new_tokens):
+                            sample.inter_token.add(gap_s)
+                            inter_token.observe(gap_s)
                     else:
                         self._count_first_token(model, delta, now_s - last_s)
-                    new_tokens = delta.usage.completion_tokens - counted
                     sample.output_tokens += new_tokens
                     output_tokens.inc(new_tokens)
                     counted, last_s = counted + new_tokens, now_s

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stoker_core.protocol import Finish, Logprobs
-from stoker_gateway.backend import CallPiece, Chat, Delta, FinishReason, GenerationRequest, TokenLogprob, Usage
+from stoker_gateway.backend import CallPiece, Chat, Delta, FinishReason, GenerationRequest, TokenLogprob, Usage, joined
 from stoker_gateway.chat.parser import CallParser
 from stoker_gateway.chat.thinking import Thinking
 from stoker_gateway.native.flight import Tokens
@@ -34,7 +34,18 @@ class Answer:
         self._reasoning_tokens = 0 if chat and codec.thinking else None
 
     def extend(self, tokens: Tokens) -> Delta:
-        piece, taken = self._read(tokens)
+        """Several tokens at once give what they would one by one, so the answer may end among them."""
+        if len(tokens.token_ids) <= 1:
+            return self._advance(tokens)
+        deltas = []
+        for token in tokens.one_by_one():
+            deltas.append(self._advance(token))
+            if deltas[-1].finish_reason:
+                break
+        return joined(deltas)
+
+    def _advance(self, tokens: Tokens) -> Delta:
+        piece = self._read(tokens)
         cut_short = tokens.finish is Finish.LENGTH and not self._text.stopped
         ended, reasoning, malformed = tokens.finish is not None or self._text.stopped, "", False
         if thought := self._thought:
@@ -47,24 +58,19 @@ class Answer:
             if reply.call_count and (finish_reason == "stop" or (reply.complete and not cut_short)):
                 finish_reason = "tool_calls"
             malformed = reply.malformed and finish_reason in ("stop", "tool_calls")
-        logprobs = tuple(map(self._describe, tokens.token_ids[:taken], tokens.logprobs or ()))
+        logprobs = tuple(map(self._describe, tokens.token_ids, tokens.logprobs or ()))
         usage = Usage(self._prompt_tokens, tokens.cached_tokens, self._completion_tokens, self._reasoning_tokens)
         return Delta(piece, usage, tokens.placement, logprobs, finish_reason, reasoning, calls, malformed)
 
-    def _read(self, tokens: Tokens) -> tuple[str, int]:
-        """The text outside the reasoning, and how many of the tokens count."""
-        text, thought, piece, taken = self._text, self._thought, "", 0
+    def _read(self, tokens: Tokens) -> str:
+        """The text outside the reasoning, of one token or none."""
+        text, thought, piece = self._text, self._thought, ""
         for token_id in tokens.token_ids:
-            taken += 1
-            if tokens.finish is Finish.STOP and taken == len(tokens.token_ids):
-                break  # the end-of-turn token counts, but is no text
-            if thought and thought.claims(token_id):
-                continue
-            piece += text.push(token_id, may_stop=self._completion_tokens + taken > self._min_tokens)
-            if text.stopped:
-                break
-        self._completion_tokens += taken
-        return (piece + text.flush() if tokens.finish and not text.stopped else piece), taken
+            self._completion_tokens += 1
+            # The end-of-turn token counts, but is no text.
+            if tokens.finish is not Finish.STOP and not (thought and thought.claims(token_id)):
+                piece = text.push(token_id, may_stop=self._completion_tokens > self._min_tokens)
+        return piece + text.flush() if tokens.finish and not text.stopped else piece
 
     def _describe(self, token_id: int, logprobs: Logprobs) -> TokenLogprob:
         token_bytes = self._codec.token_bytes

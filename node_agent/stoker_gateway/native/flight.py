@@ -1,5 +1,6 @@
 """A request in a gateway's hands: what was asked, what has been sent, and how many workers it has lost."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +41,12 @@ class Tokens(NamedTuple):
     finish: Finish | None  # never HANDED_OFF
     cached_tokens: int
     placement: Placement
+
+    def one_by_one(self) -> Iterator["Tokens"]:
+        for count, token_id in enumerate(self.token_ids, 1):
+            logprobs = self.logprobs and self.logprobs[count - 1 : count]
+            finish = self.finish if count == len(self.token_ids) else None
+            yield Tokens([token_id], logprobs, finish, self.cached_tokens, self.placement)
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stoker_fleet.histogram import gaps_s
 from stoker_fleet.traffic import MAX_SHAPES, RequestShape, VersionTraffic
 from stoker_gateway.backend import Delta, RequestError
 from stoker_gateway.native.flight import Job
@@ -25,7 +26,11 @@ class Progress:
         shape, side = self._shape, self._side
         if side:
             now_s = time.monotonic()
-            (side.inter_token if shape.output_tokens else side.ttft).add(now_s - self._last_s)
+            if shape.output_tokens:
+                for gap_s in gaps_s(now_s - self._last_s, delta.usage.completion_tokens - shape.output_tokens):
+                    side.inter_token.add(gap_s)
+            else:
+                side.ttft.add(now_s - self._last_s)
             self._last_s = now_s
         shape.cached_tokens, shape.output_tokens = delta.usage.cached_tokens, delta.usage.completion_tokens
         shape.finished = delta.finish_reason is not None
