@@ -3,6 +3,7 @@
 import math
 import os
 
+from stoker_core.speculation.settings import AUTO, MAX_DRAFT_TOKENS, DraftLength
 from stoker_fleet.queue import MAX_THROTTLE
 
 MOST_WORKERS = 10_000
@@ -39,6 +40,16 @@ def parse_throttle(typed: str) -> int | None:
     if not (1 <= items <= MAX_THROTTLE and items.is_integer()):
         raise ValueError(f"{typed!r} is neither off nor a whole number from 1 to {MAX_THROTTLE:,}")
     return int(items)
+
+
+def parse_draft_length(typed: str) -> DraftLength:
+    word = typed.strip().lower()
+    if word == AUTO:
+        return AUTO
+    tokens = 0.0 if word == "off" else _number(word)
+    if not (0 <= tokens <= MAX_DRAFT_TOKENS and tokens.is_integer()):
+        raise ValueError(f"{typed!r} is not auto, off or a whole number from 0 to {MAX_DRAFT_TOKENS}")
+    return int(tokens)
 
 
 def parse_source(typed: str) -> str:

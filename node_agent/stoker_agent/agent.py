@@ -15,6 +15,7 @@ from stoker_agent.accounts.desk import AccountDesk
 from stoker_agent.api import control_app
 from stoker_agent.cache.control import CacheControl
 from stoker_agent.checkup import Checkup
+from stoker_agent.draft_control import DraftControl
 from stoker_agent.duty import DutyFactory, Post
 from stoker_agent.gpu_guard import GpuGuard
 from stoker_agent.incidents.watch import IncidentWatch
@@ -49,6 +50,7 @@ _DUTIES: tuple[DutyFactory, ...] = (
     Checkup,
     AccountDesk,
     QueueDuty,
+    DraftControl,
 )
 
 

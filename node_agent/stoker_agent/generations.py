@@ -9,6 +9,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from stoker_agent import succession
+from stoker_agent.drafts import Drafts
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_agent.worker_process import WorkerProcess
 from stoker_agent.worker_record import Posting, WorkerRecord
@@ -25,12 +26,18 @@ MAX_LEAVING = 2  # with more, the next replacement waits
 
 class Generations:
     def __init__(
-        self, spec: WorkerSpec, duty: Callable[[], Duty], node: NodeContext, session: aiohttp.ClientSession
+        self,
+        spec: WorkerSpec,
+        duty: Callable[[], Duty],
+        node: NodeContext,
+        session: aiohttp.ClientSession,
+        drafts: Drafts | None = None,
     ) -> None:
         """`duty` is that of whichever process is not leaving."""
         self._spec = spec
         self.budget = spec.kv_budget  # for the next process to start
         self.halt: str | None = None  # why none may be started
+        self._drafts = drafts
         self._duty = duty
         self._node = node
         self._session = session
@@ -69,6 +76,12 @@ class Generations:
 
     async def poll(self) -> None:
         await asyncio.gather(*(process.poll() for process in self._processes.values()))
+
+    async def give_draft_length(self) -> None:
+        for posting in self._wanted() if self._spec.id in self._node.store.workers else ():
+            tokens = self._drafts.length(posting.model) if self._drafts else None
+            if tokens is not None and (process := self._processes.get(posting.generation)):
+                await process.give_draft_length(tokens)
 
     async def advance(self, tasks: asyncio.TaskGroup) -> None:
         """Move the record on by what the processes last said, then make the processes match it."""
@@ -148,6 +161,8 @@ class Generations:
         # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
         settings = replace(self._spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
         settings = replace(settings, kv_budget=TierBudget())
+        if self._drafts and (draft := self._drafts.source(posting.model)):
+            settings = replace(settings, speculate=draft)
         program = Program(
             name=self._spec.id,
             module="stoker_engine",
@@ -172,8 +187,9 @@ class Generations:
         version = record.current.version if posting.generation == record.current.generation else posting.version
         source = (self._node.machine.models.folder(version.id) or version.source) if version else posting.origin
         origin = version.source if version else posting.origin
+        folder_of = self._node.machine.models.folder
         return replace(
-            self._spec,
+            self._drafts.applied(self._spec, posting.model, folder_of) if self._drafts else self._spec,
             spans=tuple(replace(span, source=origin) for span in self._spec.spans or ()) or UNSET,
             model=posting.model,
             source=source,

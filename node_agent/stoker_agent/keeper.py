@@ -29,6 +29,7 @@ class Keeper:
         for release in self._store.releases.values():  # with no worker here too: its last may just have left
             versions += [release.current, release.previous, release.candidate]
         versions += [version for pair in self._for_guests.values() for version in pair]
+        versions += self._store.draft_copies.values()
         needed = {version.id for version in versions if version}
         if needed != self._claimed:
             self._models.keep(needed)

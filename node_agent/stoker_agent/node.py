@@ -11,6 +11,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from stoker_agent.cluster_cache.parts import ManagedPart, cluster_parts
+from stoker_agent.drafts import Drafts
 from stoker_agent.gateway import ManagedGateway
 from stoker_agent.guests import Guests
 from stoker_agent.host_trend import TrendKeeper
@@ -58,6 +59,7 @@ class Node:
         self._context = NodeContext(directory, store, token, self.announce, self.machine)
         gpu_order = self._gpu_order = self.machine.gpu_order() if has_groups(fleet, entry) else ()
         self.roster = Roster(fleet, entry, store, gpu_order)
+        self.drafts = Drafts(fleet, store)
         self.keeper = Keeper(entry.id, store, self.machine.models)
         guests = guest_specs(fleet, entry, usable_cores(), gpu_order)
         self.guests = Guests(entry.id, guests, self._context, self.keeper.keep_for_guest, lambda: self._host().gpus)
@@ -155,7 +157,7 @@ class Node:
         return [*self.workers.values(), *self._services]
 
     def _manage(self, spec: WorkerSpec) -> ManagedWorker:
-        return ManagedWorker(spec, self.id, self._context, self._session)
+        return ManagedWorker(spec, self.id, self._context, self._session, self.drafts)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         assert self._group is not None

@@ -19,9 +19,11 @@ from stoker_agent.worker_record import WorkerRecord
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability, Role
+from stoker_core.speculation.settings import DraftLength
 from stoker_fleet.control import MAX_EVENTS
 from stoker_fleet.event import Event
 from stoker_fleet.release import Release
+from stoker_fleet.stored import Version
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,8 @@ _OPTIONAL_TABLES = """
         subject TEXT NOT NULL, tier TEXT NOT NULL, configured INTEGER, size INTEGER NOT NULL,
         PRIMARY KEY (subject, tier)
     );
+    CREATE TABLE IF NOT EXISTS drafts (model TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS draft_copies (source TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS actors (event INTEGER PRIMARY KEY, actor TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL);
 """
@@ -79,6 +83,12 @@ class Resized:
     size_bytes: int
 
 
+@dataclass(frozen=True)
+class ChosenLength:
+    configured: DraftLength | None  # what the fleet file said at the time
+    tokens: DraftLength
+
+
 class NodeStore:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -89,6 +99,8 @@ class NodeStore:
         self.sizes = {(subject, TierName(tier)): Resized(*rest) for subject, tier, *rest in sizes}
         self.workers = _read_records(database, "workers", WorkerRecord)
         self.releases = _read_records(database, "releases", Release)
+        self.drafts = _read_records(database, "drafts", ChosenLength)  # by model
+        self.draft_copies = _read_records(database, "draft_copies", Version)  # in the model store, by source
         self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
         self._settings: str | None = database.execute("SELECT max(settings) FROM settings").fetchone()[0]
 
@@ -137,17 +149,35 @@ class NodeStore:
         self._write("DELETE FROM releases WHERE model = ?", model)
         del self.releases[model]
 
+    def save_draft_length(self, model: str, chosen: ChosenLength) -> None:
+        self._write("INSERT OR REPLACE INTO drafts VALUES (?, ?)", model, msgspec.json.encode(chosen).decode())
+        self.drafts[model] = chosen
+
+    def forget_draft_length(self, model: str) -> None:
+        self._write("DELETE FROM drafts WHERE model = ?", model)
+        del self.drafts[model]
+
+    def save_draft_copy(self, source: str, version: Version) -> None:
+        self._write("INSERT OR REPLACE INTO draft_copies VALUES (?, ?)", source, msgspec.json.encode(version).decode())
+        self.draft_copies[source] = version
+
+    def forget_draft_copy(self, source: str) -> None:
+        self._write("DELETE FROM draft_copies WHERE source = ?", source)
+        del self.draft_copies[source]
+
     def raise_epoch(self, epoch: int) -> None:
         self._write("UPDATE fence SET epoch = ?", epoch)
         self.epoch = epoch
 
     def forget_changes(self) -> None:
         """Go back to what the fleet file says. Cordons stay."""
-        for table in ("roles", "sizes", "workers", "releases"):
+        for table in ("roles", "sizes", "workers", "releases", "drafts", "draft_copies"):
             self._write(f"DELETE FROM {table}")
         self.sizes.clear()
         self.workers.clear()
         self.releases.clear()
+        self.drafts.clear()
+        self.draft_copies.clear()
 
     def availability(self, subject: str) -> Availability:
         """Of a worker or of the node."""

@@ -12,6 +12,7 @@ import msgspec
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_core.protocol import Availability, Duty
 from stoker_core.report import WAITING_PHASE, Progress, WorkerReport
+from stoker_core.speculation.settings import DraftLength, DraftOrder
 from stoker_fleet.agent_link import LINK_ERRORS
 from stoker_fleet.cache_history import CacheRecorder, sample_between
 from stoker_fleet.state import SERVING_STATES, State, WorkerRates
@@ -133,6 +134,13 @@ class WorkerProcess:
     async def allow_loading(self) -> None:
         with suppress(*LINK_ERRORS):
             await self._call("POST", f"{self.url}/v1/load")
+
+    async def give_draft_length(self, tokens: DraftLength) -> None:
+        """One that misses it is given it again, since its report will still differ."""
+        speculation = self.report.speculation if self.report else None
+        if speculation and speculation.order != tokens and self.state in SERVING_STATES:
+            with suppress(*LINK_ERRORS):
+                await self._call("PUT", f"{self.url}/v1/speculation", msgspec.json.encode(DraftOrder(tokens)))
 
     def _is_stuck(self) -> bool:
         loading = self.report.loading if self.report else None

@@ -10,6 +10,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from stoker_agent import succession
+from stoker_agent.drafts import Drafts
 from stoker_agent.generations import Generations
 from stoker_agent.store import PendingRestart
 from stoker_agent.supervisor import NodeContext
@@ -33,14 +34,21 @@ RESTART_CORDONED_AFTER_S = 900.0  # a cordon keeps a stalled process for whoever
 
 
 class ManagedWorker:
-    def __init__(self, spec: WorkerSpec, node_id: str, node: NodeContext, session: aiohttp.ClientSession) -> None:
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        node_id: str,
+        node: NodeContext,
+        session: aiohttp.ClientSession,
+        drafts: Drafts | None = None,
+    ) -> None:
         """The store must have its record."""
         self._spec = spec
         self._node_id = node_id
         self._node = node
         self._role = node.store.role(spec.id, spec.role)
         self._device = None if spec.device == "auto" else spec.device
-        self.generations = Generations(spec, self._duty, node, session)
+        self.generations = Generations(spec, self._duty, node, session, drafts)
         self._wake = asyncio.Event()
         self._stalled_since_s: float | None = None
         self._stalled_at = 0.0  # the same, as Unix time

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stoker_core.auth import bearer, readonly_token
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
+from stoker_core.speculation.settings import DraftLength
 from stoker_fleet.account_client import AccountClient
 from stoker_fleet.action import Action
 from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink, UnreachableError
@@ -30,6 +31,7 @@ from stoker_fleet.preview import Preview
 from stoker_fleet.queue_client import QueueClient
 from stoker_fleet.request_client import RequestClient
 from stoker_fleet.routes import RouteRecord, RoutesQuery
+from stoker_fleet.speculation import DRAFTS_PATH, DraftChange
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView, refresh_s_for
 
@@ -114,6 +116,12 @@ class FleetClient:
             failures += (await each(self._order_cache(node.id, order) for node in batch))[1]
         if failures:
             raise StokerError(f"the {change.verb} has not reached every worker: {listed(failures)}")
+
+    async def set_draft_length(self, model: str, tokens: DraftLength) -> None:
+        change = DraftChange(model, tokens, operator_name())
+        _, failures = await each(link.post(DRAFTS_PATH, change) for link in self._links.values())
+        if failures:
+            raise StokerError(f"the draft length has not reached every node: {listed(failures)}")
 
     async def device_resizes(self, node_id: str) -> dict[str, DeviceResize]:
         """By worker."""

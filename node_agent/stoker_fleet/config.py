@@ -9,6 +9,7 @@ from stoker_core.launch import KernelChoice, KvDtype, TransportChoice, WireChoic
 from stoker_core.network import http_url, is_loopback
 from stoker_core.parallel.layout import MAX_RANKS, Degree, Layout
 from stoker_core.protocol import Role
+from stoker_core.speculation.settings import DraftLength
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
 
@@ -53,6 +54,8 @@ class ModelEntry(Entry, frozen=True, omit_defaults=True):
     name: str = ""  # the source, unless given
     aliases: Annotated[tuple[Text, ...], Meta(max_length=64)] = ()  # further names that clients may use
     price: PriceEntry | None = None
+    speculate: Text | None = None  # "ngram", or the source of a draft model or an EAGLE-3 head
+    speculate_tokens: DraftLength | None = None  # auto, unless given
 
 
 class WorkerEntry(Entry, frozen=True, omit_defaults=True):

@@ -19,10 +19,12 @@ from stoker_core.host import expand_home
 from stoker_core.launch import gpu_numbers
 from stoker_core.mooncake import LENDING_UNIT_BYTES
 from stoker_core.network import http_url, is_loopback
+from stoker_core.speculation.settings import NGRAM
 from stoker_fleet import config
 from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, ModelEntry, NodeEntry, WebhookEntry
 from stoker_fleet.fleet_file_errors import explain, line_of
 from stoker_fleet.sizes import parse_size
+from stoker_fleet.speculation import names_ngram
 from stoker_fleet.webhook_urls import PAGERDUTY_URL, check_queue, check_url, check_webhook, masked, webhook_name
 
 FLEET_VARIABLE = "STOKER_FLEET"
@@ -30,7 +32,7 @@ FILE_NAME = "fleet.toml"
 _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
 _KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus", "wire", "routing"}
-_KEYWORD_KEYS |= {"format", "min_severity"}
+_KEYWORD_KEYS |= {"format", "min_severity", "speculate_tokens"}
 _SECRET_KEYS = {"url", "url_file", "key_file", "webhook_url", "webhook_key_file"}  # whose values may be secrets
 _IMAGE_HOST = re.compile(r"(?:(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9A-Fa-f:.]+\])(?::([1-9]\d{0,4}))?", re.ASCII)
 _RESERVED_IDS = (config.GATEWAY_ID, config.AGENT_ID, config.CACHE_MASTER_ID, config.CACHE_STORAGE_ID)
@@ -65,6 +67,7 @@ def load_fleet(path: Path) -> FleetConfig:
         _check_references(fleet)
         _check_prices(fleet)
         _check_layouts(fleet)
+        _check_speculation(fleet)
         _check_cluster_cache(fleet)
     except msgspec.ValidationError as error:
         raise FleetFileError(f"{path}: {explain(error)}") from error
@@ -184,12 +187,14 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
     def canonical(url: str) -> str:
         return http_url(*config.host_and_port(url))
 
-    def complete_model(model: ModelEntry) -> ModelEntry:
-        is_path = model.source.startswith((".", "~")) or (folder / model.source).is_dir()
+    def located(source: str) -> str:
+        is_path = source.startswith((".", "~")) or (folder / source).is_dir()
         is_path = is_path and fleet.simulation is None  # where a source is only a name
-        return replace(
-            model, source=absolute(model.source) if is_path else model.source, name=model.name or model.source
-        )
+        return absolute(source) if is_path else source
+
+    def complete_model(model: ModelEntry) -> ModelEntry:
+        draft = model.speculate and (NGRAM if names_ngram(model.speculate) else located(model.speculate))
+        return replace(model, source=located(model.source), name=model.name or model.source, speculate=draft)
 
     def complete_node(node: NodeEntry) -> NodeEntry:
         if gateway := node.gateway:
@@ -274,6 +279,20 @@ def _check_prices(fleet: FleetConfig) -> None:
     for model in fleet.models:
         if model.price and (model.price.cached_input or 0) > model.price.input:
             raise ValueError(f"model {model.name}: price.cached_input is above price.input; it is a price, not a share")
+
+
+def _check_speculation(fleet: FleetConfig) -> None:
+    for model in fleet.models:
+        has_weights = model.speculate not in (None, NGRAM)
+        if model.speculate is None and model.speculate_tokens is not None:
+            raise ValueError(f"model {model.name}: speculate_tokens needs speculate: ngram, or a draft's source")
+        if has_weights and fleet.simulation:
+            raise ValueError(f"model {model.name}: drafts are not simulated, so speculate can only be ngram")
+        for worker in (worker for node in fleet.nodes for worker in node.workers if worker.model == model.name):
+            if model.speculate and worker.overlap:
+                raise ValueError(f"worker {worker.id}: overlap = true does not go with speculate, which its model has")
+            if has_weights and worker.layout.ranks > 1:
+                raise ValueError(f"worker {worker.id}: with {worker.layout}, its model's speculate can only be ngram")
 
 
 def _check_layouts(fleet: FleetConfig) -> None:

@@ -6,6 +6,7 @@ import tomllib
 
 import msgspec
 
+from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
 from stoker_fleet import config
 from stoker_fleet.view import Targets
 
@@ -35,6 +36,8 @@ _HINTS = {
     "device": "auto, cpu or cuda:N, or cuda:N,M for several ranks",
     "kernels": "auto, reference, cpu, cpu_bf16 or triton",
     **dict.fromkeys(("graphs", "overlap", "require_key"), "true or false, without quotes"),
+    "speculate": '"ngram", or the folder or Hugging Face id of a draft model or an EAGLE-3 head',
+    "speculate_tokens": f'"auto" or a whole number from 0 to {MAX_DRAFT_TOKENS}, without quotes',
     "kv_dtype": "float32, float16, bfloat16 or float8",
     "webhooks": "up to 8 tables, each headed [[webhooks]]",
     "format": "plain, slack or pagerduty",
@@ -53,7 +56,7 @@ _HOMES = {  # of keys that are easy to put in the wrong table
     **dict.fromkeys(("kv_device", "kv_host", "graphs", "overlap"), "under [[nodes.workers]]"),
     **dict.fromkeys(("kv_disk", "kv_disk_dirs", "kv_disk_write_per_s"), "under [[nodes]], above that node's workers"),
     **dict.fromkeys(("routing", "image_hosts", "api_keys_file", "require_key"), "under [nodes.gateway]"),
-    **dict.fromkeys(("aliases", "price"), "under [[models]]"),
+    **dict.fromkeys(("aliases", "price", "speculate", "speculate_tokens"), "under [[models]]"),
     **dict.fromkeys(("webhook_url", "webhook_key_file"), "under [queue]"),
     **dict.fromkeys(("keep_hours", "max_size"), "under [history] or [queue]"),
     **dict.fromkeys(

@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from stoker_core.protocol import Role
+from stoker_core.speculation.settings import DraftLength
 from stoker_fleet.action import Action
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.event import Event
@@ -148,6 +149,9 @@ class FleetSource(Protocol):
         Raises `StokerError` if any node refuses, and then changes none; or, once the rest have it, to name those
         that cannot be reached.
         """
+
+    async def set_draft_length(self, model: str, tokens: DraftLength) -> None:
+        """Returns once the nodes have recorded it. Raises `StokerError` to name those that have not."""
 
     async def routes(self, query: RoutesQuery) -> list[RouteRecord]:
         """Of every gateway that answers, oldest first. Raises `StokerError` if none does."""

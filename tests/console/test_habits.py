@@ -53,8 +53,11 @@ def test_the_header_always_has_the_context_the_modes_the_age_and_every_screen(wi
             )
             assert max(width_of(first), width_of(second)) <= width
             assert all(phrase in words(first) for phrase in ["eu-west", "SIMULATED", "▲ 2", *phrases]), words(first)
-            numbered, more = "Fleet.*Pools.*Models.*Op.*Cache.*Inc.*Nodes.*Req.*fer.*Logs", "Queue.*Usage.*Audit.*Try"
-            folded = f"{numbered} >4 more" if tab in TABS[:10] else f"1 2 3.*Logs {more}"
+            numbered, more = (
+                "Fleet.*Pools.*Models.*Op.*Cache.*Inc.*Nodes.*Req.*fer.*Logs",
+                "Queue.*Usage.*Audit.*Spec.*Try",
+            )
+            folded = f"{numbered} >5 more" if tab in TABS[:10] else f"1 2 3.*Logs {more}"
             assert re.search(folded if width == 80 else f"{numbered}.*{more}", words(second)), words(second)
 
 

@@ -141,7 +141,7 @@ async def test_long_and_hostile_labels_cut_no_figure():
 
 async def test_the_screens_without_a_number_are_a_key_away():
     async with desk() as operator:
-        assert "0Logs >4 more" in operator.screen()
+        assert "0Logs >5 more" in operator.screen()
         await operator.burst(">>", sees="Usage, last")
-        assert "Queue Usage Audit Try" in operator.screen()
+        assert "Queue Usage Audit Spec Try" in operator.screen()
         await operator.burst("<", sees="pause/resume")

@@ -24,6 +24,7 @@ _MODULES = {  # of each command, in the order of the help
     **dict.fromkeys(("operations", "cancel"), "operations"),
     "autopilot": "autopilot",
     "cache": "cache",
+    "speculation": "speculation",
     "routes": "routes",
     "queue": "queue",
     "usage": "usage",
@@ -38,6 +39,7 @@ _MODULES = {  # of each command, in the order of the help
     "token": "token",
     "bench": "bench",
     "models": "models",
+    "train-draft": "train_draft",
 }
 
 
@@ -49,8 +51,10 @@ def build_app(wanted: str = "") -> typer.Typer:
         module = import_module(f"{__name__}.{_MODULES[name]}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
+        elif name in list(Verb):
+            app.command()(module.action_command(Verb(name)))
         else:
-            app.command()(module.action_command(Verb(name)) if name in list(Verb) else getattr(module, name))
+            app.command()(getattr(module, name.replace("-", "_")))
     return app
 
 

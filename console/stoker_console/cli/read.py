@@ -10,6 +10,7 @@ from stoker_console.cli.autopilot import autopilot_lines
 from stoker_console.cli.cache_summary import cluster_cache_problems
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
+from stoker_console.cli.speculation import speculation_json
 from stoker_console.formatting import UNKNOWN, duration, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
@@ -85,7 +86,7 @@ def _worker_json(worker: WorkerStatus) -> dict[str, Any]:
         "halted": worker.halted,
         "stacks_file": worker.stacks_file,
         "stage_idle_shares": worker.rates.stage_idle_shares if worker.rates else (),
-        "speculation": {"drafted_tokens": 0, "accepted_tokens": 0},  # no worker drafts
+        "speculation": speculation_json(report.speculation),
     }
 
 

@@ -35,15 +35,19 @@ from stoker_console.cli.console import (
 )
 from stoker_console.cli.serving import Serving, serve
 from stoker_console.formatting import size
+from stoker_console.inputs import parse_draft_length
 from stoker_console.load.profiles import Profile
 from stoker_console.local.layout import DEFAULT_PORT, CacheOptions, LocalFleet, LocalOptions, claim_local_fleet
 from stoker_console.local.startup import StartupProgress
+from stoker_core.checkpoint.draft import open_draft
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import expand_home
 from stoker_core.mooncake import LENDING_UNIT_BYTES, load_transfer_engine, master_program
 from stoker_core.parallel.advice import require_divides
+from stoker_core.parallel.draft import draw_draft
 from stoker_core.parallel.footprint import Setup
 from stoker_core.protocol import Role
+from stoker_core.speculation.settings import MAX_DRAFT_TOKENS, NGRAM, DraftLength
 from stoker_fleet.config import (
     DEFAULT_SLOWDOWN,
     MAX_PRICE,
@@ -57,6 +61,7 @@ from stoker_fleet.config import (
 )
 from stoker_fleet.fleet_file import default_state_dir
 from stoker_fleet.operation import AutopilotMode
+from stoker_fleet.speculation import names_ngram
 from stoker_fleet.view import Targets
 from stoker_fleet.webhook_urls import check_url
 
@@ -216,6 +221,12 @@ def up(
     cached_price: Annotated[float | None, _price_option("a million cached input tokens")] = None,
     output_price: Annotated[float | None, _price_option("a million output tokens")] = None,
     gpu_hour_price: Annotated[float | None, _price_option("an hour of one GPU")] = None,
+    speculate: Annotated[
+        str | None, typer.Option(metavar="ngram|SOURCE", help="Draft by lookup, or with a draft model or EAGLE-3 head.")
+    ] = None,
+    speculate_tokens: Annotated[
+        str | None, typer.Option(metavar="K|auto", help=f"How far to draft: 0 to {MAX_DRAFT_TOKENS}. Default: auto.")
+    ] = None,
 ) -> None:
     """Start a fleet on this host and open the console. By default it has one prefill and one decode worker."""
     simulation = _simulation(simulate, gpus, slowdown)
@@ -249,6 +260,8 @@ def up(
         kernels=kernels.value,
         price=_token_prices(input_price, output_price, cached_price),
         gpu_hour_price=gpu_hour_price,
+        speculate=_proposer(speculate, simulation is not None, layout.ranks),
+        speculate_tokens=_draft_length(speculate_tokens, speculate),
     )
     serving = Serving(traffic, headless or not has_terminal(), duration, theme, ascii)
     if serving.draws:
@@ -276,6 +289,8 @@ def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
             checkpoint = open_checkpoint(
                 fleet.config.models[0].source, lambda step: progress.show(options.source, step)
             )
+            if (draft := fleet.config.models[0].speculate) and draft != NGRAM:
+                draw_draft(open_draft(draft, checkpoint, lambda step: progress.show(draft, step)), None)
         setup = Setup(checkpoint.config, checkpoint.tensors, "cpu")
         setup.require_whole()
         require_divides(setup, options.layout)
@@ -306,6 +321,27 @@ def _simulation(workers: int | None, gpus: str | None, slowdown: float | None) -
     except msgspec.ValidationError:
         known = " and ".join(get_args(SimulatedGpu))
         raise typer.BadParameter(f"list any of {known}, with commas", param_hint="--gpus") from None
+
+
+def _proposer(typed: str | None, simulated: bool, ranks: int) -> str | None:
+    if typed is None:
+        return None
+    if names_ngram(_checked_text(typed, "--speculate")):
+        return NGRAM
+    if simulated or ranks > 1:
+        why = "is not simulated" if simulated else "needs workers of one rank"
+        raise typer.BadParameter(f"a draft model or EAGLE-3 head {why}; use ngram", param_hint="--speculate")
+    folder = expand_home(typed)
+    return str(folder.absolute()) if os.path.exists(folder) or typed.startswith(".") else typed  # noqa: PTH110
+
+
+def _draft_length(typed: str | None, proposer: str | None) -> DraftLength | None:
+    if typed is not None and proposer is None:
+        raise typer.BadParameter("it needs --speculate", param_hint="--speculate-tokens")
+    try:
+        return None if typed is None else parse_draft_length(typed)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--speculate-tokens") from error
 
 
 def _roles(counts: dict[Role, int | None], simulated: int | None) -> list[Role]:

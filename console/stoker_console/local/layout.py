@@ -24,6 +24,7 @@ from stoker_core.launch import KernelChoice, KvDtype, TransportChoice, WireChoic
 from stoker_core.network import http_url, listen
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Role
+from stoker_core.speculation.settings import DraftLength
 from stoker_fleet.config import (
     FLEET_FILE_VERSION,
     SIMULATED_GPUS_PER_NODE,
@@ -89,6 +90,8 @@ class LocalOptions:
     image_hosts: tuple[str, ...] = ()
     price: PriceEntry | None = None
     gpu_hour_price: float | None = None
+    speculate: str | None = None
+    speculate_tokens: DraftLength | None = None
 
 
 @dataclass(frozen=True)
@@ -202,6 +205,7 @@ def _describe(
 ) -> FleetConfig:
     source = expand_home(options.source)
     is_path = options.simulation is None and (source.exists() or options.source.startswith("."))
+    model = ModelEntry(str(source.absolute()) if is_path else options.source, options.name, price=options.price)
     gateway = GatewayEntry(gateway_url, routing=options.routing, image_hosts=options.image_hosts)
     if options.max_wait_s is not None:
         gateway = replace(gateway, max_wait_s=options.max_wait_s)
@@ -222,7 +226,7 @@ def _describe(
         autopilot=AutopilotEntry(options.autopilot),
         webhooks=(WebhookEntry(url=options.webhook_url),) if options.webhook_url else (),
         simulation=options.simulation,
-        models=(ModelEntry(str(source.absolute()) if is_path else options.source, options.name, price=options.price),),
+        models=(replace(model, speculate=options.speculate, speculate_tokens=options.speculate_tokens),),
         gpu_hour_price=options.gpu_hour_price,
         nodes=nodes,
     )

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from stoker_console.inputs import parse_draft_length
 from stoker_console.ui.asking import in_a_worker
 from stoker_console.ui.drawing.lines import Line, fit, text
 from stoker_console.ui.drawing.palette import MUTED, STRONG
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import advice_of, lead_problem, model_names, split_of
-from stoker_console.ui.forms import Form
+from stoker_console.ui.forms import Field, Form
 from stoker_console.ui.key_controls import KeyControls
 from stoker_console.ui.node_controls import NodeControls
 from stoker_console.ui.panels.marks import ROLE_STYLES, split_mark
@@ -19,6 +20,7 @@ from stoker_console.ui.screens.pick import PickDialog
 from stoker_console.ui.screens.preview import PreviewDialog
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
+from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
 from stoker_fleet.agent_link import UnreachableError
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.cache_previews import preview_cache_change
@@ -28,6 +30,7 @@ from stoker_fleet.preview import Preview
 from stoker_fleet.previews import preview_autopilot, preview_cancellation, preview_role_change
 from stoker_fleet.queue import QueueChange, QueueStatus
 from stoker_fleet.queue_previews import preview_queue_change
+from stoker_fleet.speculation import drafting_of, length_words, preview_draft_change
 
 _OPTION_COLUMNS = 66
 _JOBS = {
@@ -162,6 +165,19 @@ class Controls(NodeControls, KeyControls):
     async def change_queue(self, asked: QueueChange | Form[QueueChange]) -> None:
         if change := await self.app.push_screen_wait(FormDialog(asked)) if isinstance(asked, Form) else asked:
             await self._change_queue(change)
+
+    @in_a_worker
+    async def change_draft_length(self, model: str) -> None:
+        now = ", ".join(map(length_words, drafting_of(self._source.view(), model).orders))
+        length = Field("Tokens", f"auto, off or 1 to {MAX_DRAFT_TOKENS}; now {now}")
+        form = Form(
+            "Draft length", f"How far should {model} draft?", [length], lambda: (length.read(parse_draft_length),)
+        )
+        if answer := await self.app.push_screen_wait(FormDialog(form)):  # a tuple, since 0 is an answer too
+            preview = preview_draft_change(self._source.view(), model, *answer)
+            if await self._agrees("Draft length", "Yes, set it", preview):
+                call = self._source.set_draft_length(model, *answer)
+                await self._call(call, f"Done: {preview.summary}", "Cannot set the draft length")
 
     async def _change_queue(self, change: QueueChange, reason: str | None = None) -> None:
         preview = preview_queue_change(self._source.view().queue or QueueStatus(), change)

@@ -18,6 +18,7 @@ from stoker_console.ui.screens.overview import OverviewScreen
 from stoker_console.ui.screens.pools import PoolsScreen
 from stoker_console.ui.screens.queue import QueueScreen
 from stoker_console.ui.screens.requests import RequestsScreen
+from stoker_console.ui.screens.speculation import SpeculationScreen
 from stoker_console.ui.screens.transfers import TransfersScreen
 from stoker_console.ui.screens.trial import TrialScreen
 from stoker_console.ui.screens.usage import UsageScreen
@@ -36,6 +37,7 @@ SCREENS: tuple[type[FleetScreen], ...] = (
     QueueScreen,
     UsageScreen,
     AuditScreen,
+    SpeculationScreen,
     TrialScreen,
 )
 

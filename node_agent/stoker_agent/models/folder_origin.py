@@ -13,13 +13,15 @@ from stoker_agent.models.files import each_in_parallel, flush, in_thread, open_p
 from stoker_agent.models.origin import Outline, Tally, checked_family
 from stoker_agent.models.staging import Staging
 from stoker_core.checkpoint.config import read_config
+from stoker_core.checkpoint.eagle import FEATURES
 from stoker_core.checkpoint.identity import file_state, known_checksum, remember_checksum
 from stoker_core.checkpoint.source import FolderState, read_small_files
-from stoker_core.checkpoint.tensors import find_tensors, shard_names
+from stoker_core.checkpoint.tensors import INDEX_FILE, find_tensors, shard_names
 from stoker_core.errors import StokerError
 from stoker_core.report import OnProgress
 from stoker_fleet.stored import SourceFacts
 
+HEAD_FAMILY = "eagle3"
 _FICLONE = 0x40049409  # Linux; `fcntl` names it from Python 3.12 on
 
 
@@ -29,12 +31,10 @@ class FolderOrigin:
         self._folder = folder
         self._share = _link_or_clone if immutable else _clone
         self._state = FolderState(folder)
-        read_config(folder / "config.json")
-        find_tensors(folder)
-        small_files = read_small_files(folder)
+        small_files, family = _read_head(folder) or _read_model(folder)
         self._sizes = {name: (folder / name).stat().st_size for name in shard_names(folder)}
         checksums = {name: known_checksum(folder / name, file_state(folder / name)) for name in self._sizes}
-        facts = SourceFacts(source, checked_family(small_files, folder), sum(self._sizes.values()))
+        facts = SourceFacts(source, family, sum(self._sizes.values()))
         self._state.require_unchanged()
         self.outline = Outline(facts, small_files, checksums)
 
@@ -88,6 +88,22 @@ class FolderOrigin:
         if self.outline.checksums[name] not in (None, checksum):
             raise DamagedSourceError(f"{shard} is damaged: it no longer has the SHA-256 that it had")
         return staging.accept(part, checksum)
+
+
+def _read_model(folder: Path) -> tuple[dict[str, bytes], str]:
+    read_config(folder / "config.json")
+    find_tensors(folder)
+    small_files = read_small_files(folder)
+    return small_files, checked_family(small_files, folder)
+
+
+def _read_head(folder: Path) -> tuple[dict[str, bytes], str] | None:
+    """An EAGLE-3 head has no tokenizer, and only its model can tell whether it is sound."""
+    with suppress(StokerError, OSError):  # reading it as a model then says what is wrong
+        if FEATURES in find_tensors(folder):
+            names = ["config.json", *([INDEX_FILE] if (folder / INDEX_FILE).exists() else [])]
+            return {name: (folder / name).read_bytes() for name in names}, HEAD_FAMILY
+    return None
 
 
 class DamagedSourceError(StokerError):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from stoker_agent.models.catalog import Catalog, Entry
 from stoker_agent.models.files import explain
+from stoker_agent.models.folder_origin import HEAD_FAMILY
 from stoker_agent.models.pulling import stage
 from stoker_agent.models.routes import store_routes
 from stoker_agent.models.shelf import Shelf
@@ -108,6 +109,8 @@ class DiskModelStore:
     async def describe(self, source: str) -> SourceFacts:
         try:
             async with asyncio.timeout(_DESCRIBE_WAIT_S), open_origin(source, self._stored_by_source) as origin:
+                if origin.outline.facts.family == HEAD_FAMILY:
+                    raise StokerError(f"{source} is an EAGLE-3 head, which drafts for a model and cannot be served")
                 return origin.outline.facts
         except TimeoutError:
             raise StokerError(f"{source} could not be checked within {_DESCRIBE_WAIT_S:g} s") from None

@@ -15,7 +15,8 @@ from stoker_core.cost import StepShape
 from stoker_core.kv_format import DTYPE_BYTES, CacheGroup, KvFormat
 from stoker_core.protocol import Logprobs, Sampling
 from stoker_core.scheduling.cache import Blocks
-from stoker_core.scheduling.plan import Plan, Sampled, StepResult, Work
+from stoker_core.scheduling.plan import Masks, Plan, Sampled, StepResult, Work, mask_key
+from stoker_core.speculation.verify import keep_agreed
 from stoker_core.tiers.tier import Pieces, each_block
 
 _CELL_BYTES = 8
@@ -60,7 +61,9 @@ class SimulatedExecutor:
         self._slots: dict[int, _Slot] = {}
 
     async def execute(self, plan: Plan) -> StepResult:
-        step_s = self._step_s(StepShape.of(plan))
+        if plan.drafting:
+            plan.drafting.fill(plan)
+        step_s = self._step_s(StepShape.of(plan))  # to which a stream with a draft is a short prompt
         layers = math.ceil(step_s / _LAYER_S)
         with self._gpu.working():
             for _ in range(layers):
@@ -75,6 +78,9 @@ class SimulatedExecutor:
             slot = self._slots[work.slot]
             if work.new_blocks:
                 slot.blocks += work.new_blocks[0]
+            if work.drafted:
+                result[work.slot] = self._verify(slot, work, masks)
+                continue
             cell = self._extend(slot.blocks, work)
             if work.samples:
                 result[work.slot] = self._sample(slot, work, cell, masks.get(work.slot))
@@ -98,6 +104,15 @@ class SimulatedExecutor:
         for position, token_id in enumerate(work.token_ids, work.start):
             cell = cells[blocks[position // size] * size + position % size] = hash((cell, token_id))
         return cell
+
+    def _verify(self, slot: _Slot, work: Work, masks: Masks) -> Sampled:
+        draws = []
+        for guesses, token_id in enumerate(work.token_ids):
+            one = Work(work.slot, work.start + guesses, [token_id], None, samples=True)
+            draws.append(
+                self._sample(slot, one, self._extend(slot.blocks, one), masks.get(mask_key(one.slot, guesses)))
+            )
+        return keep_agreed(work, draws)
 
     def _sample(self, slot: _Slot, work: Work, cell: int, mask: bytes | None) -> Sampled:
         grammar, sampling, last_token = self._grammar, slot.sampling, work.token_ids[-1]

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
+from msgspec import UNSET
+
 from stoker_agent.machine import Launch
 from stoker_agent.simulation import costs, language
 from stoker_agent.simulation.executor import SimulatedExecutor, kv_format
@@ -32,6 +34,9 @@ from stoker_core.serving.api import Loaded, WorkerApi
 from stoker_core.serving.peers import PeerSource
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import staging_bytes
+from stoker_core.speculation.control import Speculation
+from stoker_core.speculation.ngram import NgramLookup
+from stoker_core.speculation.settings import AUTO
 
 log = logging.getLogger(__name__)
 
@@ -172,7 +177,7 @@ class SimulatedWorker:
         )
         config = ServiceConfig(spec.id, spec.model, self._version.id, kv, kv_blocks, limits, address, chunk_bytes)
         service = self._service = _ScaledService(
-            replace(config, compiler=language.compiler()),
+            replace(config, compiler=language.compiler(), speculation=_speculation(spec)),
             Duty(spec.role, spec.availability),
             SimulatedExecutor(kv, kv_blocks, self.gpu, self._step_s, self._hangs),
             PeerSource(lambda: SimulatedLane(around.fabric, port)),
@@ -252,3 +257,9 @@ class _ScaledService(WorkerService):
 
     async def trim(self, trim: Trim) -> None:
         await super().trim(Trim({tier: size // self.byte_scale for tier, size in trim.keep_bytes.items()}))
+
+
+def _speculation(spec: WorkerSpec) -> Speculation | None:
+    """The real lookup and tuner. The fleet file allows no other proposer here."""
+    order = AUTO if spec.speculate_tokens is UNSET else spec.speculate_tokens
+    return Speculation(NgramLookup(), order, len(language.vocabulary())) if spec.speculate else None

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
+from stoker_core.speculation.settings import DraftLength
 from stoker_fleet.action import Action
 from stoker_fleet.api_keys import KeyChange, KeyList, KeyTerms
 from stoker_fleet.cache_change import CacheChange
@@ -81,6 +82,9 @@ class Replay:
         _refuse()
 
     async def change_cache(self, change: CacheChange) -> None:
+        _refuse()
+
+    async def set_draft_length(self, model: str, tokens: DraftLength) -> None:
         _refuse()
 
     async def preview(self, change: Change) -> Preview:

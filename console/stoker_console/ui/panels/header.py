@@ -16,7 +16,7 @@ from stoker_fleet.view import FleetView
 
 NUMBERED_SCREENS = 10
 
-_SHORT_TABS = {"Operations": "Ops", "Requests": "Reqs", "Transfers": "Xfer"}
+_SHORT_TABS = {"Operations": "Ops", "Requests": "Reqs", "Transfers": "Xfer", "Speculation": "Spec"}
 _SHORTEST_MODELS_COLUMNS = 12
 _CLOCK_FROM_COLUMNS = 110
 
