@@ -6,21 +6,25 @@ from contextlib import asynccontextmanager
 
 import pytest
 import torch
+from aiohttp.test_utils import TestClient, TestServer
 from msgspec.structs import replace
 
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.grammar.compiler import Compiler
-from stoker_core.protocol import Finish, Refusal, Sampling, Submit
+from stoker_core.protocol import Duty, Finish, Refusal, Role, Sampling, Submit, TextFiles
 from stoker_core.scheduling.plan import Sampled
+from stoker_core.serving.api import Loaded, WorkerApi
 from stoker_core.serving.service import ServiceConfig
 from stoker_engine import runner
 from stoker_engine.executor import ThreadedExecutor
 from stoker_gateway.text.codec import TextCodec
 from support.checkpoints import END_OF_TURN, TINY_VOCAB_SIZE
+from support.families import write_variant
 from support.generating import assert_answers_match, generate, mixed_requests, speculation_for, start
 from support.in_process_worker import serving
 from support.oracle import oracle_for
 from support.schemas import assert_valid, grammar_for, varied_schemas
+from support.text_models import smollm_files
 
 pytestmark = pytest.mark.usefixtures("own_torch_threads")
 
@@ -80,6 +84,17 @@ def test_greedy_tokens_and_logprobs_are_those_of_transformers_with_drafts_preemp
     tokens, logprobs, counters = generate(engine, requests, blocks=13, speculation=speculation)
     assert tokens == expected and counters.preemptions and counters.hit_tokens and counters.steps < 0.7 * plain.steps
     assert_answers_match(requests, tokens, logprobs, oracle_for(tiny_model))
+
+
+@pytest.mark.parametrize("name", ["granite", "kimi-int4", "scout"])
+def test_experts_latents_and_chunks_match_transformers_with_drafts(variants, name):
+    served, reference = write_variant(variants, name)
+    engine, requests = start(served), mixed_requests(max_tokens=24)
+    expected, _, _ = generate(engine, requests)
+    speculation = speculation_for(engine, 5, spoiling(requests, expected))
+    tokens, logprobs, _ = generate(engine, requests, speculation=speculation)
+    assert tokens == expected and speculation.report().accepted_tokens > 40
+    assert_answers_match(requests, tokens, logprobs, oracle_for(reference))
 
 
 @pytest.mark.parametrize(
@@ -182,3 +197,26 @@ async def test_a_grammar_that_fails_inside_a_draft_ends_as_it_does_without_one(t
             late, free = await client.ask(request("late", crowded), request("free"))
             seen.append((late.ending.reason, late.token_ids, free.token_ids))
     assert seen[0] == seen[1] and seen[0][0] is Refusal.GRAMMAR
+
+
+def test_only_fixed_text_counts_as_forced_and_it_is_drafted_in_the_longest_tokens():
+    files = smollm_files()
+    codec, guided = TextCodec(files), request(0, r'start: "{\"name\":" / ?/ "\"" /[a-z]+/')
+    draft, masks = Compiler(files, 49_152).guide(guided).fit([], 8)
+    assert (draft, len(masks)) == (codec.encode('{"name'), len(draft) + 1)
+
+
+@pytest.mark.parametrize(("tokens", "status"), [(3, 200), (None, 409)])
+async def test_a_worker_takes_a_draft_length_only_in_range_and_with_a_proposer(tiny_model, tokens, status):
+    api = WorkerApi(Duty(Role.MIXED), "token")
+    async with (
+        worker(tiny_model, tokens) as client,
+        TestClient(TestServer(api.app), headers={"Authorization": "Bearer token"}) as http,
+    ):
+        api.start_serving(Loaded(client.service, TextFiles({}), {}, dict))
+        for bad in (16, -1, "off", 1.5, None):
+            assert (await http.put("/v1/speculation", json={"tokens": bad})).status == 400
+        reply = await http.put("/v1/speculation", json={"tokens": 0})
+        body = await reply.json()
+    assert reply.status == status
+    assert "set to 0" in body["speculation"]["off_reason"] if tokens else "no proposer" in body["error"]

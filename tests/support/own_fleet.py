@@ -20,7 +20,7 @@ def free_url(host):
 
 
 @contextmanager
-def own_fleet(folder, models, workers_by_node, env=None):
+def own_fleet(folder, models, workers_by_node, env=None, model_settings=None):
     """Node n serves `models[n]`, or the only one, as "model"."""
     subnet = f"127.{7 + os.getpid() % 200}.7"
     (folder / "token").write_text("the-token-of-this-test")
@@ -38,7 +38,7 @@ def own_fleet(folder, models, workers_by_node, env=None):
         fleet = Fleet(folder / "node-0.toml", family, nodes[0]["gateway"]["url"], api_key=API_KEY)
 
         def start_agent(index):
-            model = {"name": "model", "source": str(models[index % len(models)])}
+            model = {"name": "model", "source": str(models[index % len(models)])} | (model_settings or {})
             file = folder / f"node-{index}.toml"
             file.write_text(tomli_w.dumps({"version": 1, "state_dir": ".", "models": [model], "nodes": nodes}))
             return family.start("agent", "--fleet", file, "--node", f"node-{index}", stderr=subprocess.DEVNULL)

@@ -54,15 +54,13 @@ class Guide:
             mask = masks[-1]
             if proposed and mask[proposed[0] >> 3] & 1 << (proposed[0] & 7):
                 token_id, proposed = proposed[0], proposed[1:]
-            elif (forced := self._forced(mask)) is not None:
+            elif (forced := (scout or self)._forced(mask)) is not None:
                 token_id, proposed = forced, []
             else:
                 break
             if token_id in self._stop_token_ids:
                 break
-            if scout is None:
-                scout = copy(self)
-                scout._matcher = self._matcher.deep_copy()
+            scout = scout or self._copy()
             scout.follow(token_id)
             try:
                 masks.append(scout.mask())
@@ -72,17 +70,38 @@ class Guide:
         self._draft = draft
         return draft, masks
 
+    def _copy(self) -> "Guide":
+        other = copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
     def _forced(self, mask: bytes) -> int | None:
         """Where all that is allowed begins one text, a model mostly takes the longest piece of it."""
-        bits = int.from_bytes(mask, "little")
-        if self._spell is None or bits.bit_count() > _MOST_SPELLINGS:
+        pieces = self._spellings(mask)
+        if not pieces or not all(pieces[-1][0].startswith(text) for text, _ in pieces):
             return None
-        texts = {}
+        # `":"` may be the only longer token than `":`, and yet a space may come between.
+        return pieces[-1][1] if len(pieces) == 1 or self._leads_to(*pieces[-2], pieces[-1][0]) else None
+
+    def _leads_to(self, text: bytes, token_id: int, longer: bytes) -> bool:
+        scout, rest = self._copy(), longer[len(text) :]
+        scout.follow(token_id)
+        try:
+            after = self._spellings(scout.mask())
+        except SchemaError:
+            return False
+        return bool(after) and all(rest.startswith(each) or each.startswith(rest) for each, _ in after)
+
+    def _spellings(self, mask: bytes) -> list[tuple[bytes, int]]:
+        """The text and id of each allowed token, in the order of the texts; or nothing, if they are many."""
+        bits, found = int.from_bytes(mask, "little"), []
+        if self._spell is None or bits.bit_count() > _MOST_SPELLINGS:
+            return []
         while bits:
             token_id = bits.bit_length() - 1
-            texts[token_id], bits = self._spell([token_id]), bits ^ 1 << token_id
-        longest = max(texts, key=lambda each: len(texts[each]))
-        return longest if all(texts[longest].startswith(text) for text in texts.values()) else None
+            found.append((self._spell([token_id]), token_id))
+            bits ^= 1 << token_id
+        return sorted(found)
 
     def mask(self) -> bytes:
         """Never empty. A stop token is in it where the grammar may end, and is otherwise a last resort."""

@@ -228,7 +228,7 @@ class WorkerService:
         cache, counters, limits = self._cache, self._scheduler.counters, self._config.limits
         kv = self._kv_report()
         warnings = [*(kv.tiers[name].warning for name in TierName), self.tiers.restorer.peers.warning]
-        speculation = self.speculation.report() if self.speculation else None
+        speculation = self.speculation.report(idle=not self._scheduler.running) if self.speculation else None
         if speculation and speculation.failed:
             warnings.append(f"speculation is off: {speculation.off_reason}")
         current_step_s = self._now_s() - self._busy_since_s if self._in_flight else 0.0

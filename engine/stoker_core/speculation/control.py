@@ -78,11 +78,13 @@ class Speculation:
         if streams == len(plan.work):
             self._tuner.add_timing(streams, outcomes, step_s, drafts.proposing_s if outcomes else 0.0)
 
-    def report(self) -> SpeculationReport:
-        room_tokens, failure = self._room_tokens, self._fuse.failure
-        wanted = self._tuner.best(self._streams, room_tokens) if self.order == AUTO else self.order
+    def report(self, *, idle: bool = False) -> SpeculationReport:
+        """An idle worker gives what it would do with one stream."""
+        streams, room_tokens = (1, MAX_DRAFT_TOKENS) if idle else (self._streams, self._room_tokens)
+        failure = self._fuse.failure
+        wanted = self._tuner.best(streams, room_tokens) if self.order == AUTO else self.order
         length = 0 if failure else min(wanted, room_tokens)
-        gains, positions = self._tuner.gains(self._streams, length), sum(map(bool, self._drafted))
+        gains, positions = self._tuner.gains(streams, length), sum(map(bool, self._drafted))
         return SpeculationReport(
             proposer=self._proposer.name,
             order=self.order,
@@ -94,14 +96,14 @@ class Speculation:
             length=length,
             tokens_per_step=round(self._tokens_per_step.value, 3) if self._stream_steps and not failure else None,
             net_gain=round(gains[-1], 3) if gains else None,
-            off_reason=None if length else failure or self._why_off(is_timed=bool(gains)),
+            off_reason=None if length else failure or self._why_off(room_tokens, is_timed=bool(gains)),
             failed=failure is not None,
         )
 
-    def _why_off(self, *, is_timed: bool) -> str:
+    def _why_off(self, room_tokens: int, *, is_timed: bool) -> str:
         if self.order == 0:
             return "the draft length is set to 0"
-        if not self._room_tokens:
+        if not room_tokens:
             return "steps are full without drafts"
         return "drafts would cost more than they win" if is_timed else "no draft has been timed at this load yet"
 

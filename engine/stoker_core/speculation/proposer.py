@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from stoker_core.protocol import Sampling
 
@@ -11,7 +12,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
-class Ask(NamedTuple):
+@dataclass(frozen=True)
+class Ask:
     """One stream's wish for a draft.
 
     token_ids  |-- KV written --|last|-- draft, `count` at most --|

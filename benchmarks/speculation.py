@@ -1,0 +1,222 @@
+"""Decode speed with speculation on and off, through a worker's service and a real model.
+
+Two engines are loaded, one with no proposer. Each prompt goes to both in alternating order, greedily. Prompts are not
+timed. The prediction is tokens per step times what a plain step costs over what the mean speculating step should: the
+proposer's own time, and the target's time for as many rows, which is timed apart on the engine with no proposer.
+"""
+
+import argparse
+import asyncio
+import colorsys
+import gc
+import inspect
+import os
+import shlex
+import statistics
+import sys
+import textwrap
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+
+from msgspec.structs import replace
+
+from stoker_core.checkpoint.source import open_checkpoint
+from stoker_core.garbage import collect_seldom
+from stoker_core.launch import WorkerSpec
+from stoker_core.protocol import Duty, FromWorker, Outputs, Refused, Role, Sampling, Submit
+from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
+from stoker_core.serving.service import ServiceConfig, WorkerService
+from stoker_core.speculation.settings import AUTO, MAX_DRAFT_TOKENS, NGRAM
+from stoker_engine.executor import ThreadedExecutor
+from stoker_engine.startup import start_engine
+from stoker_engine.worker import speculation_of
+from stoker_gateway.backend import BareText, Chat, Schema, Tool, Tools
+from stoker_gateway.text.codec import TextCodec
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WITHOUT_TOOLS = ["copying", "edits", "prose", "32 streams"]  # which the default model cannot call
+GREEDY = Sampling(temperature=0)
+TOPICS = ["a harbour at dawn", "why bread rises", "a long walk in winter", "how maps were first made"]
+SOURCES = [colorsys.hsv_to_rgb, colorsys.rgb_to_hsv, textwrap.indent]
+EDITS = [(colorsys.rgb_to_hls, "maxc", "highest"), (shlex.split, "lex", "lexer"), (colorsys.rgb_to_yiq, "y", "luma")]
+CALLS = [
+    (("get_weather", "city", "unit"), "How warm is it in Reykjavik, in celsius?"),
+    (("read_file", "path"), "Show me what is in src/billing/invoice_totals.py."),
+    (("send_email", "to", "subject", "body"), "Tell ops@example.org that the nightly backup failed on the third disk."),
+    (("search_orders", "customer", "status"), "Find the cancelled orders of Harbour Supplies Limited."),
+]
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    opening: str = ""  # of its answer
+    sign: str = ""  # what an answer holds if the model did as it was told; a small one may only copy
+    tools: Tools = field(default_factory=Tools)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    target: float  # tokens/s on over off
+    batches: list[list[Question]]  # each is asked at once
+
+
+def tool(name: str, *arguments: str) -> Tool:
+    schema = {"type": "object", "properties": {each: {"type": "string"} for each in arguments}, "required": arguments}
+    function = {"name": name, "description": name.replace("_", " "), "parameters": schema}
+    return Tool(name, {"type": "function", "function": function}, Schema(schema, name))
+
+
+def cases() -> list[Case]:
+    def about_code(order: str, function: Callable[..., object], sign: str = "") -> list[Question]:
+        return [Question(f"{order}\n\n```python\n{inspect.getsource(function)}```", "```python\ndef", sign)]
+
+    copying = [about_code("Repeat this code exactly.", each) for each in SOURCES]
+    editing = [about_code(f"Rename `{old}` to `{new}` in this code.", each, new) for each, old, new in EDITS]
+    tools = Tools(tuple(tool(*each) for each, _ in CALLS))
+    calls = [[Question(text, sign=name, tools=tools)] for (name, *_), text in CALLS]
+    prose = [Question(f"Write {count} paragraphs about {topic}.") for count in range(3, 11) for topic in TOPICS]
+    return [
+        Case("copying", 2.0, copying),
+        Case("edits", 1.5, editing),
+        Case("tool calls", 1.5, calls),
+        Case("prose", 0.95, [[each] for each in prose[:4]]),
+        Case("32 streams", 0.95, [prose]),
+    ]
+
+
+@dataclass
+class Tally:
+    """Of the steps with no prompt."""
+
+    seconds: float = 0.0
+    tokens: int = 0
+    stream_steps: int = 0
+    proposing_s: float = 0.0
+    shapes: Counter[tuple[int, int]] = field(default_factory=Counter)  # of steps with one stream: context, rows
+
+
+class Worker(ThreadedExecutor):
+    def __init__(self, spec: WorkerSpec) -> None:
+        checkpoint, thread = open_checkpoint(spec.source), ThreadPoolExecutor(1)
+        self.engine = engine = thread.submit(start_engine, spec, checkpoint, lambda _: None).result()
+        super().__init__(engine.runner, thread)
+        config = ServiceConfig(
+            spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, (spec.host, 0),
+            speculation=speculation_of(spec, engine),
+        )  # fmt: skip
+        self.service = WorkerService(config, Duty(spec.role), self, source=None)
+        self.codec, self.tally = TextCodec(checkpoint.text_files.files), Tally()
+        self._heard, self._ended_s = asyncio.Queue[FromWorker](), 0.0
+        self.service.connect(self._heard.put_nowait)
+
+    async def execute(self, plan: Plan) -> StepResult:
+        result = await super().execute(plan)
+        began_s, self._ended_s, tally = self._ended_s, time.perf_counter(), self.tally
+        if not plan.joined and all(len(work.token_ids) - work.drafted == 1 for work in plan.work):
+            tally.seconds += self._ended_s - began_s
+            tally.tokens += sum(len(each.token_ids) for each in result.values())
+            tally.stream_steps += len(result)
+            tally.proposing_s += getattr(plan.drafting, "proposing_s", 0.0)
+            tally.shapes.update((work.start, len(work.token_ids)) for work in plan.work if len(plan.work) == 1)
+        return result
+
+    async def answers(self, batch: list[Question], max_tokens: int) -> dict[str, list[int]]:
+        for index, question in enumerate(batch):
+            prompt = self.codec.encode(Chat([{"role": "user", "content": question.text}], tools=question.tools))
+            prompt += self.codec.encode(BareText(question.opening)) if question.opening else []
+            request = Submit(str(index), prompt, len(prompt), max_tokens, GREEDY, self.codec.eos_token_ids)
+            self.service.receive(self._heard.put_nowait, request)
+        answers, unfinished = dict[str, list[int]](), len(batch)
+        while unfinished:
+            if isinstance(message := await self._heard.get(), Refused):
+                sys.exit(message.message)
+            for output in message.outputs if isinstance(message, Outputs) else ():
+                answers.setdefault(output.request_id, []).extend(output.token_ids)
+                unfinished -= output.finish is not None
+        return answers
+
+    def relative_cost(self, shapes: Counter[tuple[int, int]]) -> float:
+        """The mean of such steps, in plain ones. It overwrites cached KV, so nothing may be served afterwards."""
+        context = round(statistics.fmean(start for start, _ in shapes.elements()))
+        blocks = [list(range(self.engine.kv_format.blocks_for(context + 1 + MAX_DRAFT_TOKENS)))]
+
+        @cache
+        def step_s(rows: int) -> float:
+            work = Work(0, context, [0] * rows, blocks * len(self.engine.kv_format.layout), True, drafted=rows - 1)
+            plan, times_s = Plan([Joined(0, GREEDY, [0], 1)], [work]), []
+            for _ in range(7):
+                began_s = time.perf_counter()
+                self._step_thread.submit(self.engine.runner.execute, plan).result()
+                times_s.append(time.perf_counter() - began_s)
+            return statistics.median(times_s)
+
+        return statistics.fmean(step_s(rows) / step_s(1) for _, rows in shapes.elements())
+
+
+async def measure(case: Case, off: Worker, on: Worker, options: argparse.Namespace) -> tuple[Tally, Tally, str]:
+    off.tally, on.tally, differing, obeyed = Tally(), Tally(), 0, []
+    for turn, batch in enumerate(case.batches * options.rounds):
+        first, second = [await each.answers(batch, options.tokens) for each in ((on, off) if turn % 2 else (off, on))]
+        differing += sum(first[name] != second[name] for name in first)
+        if sign := batch[0].sign:
+            obeyed.append(sign.encode() in b"".join(map(on.codec.token_bytes, first["0"])))
+    remarks = f"; {sum(obeyed)} of {len(obeyed)} answers did as told" if obeyed else ""
+    return off.tally, on.tally, f"; {differing} answers differ{remarks}"
+
+
+def judge(case: Case, worker: Worker, off: Tally, on: Tally, remarks: str) -> bool:
+    off_rate, on_rate, per_step = off.tokens / off.seconds, on.tokens / on.seconds, on.tokens / on.stream_steps
+    gain, line = on_rate / off_rate, f"{case.name:10} {off_rate:6.1f} off {on_rate:6.1f} on"
+    line += f"  {gain:.2f}x (target {case.target})  {per_step:.2f} tokens a step"
+    if on.shapes.total() == on.stream_steps:
+        predicted = per_step / (worker.relative_cost(on.shapes) + on.proposing_s / on.stream_steps * off_rate)
+        line += f"  {gain / predicted:.0%} of the predicted {predicted:.2f}x"
+    print(line + remarks)
+    return gain >= case.target
+
+
+async def run(options: argparse.Namespace) -> bool:
+    spec = WorkerSpec("bench", "model", options.model, Role.MIXED, "127.0.0.1", threads=options.threads)
+    spec = replace(spec, kv_device_bytes=options.kv_mib * 2**20)
+    order = AUTO if options.length is None else options.length
+    off, on = Worker(spec), Worker(replace(spec, speculate=options.speculate, speculate_tokens=order))
+    gc.freeze()
+    print(f"{options.model} with {options.speculate}, length {order}, on {on.engine.hardware.name}; tokens a second")
+    chosen = [case for case in cases() if case.name in options.cases]
+    async with asyncio.TaskGroup() as tasks:
+        stepping = [tasks.create_task(each.service.run()) for each in (off, on)]
+        for each in (off, on):
+            await each.answers([Question("Count to twenty.")], 16)  # captures the graph
+        figures = [await measure(case, off, on, options) for case in chosen]
+        for task in stepping:
+            task.cancel()
+    met = [judge(case, off, *own) for case, own in zip(chosen, figures, strict=True)]
+    print(f"load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores, with {options.threads} threads")
+    return all(met)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--speculate", default=NGRAM, help="ngram, a draft model or an EAGLE-3 head")
+    parser.add_argument("--length", type=int, choices=range(MAX_DRAFT_TOKENS + 1), metavar="0..15", help="else auto")
+    parser.add_argument("--cases", nargs="+", choices=[case.name for case in cases()], default=WITHOUT_TOOLS)
+    parser.add_argument("--tokens", type=int, choices=range(16, 513), default=128, metavar="16..512")
+    parser.add_argument("--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20")
+    parser.add_argument("--kv-mib", type=int, default=512, help="for each of the two engines")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    collect_seldom()  # as a worker does
+    met = asyncio.run(run(options))
+    print("every target is met" if met else "a target is missed")
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
