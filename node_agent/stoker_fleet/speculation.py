@@ -1,6 +1,7 @@
 """A model's speculation across its workers, and how an operator changes its draft length."""
 
 import shlex
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -40,7 +41,7 @@ class Drafting:
 
 
 def names_ngram(typed: str) -> bool:
-    return typed.strip().lower() in (NGRAM, "n-gram")
+    return unicodedata.normalize("NFKC", typed).strip().removesuffix(".").lower() in (NGRAM, "n-gram")
 
 
 def length_words(tokens: DraftLength) -> str:

@@ -41,7 +41,7 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     ("typed", "proposer", "tokens"),
     [
-        ('speculate = " N-gram "\nSpeculate-Tokens = "AUTO"', "ngram", "auto"),
+        ('speculate = " N-gram. "\nSpeculate-Tokens = "AUTO"', "ngram", "auto"),
         ('speculate = "acme/Head"\nspeculate_tokens = 0', "acme/Head", 0),
         ('speculate = "./head"\nspeculate_tokens = "4"', "{folder}/head", 4),
     ],
