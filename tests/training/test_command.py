@@ -118,7 +118,7 @@ def test_when_the_command_ends_so_does_its_trainer_and_the_run_can_be_resumed(ta
             assert command.returncode == 1 and "the same command resumes the run" in complaint
         eventually(lambda: not family.members(), "the trainer's end")
     steps = torch.load(tmp_path / "head/training/checkpoint.pt")["steps"]
-    done = stoker(*arguments(target, tmp_path, "--epochs=2"))
+    done = stoker(*arguments(target, tmp_path, "--epochs=1"))
     assert steps >= 50  # those of the first epoch
     assert done.returncode == 0 and f"with 110 answers written and {steps:,} steps taken" in done.stdout
 

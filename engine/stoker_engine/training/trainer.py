@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from stoker_core.errors import StokerError
 from stoker_core.training import Example, Job
@@ -14,7 +16,8 @@ from stoker_engine.training.head import Head
 from stoker_engine.training.teacher import Lesson, Teacher
 
 _DEPTH_DECAY = 0.8  # a later guess counts only if all before it were right
-_WARM_UP_SHARE = 0.03
+_WARM_UP_STEPS = 10
+_WARM_UP_SHARE = 0.03  # on top of those
 _LAST_RATE_SHARE = 0.02
 _SCALE_EXAMPLES = 16
 
@@ -24,6 +27,12 @@ def draft_vocabulary(examples: Sequence[Example], vocab_size: int, wanted: int) 
     in_answers = Counter(token for example in examples for token in example.answer)
     in_prompts = Counter(token for example in examples for token in example.prompt)
     return sorted(sorted(range(vocab_size), key=lambda token: (-in_answers[token], -in_prompts[token]))[:wanted])
+
+
+def _cross_entropy(logits: Tensor, choices: Tensor, odds: Tensor) -> Tensor:
+    # Sharp logits give subnormal gradients, with which a CPU's products take several times as long.
+    logits.register_hook(lambda gradient: F.hardshrink(gradient, 1e-20))  # type: ignore[no-untyped-call]
+    return -(logits.log_softmax(1).gather(1, choices) * odds).sum()
 
 
 class Trainer:
@@ -57,8 +66,7 @@ class Trainer:
         for example in batch:
             lesson = self._lesson(example)
             losses = [
-                -(_DEPTH_DECAY**step)
-                * (logits.log_softmax(1).gather(1, lesson.choices[step:]) * lesson.odds[step:]).sum()
+                _DEPTH_DECAY**step * _cross_entropy(logits, lesson.choices[step:], lesson.odds[step:])
                 for step, logits in enumerate(self._unroll(example, lesson))
             ]
             loss = torch.stack(losses).sum() / weight
@@ -103,7 +111,7 @@ class Trainer:
     def _lesson(self, example: Example) -> Lesson:
         return self._teacher.lesson(example, self.head.target_ids)
 
-    def _unroll(self, example: Example, lesson: Lesson) -> Iterator[torch.Tensor]:
+    def _unroll(self, example: Example, lesson: Lesson) -> Iterator[Tensor]:
         token_ids = torch.tensor(example.prompt + example.answer, device=lesson.features.device)
         return self.head.unroll(token_ids, lesson.features, len(example.prompt) - 1, self._job.recipe.draft_tokens)
 
@@ -114,6 +122,6 @@ class Trainer:
         return self._order[1][index * recipe.batch : (index + 1) * recipe.batch]
 
     def _learning_rate(self) -> float:
-        rising = (self.steps + 1) / (1 + _WARM_UP_SHARE * self.total_steps)
+        rising = (self.steps + 1) / (_WARM_UP_STEPS + _WARM_UP_SHARE * self.total_steps)
         falling = 1 - (1 - _LAST_RATE_SHARE) * self.steps / self.total_steps
         return self._job.learning_rate * min(rising, falling)
