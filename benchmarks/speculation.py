@@ -38,7 +38,7 @@ from stoker_gateway.backend import BareText, Chat, Schema, Tool, Tools
 from stoker_gateway.text.codec import TextCodec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WITHOUT_TOOLS = ["copying", "edits", "prose", "32 streams"]  # which the default model cannot call
+USUAL_CASES = ["copying", "prose", "32 streams"]  # the default model calls no tool, and copies when told to edit
 GREEDY = Sampling(temperature=0)
 TOPICS = ["a harbour at dawn", "why bread rises", "a long walk in winter", "how maps were first made"]
 SOURCES = [colorsys.hsv_to_rgb, colorsys.rgb_to_hsv, textwrap.indent]
@@ -206,7 +206,7 @@ def main() -> int:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--speculate", default=NGRAM, help="ngram, a draft model or an EAGLE-3 head")
     parser.add_argument("--length", type=int, choices=range(MAX_DRAFT_TOKENS + 1), metavar="0..15", help="else auto")
-    parser.add_argument("--cases", nargs="+", choices=[case.name for case in cases()], default=WITHOUT_TOOLS)
+    parser.add_argument("--cases", nargs="+", choices=[case.name for case in cases()], default=USUAL_CASES)
     parser.add_argument("--tokens", type=int, choices=range(16, 513), default=128, metavar="16..512")
     parser.add_argument("--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20")
     parser.add_argument("--kv-mib", type=int, default=512, help="for each of the two engines")
