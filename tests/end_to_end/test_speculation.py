@@ -53,12 +53,6 @@ def test_the_text_is_the_same_through_a_hand_off_a_role_change_a_drain_and_a_rel
             do(fleet, "uncordon", "worker-1")
         do(fleet, "speculation", 2)
 
-        before = fleet.status()
-        os.kill(before["nodes"][1]["pid"], signal.SIGKILL)
-        eventually(lambda: fleet.status()["nodes"][1]["pid"] not in (None, before["nodes"][1]["pid"]), "a new agent")
-        eventually(lambda: figures(fleet, "order") == [2, 2], "the adopted worker's report")
-        assert fleet.workers()["worker-1"]["pid"] == before["workers"][1]["pid"]
-
         refused = fleet.run("reload", misfit, "--yes")
         assert refused.returncode == 1 and "cannot speculate with" in refused.stderr, refused.stderr
         with continuous_streams(fleet, tiny_model, retrained):
@@ -66,6 +60,12 @@ def test_the_text_is_the_same_through_a_hand_off_a_role_change_a_drain_and_a_rel
         assert answer(fleet, PROMPTS[1]) == reference_text(retrained, PROMPTS[1])
         assert figures(fleet, "order") == [2, 2] and sum(figures(fleet, "drafted_tokens")) > 0
         fleet.wait_until_nothing_is_held()
+
+        before = fleet.status()
+        os.kill(before["nodes"][1]["pid"], signal.SIGKILL)
+        eventually(lambda: fleet.status()["nodes"][1]["pid"] not in (None, before["nodes"][1]["pid"]), "a new agent")
+        eventually(lambda: figures(fleet, "order") == [2, 2], "the adopted worker's report")
+        assert fleet.workers()["worker-1"]["pid"] == before["workers"][1]["pid"]
 
 
 @pytest.mark.full
