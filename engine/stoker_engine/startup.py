@@ -142,6 +142,8 @@ def start_engine(
     if config.mixture and device.type == "cuda":  # only a full step gives each expert enough rows for the large tiles
         lengths.append(max(limits.step_tokens.values()))
     most_tokens = min(max_tokens, kv_format.chunk_tokens or max_tokens)
+    if model.tap:  # it has room for a step, which may be shorter than a probe
+        most_tokens = min(most_tokens, len(model.tap.features))
     _warm_up(runner, kv_format, config.vocab_size, [min(length, most_tokens) for length in lengths])
     name = f"rank {rank} of {layout} is " if meeting else ""
     log.info("%sserving on %s with %s kernels and %d KV blocks", name, device, selection.kernels.name, kv_blocks)

@@ -8,7 +8,7 @@ import pytest
 from stoker_core.protocol import Availability, Duty, Role, Sampling
 from stoker_core.scheduling.cadence import Pipelined
 from stoker_core.speculation.control import Speculation
-from stoker_core.speculation.ngram import NgramLookup
+from stoker_core.speculation.ngram import WINDOW_TOKENS, NgramLookup
 from stoker_core.speculation.proposer import Ask
 from stoker_core.speculation.settings import AUTO
 from support.simulator import now_s, simulate
@@ -159,3 +159,10 @@ def test_a_lookup_continues_the_latest_of_the_longest_matches():
                 assert draft == (token_ids + draft)[max(matches)[1] :][: len(draft)]
                 drafts += 1
     assert drafts > 1000
+
+
+def test_a_lookup_reads_only_the_window_of_a_long_prompt():
+    token_ids, lookup = [None] * 9 + list(range(WINDOW_TOKENS - 2)) + [0, 1], NgramLookup()  # None cannot be read
+    assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[2]]
+    token_ids += [7, 8, 9]
+    assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[10, 11, 12]]

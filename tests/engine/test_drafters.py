@@ -213,6 +213,13 @@ def test_a_draft_that_lags_catches_up_within_the_step_budget(bench):
     own.assert_drafts_match()
 
 
+def test_a_head_starts_with_steps_that_are_shorter_than_a_probe(bench):
+    own, requests = bench("original"), [request_for("only", prompt_of(5), 3)]
+    engine = own.engine(step_tokens=1)
+    assert generate(engine, requests, budget=1, speculation=own.speculation(engine))[0] == own.expect(requests)
+    assert not engine.runner.fuse.failure
+
+
 def test_a_start_is_refused_for_a_draft_of_nans_or_on_several_ranks(tmp_path, targets):
     path = write_tiny_head(tmp_path, targets()) / "model.safetensors"
     with pytest.raises(StokerError, match="needs one rank, not TP2"):

@@ -243,3 +243,10 @@ async def test_a_store_that_cannot_be_read_is_left_alone(store, root, folder, ca
         DiskModelStore(root, "node-b")
     assert message in (await pull(store, folder, key="again")).error
     assert open_checkpoint(store.folder(version_id)).version == version_id
+
+
+async def test_a_folder_is_described_from_one_reading_of_its_headers(store, folder, monkeypatch):
+    readings, find_tensors = [], folder_origin.find_tensors
+    monkeypatch.setattr(folder_origin, "find_tensors", lambda path: readings.append(path) or find_tensors(path))
+    await store.describe(str(folder))
+    assert readings == [folder]

@@ -16,7 +16,7 @@ class NgramLookup:
     name = NGRAM
 
     def __init__(self) -> None:
-        self._texts: dict[int, tuple[Sequence[int], str]] = {}  # by slot
+        self._texts: dict[int, tuple[Sequence[int], int, str]] = {}  # by slot: tokens, first one kept, text
 
     def propose(self, asks: Sequence[Ask]) -> list[list[int]]:
         return [self._draft(ask) for ask in asks]
@@ -29,12 +29,13 @@ class NgramLookup:
                 break
             source, count = found + size, min(trusted, ask.count)
         period = len(text) - source  # a match near the end runs into its own draft
-        return [ask.token_ids[source + index % period] for index in range(count)]
+        return [ask.token_ids[index % period - period] for index in range(count)]
 
     def _text(self, ask: Ask) -> str:
-        known, text = self._texts.get(ask.slot, ((), ""))
+        """Of the request's end. What lay before the window when it was first asked about is left out."""
+        known, first, text = self._texts.pop(ask.slot, ((), 0, ""))  # with no other reference, it grows in place
         if known is not ask.token_ids:
-            text = ""
-        text += "".join([chr(token_id % _CHARACTERS) for token_id in ask.token_ids[len(text) :]])
-        self._texts[ask.slot] = (ask.token_ids, text)
+            first, text = max(0, len(ask.token_ids) - WINDOW_TOKENS), ""
+        text += "".join([chr(token_id % _CHARACTERS) for token_id in ask.token_ids[first + len(text) :]])
+        self._texts[ask.slot] = (ask.token_ids, first, text)
         return text

@@ -12,7 +12,7 @@ from stoker_agent.models.catalog import Blob
 from stoker_agent.models.files import each_in_parallel, flush, in_thread, open_private, pieces
 from stoker_agent.models.origin import Outline, Tally, checked_family
 from stoker_agent.models.staging import Staging
-from stoker_core.checkpoint.config import read_config
+from stoker_core.checkpoint.config import read_config, read_keys
 from stoker_core.checkpoint.eagle import FEATURES
 from stoker_core.checkpoint.identity import file_state, known_checksum, remember_checksum
 from stoker_core.checkpoint.source import FolderState, read_small_files
@@ -31,7 +31,7 @@ class FolderOrigin:
         self._folder = folder
         self._share = _link_or_clone if immutable else _clone
         self._state = FolderState(folder)
-        small_files, family = _read_head(folder) or _read_model(folder)
+        small_files, family = _small_files_and_family(folder)
         self._sizes = {name: (folder / name).stat().st_size for name in shard_names(folder)}
         checksums = {name: known_checksum(folder / name, file_state(folder / name)) for name in self._sizes}
         facts = SourceFacts(source, family, sum(self._sizes.values()))
@@ -90,20 +90,20 @@ class FolderOrigin:
         return staging.accept(part, checksum)
 
 
-def _read_model(folder: Path) -> tuple[dict[str, bytes], str]:
-    read_config(folder / "config.json")
-    find_tensors(folder)
+def _small_files_and_family(folder: Path) -> tuple[dict[str, bytes], str]:
+    """An EAGLE-3 head has no tokenizer, and only its model can tell whether it is sound."""
+    read_keys(config := folder / "config.json")
+    try:
+        is_head = FEATURES in find_tensors(folder)
+    except StokerError:
+        read_config(config)  # what is wrong with that comes first
+        raise
+    if is_head:
+        names = [config.name, *([INDEX_FILE] if (folder / INDEX_FILE).exists() else [])]
+        return {name: (folder / name).read_bytes() for name in names}, HEAD_FAMILY
+    read_config(config)
     small_files = read_small_files(folder)
     return small_files, checked_family(small_files, folder)
-
-
-def _read_head(folder: Path) -> tuple[dict[str, bytes], str] | None:
-    """An EAGLE-3 head has no tokenizer, and only its model can tell whether it is sound."""
-    with suppress(StokerError, OSError):  # reading it as a model then says what is wrong
-        if FEATURES in find_tensors(folder):
-            names = ["config.json", *([INDEX_FILE] if (folder / INDEX_FILE).exists() else [])]
-            return {name: (folder / name).read_bytes() for name in names}, HEAD_FAMILY
-    return None
 
 
 class DamagedSourceError(StokerError):
