@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,7 @@ class BatchBuilder:
             arrays += self._group_arrays(group, rows, short)
         sampling = work if padded_rows else [item for item in work if item.samples]
         sample_rows = awaited[:0] if padded_rows else rows.starts[1:][[item.samples for item in work]] - 1
-        if any(item.drafted for item in sampling):
+        if any(map(attrgetter("drafted"), sampling)):
             ends = zip(sample_rows.tolist(), sampling, strict=True)
             sample_rows = np.array([row for last, item in ends for row in range(last - item.drafted, last + 1)])
         arrays += [sample_rows, awaited, rows.slots[rows.owners[awaited]]]
@@ -137,7 +138,7 @@ class BatchBuilder:
         longest = self._max_tokens if padded_rows else int((rows.firsts + rows.lengths)[:short].max(initial=0))
         tensors = iter(of_groups)
         groups = [self._group(table, rows, short, starts, slots, longest, tensors) for table in self._device_tables]
-        images = tuple(_image_rows(work, rows)) if any(item.images for item in work) else ()
+        images = tuple(_image_rows(work, rows)) if any(map(attrgetter("images"), work)) else ()
         return Batch(ids, positions, real, groups, sampling, None if padded_rows else sampled, images, work)
 
     def note_sampled(self, slots: Tensor, token_ids: Tensor) -> None:
