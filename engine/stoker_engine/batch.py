@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -83,6 +83,13 @@ class _Rows:
     count: int  # with the padding
 
 
+class _Longest(NamedTuple):
+    """In tokens, of any one sequence."""
+
+    query: int
+    context: int
+
+
 class BatchBuilder:
     """Keeps each slot's block tables on the host and on the device, so that only new blocks ever travel.
 
@@ -110,7 +117,7 @@ class BatchBuilder:
         self._fixed = torch.empty((8 + 5 * len(widths)) * most_array_bytes, dtype=torch.uint8, device=device)
 
     def build(self, plan: Plan, padded_rows: int | None = None) -> Batch:
-        """Only for streams that all sample may there be `padded_rows`. Each such number has its fixed addresses."""
+        """Only where every row samples may there be `padded_rows`. Each such number has its fixed addresses."""
         self._extend_tables(plan)
         work = plan.work
         if self._latent and not padded_rows:
@@ -125,7 +132,7 @@ class BatchBuilder:
             arrays += self._group_arrays(group, rows, short)
         sampling = work if padded_rows else [item for item in work if item.samples]
         sample_rows = awaited[:0] if padded_rows else rows.starts[1:][[item.samples for item in work]] - 1
-        if any(map(attrgetter("drafted"), sampling)):
+        if not padded_rows and any(map(attrgetter("drafted"), sampling)):
             ends = zip(sample_rows.tolist(), sampling, strict=True)
             sample_rows = np.array([row for last, item in ends for row in range(last - item.drafted, last + 1)])
         arrays += [sample_rows, awaited, rows.slots[rows.owners[awaited]]]
@@ -135,7 +142,7 @@ class BatchBuilder:
         )
         if len(awaited):
             ids.index_copy_(0, awaited_rows, self._latest_tokens.index_select(0, awaited_slots))
-        longest = self._max_tokens if padded_rows else int((rows.firsts + rows.lengths)[:short].max(initial=0))
+        longest = self._longest(rows, short, is_padded=bool(padded_rows))
         tensors = iter(of_groups)
         groups = [self._group(table, rows, short, starts, slots, longest, tensors) for table in self._device_tables]
         images = tuple(_image_rows(work, rows)) if any(map(attrgetter("images"), work)) else ()
@@ -144,6 +151,13 @@ class BatchBuilder:
     def note_sampled(self, slots: Tensor, token_ids: Tensor) -> None:
         """They stand in for `AWAITED` in the next plan, without a trip through the host."""
         self._latest_tokens.index_copy_(0, slots, token_ids)
+
+    def _longest(self, rows: _Rows, short: int, *, is_padded: bool) -> _Longest:
+        """A graph must do for any context, and one with drafts for any split of its rows among streams."""
+        query = int(rows.lengths[:short].max(initial=0))
+        if is_padded:
+            return _Longest(1 if query == 1 else rows.count, self._max_tokens)
+        return _Longest(query, int((rows.firsts + rows.lengths)[:short].max(initial=0)))
 
     def _count_short(self, rows: _Rows) -> int:
         assert self._latent
@@ -176,14 +190,14 @@ class BatchBuilder:
         short: int,
         starts: Tensor,
         slots: Tensor,
-        longest: int,
+        longest: _Longest,
         own: Iterator[Tensor],
     ) -> GroupBatch:
-        cache_slots, contexts, most_rows = next(own), next(own), int(rows.lengths[:short].max(initial=0))
+        cache_slots, contexts = next(own), next(own)
         if not self._latent:
-            return GroupBatch(cache_slots, AttentionBatch(starts, contexts, tables, most_rows, longest, slots))
-        longest = -(-longest // self._own_tokens.step)
-        attention = AttentionBatch(starts[: short + 1], contexts, tables, most_rows, longest, slots[:short])
+            return GroupBatch(cache_slots, AttentionBatch(starts, contexts, tables, *longest, slots))
+        own_context = -(-longest.context // self._own_tokens.step)
+        attention = AttentionBatch(starts[: short + 1], contexts, tables, longest.query, own_context, slots[:short])
         spans = zip(
             *(each[short:].tolist() for each in (rows.slots, rows.firsts, rows.lengths, rows.starts)), strict=False
         )

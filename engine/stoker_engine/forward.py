@@ -4,6 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,6 +18,13 @@ from stoker_kernels.interface import Graphs, LayerCache, Replay
 log = logging.getLogger(__name__)
 
 PLAIN_RUNS = 3  # of a bucket, before it is captured: so neither a start nor a first token waits for a capture
+
+
+class _Shape(NamedTuple):
+    """All that a padded step's launches depend on."""
+
+    rows: int
+    has_drafts: bool
 
 
 class Forward:
@@ -32,50 +41,51 @@ class Forward:
 
 
 class GraphedForward(Forward):
-    """Steps that only decode are padded to a bucket, and each bucket in use gets a graph."""
+    """Steps that only decode are padded to a bucket of rows. Each in use gets a graph, and another for drafts."""
 
     def __init__(
-        self, model: Decoder, caches: Sequence[Sequence[LayerCache]], graphs: Graphs, streams: int, pulse: Pulse
+        self, model: Decoder, caches: Sequence[Sequence[LayerCache]], graphs: Graphs, most_rows: int, pulse: Pulse
     ) -> None:
         super().__init__(model, caches)
-        self._graphs, self._most_streams, self._pulse = graphs, streams, pulse
-        self._runs = Counter[int]()
-        self._replays: dict[int, Replay] = {}
+        self._graphs, self._most_rows, self._pulse = graphs, most_rows, pulse
+        self._runs = Counter[_Shape]()
+        self._replays: dict[_Shape, Replay] = {}
         self._inputs: Tensor | None = None
         self._outputs: Tensor | None = None
 
     def padded_rows(self, plan: Plan) -> int | None:
-        streams = len(plan.work)
-        if streams > self._most_streams or not all(work.samples and len(work.token_ids) == 1 for work in plan.work):
+        if not all(work.samples and len(work.token_ids) - work.drafted == 1 for work in plan.work):
             return None
-        return self._graphs.bucket(streams)
+        rows = len(plan.work) + sum(map(attrgetter("drafted"), plan.work))
+        return self._graphs.bucket(rows) if rows <= self._most_rows else None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor | None:
-        rows = len(x)
         if batch.sample_rows is not None:
             return super().__call__(x, batch)
-        self._runs[rows] += 1
-        if self._runs[rows] <= PLAIN_RUNS:
+        rows = len(x)
+        shape = _Shape(rows, has_drafts=batch.groups[0].attention.max_query_length > 1)
+        self._runs[shape] += 1
+        if self._runs[shape] <= PLAIN_RUNS:
             return self._run_plainly(x, batch)
         assert self._inputs is not None
         inputs, outputs = self._inputs[:rows].copy_(x), None if self._outputs is None else self._outputs[:rows]
         largest_bytes = 0 if self._outputs is None else self._outputs.nbytes
-        if replay := self._replays.get(rows):
+        if replay := self._replays.get(shape):
             for part in replay:
                 part()
                 self._pulse.layers += 1
         elif replay := self._graphs.capture(partial(self._run_into, inputs, batch, outputs), largest_bytes):
-            self._replays[rows] = replay
+            self._replays[shape] = replay
         else:
-            self._most_streams = max((each for each in self._replays if each < rows), default=0)
-            log.warning("decode steps of over %d streams get no graph here, and will be slower", self._most_streams)
+            self._most_rows = max((each.rows for each in self._replays if each.rows < rows), default=0)
+            log.warning("decode steps of over %d rows get no graph here, and will be slower", self._most_rows)
         return outputs
 
     def _run_plainly(self, x: Tensor, batch: Batch) -> Tensor | None:
         """It shows what the buffers of all graphs must look like."""
         outputs = super().__call__(x, batch)
         if self._inputs is None:
-            most_rows = self._graphs.bucket(self._most_streams)
+            most_rows = self._graphs.bucket(self._most_rows)
             self._inputs = x.new_empty(most_rows, x.shape[1])
             self._outputs = None if outputs is None else outputs.new_empty(most_rows, outputs.shape[1])
         return outputs

@@ -22,7 +22,7 @@ class AttentionBatch:
     query_starts: Tensor  # [sequences + 1]
     context_lengths: Tensor  # [sequences]
     block_tables: Tensor  # [sequences, blocks]; entries past the context are arbitrary, rows may be strided
-    max_query_length: int
+    max_query_length: int  # or more
     max_context_length: int  # or more
     table_rows: Tensor | None = None  # [sequences]: each one's row of `block_tables`, if not its own number
 

@@ -29,7 +29,8 @@ from stoker_kernels.select import select_kernels
 from support.checkpoints import edit_tensors
 from support.compiler import needs_compiler
 from support.families import write_variant
-from support.generating import generate, generate_overlapped, mixed_requests, start
+from support.generating import generate, generate_overlapped, mixed_requests, speculation_for, start
+from support.proposers import spoiling
 
 pytestmark = pytest.mark.usefixtures("own_torch_threads")
 
@@ -83,6 +84,24 @@ def test_padded_overlapped_and_replayed_steps_give_the_tokens_of_plain_ones(mode
     assert any(not real.all() for real in in_python), "some were padded"
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_steps_with_drafts_are_padded_and_replayed_too(model_for, monkeypatch, name, device):
+    monkeypatch.setattr(CpuGraphs, "bucket", CudaGraphs.bucket)
+    folder, requests = model_for(name, device), varied_requests()
+    expected = generate(start(folder, device=device, graphs=False), requests)[0]
+    fast, in_python, outputs = start(folder, device=device), [], Decoder.outputs
+    monkeypatch.setattr(Decoder, "outputs", lambda *given: in_python.append(given[2]) or outputs(*given))
+    steps = -fast.runner.pulse.steps
+    for length in (2, 3, 2, 3):
+        speculation = speculation_for(fast, length, spoiling(requests, expected))
+        assert generate(fast, requests, speculation=speculation)[0] == expected
+        assert speculation.report().accepted_tokens > 50
+    assert len(in_python) < (steps + fast.runner.pulse.steps) / 2, "most steps were replayed"
+    rows = [(len(batch.real), batch.work) for batch in in_python if any(work.drafted for work in batch.work)]
+    assert any(count > sum(len(each.token_ids) for each in work) for count, work in rows), "some were padded"
+
+
 @needs_compiler
 def test_padding_is_neither_cached_nor_counted_among_the_experts_tokens(model_for, monkeypatch):
     monkeypatch.setattr(CpuGraphs, "bucket", lambda _, rows: 8)
@@ -128,8 +147,8 @@ def runner_on_meta(folder, padded_rows):
     return Runner(model, store, batches, forward, Sampler(kernels, 8, config.vocab_size, meta), links.pulse)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_gpus_decode_step_reads_nothing_back_and_launches_alike_at_every_step(model_for, monkeypatch, name):
+@pytest.fixture
+def launches(monkeypatch):
     """A tensor on the `meta` device has no values, so whatever would wait for a GPU raises here.
 
     Only the copies that end a step are let through, since nothing waits for them.
@@ -144,6 +163,11 @@ def test_a_gpus_decode_step_reads_nothing_back_and_launches_alike_at_every_step(
     monkeypatch.setattr("triton.JITFunction.run", note)
     for module in ("sampler", "models.experts"):
         monkeypatch.setattr(f"stoker_engine.{module}.download", lambda tensor: tensor)
+    return launches
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_gpus_decode_step_reads_nothing_back_and_launches_alike_at_every_step(model_for, launches, name):
     runner = runner_on_meta(model_for(name, "cpu"), padded_rows=8)
     for streams in (5, 7):
         for plan in list(decode_plans(runner.store.format, streams, 20))[:: 1 if streams == 5 else 20]:
@@ -152,6 +176,18 @@ def test_a_gpus_decode_step_reads_nothing_back_and_launches_alike_at_every_step(
     assert launches[0] and all(each == launches[0] for each in launches)
     with pytest.raises((NotImplementedError, RuntimeError), match="meta"):
         launched.drawn[0].read()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_gpus_step_launches_alike_however_its_drafts_fall_among_streams(model_for, launches, name):
+    runner = runner_on_meta(model_for(name, "cpu"), padded_rows=8)
+    for drafts in ([7], [1], [0, 3, 2], [1, 1, 1, 1]):
+        plan = replace(next(decode_plans(runner.store.format, len(drafts), 1)), masks=None)
+        for work, count in zip(plan.work, drafts, strict=True):
+            work.token_ids, work.drafted = [5] * (1 + count), count
+        launches.append([])
+        runner.launch(plan)
+    assert launches[0] and all(each == launches[0] for each in launches)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
