@@ -8,7 +8,7 @@ import pytest
 from stoker_core.protocol import Availability, Duty, Role, Sampling
 from stoker_core.scheduling.cadence import Pipelined
 from stoker_core.speculation.control import Speculation
-from stoker_core.speculation.ngram import WINDOW_TOKENS, NgramLookup
+from stoker_core.speculation.ngram import REMEMBERED_TENANTS, REMEMBERED_TOKENS, WINDOW_TOKENS, NgramLookup
 from stoker_core.speculation.proposer import Ask
 from stoker_core.speculation.settings import AUTO
 from support.simulator import now_s, simulate
@@ -141,28 +141,58 @@ def test_auto_drafts_nothing_where_a_drafted_token_costs_as_much_as_a_step():
     assert report.length == 0 and auto_s < 1.05 * off_s
 
 
-def test_a_lookup_continues_the_latest_of_the_longest_matches():
-    chance, lookup, drafts = random.Random(0), NgramLookup(), 0
+def test_a_lookup_drafts_only_what_followed_one_of_the_longest_matches():
+    chance, drafts = random.Random(0), 0
     for _ in range(100):
-        token_ids, symbols = [], chance.sample([0, 1, 255, 256, 0xD800, 200_000], chance.randint(1, 3))
+        lookup, token_ids = NgramLookup(), []
+        symbols = chance.sample([0, 1, 255, 256, 0xD7FF, 0xD800, 200_000], chance.randint(1, 3))
         for _ in range(40):
             token_ids.append(chance.choice(symbols))
             (draft,) = lookup.propose([Ask(0, "same id", token_ids, 5, Sampling())])
             matches = [
                 (size, end)
-                for size in (2, 3, 5, 8)
+                for size in (1, 2, 3, 5, 8)
                 for end in range(size, len(token_ids))
                 if token_ids[end - size : end] == token_ids[-size:]
             ]
-            assert bool(draft) == bool(matches) and len(draft) <= 5
-            if matches:
-                assert draft == (token_ids + draft)[max(matches)[1] :][: len(draft)]
-                drafts += 1
+            sequels = [(token_ids + draft)[end:][: len(draft)] for size, end in matches if size == max(matches)[0]]
+            assert len(draft) <= 5 and (not draft or draft in sequels)
+            drafts += bool(draft)
     assert drafts > 1000
+
+
+def answer_with(lookup, prompt, answer, tenant="", slot=0):
+    """Gives the draft after the answer's first token."""
+    token_ids = prompt + answer[:1]
+    (draft,) = lookup.propose([Ask(slot, "", token_ids, 15, Sampling(), tenant, len(prompt))])
+    token_ids += answer[1:]
+    return draft
+
+
+def test_a_lookup_drafts_the_frame_that_a_tenants_answers_share_and_never_another_tenants():
+    lookup, cue, frame = NgramLookup(), [90, 91, 92], [1, 2, 3, 4, 5, 6]
+    drafts = [answer_with(lookup, [100 + each, *cue], [*frame, 200 + each, 7, 8], "one") for each in range(4)]
+    assert drafts[0] == [] and drafts[2:] == [frame[1:]] * 2
+    assert answer_with(lookup, [110, *cue], frame, "another") == []
+    assert answer_with(lookup, [111, *cue], frame, "") == []
+    assert answer_with(lookup, [112, *cue], frame, "one") == frame[1:]
+
+
+def test_a_lookup_forgets_old_answers_and_idle_tenants():
+    def recalls_after(later_answers):
+        lookup = NgramLookup()
+        for tenant, answer in [("", [1, 2, 3])] * 2 + later_answers:
+            answer_with(lookup, [90, 91], answer, tenant)
+        return answer_with(lookup, [90, 91], [1]) == [2]
+
+    assert recalls_after([("", [5] * REMEMBERED_TOKENS)] * 3), "one long answer takes only its share"
+    assert not recalls_after([("", [5] * 1000)] * (REMEMBERED_TOKENS // 1000 + 1))
+    assert recalls_after([(str(each), [5]) for each in range(REMEMBERED_TENANTS - 1)])
+    assert not recalls_after([(str(each), [5]) for each in range(REMEMBERED_TENANTS)])
 
 
 def test_a_lookup_reads_only_the_window_of_a_long_prompt():
     token_ids, lookup = [None] * 9 + list(range(WINDOW_TOKENS - 2)) + [0, 1], NgramLookup()  # None cannot be read
     assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[2]]
     token_ids += [7, 8, 9]
-    assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[10, 11, 12]]
+    assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[10, 11]]

@@ -28,6 +28,13 @@ class _StepDrafts:
             work.token_ids, work.drafted = work.token_ids + draft, len(draft)
 
 
+def _ask(sequence: Sequence, count: int) -> Ask:
+    request = sequence.request
+    return Ask(
+        sequence.slot, sequence.id, sequence.token_ids, count, request.sampling, request.tenant, request.prompt_length
+    )
+
+
 class Speculation:
     """A scheduler's `Lookahead`. It is for a cadence that plans nothing on a token before it is known."""
 
@@ -57,7 +64,7 @@ class Speculation:
         else:
             length = min(self.order, self._room_tokens)
         rows = [
-            (work, Ask(work.slot, sequence.id, sequence.token_ids, count, sequence.request.sampling))
+            (work, _ask(sequence, count))
             for work, sequence in (streams if length else ())
             if (count := sequence.reserve_draft(work, length))
         ]

@@ -27,6 +27,8 @@ class Ask:
     token_ids: Sequence[int]  # prompt and output so far; for reading only
     count: int  # 1 or more
     sampling: Sampling
+    tenant: str = ""
+    prompt_length: int = 0
 
     @property
     def start(self) -> int:
