@@ -14,17 +14,18 @@ _CHUNKED_POOL_SHARE = 0.1  # of the blocks; the rest of a long sequence's chunks
 class CacheGroup(Struct, frozen=True, omit_defaults=True):
     """Layers that cache alike. Each group has its own pool and block table."""
 
-    name: str  # of its kind; blocks' names depend on it, and not on the last three fields
+    name: str  # of its kind; blocks' names depend on it, and not on the fields that have a default
     layers: int
     kv_heads: int
     head_dim: int
     chunk_tokens: int = 0  # unless 0, a token sees only its own chunk, so finished chunks are not kept
     latent: bool = False  # one vector stands for both key and value
     shifted: bool = False  # a position's entry depends on the token after it too
+    whole_tokens: int = 0  # unless 0: in a rank's part of a block, this group is undivided, and has so many
 
     def block_shape(self, block_tokens: int) -> tuple[int, ...]:
         """A block's axes, on the device and off it. The second holds keys, then values."""
-        return (self.layers, 1 if self.latent else 2, self.kv_heads, block_tokens, self.head_dim)
+        return (self.layers, 1 if self.latent else 2, self.kv_heads, self.whole_tokens or block_tokens, self.head_dim)
 
 
 class KvFormat(Struct, frozen=True):

@@ -18,7 +18,7 @@ from stoker_engine.drafter import Drafter
 from stoker_engine.forward import Forward
 from stoker_engine.kv_store import KvStore
 from stoker_engine.models.decoder import Decoder
-from stoker_engine.ranks.messages import Pulse
+from stoker_engine.ranks.messages import Pulse, Wish
 from stoker_engine.sampler import Drawn, Sampler
 
 
@@ -60,9 +60,18 @@ class Runner:
         self._batches, self._forward, self._sampler = batches, forward, sampler
         self._ended_s = 0.0
         self._latest: Launched | None = None
+        self._drafted_slots = set[int]()  # whose plan is still to come, though the drafter has had its blocks
 
     def execute(self, plan: Plan) -> StepResult:
         return self.finish(self.launch(plan))
+
+    @torch.inference_mode()
+    def propose(self, wishes: list[Wish]) -> list[list[int]]:
+        """On the sampling rank of several, between steps. After the drafter's failure, the drafts are empty."""
+        began_s = time.monotonic()
+        drafts = self.fuse.call(partial(self._propose, wishes))
+        self.pulse.busy_s += time.monotonic() - began_s
+        return drafts or [[] for _ in wishes]
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Launched:
@@ -71,7 +80,9 @@ class Runner:
             for joined in plan.joined:
                 self._sampler.join(joined)
         if self.drafter:
-            self.fuse.call(partial(self.drafter.begin, plan))
+            rest = Plan(plan.joined, [work for work in plan.work if work.slot not in self._drafted_slots])
+            self._drafted_slots.difference_update([work.slot for work in plan.work])
+            self.fuse.call(partial(self.drafter.begin, rest))
         if plan.drafting:
             plan.drafting.fill(plan)
         batch = self._batches.build(plan, self._forward.padded_rows(plan))
@@ -96,13 +107,20 @@ class Runner:
             self.model.tally.add(step.expert_counts)
         began_s, self._ended_s = max(step.began_s, self._ended_s), time.monotonic()
         self.pulse.busy_s += self._ended_s - began_s
-        self.pulse.steps += 1
         result = self._result(step)
         if self.drafter:
             with torch.inference_mode():
                 self.fuse.call(partial(self.drafter.observe, step.plan, step.batch, result))
             Fence(self.store.device).wait()  # its KV is copied with the target's
+            self.pulse.busy_s += time.monotonic() - self._ended_s
+        self.pulse.steps += 1
         return result
+
+    def _propose(self, wishes: list[Wish]) -> list[list[int]]:
+        assert self.drafter
+        self._drafted_slots.update(wish.slot for wish in wishes)
+        self.drafter.begin(Plan([], [Work(wish.slot, 0, [], wish.new_blocks, True) for wish in wishes]))
+        return self.drafter.propose([self.drafter.streams.ask(wish.slot, wish.count) for wish in wishes])
 
     def _result(self, step: Launched) -> StepResult:
         draws, sampling = chain.from_iterable(each.read() for each in step.drawn), step.batch.sampling

@@ -20,6 +20,7 @@ from stoker_core.errors import StokerError
 from stoker_core.kv_format import KvFormat
 from stoker_core.launch import WorkerSpec
 from stoker_core.parallel.advice import require_fit
+from stoker_core.parallel.draft import feature_rows
 from stoker_core.parallel.footprint import Footprint, Setup, footprint
 from stoker_core.parallel.overhead import CONTEXT_BYTES
 from stoker_core.protocol import Sampling
@@ -39,7 +40,7 @@ from stoker_engine.ranks.messages import Figures, Pulse
 from stoker_engine.runner import Runner
 from stoker_engine.sampler import Sampler
 from stoker_engine.shard_reader import ShardReader
-from stoker_engine.speculation.loading import Caches, DraftLoader
+from stoker_engine.speculation.loading import Caches, DraftLoader, tap_for
 from stoker_engine.weights import Weights, torch_dtype
 from stoker_kernels.interface import Graphs
 from stoker_kernels.select import Selection, select_kernels
@@ -108,6 +109,8 @@ def start_engine(
         if draft:
             require_fp8_if_needed(replace(setup, config=draft.config), torch.cuda.get_device_capability(device))
     links = Links.join(layout, meeting, spec.host, device) if meeting else Links(layout, 0, device)
+    if draft and not links.all_have(draft.identity):
+        raise StokerError(f"cannot speculate with {draft.source}: the worker's hosts have different drafts")
     planned = _plan(setup, spec, links.least(hardware.total_bytes() // hardware.sharers))
     own, kv_format, limits = planned.ranks[rank], planned.kv_format, planned.limits
     if device.type == "cpu":
@@ -120,7 +123,8 @@ def start_engine(
         kv_blocks = _pool_blocks(planned, spec, device, share_bytes)
         parts = Parts(config, weights, selection.kernels, links, torch_dtype(setup.activation_dtype))
         model = Decoder(parts, own.blueprint)
-        loader = draft and DraftLoader(draft, planned, model, parts)
+        model.tap = tap_for(draft, planned, parts) if draft and own.place.index == 0 else None
+        loader = DraftLoader(draft, planned, model, parts) if draft and rank == layout.sampling_rank else None
         store = KvStore(own.kv.format, kv_blocks, device)
     kv_blocks = links.least(kv_blocks)
     on_progress(Progress("loading", 0, weights.size_bytes))
@@ -131,19 +135,19 @@ def start_engine(
 
     max_tokens = min(limits.context_tokens, kv_blocks * kv_format.block_size)
     batches = BatchBuilder(setup.model_kv_format, own.kv, config.latent, limits.max_running, max_tokens, device)
-    samples = rank == layout.ranks - layout.tp
+    samples = rank == layout.sampling_rank
     sampler = Sampler(selection.kernels, limits.max_running, config.vocab_size, device) if samples else None
     graphs = selection.graphs if _wants_graphs(spec, device) else None
-    forward_of = partial(_forward, graphs, limits.max_running // layout.pp, links.pulse)
+    forward_of = partial(_forward, graphs, limits.max_running // layout.pp)
     drafter = loader.drafter(store.layers, max_tokens, forward_of) if loader else None
-    runner = Runner(model, store, batches, forward_of(model, store.layers), sampler, links.pulse, drafter)
+    runner = Runner(model, store, batches, forward_of(links.pulse, model, store.layers), sampler, links.pulse, drafter)
     on_progress(Progress("warming up"))
     lengths = [*_WARM_UP_TOKENS[device.type]]
     if config.mixture and device.type == "cuda":  # only a full step gives each expert enough rows for the large tiles
         lengths.append(max(limits.step_tokens.values()))
     most_tokens = min(max_tokens, kv_format.chunk_tokens or max_tokens)
-    if model.tap:  # it has room for a step, which may be shorter than a probe
-        most_tokens = min(most_tokens, len(model.tap.features))
+    if draft and draft.eagle:  # a tap has room for a step, which may be shorter than a probe
+        most_tokens = min(most_tokens, feature_rows(limits))
     _warm_up(runner, kv_format, config.vocab_size, [min(length, most_tokens) for length in lengths])
     name = f"rank {rank} of {layout} is " if meeting else ""
     log.info("%sserving on %s with %s kernels and %d KV blocks", name, device, selection.kernels.name, kv_blocks)
@@ -153,8 +157,6 @@ def start_engine(
 def _draft_for(spec: WorkerSpec, checkpoint: Checkpoint, on_progress: OnProgress) -> Draft | None:
     if not spec.speculate or spec.speculate == NGRAM:
         return None
-    if spec.own_layout.ranks > 1:
-        raise StokerError(f"a draft model or EAGLE-3 head needs one rank, not {spec.own_layout}; {NGRAM} runs on any")
     return open_draft(spec.speculate, checkpoint, on_progress)
 
 

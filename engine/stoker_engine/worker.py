@@ -27,6 +27,7 @@ from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.serving.transfer import staging_bytes
 from stoker_core.speculation.control import Speculation
 from stoker_core.speculation.ngram import NgramLookup
+from stoker_core.speculation.proposer import Proposer
 from stoker_core.speculation.settings import AUTO
 from stoker_engine.arena import arena_for
 from stoker_engine.executor import OverlappedExecutor, ThreadedExecutor
@@ -99,7 +100,7 @@ class _Worker:
             spec.id, spec.model, checkpoint.version, engine.kv_format, engine.kv_blocks, engine.limits, kv_address,
             cadence=Overlapped() if overlaps else Pipelined(layout.pp),
             compiler=Compiler(checkpoint.text_files.files, engine.limits.vocab_size),
-            speculation=speculation_of(spec, engine),
+            speculation=speculation_of(spec, engine, several.proposer if several else None),
         )  # fmt: skip
         chunk_bytes = staging_bytes(engine.kv_format, HOST_SLOT_BYTES)
         transport = await asyncio.wrap_future(self._step_thread.submit(_transport, spec, self._token, engine, executor))
@@ -142,11 +143,12 @@ class _Worker:
         return [engine.figures(), *(each.beat.figures for each in self._group.followers if each.beat.figures)]
 
 
-def speculation_of(spec: WorkerSpec, engine: "Engine") -> Speculation | None:
+def speculation_of(spec: WorkerSpec, engine: "Engine", proposer: Proposer | None = None) -> Speculation | None:
     if not spec.speculate:
         return None
     order = AUTO if spec.speculate_tokens is UNSET else spec.speculate_tokens
-    return Speculation(engine.runner.drafter or NgramLookup(), order, engine.limits.vocab_size, engine.runner.fuse)
+    proposer = proposer or engine.runner.drafter or NgramLookup()
+    return Speculation(proposer, order, engine.limits.vocab_size, engine.runner.fuse)
 
 
 def _open(spec: WorkerSpec, on_progress: OnProgress) -> Checkpoint:

@@ -9,11 +9,13 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
+from stoker_agent.drafts import Drafts
 from stoker_agent.machine import Launch, Process
 from stoker_agent.supervisor import NodeContext, trim_log
 from stoker_core.errors import StokerError
 from stoker_core.launch import FOLLOWER_MODULE, RankSpec, WorkerSpec
 from stoker_core.network import listen
+from stoker_core.speculation.settings import NGRAM
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.stored import Version
 
@@ -29,12 +31,14 @@ class Guests:
         node: NodeContext,
         keep: Callable[[str, Version], None],
         gpus: Callable[[], list[GpuStatus]],
+        drafts: Drafts | None = None,
     ) -> None:
         self._node_id = node_id
         self._specs = {spec.id: spec for spec in specs}
         self._node = node
         self._keep = keep
         self._gpus = gpus
+        self._drafts = drafts
         self._running: dict[Process, str] = {}
         self._farewells: set[asyncio.Task[None]] = set()
 
@@ -88,7 +92,13 @@ class Guests:
                 for key in ("host", "peer_index", "peer_count", "peer_dir", "threads", "gpu_order")
             },
         )
-        return replace(spec, worker=replace(worker, sole_reader=own.sole_reader))
+        return replace(spec, worker=self._with_own_draft(replace(worker, sole_reader=own.sole_reader)))
+
+    def _with_own_draft(self, worker: WorkerSpec) -> WorkerSpec:
+        """Rank 0 may name a copy in its own host's store. The ranks make sure that they have found the same draft."""
+        if not self._drafts or not worker.speculate or NGRAM in (worker.speculate, self._drafts.source(worker.model)):
+            return worker
+        return self._drafts.applied(worker, worker.model, self._node.machine.models.folder)
 
     def _start(self, spec: RankSpec, name: str) -> Process:
         log_file, failure_file = (self._node.directory / f"{name}.{kind}" for kind in ("log", "failure"))

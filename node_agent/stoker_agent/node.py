@@ -62,7 +62,9 @@ class Node:
         self.drafts = Drafts(fleet, store)
         self.keeper = Keeper(entry.id, store, self.machine.models)
         guests = guest_specs(fleet, entry, usable_cores(), gpu_order)
-        self.guests = Guests(entry.id, guests, self._context, self.keeper.keep_for_guest, lambda: self._host().gpus)
+        self.guests = Guests(
+            entry.id, guests, self._context, self.keeper.keep_for_guest, lambda: self._host().gpus, self.drafts
+        )
         self.workers = {spec.id: self._manage(spec) for spec in self.roster.specs().values()}
         spec = gateway_spec(fleet, entry)
         self.gateway = ManagedGateway(spec, self._context, session) if spec else None

@@ -97,8 +97,17 @@ def test_the_plan_counts_a_drafts_weights_and_kv(tmp_path, target):
     assert drafted.ranks[0].overhead["draft weights"] == weight_bytes
     assert drafted.ranks[0].fixed_bytes > plain.ranks[0].fixed_bytes + weight_bytes
     assert drafted.kv_bytes(100) * 8 == plain.kv_bytes(100) * (8 + 2), "by their layers"
-    with pytest.raises(StokerError, match="needs a worker of one rank"):
-        planned(target, folder, Layout(tp=2))
+
+
+def test_only_the_sampling_rank_holds_a_draft(tmp_path, target):
+    folder, layout = write_tiny_head(tmp_path, target.folder, **HEADS["kimi"]), Layout(2, 2)
+    alone, plain, drafted = planned(target, folder), planned(target, None, layout), planned(target, folder, layout)
+    weight_bytes = alone.ranks[0].overhead["draft weights"] + target.tensors["model.embed_tokens.weight"].size_bytes
+    assert [rank.overhead.get("draft weights") for rank in drafted.ranks] == [None, None, weight_bytes, None]
+    assert ["draft activations" in rank.overhead for rank in drafted.ranks] == [True, False, True, False]
+    pairs = zip(drafted.ranks, plain.ranks, strict=True)
+    more_bytes = [rank.kv.format.block_bytes - without.kv.format.block_bytes for rank, without in pairs]
+    assert more_bytes == [0, 0, alone.kv_format.group_bytes[-1], 0] and drafted.kv_format == alone.kv_format
 
 
 def test_blocks_of_different_drafts_are_never_taken_for_each_other(tmp_path, target):

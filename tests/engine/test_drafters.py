@@ -9,7 +9,6 @@ from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from stoker_core.errors import StokerError
-from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Sampling, Submit, Ticket
 from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
@@ -220,10 +219,8 @@ def test_a_head_starts_with_steps_that_are_shorter_than_a_probe(bench):
     assert not engine.runner.fuse.failure
 
 
-def test_a_start_is_refused_for_a_draft_of_nans_or_on_several_ranks(tmp_path, targets):
+def test_a_start_is_refused_for_a_draft_of_nans(tmp_path, targets):
     path = write_tiny_head(tmp_path, targets()) / "model.safetensors"
-    with pytest.raises(StokerError, match="needs one rank, not TP2"):
-        start(targets(), speculate=str(tmp_path), layout=Layout(tp=2))
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     tensors["lm_head.weight"][5, 5] = math.nan
     save_file(tensors, path)

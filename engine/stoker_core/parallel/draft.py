@@ -1,15 +1,18 @@
-"""Which weights a draft holds, and what else it takes of its rank's memory. A draft is never divided."""
+"""Which weights a draft holds, and what else it takes of the ranks' memory.
+
+A draft is never divided. It lies on the sampling rank and joins no collective, so its failure leaves no rank waiting.
+"""
 
 from dataclasses import dataclass
 
 from stoker_core.checkpoint.architecture import ModelConfig
 from stoker_core.checkpoint.draft import Draft, naming_draft
 from stoker_core.checkpoint.eagle import Eagle
-from stoker_core.parallel.blueprint import Blueprint, LayerPlan, draw, draw_eagle_layers
+from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, LayerPlan, draw, draw_eagle_layers
 from stoker_core.parallel.layout import Layout, Place
 from stoker_core.parallel.manifest import Held, Manifest, Product, Slice, stored_for
 from stoker_core.parallel.overhead import activation_bytes
-from stoker_core.parallel.storage import FoundStorage
+from stoker_core.parallel.storage import FoundStorage, Storage
 from stoker_core.scheduling.limits import Limits
 
 
@@ -35,7 +38,7 @@ def draw_draft(draft: Draft, cast: str | None) -> Blueprint | EaglePlan:
         if draft.eagle:
             plan = _draw_eagle(draft.config, draft.eagle, Manifest(storage, cast))
         else:
-            plan = draw(draft.config, storage, _whole(draft.config), cast)
+            plan = draw(draft.config, storage, whole_place(draft.config), cast)
         for held in plan.held:
             for cut in held.cuts():
                 stored_for(cut, held, draft.tensors)
@@ -47,15 +50,28 @@ def feature_rows(limits: Limits) -> int:
     return max(limits.step_tokens.values()) + limits.max_running
 
 
-def draft_overhead(draft: Draft, cast: str | None, limits: Limits, element_bytes: int) -> dict[str, int]:
-    temporaries = activation_bytes(draft.config, _whole(draft.config), limits, element_bytes)
-    if eagle := draft.eagle:  # as the model leaves them, the kept rows of those, and the same normalised twice
-        temporaries += 4 * feature_rows(limits) * len(eagle.feature_layers) * eagle.feature_width * element_bytes
-    weight_bytes = sum(held.size_bytes for held in draw_draft(draft, cast).held)
-    return {"draft weights": weight_bytes, "draft activations": temporaries}
+def embedding_copy(draft: Draft, of_model: Storage, layout: Layout, cast: str | None) -> Held | None:
+    """For a head that uses the model's, where that is divided or on another stage."""
+    if layout.ranks == 1 or not draft.eagle or draft.eagle.has_embedding:
+        return None
+    vocab_size = draft.config.vocab_size
+    return Manifest(of_model, cast).table(EMBEDDING, (vocab_size, draft.config.hidden_size), range(vocab_size))
 
 
-def _whole(config: ModelConfig) -> Place:
+def draft_overhead(
+    draft: Draft, of_model: Storage, place: Place, cast: str | None, limits: Limits, element_bytes: int
+) -> dict[str, int]:
+    layout, eagle = place.layout, draft.eagle
+    features = feature_rows(limits) * len(eagle.feature_layers) * eagle.feature_width * element_bytes if eagle else 0
+    if place.rank != layout.sampling_rank:  # as they arrive, as the model leaves them, and those on their way on
+        return {"draft activations": (2 + layout.pp) * features} if features and place.index == 0 else {}
+    every = [*draw_draft(draft, cast).held, embedding_copy(draft, of_model, layout, cast)]
+    # The features as the model leaves them, the kept rows of those, and the same normalised twice.
+    temporaries = activation_bytes(draft.config, whole_place(draft.config), limits, element_bytes) + 4 * features
+    return {"draft weights": sum(held.size_bytes for held in every if held), "draft activations": temporaries}
+
+
+def whole_place(config: ModelConfig) -> Place:
     return Place(Layout(), 0, range(config.layers))
 
 

@@ -18,7 +18,7 @@ from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, draw, layer_byt
 from stoker_core.parallel.draft import draft_overhead
 from stoker_core.parallel.kv_parts import KvPart, kv_part
 from stoker_core.parallel.layout import Layout, Place
-from stoker_core.parallel.manifest import LayoutError, stored_for
+from stoker_core.parallel.manifest import stored_for
 from stoker_core.parallel.overhead import CPU_ALLOWANCE, activation_bytes, gpu_allowance
 from stoker_core.parallel.storage import DeclaredStorage, FoundStorage, Storage
 from stoker_core.parallel.tower import kept_tokens
@@ -148,8 +148,6 @@ class Footprint:
 def footprint(setup: Setup, layout: Layout, device_bytes: int) -> Footprint:
     """Raises `LayoutError` if the layout does not divide the model. Whether it fits is for the caller to ask."""
     config = setup.config
-    if setup.draft and layout.ranks > 1:
-        raise LayoutError("a draft model or EAGLE-3 head needs a worker of one rank")
     require_divisible(config, layout, setup.kv_format.block_size)
     if layout.tp > 1:  # the second rank's cuts show whether any falls inside a quantisation block
         draw(config, setup.storage, Place(layout, 1, range(config.layers)), setup.cast)
@@ -160,7 +158,8 @@ def footprint(setup: Setup, layout: Layout, device_bytes: int) -> Footprint:
         return even
     sizes = [layer_bytes(config, setup.storage, layout, layer, setup.cast) for layer in range(config.layers)]
     table_bytes = head_size * DTYPE_BYTES[setup.activation_dtype] // layout.tp
-    roomy = _staged(setup, layout, device_bytes, _balance(sizes, table_bytes, table_bytes, layout.pp))
+    last_bytes = table_bytes + even.ranks[layout.sampling_rank].overhead.get("draft weights", 0)
+    roomy = _staged(setup, layout, device_bytes, _balance(sizes, table_bytes, last_bytes, layout.pp))
     even_blocks, roomy_blocks = even.blocks_within(device_bytes), roomy.blocks_within(device_bytes)
     return even if even_blocks and roomy_blocks <= _WORTH_UNEVEN_STAGES * even_blocks else roomy
 
@@ -177,8 +176,9 @@ def _staged(setup: Setup, layout: Layout, device_bytes: int, stages: Sequence[ra
             overhead["image embeddings"] = kept_tokens(config.vision) * config.hidden_size * DTYPE_BYTES["float32"]
         part = kv_part(config, setup.model_kv_format, place)
         if draft := setup.draft:
-            overhead |= draft_overhead(draft, setup.cast, limits, DTYPE_BYTES[setup.activation_dtype])
-            part = replace(part, layers=(*part.layers, range(draft.config.layers)), format=kv_format)
+            element_bytes = DTYPE_BYTES[setup.activation_dtype]
+            overhead |= draft_overhead(draft, setup.storage, place, setup.cast, limits, element_bytes)
+            part = part.with_whole(draft.cache_group, setup.block_size, held=rank == layout.sampling_rank)
         ranks.append(RankFootprint(setup, place, overhead, part))
     return Footprint(layout, kv_format, limits, ranks)
 

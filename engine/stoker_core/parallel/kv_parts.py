@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from stoker_core.checkpoint.architecture import ModelConfig
-from stoker_core.kv_format import KvFormat
+from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.parallel.blueprint import kv_heads_of
 from stoker_core.parallel.layout import Place
 
@@ -19,6 +19,12 @@ class KvPart:
     tokens: range  # of a block
     is_copy: bool  # of what the rank before it holds
     format: KvFormat  # of the part alone; its `block_size` counts slots, and its chunks are as many blocks long
+
+    def with_whole(self, group: CacheGroup, block_size: int, *, held: bool) -> "KvPart":
+        """With a further group, of which it has all or nothing, whatever its `heads` and `tokens`."""
+        own = replace(group, layers=group.layers if held else 0, whole_tokens=block_size)
+        kv_format = replace(self.format, layout=(*self.format.layout, own))
+        return KvPart((*self.layers, range(own.layers)), self.heads, self.tokens, self.is_copy, kv_format)
 
 
 def kv_part(config: ModelConfig, whole: KvFormat, place: Place) -> KvPart:

@@ -24,6 +24,11 @@ class Layout(Struct, frozen=True):
         return self.tp * self.pp
 
     @property
+    def sampling_rank(self) -> int:
+        """The first of the last stage. It has the logits, and a draft's weights and KV."""
+        return self.ranks - self.tp
+
+    @property
     def degrees(self) -> dict[str, int]:
         """Those above 1."""
         return {name: degree for name in self.__struct_fields__ if (degree := getattr(self, name)) > 1}

@@ -44,7 +44,7 @@ class Decoder:
     def __init__(self, parts: Parts, blueprint: Blueprint) -> None:
         config, weights, place = parts.config, parts.weights, blueprint.place
         self._config, self._links, self._dtype = config, parts.links, parts.dtype
-        self._vocabulary = blueprint.vocabulary
+        self._vocabulary, self._own_layers = blueprint.vocabulary, place.layers
         self._embedding = weights.tensor(blueprint.embedding) if blueprint.embedding else None
         self._angles = RotaryAngles(config.rope, config.head_dim, weights.device)
         routed = [plan.number for plan in blueprint.layers if isinstance(plan.mlp, ExpertsPlan)]
@@ -77,7 +77,7 @@ class Decoder:
     def inputs(self, batch: Batch) -> Tensor:
         """A later stage waits here for the one before it."""
         if self._embedding is None:
-            return self._links.receive((len(batch.token_ids), self._config.hidden_size), self._dtype)
+            return self._receive(len(batch.token_ids))
         if self._links.width == 1:
             x = self._embedding[batch.token_ids].to(self._dtype)
         else:
@@ -118,8 +118,16 @@ class Decoder:
         """The outputs go to the next stage, or come back if they are logits."""
         if self._head is not None or outputs is None:
             return outputs
-        self._links.send(outputs.clone())  # it travels while the next step overwrites a graph's
+        features = self.tap.before(self._own_layers.stop, len(outputs)) if self.tap else []
+        self._links.send(torch.cat([outputs, *features], dim=1))  # a copy, since the next step overwrites a graph's
         return None
+
+    def _receive(self, rows: int) -> Tensor:
+        features, width = self.tap.before(self._own_layers.start, rows) if self.tap else [], self._config.hidden_size
+        x, *received = self._links.receive((rows, (1 + len(features)) * width), self._dtype).chunk(1 + len(features), 1)
+        for columns, part in zip(features, received, strict=True):
+            columns.copy_(part)
+        return x.clone(memory_format=torch.contiguous_format) if features else x
 
     def _fill_in(self, rows: Tensor, part: ImageRows) -> None:
         """The other ranks of the stage get them from rank 0."""

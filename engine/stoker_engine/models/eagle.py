@@ -15,9 +15,9 @@ from stoker_kernels.interface import LayerCache
 
 
 class EagleHead:
-    def __init__(self, parts: Parts, plan: EaglePlan, target_embedding: Tensor) -> None:
+    def __init__(self, parts: Parts, plan: EaglePlan, embedding: Tensor) -> None:
         self._config, self._eagle, self._dtype = parts.config, plan.eagle, parts.dtype
-        self._embedding = parts.weights.tensor(plan.embedding) if plan.embedding else target_embedding
+        self._embedding = embedding
         self._angles = RotaryAngles(parts.config.rope, parts.config.head_dim, parts.weights.device)
         self._feature_norms = [RmsNorm(parts, held) for held in plan.feature_norms]
         self._features_norm = plan.features_norm and RmsNorm(parts, plan.features_norm)

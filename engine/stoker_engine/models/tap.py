@@ -17,3 +17,7 @@ class Tap:
         for wanted, columns in self._columns:
             if wanted == layer:
                 columns[: len(inputs)].copy_(inputs)
+
+    def before(self, layer: int, rows: int) -> list[Tensor]:
+        """Views of the earlier layers' features, which pass from stage to stage beside the hidden state."""
+        return [columns[:rows] for wanted, columns in self._columns if wanted < layer]

@@ -19,7 +19,19 @@ from stoker_core.launch import LISTENER_FD_VARIABLE, RankSpec, record_failure, s
 from stoker_core.network import fill
 from stoker_core.report import Progress
 from stoker_core.scheduling.plan import Plan
-from stoker_engine.ranks.messages import BEAT_S, LINES, Beat, Begin, Copy, Done, Hello, Line, framed, receive
+from stoker_engine.ranks.messages import (
+    BEAT_S,
+    LINES,
+    Beat,
+    Begin,
+    Copy,
+    Done,
+    Hello,
+    Line,
+    framed,
+    receive,
+    receive_task,
+)
 
 if TYPE_CHECKING:
     from stoker_engine.startup import Engine
@@ -73,10 +85,13 @@ class _Follower:
 
         self._beat.prepared = True
         meeting = Meeting(spec.rank, spec.local_rank, spec.leader[0], receive(steps, Begin).meeting_port)
-        engine = self._engine = start_engine(spec.worker, checkpoint, self._show, meeting=meeting)
+        self._engine = start_engine(spec.worker, checkpoint, self._show, meeting=meeting)
+        runner = self._engine.runner
         self._start(self._copy)
         while True:
-            steps.sendall(framed(Done(engine.runner.execute(receive(steps, Plan)))))
+            task = receive_task(steps)
+            result, drafts = (runner.execute(task), []) if isinstance(task, Plan) else ({}, runner.propose(task))
+            steps.sendall(framed(Done(result, drafts, runner.fuse.failure)))
 
     def _copy(self) -> None:
         assert self._engine

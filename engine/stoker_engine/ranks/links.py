@@ -1,5 +1,6 @@
 """One rank's collectives, over `torch.distributed`: gloo on CPUs, and NCCL on GPUs. With one rank, none is made."""
 
+import hashlib
 import os
 import socket
 from collections import deque
@@ -58,6 +59,11 @@ class Links:
         if self._layout.ranks > 1:
             dist.all_reduce(numbers, dist.ReduceOp.MIN)
         return int(numbers)
+
+    def all_have(self, text: str) -> bool:
+        """Whether it is the same on all of the worker's ranks."""
+        number = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+        return self.least(number) == -self.least(-number)
 
     def sum(self, x: Tensor) -> Tensor:
         """Over the stage, as are the next three. In place."""

@@ -14,7 +14,7 @@ from msgspec import Struct
 from stoker_core.network import fill
 from stoker_core.report import Progress, RankReport
 from stoker_core.scheduling.cache import Blocks
-from stoker_core.scheduling.plan import StepResult
+from stoker_core.scheduling.plan import Plan, StepResult
 
 BEAT_S = 0.5
 LENGTH_BYTES = 4
@@ -31,13 +31,23 @@ class Hello(Struct, frozen=True):
 
 
 class Begin(Struct, frozen=True):
-    """The first message on the steps' line. Each one after it is a `Plan`, and is answered with `Done`."""
+    """The first message on the steps' line. Each one after it is a `Plan` or a list of `Wish`, answered with `Done`."""
 
     meeting_port: int  # of torch's store
 
 
-class Done(Struct, frozen=True):
+class Wish(Struct, frozen=True):
+    """For a stream's draft, before its plan. The sampling rank knows its tokens, and no earlier plan has it still."""
+
+    slot: int
+    count: int
+    new_blocks: Blocks | None  # which the plan will bring too
+
+
+class Done(Struct, frozen=True, omit_defaults=True):
     result: StepResult
+    drafts: list[list[int]] = []
+    proposer_failure: str | None = None
 
 
 class Copy(Struct, frozen=True):
@@ -55,10 +65,11 @@ class Pulse(Struct):
     waiting: bool = False  # for another rank
     busy_s: float = 0.0
     tower_layers: int = 0  # apart from `layers`, which the ranks of a stage pass together
+    of_draft: "Pulse | None" = None  # likewise
 
     @property
     def progress(self) -> int:
-        return self.layers + self.tower_layers
+        return self.layers + self.tower_layers + (self.of_draft.layers if self.of_draft else 0)
 
     @contextmanager
     def waits(self, really: bool = True) -> Iterator[None]:
@@ -90,13 +101,24 @@ class Beat(Struct):
     blameless: bool = False  # the failure may only follow from another rank's
 
 
-def framed(message: Struct) -> bytes:
+def framed(message: Struct | list[Wish]) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(LENGTH_BYTES) + body
 
 
 def receive(connection: socket.socket, message_type: type[Message]) -> Message:
     """Blocks. Raises `OSError` once the other end has gone."""
+    return msgspec.msgpack.decode(_body(connection), type=message_type)
+
+
+def receive_task(connection: socket.socket) -> Plan | list[Wish]:
+    return _TASKS.decode(_body(connection))
+
+
+_TASKS: msgspec.msgpack.Decoder[Plan | list[Wish]] = msgspec.msgpack.Decoder(Plan | list[Wish])
+
+
+def _body(connection: socket.socket) -> memoryview:
     fill(connection, length := memoryview(bytearray(LENGTH_BYTES)))
     fill(connection, body := memoryview(bytearray(int.from_bytes(length))))
-    return msgspec.msgpack.decode(body, type=message_type)
+    return body

@@ -74,7 +74,9 @@ class WholeBlocks:
         heads, tokens = _slice(part.heads), _slice(part.tokens)
         own = _by_group(part.format, blocks, data)
         for group, in_whole in _by_group(self._format, blocks, whole.view(np.uint8)).items():
-            if group in own:
+            if group in own and part.format.layout[group].whole_tokens:
+                yield in_whole, own[group]
+            elif group in own:
                 yield in_whole[:, _slice(part.layers[group]), :, heads, tokens], own[group]
 
 

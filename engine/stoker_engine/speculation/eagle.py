@@ -41,7 +41,7 @@ class EagleDrafter:
     ) -> None:
         """`last_outputs` has room for one of the head's for each slot."""
         self._head, self._tap, self._caches, self._batches, self._guesser = head, tap, caches, batches, guesser
-        self._streams = Streams()
+        self.streams = Streams()
         self._last_outputs = last_outputs
 
     def begin(self, plan: Plan) -> None:
@@ -50,7 +50,7 @@ class EagleDrafter:
     def observe(self, plan: Plan, batch: Batch, result: StepResult) -> None:
         """Features cannot be had later, so every kept position is written now, over whatever a draft left there."""
         # In the order that a builder for latents would put them in.
-        kept = sorted(self._streams.follow(plan, batch, result), key=lambda each: each.end - each.start)
+        kept = sorted(self.streams.follow(plan, batch, result), key=lambda each: each.end - each.start)
         work = [Work(each.slot, each.start, each.token_ids[each.start + 1 : each.end + 1], None, True) for each in kept]
         rows = np.concatenate([np.arange(each.end - each.start) + each.first_row for each in kept])
         own_rows, slots = upload([rows, np.array([each.slot for each in kept])], self._last_outputs.device)

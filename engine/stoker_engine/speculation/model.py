@@ -36,7 +36,7 @@ class ModelDrafter:
     ) -> None:
         self._model, self._forward, self._batches, self._guesser = model, forward, batches, guesser
         self._block_size, self._most_rows = block_size, most_rows
-        self._streams = Streams()
+        self.streams = Streams()
         self._written: dict[int, _Written] = {}
 
     def begin(self, plan: Plan) -> None:
@@ -46,7 +46,7 @@ class ModelDrafter:
 
     def observe(self, plan: Plan, batch: Batch, result: StepResult) -> None:
         due = []
-        for kept in self._streams.follow(plan, batch, result):
+        for kept in self.streams.follow(plan, batch, result):
             end = kept.end - kept.end % self._block_size
             if end > kept.start and (first := self._first_unwritten(kept)) < end:
                 due.append(Work(kept.slot, first, kept.token_ids[first:end], None, False))

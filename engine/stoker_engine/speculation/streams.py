@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stoker_core.scheduling.plan import Plan, StepResult
+from msgspec.structs import replace
+
+from stoker_core.scheduling.plan import Joined, Plan, StepResult
+from stoker_core.speculation.proposer import Ask
 from stoker_engine.batch import Batch
 
 
@@ -23,14 +26,18 @@ class Kept(NamedTuple):
 
 class Streams:
     def __init__(self) -> None:
-        self._token_ids: dict[int, list[int]] = {}
+        self._in_slot: dict[int, Joined] = {}  # with the tokens that have come since
+
+    def ask(self, slot: int, count: int) -> Ask:
+        known = self._in_slot[slot]
+        return Ask(slot, known.request_id, known.token_ids, count, known.sampling)
 
     def follow(self, plan: Plan, batch: Batch, result: StepResult) -> Iterator[Kept]:
         for joined in plan.joined:
-            self._token_ids[joined.slot] = list(joined.token_ids)
+            self._in_slot[joined.slot] = replace(joined, token_ids=list(joined.token_ids))
         row = 0
         for work in batch.work:
-            token_ids = self._token_ids[work.slot]
+            token_ids = self._in_slot[work.slot].token_ids
             end = work.start + len(work.token_ids) - work.drafted
             if sampled := result.get(work.slot):
                 token_ids[end:] = sampled.token_ids
