@@ -7,23 +7,20 @@ proposer's own time, and the target's time for as many rows, which is timed apar
 
 import argparse
 import asyncio
-import colorsys
 import gc
-import inspect
 import os
-import shlex
 import statistics
 import sys
-import textwrap
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import cycle, islice
 
 from msgspec.structs import replace
 
+from speculation_cases import Case, Question, cases
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.garbage import collect_seldom
 from stoker_core.launch import WorkerSpec
@@ -32,62 +29,15 @@ from stoker_core.scheduling.plan import Joined, Plan, StepResult, Work
 from stoker_core.serving.service import ServiceConfig, WorkerService
 from stoker_core.speculation.settings import AUTO, MAX_DRAFT_TOKENS, NGRAM
 from stoker_engine.executor import ThreadedExecutor
+from stoker_engine.forward import PLAIN_RUNS
 from stoker_engine.startup import start_engine
 from stoker_engine.worker import speculation_of
-from stoker_gateway.backend import BareText, Chat, Schema, Tool, Tools
+from stoker_gateway.backend import BareText, Chat
 from stoker_gateway.text.codec import TextCodec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-USUAL_CASES = ["copying", "prose", "32 streams"]  # the default model calls no tool, and copies when told to edit
+USUAL_CASES = ["copying", "prose", "8 streams", "32 streams"]  # the default model calls no tool
 GREEDY = Sampling(temperature=0)
-TOPICS = ["a harbour at dawn", "why bread rises", "a long walk in winter", "how maps were first made"]
-SOURCES = [colorsys.hsv_to_rgb, colorsys.rgb_to_hsv, textwrap.indent]
-EDITS = [(colorsys.rgb_to_hls, "maxc", "highest"), (shlex.split, "lex", "lexer"), (colorsys.rgb_to_yiq, "y", "luma")]
-CALLS = [
-    (("get_weather", "city", "unit"), "How warm is it in Reykjavik, in celsius?"),
-    (("read_file", "path"), "Show me what is in src/billing/invoice_totals.py."),
-    (("send_email", "to", "subject", "body"), "Tell ops@example.org that the nightly backup failed on the third disk."),
-    (("search_orders", "customer", "status"), "Find the cancelled orders of Harbour Supplies Limited."),
-]
-
-
-@dataclass(frozen=True)
-class Question:
-    text: str
-    opening: str = ""  # of its answer
-    sign: str = ""  # what an answer holds if the model did as it was told; a small one may only copy
-    tools: Tools = field(default_factory=Tools)
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    target: float  # tokens/s on over off
-    batches: list[list[Question]]  # each is asked at once
-
-
-def tool(name: str, *arguments: str) -> Tool:
-    schema = {"type": "object", "properties": {each: {"type": "string"} for each in arguments}, "required": arguments}
-    function = {"name": name, "description": name.replace("_", " "), "parameters": schema}
-    return Tool(name, {"type": "function", "function": function}, Schema(schema, name))
-
-
-def cases() -> list[Case]:
-    def about_code(order: str, function: Callable[..., object], sign: str = "") -> list[Question]:
-        return [Question(f"{order}\n\n```python\n{inspect.getsource(function)}```", "```python\ndef", sign)]
-
-    copying = [about_code("Repeat this code exactly.", each) for each in SOURCES]
-    editing = [about_code(f"Rename `{old}` to `{new}` in this code.", each, new) for each, old, new in EDITS]
-    tools = Tools(tuple(tool(*each) for each, _ in CALLS))
-    calls = [[Question(text, sign=name, tools=tools)] for (name, *_), text in CALLS]
-    prose = [Question(f"Write {count} paragraphs about {topic}.") for count in range(3, 11) for topic in TOPICS]
-    return [
-        Case("copying", 2.0, copying),
-        Case("edits", 1.5, editing),
-        Case("tool calls", 1.5, calls),
-        Case("prose", 0.95, [[each] for each in prose[:4]]),
-        Case("32 streams", 0.95, [prose]),
-    ]
 
 
 @dataclass
@@ -95,9 +45,9 @@ class Tally:
     """Of the steps with no prompt."""
 
     seconds: float = 0.0
-    tokens: int = 0
     stream_steps: int = 0
     proposing_s: float = 0.0
+    token_ids: list[int] = field(default_factory=list)  # that were written
     shapes: Counter[tuple[int, int]] = field(default_factory=Counter)  # of steps with one stream: context, rows
 
 
@@ -120,7 +70,7 @@ class Worker(ThreadedExecutor):
         began_s, self._ended_s, tally = self._ended_s, time.perf_counter(), self.tally
         if not plan.joined and all(len(work.token_ids) - work.drafted == 1 for work in plan.work):
             tally.seconds += self._ended_s - began_s
-            tally.tokens += sum(len(each.token_ids) for each in result.values())
+            tally.token_ids += [token_id for each in result.values() for token_id in each.token_ids]
             tally.stream_steps += len(result)
             tally.proposing_s += getattr(plan.drafting, "proposing_s", 0.0)
             tally.shapes.update((work.start, len(work.token_ids)) for work in plan.work if len(plan.work) == 1)
@@ -141,27 +91,31 @@ class Worker(ThreadedExecutor):
                 unfinished -= output.finish is not None
         return answers
 
-    def relative_cost(self, shapes: Counter[tuple[int, int]]) -> float:
-        """The mean of such steps, in plain ones. It overwrites cached KV, so nothing may be served afterwards."""
-        context = round(statistics.fmean(start for start, _ in shapes.elements()))
+    def relative_cost(self, tally: Tally) -> float:
+        """The mean of its steps, in plain ones. It overwrites cached KV, so nothing may be served afterwards."""
+        context = round(statistics.fmean(start for start, _ in tally.shapes.elements()))
         blocks = [list(range(self.engine.kv_format.blocks_for(context + 1 + MAX_DRAFT_TOKENS)))]
+        written = cycle(tally.token_ids)  # real text, since the experts that a step reads depend on it
+
+        def step_s(rows: int) -> float:
+            token_ids, own_blocks = list(islice(written, rows)), blocks * len(self.engine.kv_format.layout)
+            plan = Plan([Joined(0, GREEDY, [0], 1)], [Work(0, context, token_ids, own_blocks, True, drafted=rows - 1)])
+            began_s = time.perf_counter()
+            self._step_thread.submit(self.engine.runner.execute, plan).result()
+            return time.perf_counter() - began_s
 
         @cache
-        def step_s(rows: int) -> float:
-            work = Work(0, context, [0] * rows, blocks * len(self.engine.kv_format.layout), True, drafted=rows - 1)
-            plan, times_s = Plan([Joined(0, GREEDY, [0], 1)], [work]), []
-            for _ in range(7):
-                began_s = time.perf_counter()
-                self._step_thread.submit(self.engine.runner.execute, plan).result()
-                times_s.append(time.perf_counter() - began_s)
-            return statistics.median(times_s)
+        def cost(rows: int) -> float:
+            for _ in range(PLAIN_RUNS + 1):  # until it has its graph
+                step_s(rows)
+            return statistics.median(step_s(rows) / step_s(1) for _ in range(3))
 
-        return statistics.fmean(step_s(rows) / step_s(1) for _, rows in shapes.elements())
+        return statistics.fmean(cost(rows) if rows > 1 else 1 for _, rows in tally.shapes.elements())
 
 
 async def measure(case: Case, off: Worker, on: Worker, options: argparse.Namespace) -> tuple[Tally, Tally, str]:
     off.tally, on.tally, differing, obeyed = Tally(), Tally(), 0, []
-    for turn, batch in enumerate(case.batches * options.rounds):
+    for turn, batch in enumerate(case.batches[: options.batches]):
         first, second = [await each.answers(batch, options.tokens) for each in ((on, off) if turn % 2 else (off, on))]
         differing += sum(first[name] != second[name] for name in first)
         if sign := batch[0].sign:
@@ -171,11 +125,12 @@ async def measure(case: Case, off: Worker, on: Worker, options: argparse.Namespa
 
 
 def judge(case: Case, worker: Worker, off: Tally, on: Tally, remarks: str) -> bool:
-    off_rate, on_rate, per_step = off.tokens / off.seconds, on.tokens / on.seconds, on.tokens / on.stream_steps
+    off_rate, on_rate = len(off.token_ids) / off.seconds, len(on.token_ids) / on.seconds
+    per_step = len(on.token_ids) / on.stream_steps
     gain, line = on_rate / off_rate, f"{case.name:10} {off_rate:6.1f} off {on_rate:6.1f} on"
     line += f"  {gain:.2f}x (target {case.target})  {per_step:.2f} tokens a step"
     if on.shapes.total() == on.stream_steps:
-        predicted = per_step / (worker.relative_cost(on.shapes) + on.proposing_s / on.stream_steps * off_rate)
+        predicted = per_step / (worker.relative_cost(on) + on.proposing_s / on.stream_steps * off_rate)
         line += f"  {gain / predicted:.0%} of the predicted {predicted:.2f}x"
     print(line + remarks)
     return gain >= case.target
@@ -208,7 +163,7 @@ def main() -> int:
     parser.add_argument("--length", type=int, choices=range(MAX_DRAFT_TOKENS + 1), metavar="0..15", help="else auto")
     parser.add_argument("--cases", nargs="+", choices=[case.name for case in cases()], default=USUAL_CASES)
     parser.add_argument("--tokens", type=int, choices=range(16, 513), default=128, metavar="16..512")
-    parser.add_argument("--rounds", type=int, choices=range(1, 21), default=3, metavar="1..20")
+    parser.add_argument("--batches", type=int, choices=range(1, 25), metavar="1..24", help="of each case; else all")
     parser.add_argument("--kv-mib", type=int, default=512, help="for each of the two engines")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()

@@ -6,25 +6,21 @@ prompts new and then cached. A run that was interrupted goes on where it was.
 """
 
 import argparse
-import ast
 import json
 import random
 import subprocess
 import sys
-import sysconfig
-import textwrap
 import time
 import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
 
 from live_fleet import SMALL_MODEL, LiveFleet, live_fleet
+from speculation_cases import library_functions
 
 DRAFT_TOKENS = 4
 ANSWER_TOKENS = 128
 SETTLE_S = 3  # workers report to their agent once a second
 FLEETS = {"one worker": ("--mixed", "1"), "disaggregated": ("--prefill", "1", "--decode", "1")}
-FUNCTION_CHARACTERS = range(120, 420)
 WORDS = {
     "name": ("Atlas", "Birch", "Cobalt", "Delta", "Ember", "Fjord", "Granite", "Harbor", "Indigo", "Juniper", "Kelp"),
     "city": ("Lisbon", "Oslo", "Nairobi", "Lima", "Osaka", "Toronto", "Perth", "Cairo", "Dublin", "Seoul", "Austin"),
@@ -50,20 +46,10 @@ def json_prompt(chance: random.Random) -> str:
     return chance.choice(JSON_TASKS).format(thing=chance.choice(THINGS), facts=facts, fields=", ".join(fields))
 
 
-def library_functions() -> Iterator[str]:
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        lines = (source := path.read_text(errors="replace")).split("\n")
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.FunctionDef):
-                text = textwrap.dedent("\n".join(lines[node.lineno - 1 : node.end_lineno]))
-                if len(text) in FUNCTION_CHARACTERS:
-                    yield text
-
-
 def make_prompts(count: int) -> list[str]:
     """All different, and JSON and code in turn."""
     chance, prompts = random.Random(0), dict[str, None]()
-    functions = sorted(set(library_functions()))
+    functions = library_functions()
     if count > 2 * len(functions):
         sys.exit(f"the standard library has functions for {2 * len(functions)} prompts in all")
     chance.shuffle(functions)
