@@ -8,11 +8,14 @@ from aiohttp import web
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_agent.workers import POLL_S, by
+from stoker_core.checkpoint.draft import outline_draft
 from stoker_core.checkpoint.hub import cached_snapshot, split_revision
-from stoker_core.checkpoint.source import local_folder
+from stoker_core.checkpoint.source import find_config, local_folder
 from stoker_core.errors import StokerError
+from stoker_core.parallel.draft_needs import NO_DRAFT, draft_needs
+from stoker_core.parallel.footprint import Setup
 from stoker_core.speculation.settings import NGRAM
-from stoker_fleet.speculation import DRAFTS_PATH, DraftChange, length_words
+from stoker_fleet.speculation import DRAFT_FIT_PATH, DRAFTS_PATH, DraftChange, DraftFit, DraftQuery, length_words
 
 
 class DraftControl:
@@ -22,7 +25,7 @@ class DraftControl:
         self._needed = any(model.speculate for model in post.fleet.models)
 
     def routes(self) -> list[web.RouteDef]:
-        return [endpoint(DRAFTS_PATH, DraftChange, self._change)]
+        return [endpoint(DRAFTS_PATH, DraftChange, self._change), endpoint(DRAFT_FIT_PATH, DraftQuery, self._fit)]
 
     async def run(self) -> None:
         while self._needed:
@@ -66,6 +69,27 @@ class DraftControl:
         node.store.journal(node.id, what, change.actor)
         node.announce()
         return {}
+
+    async def _fit(self, query: DraftQuery) -> DraftFit:
+        drafts, folder_of = self._node.drafts, self._node.machine.models.folder
+        if (source := drafts.source(query.model)) is None or source == NGRAM:
+            return DraftFit(NO_DRAFT)
+        weights = (query.version_id and folder_of(query.version_id)) or query.source
+        return await asyncio.to_thread(_fit_of, source, drafts.copy_of(source, folder_of), weights, query)
+
+
+def _fit_of(source: str, copy: str | None, weights: str, query: DraftQuery) -> DraftFit:
+    """Someone waits for a preview, so no draft is downloaded."""
+    config = find_config(weights)
+    try:
+        folder = copy or _folder_of(source)
+    except StokerError:
+        return DraftFit()
+    try:
+        setup = Setup(config, None, "cuda" if query.on_gpus else "cpu", draft=outline_draft(folder, config))
+        return DraftFit(draft_needs(setup, query.layout))
+    except StokerError as error:
+        return DraftFit(misfit=str(error).replace(folder, source, 1))
 
 
 def _folder_of(source: str) -> str:

@@ -44,5 +44,9 @@ class Drafts:
         source, tokens = self.source(model), self.length(model)
         if source is None or tokens is None:
             return spec
+        return replace(spec, speculate=self.copy_of(source, folder_of) or source, speculate_tokens=tokens)
+
+    def copy_of(self, source: str, folder_of: Callable[[str], str | None]) -> str | None:
+        """Its folder in the model store, if that is whole."""
         copy = self._store.draft_copies.get(source)
-        return replace(spec, speculate=(copy and folder_of(copy.id)) or source, speculate_tokens=tokens)
+        return folder_of(copy.id) if copy else None

@@ -291,8 +291,6 @@ def _check_speculation(fleet: FleetConfig) -> None:
         for worker in (worker for node in fleet.nodes for worker in node.workers if worker.model == model.name):
             if model.speculate and worker.overlap:
                 raise ValueError(f"worker {worker.id}: overlap = true does not go with speculate, which its model has")
-            if has_weights and worker.layout.ranks > 1:
-                raise ValueError(f"worker {worker.id}: with {worker.layout}, its model's speculate can only be ngram")
 
 
 def _check_layouts(fleet: FleetConfig) -> None:

@@ -9,6 +9,8 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from stoker_core.errors import StokerError
+from stoker_core.parallel.draft_needs import DraftNeeds
+from stoker_core.parallel.layout import Layout
 from stoker_core.speculation.settings import AUTO, NGRAM, DraftLength, SpeculationReport
 from stoker_fleet.operation import Actor
 from stoker_fleet.preview import Preview
@@ -16,6 +18,8 @@ from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import FleetView
 
 DRAFTS_PATH = "/v1/speculation"
+DRAFT_FIT_PATH = "/v1/speculation/fit"
+_MOST_WARNINGS = 3
 
 
 class DraftChange(Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,6 +28,23 @@ class DraftChange(Struct, frozen=True, forbid_unknown_fields=True):
     model: str
     tokens: DraftLength
     actor: Actor = ""
+
+
+class DraftQuery(Struct, frozen=True):
+    """How a model's draft would go with some weights, on one kind of worker."""
+
+    model: str
+    source: str
+    version_id: str | None  # a stored copy is read in place of the source
+    layout: Layout
+    on_gpus: bool
+
+
+class DraftFit(Struct, frozen=True):
+    """With neither field, the draft is not on that host yet."""
+
+    needs: DraftNeeds | None = None
+    misfit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,11 +101,13 @@ def preview_draft_change(view: FleetView, model: str, tokens: DraftLength) -> Pr
     )
     warnings = [f"{node.id} cannot be reached, and keeps its length" for node in view.nodes if node.error]
     warnings += [f"{worker.id} drafts nothing until it is restarted" for worker, report in workers if report.failed]
+    if (more := len(warnings) - _MOST_WARNINGS) > 0:
+        warnings[_MOST_WARNINGS:] = [f"and {more:,} more"]
     before = f" from {', '.join(map(length_words, now.orders))}" if now.orders else ""
     return Preview(
         f"Set the draft length of {model}{before} to {length_words(tokens)}",
         [effect, "It applies from the next step and outlasts restarts. No request is interrupted"],
-        "; ".join(warnings[:3]) or None,
+        "; ".join(warnings) or None,
         f"stoker speculation {length_words(tokens)} --name {shlex.quote(model)}",
     )
 

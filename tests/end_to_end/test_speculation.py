@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from support.checkpoints import write_tiny_checkpoint
 from support.eagle import write_tiny_head, write_tiny_target
 from support.fleet import eventually, fleet_up, simulated_fleet
+from support.own_fleet import own_fleet
 from support.streams import PROMPTS, UNHURRIED, answer, continuous_streams, do, reference_text
 
 
@@ -53,10 +53,12 @@ def test_the_text_is_the_same_through_a_hand_off_a_role_change_a_drain_and_a_rel
             do(fleet, "uncordon", "worker-1")
         do(fleet, "speculation", 2)
 
-        refused = fleet.run("reload", misfit, "--yes")
-        assert refused.returncode == 1 and "cannot speculate with" in refused.stderr, refused.stderr
+        refused = fleet.run("reload", misfit, "--dry-run")
+        assert refused.returncode == 1 and f"cannot speculate with {tiny_model}: " in refused.stderr, refused.stderr
+        assert "50.0% of the KV pool" in do(fleet, "scale", 3, "--dry-run")
         with continuous_streams(fleet, tiny_model, retrained):
-            do(fleet, "reload", retrained)
+            assert "50.0% of the KV pool" in do(fleet, "reload", retrained)
+        assert "50.0% of the KV pool" in do(fleet, "rollback", "--dry-run")
         assert answer(fleet, PROMPTS[1]) == reference_text(retrained, PROMPTS[1])
         assert figures(fleet, "order") == [2, 2] and sum(figures(fleet, "drafted_tokens")) > 0
         fleet.wait_until_nothing_is_held()
@@ -69,18 +71,28 @@ def test_the_text_is_the_same_through_a_hand_off_a_role_change_a_drain_and_a_rel
 
 
 @pytest.mark.full
-def test_a_head_is_kept_so_that_a_restart_needs_no_source(tmp_path):
+def test_a_worker_that_moves_takes_that_models_draft_unless_it_cannot(tmp_path):
     model = write_tiny_target(tmp_path / "model")
     head = write_tiny_head(tmp_path / "head", model, draft_vocab_size=200)
-    with fleet_up(tmp_path / "state", model, "--mixed", 1, "--speculate", head, "--speculate-tokens", 2) as fleet:
+    misfit = write_tiny_head(tmp_path / "misfit", model, hidden_size=64)
+    drafts = {"headed": head, "misfit": misfit, "unseen": "acme/not-on-this-host"}
+    others = [{"name": name, "source": str(model), "speculate": str(draft)} for name, draft in drafts.items()]
+    workers = [{"model": "model"}, {"model": "model", "overlap": True}]
+    with own_fleet(tmp_path, [model], [workers], other_models=others) as fleet:
+        fleet.wait_until_routed(2)
+
+        def refusal(worker, to):
+            return fleet.run("move", worker, "--to", to, "--dry-run").stderr
+
+        assert "w01 has overlap = true" in refusal("w01", "headed")
+        assert "the draft's embeddings are 64 wide" in refusal("w00", "misfit")
+        assert "neither checked nor counted" in do(fleet, "move", "w00", "--to", "unseen", "--dry-run")
+        assert "of the KV pool" in do(fleet, "move", "w00", "--to", "headed")
+        assert fleet.workers()["w00"]["speculation"]["proposer"] == "eagle3"
 
         def is_kept():
             store = fleet.ask_agent("node-0", "/v1/status")["store"]
             return not store["pulls"] and any(each["version"]["source"] == str(head) for each in store["versions"])
 
-        eventually(is_kept, "the store's copy")
-        assert "cannot be served" in fleet.run("reload", head, "--dry-run").stderr
-        shutil.rmtree(head)
-        do(fleet, "restart", "worker-0")
-        assert answer(fleet, PROMPTS[0]) == reference_text(model, PROMPTS[0])
-        assert figures(fleet, "proposer") == ["eagle3"] and figures(fleet, "drafted_tokens")[0] > 0
+        eventually(is_kept, "the store's copy of a folder")
+        assert "cannot be served" in fleet.run("reload", head, "--name", "headed", "--dry-run").stderr

@@ -61,7 +61,6 @@ def test_the_keys_as_people_type_them(load, tmp_path, typed, proposer, tokens):
         ("speculate = true", "", '"ngram", or'),
         ("", 'speculate = "ngram"', r"belongs under \[\[models"),
         ('speculate = "ngram"', "overlap = true", "overlap"),
-        ('speculate = "acme/head"', "tp = 2", "can only be ngram"),
         ('speculate = "acme/head"', "[simulation]", "not simulated"),
     ],
 )

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 
 import pytest
 from huggingface_hub import constants, hf_hub_url
@@ -8,7 +9,9 @@ from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.errors import StokerError
 from support.eagle import HEADS, write_tiny_head, write_tiny_target
 from support.fake_hub import REPO
+from support.fleet import eventually, fleet_up
 from support.stores import pull
+from support.streams import PROMPTS, answer, do, reference_text
 
 
 async def test_a_head_is_fetched_once_though_it_has_no_tokenizer(hub, tmp_path, monkeypatch):
@@ -31,3 +34,30 @@ async def test_a_head_can_be_stored_but_is_no_model_to_serve(store, tmp_path):
     assert (await pull(store, head)).version
     with pytest.raises(StokerError, match="is an EAGLE-3 head"):
         await store.describe(str(head))
+
+
+@pytest.mark.full
+async def test_a_head_from_the_hub_is_kept_so_that_a_restart_needs_neither_the_hub_nor_its_cache(hub, tmp_path):
+    model = write_tiny_target(tmp_path / "target")
+    hub.publish(write_tiny_head(tmp_path / "head", model, draft_vocab_size=200), "head")
+    narrow = write_tiny_target(tmp_path / "narrow", hidden_size=48)
+
+    def scenario():
+        flags = ("--mixed", 1, "--speculate", f"{REPO}@head", "--speculate-tokens", 2)
+        with fleet_up(tmp_path / "state", model, *flags) as fleet:
+
+            def is_kept():
+                store = fleet.ask_agent("node-0", "/v1/status")["store"]
+                return not store["pulls"] and sum(each["needed"] for each in store["versions"]) == 2
+
+            eventually(is_kept, "the store's copies of the model and its head")
+            shutil.rmtree(tmp_path / "hf")
+            requests = hub.requests
+            refused = fleet.run("reload", narrow, "--dry-run").stderr
+            assert f"cannot speculate with {REPO}@head: the draft's features are 96 wide" in refused
+            do(fleet, "restart", "worker-0")
+            assert answer(fleet, PROMPTS[0]) == reference_text(model, PROMPTS[0])
+            eventually(lambda: fleet.workers()["worker-0"]["speculation"]["drafted_tokens"], "the new process's drafts")
+            assert hub.requests == requests
+
+    await asyncio.to_thread(scenario)

@@ -20,7 +20,7 @@ def free_url(host):
 
 
 @contextmanager
-def own_fleet(folder, models, workers_by_node, env=None, model_settings=None):
+def own_fleet(folder, models, workers_by_node, env=None, model_settings=None, other_models=()):
     """Node n serves `models[n]`, or the only one, as "model"."""
     subnet = f"127.{7 + os.getpid() % 200}.7"
     (folder / "token").write_text("the-token-of-this-test")
@@ -40,7 +40,8 @@ def own_fleet(folder, models, workers_by_node, env=None, model_settings=None):
         def start_agent(index):
             model = {"name": "model", "source": str(models[index % len(models)])} | (model_settings or {})
             file = folder / f"node-{index}.toml"
-            file.write_text(tomli_w.dumps({"version": 1, "state_dir": ".", "models": [model], "nodes": nodes}))
+            every = [model, *other_models]
+            file.write_text(tomli_w.dumps({"version": 1, "state_dir": ".", "models": every, "nodes": nodes}))
             return family.start("agent", "--fleet", file, "--node", f"node-{index}", stderr=subprocess.DEVNULL)
 
         fleet.nodes, fleet.start_agent = nodes, start_agent

@@ -1,5 +1,6 @@
 """`stoker plan`."""
 
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated
 
@@ -17,12 +18,17 @@ from stoker_console.cli.common import (
     say,
 )
 from stoker_console.formatting import size
+from stoker_console.local.startup import StartupProgress
+from stoker_core.checkpoint.draft import outline_draft
 from stoker_core.checkpoint.source import find_config
 from stoker_core.errors import StokerError
 from stoker_core.parallel.advice import Option, flags_of, option, options, require_fit
+from stoker_core.parallel.draft import draw_draft
+from stoker_core.parallel.draft_needs import DraftNeeds, draft_needs
 from stoker_core.parallel.footprint import RankFootprint, Setup
 from stoker_core.parallel.gpus import Gpus, parse_gpus
 from stoker_core.parallel.layout import Layout
+from stoker_fleet.speculation import names_ngram
 
 LOAD_S = 20
 
@@ -43,10 +49,15 @@ def plan(
     kv_dtype: KvDtypeOption = None,
     step_tokens: StepTokensOption = None,
     as_json: JsonOption = False,
+    speculate: Annotated[
+        str | None, typer.Option(metavar="ngram|SOURCE", help="Count this draft too. One on the hub is downloaded.")
+    ] = None,
 ) -> None:
     """Work out whether a model fits some GPUs, and in which layout. It reads the config alone, and needs no GPU."""
     asked = layout_of(tp, pp, ep) if tp or pp or ep else None
     setup = Setup(find_config(source), None, "cuda", kv_dtype=kv_dtype and kv_dtype.value, step_tokens=step_tokens)
+    if speculate is not None and not names_ngram(speculate):
+        setup = _with_draft(setup, speculate)
     every = options(setup, gpus.count, gpus.device_bytes)
     stored_bytes = option(setup, Layout(), 1, gpus.device_bytes).footprint.weight_bytes
     try:
@@ -56,9 +67,11 @@ def plan(
             nothing = {"fits": False, "weight_bytes": stored_bytes, "kv_bytes": 0, "kv_tokens": 0, "layout": None}
             print_json(nothing | {"reason": str(error), "alternatives": _alternatives(every)})
         raise StokerError(f"on {gpus}, {error}") from error
+    draft = draft_needs(setup, chosen.layout, gpus.device_bytes) if setup.draft else None
     if as_json:
         ranks = [_rank(rank, chosen) for rank in chosen.footprint.ranks]
         extras = {"ranks": ranks, "disk_bytes_per_s": stored_bytes // LOAD_S, "alternatives": _alternatives(every)}
+        extras |= {"draft": draft} if draft else {}
         print_json(
             {"fits": True, "weight_bytes": chosen.replicas * chosen.footprint.weight_bytes} | _totals(chosen) | extras
         )
@@ -70,9 +83,26 @@ def plan(
         f"KV: {size(chosen.footprint.kv_bytes(chosen.blocks))} of {setup.kv_format.dtype}, for {chosen.kv_tokens:,} "
         f"tokens{replicas}; the model's context is {setup.config.context_tokens:,}",
         *_chunk_note(chosen),
+        *([] if speculate is None else [_draft_note(draft)]),
         f"Loading in {LOAD_S} s takes {stored_bytes / LOAD_S / 1e9:,.2f} GB/s from disk",
     ]
     say([*lines, "", *_rank_table(chosen), "", *_overhead_lines(chosen), "", *_layout_table(every, gpus)], as_json)
+
+
+def _with_draft(setup: Setup, source: str) -> Setup:
+    with StartupProgress() as progress:
+        draft = outline_draft(source, setup.config, lambda step: progress.show(source, step))
+    draw_draft(draft, setup.cast)  # a missing tensor is no fault of a layout's
+    return replace(setup, draft=draft)
+
+
+def _draft_note(draft: DraftNeeds | None) -> str:
+    if draft is None:
+        return "Draft: ngram takes no GPU memory"
+    return (
+        f"Draft: {size(draft.weight_bytes)} of weights a worker, counted as overhead, "
+        f"and {draft.kv_share:.1%} of that KV"
+    )
 
 
 def _totals(chosen: Option) -> dict[str, object]:

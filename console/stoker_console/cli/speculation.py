@@ -87,7 +87,8 @@ def _show(view: FleetView, name: str | None, as_json: bool) -> None:
         shares = " ".join(f"{share:.0%}" for share in each.acceptance_by_position) or "nothing drafted yet"
         first, second = summary_lines(each, UNFOLDED_COLUMNS)
         output.draw([text(f"{each.model}: ") + first, text("  ") + second, text(f"  accepted by position: {shares}")])
-    output.draw([[], *worker_table(workers, UNFOLDED_COLUMNS)] if workers else [text(NONE_DRAFTS)])
+    none = f"No worker of {name} speculates." if speculating(view) else NONE_DRAFTS
+    output.draw([[], *worker_table(workers, UNFOLDED_COLUMNS)] if workers else [text(none)])
     output.say(*(f"! {node.id} at {node.url}: {node.error}" for node in view.nodes if node.error))
 
 

@@ -260,7 +260,7 @@ def up(
         kernels=kernels.value,
         price=_token_prices(input_price, output_price, cached_price),
         gpu_hour_price=gpu_hour_price,
-        speculate=_proposer(speculate, simulation is not None, layout.ranks),
+        speculate=_proposer(speculate, simulation is not None),
         speculate_tokens=_draft_length(speculate_tokens, speculate),
     )
     serving = Serving(traffic, headless or not has_terminal(), duration, theme, ascii)
@@ -323,14 +323,13 @@ def _simulation(workers: int | None, gpus: str | None, slowdown: float | None) -
         raise typer.BadParameter(f"list any of {known}, with commas", param_hint="--gpus") from None
 
 
-def _proposer(typed: str | None, simulated: bool, ranks: int) -> str | None:
+def _proposer(typed: str | None, simulated: bool) -> str | None:
     if typed is None:
         return None
     if names_ngram(_checked_text(typed, "--speculate")):
         return NGRAM
-    if simulated or ranks > 1:
-        why = "is not simulated" if simulated else "needs workers of one rank"
-        raise typer.BadParameter(f"a draft model or EAGLE-3 head {why}; use ngram", param_hint="--speculate")
+    if simulated:
+        raise typer.BadParameter("a draft model or EAGLE-3 head is not simulated; use ngram", param_hint="--speculate")
     folder = expand_home(typed)
     return str(folder.absolute()) if os.path.exists(folder) or typed.startswith(".") else typed  # noqa: PTH110
 

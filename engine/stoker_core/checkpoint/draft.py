@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from stoker_core.checkpoint.architecture import ModelConfig
-from stoker_core.checkpoint.config import naming, parse_config, read_keys
+from stoker_core.checkpoint.config import naming, parse_config, read_config, read_keys
 from stoker_core.checkpoint.eagle import FEATURES, Eagle, layer_config, parse_head
 from stoker_core.checkpoint.hub import TOKENIZER_FILES, hub_draft_folder
 from stoker_core.checkpoint.identity import weights_identity
@@ -50,6 +50,17 @@ def open_draft(source: str, target: Checkpoint, on_progress: OnProgress = lambda
         )
 
 
+def outline_draft(source: str, target: ModelConfig, on_progress: OnProgress = lambda _: None) -> Draft:
+    """Enough to plan memory with, and not to serve: no weights are hashed and no tokenizers compared."""
+    with naming_draft(source):
+        folder = local_folder(source) or hub_draft_folder(source, on_progress, _require_runnable)
+        state, tensors, path = FolderState(folder), find_tensors(folder), folder / "config.json"
+        if FEATURES not in tensors:
+            return Draft(source, _as_draft(read_config(path), target), tensors, "", state)
+        config, eagle = _read_head(path, tensors, target)
+        return Draft(source, config, tensors, "", state, eagle)
+
+
 @contextmanager
 def naming_draft(source: str) -> Iterator[None]:
     """Or an error would read as if it were about the model."""
@@ -73,11 +84,16 @@ def _require_runnable(path: Path) -> None:
 
 def _open_model(source: str, folder: Path, target: Checkpoint, on_progress: OnProgress) -> Draft:
     own = open_checkpoint(str(folder.absolute()), on_progress)
-    _require_same("vocabulary has {:,} tokens", own.config.vocab_size, target.config.vocab_size)
+    config = _as_draft(own.config, target.config)
     _require_same_tokens(own, target)
-    if own.config.interleaving.chunked_layers:
+    return Draft(source, config, own.tensors, own.identity, own.state)
+
+
+def _as_draft(config: ModelConfig, target: ModelConfig) -> ModelConfig:
+    _require_same("vocabulary has {:,} tokens", config.vocab_size, target.vocab_size)
+    if config.interleaving.chunked_layers:
         raise StokerError("a model with chunked attention cannot be a draft")
-    return Draft(source, replace(own.config, vision=None), own.tensors, own.identity, own.state)
+    return replace(config, vision=None)
 
 
 def _read_head(path: Path, tensors: dict[str, StoredTensor], target: ModelConfig) -> tuple[ModelConfig, Eagle]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import assert_never
 
 from stoker_agent.lead.crew import Crew
+from stoker_agent.lead.draft_fit import serving_draft
 from stoker_agent.lead.ledger import Ledger
 from stoker_agent.lead.operations import Journal, Operations
 from stoker_agent.lead.pilot import Pilot
@@ -167,11 +168,12 @@ class Lead:
                 roles = self._pilot.choose_roles(change, by_autopilot=actor == AUTOPILOT)
                 proposal = propose_rebalance(crew, change, roles)
             case Scale():
-                proposal = propose_scale(crew, change, actor, self._operations.seats)
+                drafted = await serving_draft(crew, change.model)
+                proposal = propose_scale(crew, change, actor, self._operations.seats, drafted)
             case Reload():
                 proposal = await propose_reload(crew, change)
             case Rollback():
-                proposal = propose_rollback(crew, change)
+                proposal = propose_rollback(crew, change, await serving_draft(crew, change.model))
             case Move():
                 proposal = await propose_move(crew, change)
             case _:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import count, islice
 
 from stoker_agent.lead.crew import Crew
-from stoker_agent.lead.fit import load_s
+from stoker_agent.lead.draft_fit import draft_effects
+from stoker_agent.lead.fit import UNDRAFTED, Drafted, load_s
 from stoker_agent.lead.plans import Growth, Reshuffle, RoleMove, Seat, Shrinkage
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
 from stoker_core.errors import StokerError
@@ -41,7 +42,7 @@ def propose_rebalance(crew: Crew, change: Rebalance, roles: dict[str, Role]) -> 
     return Proposal(Preview(summary, effects if moving else [], empty_pool_warning(after), words), plan, [change.model])
 
 
-def propose_scale(crew: Crew, change: Scale, actor: str, booked: list[Seat]) -> Proposal:
+def propose_scale(crew: Crew, change: Scale, actor: str, booked: list[Seat], drafted: Drafted = UNDRAFTED) -> Proposal:
     """`booked` are the seats of other operations, which no node may know of yet."""
     workers = crew.workers(change.model)
     roles, name_to_type = [worker.role for worker in workers], None
@@ -50,8 +51,8 @@ def propose_scale(crew: Crew, change: Scale, actor: str, booked: list[Seat]) -> 
     if change.workers > len(workers):
         plan = Growth(change.model, served_by(crew, change.model), _seats(crew, change, workers, actor, booked))
         after = pool_sizes(roles + [seat.role for seat in plan.seats])
-        effects = [f"{seat.worker} will {seat.text}" for seat in plan.seats]
-        if (seconds := load_s(workers, plan.wanted.weight_bytes)) is not None:
+        effects = [f"{seat.worker} will {seat.text}" for seat in plan.seats] + draft_effects(drafted.new)
+        if (seconds := load_s(workers, plan.wanted.weight_bytes, drafted)) is not None:
             effects.append(f"Predicted load time: {seconds:.0f} s, once its node has the files")
     else:
         going = _choose_to_retire(change, workers, actor, crew.silent_nodes())

@@ -4,7 +4,8 @@ import math
 import shlex
 
 from stoker_agent.lead.crew import Crew
-from stoker_agent.lead.fit import fit, gib, load_s
+from stoker_agent.lead.draft_fit import ask_draft_needs, draft_effects, require_no_overlap, serving_draft
+from stoker_agent.lead.fit import UNDRAFTED, Drafted, fit, gib, load_s
 from stoker_agent.lead.placing import Target, Wanted
 from stoker_agent.lead.plans import Reassignment, Withdrawal
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
@@ -27,28 +28,32 @@ async def propose_reload(crew: Crew, change: Reload) -> Proposal:
     if release and len(in_use.intersection(release.version_ids)) > 1:
         raise StokerError(f"a rollout has left {change.model} on two versions; run `stoker rollback` first")
     facts = await _describe(crew, crew.workers(change.model), change.source)
-    plan = _rollout(crew, change.model, Wanted(facts.source, None, facts.weight_bytes), change)
+    wanted = Wanted(facts.source, None, facts.weight_bytes)
+    draft = await ask_draft_needs(crew, change.model, wanted, crew.workers(change.model))
+    drafted = Drafted(draft, draft)
+    plan = _rollout(crew, change.model, wanted, change, drafted)
     words = ["reload", change.source]
     words += ["--canary", f"{change.canary_share * 100:g}%"] if change.canary_share else []
     words += ["--canary-for", f"{change.canary_s:g}"] if change.canary_s != _DEFAULTS.canary_s else []
     words += ["--swap"] if change.swap else []
     fetching = f"Each node first fetches and checks {gib(facts.weight_bytes)} of {facts.family} weights"
     summary = f"Reload {change.model} from {change.source}"
-    return _rollout_proposal(crew, plan, summary, fetching, words)
+    return _rollout_proposal(crew, plan, summary, fetching, words, drafted)
 
 
-def propose_rollback(crew: Crew, change: Rollback) -> Proposal:
+def propose_rollback(crew: Crew, change: Rollback, drafted: Drafted = UNDRAFTED) -> Proposal:
     release = crew.release(change.model)
     _check_still_served(change, (release.candidate or release.current) if release else None)
     # If a rollout could not be undone, its old version is still called current, and that is the one to go back to.
     target = (release.current if release.candidate else release.previous) if release else None
     if target is None:
         raise StokerError(f"{change.model} has not been reloaded, so there is no version to go back to")
-    plan = _rollout(crew, change.model, Wanted.of(target), Reload(change.model, target.source, drain_s=change.drain_s))
+    reload = Reload(change.model, target.source, drain_s=change.drain_s)
+    plan = _rollout(crew, change.model, Wanted.of(target), reload, drafted)
     if release and release.candidate:
         plan.old = release.candidate
     summary = f"Roll {change.model} back to version {target.id}"
-    return _rollout_proposal(crew, plan, summary, f"It came from {target.source}", ["rollback"])
+    return _rollout_proposal(crew, plan, summary, f"It came from {target.source}", ["rollback"], drafted)
 
 
 def propose_withdrawal(crew: Crew, change: Rollback, operation: Operation, rollout: Rollout) -> Proposal:
@@ -83,10 +88,13 @@ async def propose_move(crew: Crew, change: Move) -> Proposal:
         raise StokerError(f"the fleet has no worker {change.worker!r}")
     if worker.model == change.model:
         raise StokerError(f"{worker.id} already serves {change.model}")
+    require_no_overlap(crew, worker.id, change.model)
     wanted = served_by(crew, change.model)
     if not wanted.weight_bytes:
         wanted.weight_bytes = (await _describe(crew, [worker], wanted.source)).weight_bytes
-    (target,) = fit(crew.config, view, [worker], wanted.weight_bytes)
+    old_draft = (await serving_draft(crew, worker.model)).old
+    drafted = Drafted(old_draft, await ask_draft_needs(crew, change.model, wanted, [worker]))
+    (target,) = fit(crew.config, view, [worker], wanted.weight_bytes, drafted=drafted)
     former = crew.version(worker.model)
     plan = Reassignment(change.model, wanted, [target], change.drain_s, (worker.model, former) if former else None)
 
@@ -98,8 +106,9 @@ async def propose_move(crew: Crew, change: Move) -> Proposal:
         f"{worker.model} is left with: {describe_pools(left)}",
         f"{change.model} will have: {describe_pools(joined)}",
         f"Its running requests ({running([worker])}) move with their KV, or finish first",
+        *draft_effects(drafted.new),
     ]
-    if (seconds := load_s([worker], wanted.weight_bytes)) is not None:
+    if (seconds := load_s([worker], wanted.weight_bytes, drafted)) is not None:
         effects.append(f"Predicted load time: {seconds:.0f} s, once its node has the files")
     stranded = worker.model if worker.state is State.READY and not any(left.values()) else None
     warning = f"No worker will be left to serve {stranded}" if stranded else empty_pool_warning(left)
@@ -133,11 +142,11 @@ async def _describe(crew: Crew, workers: list[WorkerStatus], source: str) -> Sou
     return await crew.client.link(node_id).ask("/v1/describe", source, SourceFacts, _DESCRIBE_TIMEOUT_S)
 
 
-def _rollout(crew: Crew, model: str, wanted: Wanted, change: Reload) -> Rollout:
+def _rollout(crew: Crew, model: str, wanted: Wanted, change: Reload, drafted: Drafted) -> Rollout:
     old, workers, release = _serving_version(crew, model), crew.workers(model), crew.release(model)
     first = _canaries(workers, change.canary_share) if change.canary_share else []
     ordered = [*_alternating(first), *_alternating([worker for worker in workers if worker not in first])]
-    targets = fit(crew.config, crew.view(), ordered, wanted.weight_bytes, swap=change.swap)
+    targets = fit(crew.config, crew.view(), ordered, wanted.weight_bytes, swap=change.swap, drafted=drafted)
     trial = Trial(len(first), change.canary_share, change.canary_s) if change.canary_share else None
     return Rollout(model, old, release.previous if release else None, wanted, targets, change.drain_s, trial)
 
@@ -159,11 +168,13 @@ def _alternating(workers: list[WorkerStatus]) -> list[WorkerStatus]:
     return sorted(workers, key=lambda worker: place[worker.id])
 
 
-def _rollout_proposal(crew: Crew, plan: Rollout, summary: str, first_effect: str, words: list[str]) -> Proposal:
+def _rollout_proposal(
+    crew: Crew, plan: Rollout, summary: str, first_effect: str, words: list[str], drafted: Drafted
+) -> Proposal:
     workers = crew.workers(plan.model)
     beside = sum(target.beside for target in plan.targets)
     swaps = len(plan.targets) - beside
-    effects = [first_effect]
+    effects = [first_effect, *draft_effects(drafted.new)]
     if beside:
         effects.append(f"Loading beside the old weights, which serve meanwhile: {counted(beside, 'worker')}")
     if swaps:
@@ -173,7 +184,7 @@ def _rollout_proposal(crew: Crew, plan: Rollout, summary: str, first_effect: str
         effects.append(
             f"Canary: {counted(plan.trial.workers, 'worker')} with {share * 100:g}% of requests for {duration_s:g} s"
         )
-    if (seconds := load_s(workers, plan.wanted.weight_bytes)) is not None:
+    if (seconds := load_s(workers, plan.wanted.weight_bytes, drafted)) is not None:
         turns = max(1, math.ceil(swaps / plan.swaps_at_once))
         effects.append(
             f"Predicted load time: {seconds:.0f} s a worker, {turns * seconds:.0f} s in all"
