@@ -1,5 +1,7 @@
 """Forecasts against what the real scheduler and router then do."""
 
+from dataclasses import replace
+
 import msgspec
 import pytest
 
@@ -37,6 +39,35 @@ async def test_other_splits_do_within_30_percent_of_the_forecast(traffic, splits
         await fleet.run(traffic, 6)
         assert not predicted.overloaded
         assert (predicted.ttft_p90_s, predicted.inter_token_p90_s) == pytest.approx(p90s(requests), rel=0.3), split
+
+
+def drafting(acceptance, max_running):
+    capacity = msgspec.structs.replace(GPU.capacity, max_running=max_running)
+    return (replace(GPU, capacity=capacity, draft_tokens=4, acceptance=acceptance),)
+
+
+@pytest.mark.parametrize("acceptance", [0.5, 0.95])
+async def test_the_forecast_counts_the_tokens_that_drafts_win(acceptance):
+    """At 50%, the p90 is still a whole step. At 95% it is not, and one decode worker keeps up only by its drafts."""
+    devices, traffic = drafting(acceptance, 128), replace(STORIES, per_s=3 if acceptance < 0.9 else 6)
+    watched, fleet = VirtualFleet(1, 3, devices=devices), VirtualFleet(3, 1, devices=devices)
+    await watched.run(traffic, 20)
+    predicted = row(await watched.pilot.forecast(MODEL), (3, 1, 0))
+    requests = await fleet.run(traffic, 20)
+    await fleet.run(traffic, 6)
+    assert not predicted.overloaded
+    assert (predicted.ttft_p90_s, predicted.inter_token_p90_s) == pytest.approx(p90s(requests), rel=0.3)
+
+
+@pytest.mark.parametrize("why", ["full batches", "set to 0"])
+async def test_it_counts_on_no_drafts_where_there_will_be_none(why):
+    watched = VirtualFleet(1, 3, devices=drafting(0.95, 16 if why == "full batches" else 128))
+    await watched.run(replace(STORIES, per_s=6), 20)
+    assert not row(await watched.pilot.forecast(MODEL), (1, 3, 0)).overloaded
+    if why == "set to 0":
+        for worker in watched.workers.values():
+            worker.speculation.order = 0
+    assert row(await watched.pilot.forecast(MODEL), (3, 1, 0)).overloaded
 
 
 async def test_overloaded_splits_are_those_whose_queue_grows():

@@ -17,6 +17,7 @@ from stoker_core.report import Capacity, WorkerReport
 from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.plan import Sampled
 from stoker_core.scheduling.scheduler import Scheduler
+from stoker_core.speculation.control import Speculation
 from stoker_fleet.config import AutopilotEntry, FleetConfig, ModelEntry
 from stoker_fleet.operation import AUTOPILOT, AutopilotMode, Operation, OperationState, Rebalance
 from stoker_fleet.state import HostStatus, NodeStatus, State, WorkerStatus
@@ -30,7 +31,6 @@ _KV = KvFormat("weights", "float32", 128, (CacheGroup("full", 1, 1, 1),))
 _MAX_WAIT_S = 15.0
 _FETCH_TOKEN_S = 1e-5
 _LOAD_S = 20.0
-_TOKEN = Sampled([1])
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,15 @@ class Device:
     cost: CostModel
     capacity: Capacity
     noise: float = 0.03
+    draft_tokens: int | None = None
+    acceptance: float = 0.8  # of each drafted token, if those before it were right
+
+
+class _Blind:
+    name = "ngram"
+
+    def propose(self, asks):
+        return [[1] * ask.count for ask in asks]
 
 
 GPU = Device(
@@ -84,7 +93,8 @@ class Worker:
         self.id, self.device, self.added_by = worker_id, device, added_by
         self.pin, self.state, self.stepping = None, State.LOADING, False
         self.cache = KvCache(_KV, device.capacity.kv_tokens // _KV.block_size)
-        self.scheduler = Scheduler(self.cache, device.capacity.max_running, lambda *_: None)
+        self.speculation = Speculation(_Blind(), device.draft_tokens, 2) if device.draft_tokens else None
+        self.scheduler = Scheduler(self.cache, device.capacity.max_running, lambda *_: None, lookahead=self.speculation)
         self.recorder = StepRecorder()
         self.load = WorkerLoad(self._offer(role))
 
@@ -120,6 +130,7 @@ class Worker:
             kv=KvReport(held_blocks=self.cache.held_blocks),
             capacity=self.device.capacity,
             step_totals=self.recorder.totals(),
+            speculation=self.speculation and self.speculation.report(),
         )
         report = report if self.state is State.READY else None
         return WorkerStatus(
@@ -256,7 +267,11 @@ class VirtualFleet:
             self._at(self.now + fetch_s, self._fetched, worker, fetch)
         if plan:
             shape, worker.stepping = StepShape.of(plan), True
-            step_s = worker.device.cost.step_s(shape) * self._noise.lognormvariate(0, worker.device.noise)
+            if plan.drafting:
+                plan.drafting.fill(plan)
+            cost = worker.device.cost
+            step_s = cost.step_s(shape) + cost.prompt_token_s * sum(work.drafted for work in plan.work)
+            step_s *= self._noise.lognormvariate(0, worker.device.noise)
             worker.recorder.add_step(shape, step_s)
             self._at(self.now + step_s, self._stepped, worker, plan)
 
@@ -266,7 +281,10 @@ class VirtualFleet:
         self._wake(worker)
 
     def _stepped(self, worker, plan):
-        outputs = worker.scheduler.update(plan, {work.slot: _TOKEN for work in plan.work if work.samples})
+        result = {work.slot: self._sampled(worker.device, work) for work in plan.work if work.samples}
+        outputs = worker.scheduler.update(plan, result)
+        if worker.speculation:
+            worker.speculation.record(plan, result, 1.0)
         for output in outputs:
             self._deliver(worker, self.requests[output.request_id], output)
         worker.stepping = False
@@ -274,12 +292,19 @@ class VirtualFleet:
         if any(output.finish or self.requests[output.request_id].shape.output_tokens == 1 for output in outputs):
             self._admit()
 
+    def _sampled(self, device, work):
+        accepted = 0
+        while accepted < work.drafted and self._noise.random() < device.acceptance:
+            accepted += 1
+        return Sampled([1] * (1 + accepted))
+
     def _deliver(self, worker, request, output):
-        route = request.route
-        request.token_times.append(self.now)
-        request.tokens += output.token_ids
-        request.shape.output_tokens += 1
-        route.advance(1)
+        route, tokens = request.route, len(output.token_ids)
+        wait_s = self.now - request.token_times[-1] if request.token_times else 0.0
+        request.token_times += [self.now - wait_s * left / tokens for left in reversed(range(tokens))]
+        request.tokens = request.tokens + output.token_ids  # a worker's `Submit` holds the old list
+        request.shape.output_tokens += tokens
+        route.advance(tokens)
         if output.finish is Finish.HANDED_OFF:
             route.handed_off()
             request.leaving = False

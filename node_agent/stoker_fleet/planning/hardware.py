@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stoker_core.cost import CostModel, StepShape, StepTotals
 from stoker_core.report import Capacity, WorkerReport
+from stoker_fleet.planning.drafts import NO_DRAFTS, Drafts
 from stoker_fleet.planning.fit import fit, jitter, pooled
 from stoker_fleet.state import WorkerStatus
 
@@ -28,6 +29,7 @@ class Hardware:
     jitter: float = 0.0
     fetch_token_s: float = 0.0
     most_streams: int = 0  # in any step that was measured
+    drafts: Drafts = NO_DRAFTS  # `cost` holds their time, as part of a stream's
 
     @property
     def prefill_advantage(self) -> float:
@@ -57,6 +59,7 @@ def survey(workers: Sequence[WorkerStatus]) -> Survey:
         return Survey({}, [f"Too few steps have been measured: {counts}, where a forecast needs {needs}."])
     fitted = {name: fit(each) for name, each in totals.items()}
     costs, caveats = dict(fitted), []
+    drafts = {name: _drafts(workers, name if name in with_streams else with_streams[0]) for name in totals}
     for name in totals:
         if name not in with_streams:
             other = fitted[with_streams[0]]
@@ -67,11 +70,20 @@ def survey(workers: Sequence[WorkerStatus]) -> Survey:
             other = fitted[with_prompts[0]]
             costs[name] = replace(costs[name], prompt_token_s=other.prompt_token_s, prompt_pair_s=other.prompt_pair_s)
             caveats.append(f"{name} has hardly prefilled, so it is assumed to do that as {with_prompts[0]} does.")
-    return Survey(_by_worker(workers, costs, totals, whole.fetch_s / max(1, whole.fetched_tokens)), caveats)
+    return Survey(_by_worker(workers, costs, totals, drafts, whole.fetch_s / max(1, whole.fetched_tokens)), caveats)
+
+
+def _drafts(workers: Sequence[WorkerStatus], name: str) -> Drafts:
+    reports = [worker.report for worker in workers if worker.report and _name(worker.report) == name]
+    return Drafts.of([report.speculation for report in reports if report.speculation])
 
 
 def _by_worker(
-    workers: Sequence[WorkerStatus], costs: dict[str, CostModel], totals: dict[str, StepTotals], fetch_token_s: float
+    workers: Sequence[WorkerStatus],
+    costs: dict[str, CostModel],
+    totals: dict[str, StepTotals],
+    drafts: dict[str, Drafts],
+    fetch_token_s: float,
 ) -> dict[str, Hardware]:
     kinds: list[Hardware] = []
     by_worker = {}
@@ -80,7 +92,8 @@ def _by_worker(
             continue
         kind = next((kind for kind in kinds if kind.name == name and _alike(kind.capacity, capacity)), None)
         if kind is None:
-            kind = Hardware(name, costs[name], capacity, jitter(totals[name]), fetch_token_s, totals[name].most_streams)
+            own = totals[name]
+            kind = Hardware(name, costs[name], capacity, jitter(own), fetch_token_s, own.most_streams, drafts[name])
             kinds.append(kind)
         by_worker[worker.id] = kind
     return by_worker

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from stoker_fleet.planning.drafts import Drafts
 from stoker_fleet.planning.hardware import Hardware
 from stoker_fleet.planning.workload import Workload
 
@@ -14,6 +15,7 @@ _P90_DEVIATIONS = _NORMAL.inv_cdf(1 - _TAIL)
 _HALVINGS = 24
 _SAMPLED_PROMPTS = 64
 _MOST_PROMPT_SHARE = 0.98  # a step always leaves its streams their token
+_OWN_ROWS = 1.5  # of a stream's share, not for drafts: its token, and what rounding down loses on average
 
 
 class Decoders:
@@ -34,18 +36,41 @@ class Decoders:
         self.prompt_share = min(_MOST_PROMPT_SHARE, prompts_per_s * self.prompt_s)
         held_tokens = max(load.context_tokens, load.prompt_tokens + load.output_tokens / 2)
         self.most_streams = max(1.0, min(capacity.max_running, capacity.kv_tokens / held_tokens))
+        self._rows = min(step_tokens, capacity.max_running)  # of a step, for its streams and their drafts
+        # More streams than these would crowd out drafts that are worth more.
+        lengths = range(1, len(hardware.drafts.drafted) + 1)
+        batches = [self.most_streams, *(self._batch(self._rows / (length + _OWN_ROWS)) for length in lengths)]
+        self.best_streams = max(batches, key=lambda streams: streams / self.token_s(streams))
+
+    def drafts(self, streams: float) -> Drafts:
+        """They take the rows that the streams leave, so a full batch has none."""
+        if not (measured := self.hardware.drafts).drafted:
+            return measured
+        return measured.within(self._rows / self._batch(streams) - _OWN_ROWS)
 
     def step_s(self, streams: float) -> float:
-        return self.hardware.cost.fixed_s + self.stream_s * min(max(1.0, streams), self.most_streams)
+        """`stream_s` holds the drafts that were measured. Each token of them that is left out saves a prompt's."""
+        cost, stream_s = self.hardware.cost, self.stream_s
+        if measured := self.hardware.drafts.drafted:
+            kept = sum(self.drafts(streams).drafted)
+            saved_s = cost.prompt_token_s * (sum(measured) - kept)
+            stream_s = max(stream_s - saved_s, stream_s * (1 + kept) / (1 + sum(measured)))
+        return cost.fixed_s + stream_s * self._batch(streams)
+
+    def token_s(self, streams: float) -> float:
+        return self.step_s(streams) / self.drafts(streams).tokens_per_step
 
     def gap_s(self, streams: float) -> float:
-        """The mean, with prompts' chunks."""
-        return self.step_s(streams) / (1 - self.prompt_share)
+        """The mean between tokens, with prompts' chunks."""
+        return self.token_s(streams) / (1 - self.prompt_share)
+
+    def _batch(self, streams: float) -> float:
+        return min(max(1.0, streams), self.most_streams)
 
 
 @dataclass(frozen=True)
 class Flow:
-    load: float  # of what the pool can do with full batches
+    load: float  # of what the pool can do with its best batches, which are full ones unless it drafts
     streams: float  # on each worker, on average
     deviation: float  # of that
     company: float  # the batch that a stream is in, on average
@@ -56,7 +81,7 @@ def settle(pool: Sequence[Decoders], load: Workload) -> Flow:
     """The router evens out the streams, so slower workers have as many as faster ones."""
     workers, demand = sum(each.workers for each in pool), load.stream_tokens_per_s
     slots = sum(each.workers * each.most_streams for each in pool)
-    room = sum(each.workers * each.most_streams / each.step_s(each.most_streams) for each in pool)
+    room = sum(each.workers * each.best_streams / each.token_s(each.best_streams) for each in pool)
     pool_load = demand / room + sum(each.workers * each.prompt_share for each in pool) / workers
 
     def company(streams: float) -> float:
@@ -65,7 +90,9 @@ def settle(pool: Sequence[Decoders], load: Workload) -> Flow:
     def tokens_per_s(streams: float) -> float:
         return sum(e.workers * min(streams, e.most_streams) / e.gap_s(company(streams)) for e in pool)
 
-    low, high = 0.0, max(each.most_streams for each in pool)
+    low, high = 0.0, max(each.best_streams for each in pool)
+    if tokens_per_s(high) < demand:
+        high = max(each.most_streams for each in pool)
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
         low, high = (middle, high) if tokens_per_s(middle) < demand else (low, middle)
@@ -77,7 +104,10 @@ def settle(pool: Sequence[Decoders], load: Workload) -> Flow:
 
 
 def inter_token_p90_s(pool: Sequence[Decoders], flow: Flow, load: Workload, handed_off_share: float) -> float:
-    """Gaps are of three kinds: plain steps, steps with a prompt's chunk, and the one in which the KV is fetched."""
+    """Gaps are of three kinds: plain steps, steps with a prompt's chunk, and the one in which the KV is fetched.
+
+    Tokens that a step gives together share its gap, as they do in the gateway's figures.
+    """
     tokens_per_s = [each.workers / each.gap_s(flow.company) for each in pool]
     first_share = handed_off_share / max(1.0, load.output_tokens - 1)
     workers = sum(each.workers for each in pool)
@@ -90,8 +120,10 @@ def inter_token_p90_s(pool: Sequence[Decoders], flow: Flow, load: Workload, hand
         gaps.append((share * first_share, 1.5 * step_s + fetch_s, spread_s))
         share *= 1 - first_share
         chunks = _chunks(each, flow, load, workers)
-        gaps += [(share * part, step_s + chunk_s, spread_s) for part, chunk_s in chunks]
-        gaps.append((share * (1 - sum(part for part, _ in chunks)), step_s, spread_s))
+        steps = [(share * part, step_s + chunk_s) for part, chunk_s in chunks]
+        steps.append((share * (1 - sum(part for part, _ in chunks)), step_s))
+        for tokens, run_share in each.drafts(flow.company).runs():
+            gaps += [(part * run_share, mean_s / tokens, spread_s / tokens) for part, mean_s in steps]
     return _p90_s([gap for gap in gaps if gap[0] > 0])
 
 
@@ -105,7 +137,8 @@ def _chunks(decoders: Decoders, flow: Flow, load: Workload, workers: int) -> lis
     gap_s = decoders.step_s(flow.company) / (1 - met * decoders.prompt_share)
     # A stream is born as its prompt ends, when another may be queued behind it. The chance is Sakasegawa's estimate.
     queued = decoders.prompt_share ** (math.sqrt(2 * (workers + 1)) - 1)
-    each_share = (met * decoders.prompts_per_s * gap_s + queued / load.output_tokens) / len(sample)
+    steps = load.output_tokens / decoders.drafts(flow.company).tokens_per_step
+    each_share = (met * decoders.prompts_per_s * gap_s + queued / steps) / len(sample)
     chunks = []
     for _, tokens, pairs in sample:
         token_s = cost.prompt_token_s + cost.prompt_pair_s * pairs / tokens
