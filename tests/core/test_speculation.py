@@ -10,7 +10,8 @@ from stoker_core.scheduling.cadence import Pipelined
 from stoker_core.speculation.control import Speculation
 from stoker_core.speculation.ngram import REMEMBERED_TENANTS, REMEMBERED_TOKENS, WINDOW_TOKENS, NgramLookup
 from stoker_core.speculation.proposer import Ask
-from stoker_core.speculation.settings import AUTO
+from stoker_core.speculation.settings import AUTO, MAX_DRAFT_TOKENS
+from stoker_core.speculation.tuner import PROBING_SHARE, Outcome, Tuner
 from support.simulator import now_s, simulate
 from support.toy_model import CHUNKED_FORMAT, KV_FORMAT, VOCAB_SIZE, expected_output
 
@@ -196,3 +197,28 @@ def test_a_lookup_reads_only_the_window_of_a_long_prompt():
     assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[2]]
     token_ids += [7, 8, 9]
     assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[10, 11]]
+
+
+def tuned_gain(drafts, token_cost, proposing_cost=0.0):
+    """Tokens for each plain step's time. `drafts` are how long each would be, and how much of that is right."""
+    tuner, tokens, seconds = Tuner(), 0, 0.0
+    for offered, right in drafts:
+        asked = tuner.next_length(1, MAX_DRAFT_TOKENS)
+        drafted, accepted = min(asked, offered), min(asked, right)
+        outcomes, proposing_s = [Outcome(asked, drafted, accepted)] if asked else [], asked * proposing_cost
+        step_s = 1 + drafted * token_cost + proposing_s
+        tuner.add_outcomes(outcomes)
+        tuner.add_timing(1, outcomes, step_s, proposing_s)
+        tokens, seconds = tokens + 1 + accepted, seconds + step_s
+    return tokens / seconds
+
+
+def test_auto_finds_the_few_long_drafts_that_are_right_among_short_ones_that_are_wrong():
+    drafts = [(0, 0), (1, 0), (2, 0), (0, 0), (1, 1), (0, 0), (4, 4), (0, 0), (8, 8)] * 40
+    unlimited = sum(1 + right for _, right in drafts) / sum(1 + 0.25 * offered for offered, _ in drafts)
+    assert tuned_gain([(2, 0)] * 20 + drafts, 0.25) > 0.9 * unlimited > 1.5
+
+
+@pytest.mark.parametrize(("token_cost", "proposing_cost"), [(0.02, 0), (0.3, 0), (1, 0), (0.05, 0.1), (0.3, 1)])
+def test_drafts_that_are_never_right_cost_only_the_share_that_probing_has(token_cost, proposing_cost):
+    assert 1 - 2 * PROBING_SHARE < tuned_gain([(15, 0)] * 1000, token_cost, proposing_cost) < 1

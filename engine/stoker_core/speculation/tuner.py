@@ -9,9 +9,11 @@ from typing import NamedTuple
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
 
 WORTHWHILE_GAIN = 1.03
-PROBE_AFTER_STEPS = 32  # with no draft, one step tries again
+PROBING_SHARE = 0.015  # of the time, which may be lost on drafts that do not seem to pay
 PLAIN_AFTER_STEPS = 64  # with drafts, one step goes without, to be timed
+_AS_GOOD = 0.98  # of the best gain: the longest such length is taken, or later positions would never be tried again
 _PROBE_TOKENS = 2
+_MOST_CREDIT_STEPS = 3.0
 _PLAIN_STEPS_NEEDED = 3
 _MEMORY = 0.95  # of a mean, at each step that adds to it
 _PRIOR_WEIGHT = 1.0  # in drafts: a position that was seldom tried is taken to do as the one before it
@@ -58,24 +60,24 @@ class _Costs:
 
 class Tuner:
     def __init__(self) -> None:
-        # By position: how often a draft that came so far went on, and how often one that was right so far stayed right.
+        # By position: how often a draft that came so far went on, and how often one that was right so far won one more.
         self._goes_on = [Ratio() for _ in range(MAX_DRAFT_TOKENS)]
-        self._stays_right = [Ratio() for _ in range(MAX_DRAFT_TOKENS)]
+        self._wins = [Ratio() for _ in range(MAX_DRAFT_TOKENS)]
         self._costs: dict[int, _Costs] = defaultdict(_Costs)
-        self._steps_until_probe = 0
+        self._credit_steps = _MOST_CREDIT_STEPS  # what probes may still lose; those that win pay for more
 
     def best(self, streams: int, longest: int) -> int:
         gains = self.gains(streams, longest)
-        if not gains or max(gains) < WORTHWHILE_GAIN:
+        if (most := max(gains, default=0.0)) < WORTHWHILE_GAIN:
             return 0
-        return gains.index(max(gains))
+        return max(length for length, gain in enumerate(gains) if gain >= _AS_GOOD * most)
 
     def next_length(self, streams: int, longest: int) -> int:
         """The best, but for the steps that keep the figures of the other choice fresh."""
         costs = self._costs_at(streams)
         if costs.plain_steps < _PLAIN_STEPS_NEEDED or costs.steps_since_plain >= PLAIN_AFTER_STEPS:
             return 0
-        return self.best(streams, longest) or (min(_PROBE_TOKENS, longest) if self._steps_until_probe <= 0 else 0)
+        return self.best(streams, longest) or (min(_PROBE_TOKENS, longest) if self._credit_steps > 0 else 0)
 
     def gains(self, streams: int, longest: int) -> list[float]:
         """Tokens/s over those with no draft, for each length from 0. Empty until both kinds of step were timed."""
@@ -83,35 +85,30 @@ class Tuner:
         if not (costs.plain_s.value and costs.checking_s.below):
             return []
         gains, tokens, seconds = [1.0], 1.0, costs.plain_s.value
-        goes_on, stays_right, drafted, right = 1.0, 0.5, 1.0, 1.0
+        goes_on, wins, drafted, right = 1.0, 0.5, 1.0, 1.0
         for position in range(longest):
             goes_on = self._goes_on[position].leaning_to(goes_on)
-            stays_right = self._stays_right[position].leaning_to(stays_right)
-            drafted, right = drafted * goes_on, right * stays_right
-            tokens += drafted * right
+            wins = self._wins[position].leaning_to(wins)
+            drafted, right = drafted * goes_on, min(right * wins, drafted * goes_on)
+            tokens += right
             seconds += costs.proposing_s.value + streams * drafted * max(0.0, costs.checking_s.value)
             gains.append(tokens * costs.plain_s.value / seconds)
         return gains
 
     def add_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         """After every step that has streams."""
-        self._steps_until_probe -= 1
         for position in range(max((each.asked for each in outcomes), default=0)):
             asked = [each for each in outcomes if each.asked > position and each.drafted >= position]
-            drafted = [each for each in asked if each.drafted > position]
-            self._goes_on[position].add(len(drafted), len(asked))
-            tried = [each for each in drafted if each.accepted >= position]
-            self._stays_right[position].add(sum(each.accepted > position for each in tried), len(tried))
-        if drafted_tokens := sum(each.drafted for each in outcomes):
-            # Only a probe that was right throughout is followed by another at once.
-            all_right = sum(each.accepted for each in outcomes) == drafted_tokens
-            self._steps_until_probe = 0 if all_right and not self._is_known_to_be_right() else PROBE_AFTER_STEPS
+            self._goes_on[position].add(sum(each.drafted > position for each in asked), len(asked))
+            right = [each for each in asked if each.accepted >= position]
+            self._wins[position].add(sum(each.accepted > position for each in right), len(right))
 
     def add_timing(self, streams: int, outcomes: Sequence[Outcome], step_s: float, proposing_s: float) -> None:
         """Of a step with no prompt. `step_s` includes `proposing_s`."""
         costs, target_s = self._costs_at(streams), step_s - proposing_s
         costs.proposing_s.add(proposing_s, max((each.asked for each in outcomes), default=0))
         plain_s = costs.plain_s.value
+        self._settle(costs, streams, outcomes)
         if drafted := sum(each.drafted for each in outcomes):
             costs.steps_since_plain += 1
             if plain_s:
@@ -123,9 +120,14 @@ class Tuner:
             costs.plain_s = Ratio()
         costs.plain_s.add(min(target_s, _MOST_SLOWDOWN * plain_s) if plain_s else target_s, 1)
 
-    def _is_known_to_be_right(self) -> bool:
-        """Then more probes would teach nothing: drafts are off for what they cost."""
-        return self._stays_right[0].leaning_to(0.5) > 0.9
+    def _settle(self, costs: _Costs, streams: int, outcomes: Sequence[Outcome]) -> None:
+        """At the usual costs, so that a hiccup of the host stops no probing."""
+        if plain_s := costs.plain_s.value:
+            spent_s = costs.proposing_s.value * max((each.asked for each in outcomes), default=0)
+            spent_s += max(0.0, costs.checking_s.value) * sum(each.drafted for each in outcomes)
+            won_steps = sum(each.accepted for each in outcomes) / streams
+            balance = self._credit_steps + PROBING_SHARE + won_steps - spent_s / plain_s
+            self._credit_steps = max(-_MOST_CREDIT_STEPS, min(_MOST_CREDIT_STEPS, balance))
 
     def _costs_at(self, streams: int) -> _Costs:
         return self._costs[round(4 * math.log2(streams))]
