@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import os
 import signal
 import subprocess
 import sys
@@ -99,7 +100,8 @@ def _run(job: Job, show: Callable[[Event], None]) -> None:
     """The trainer has a session of its own, so that an interrupt reaches it only as a request to save and stop."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     command, pipe, reason = [sys.executable, "-P", "-m", TRAINER_MODULE], subprocess.PIPE, None
-    trainer = subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True)
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}  # threads that spin all but stop on a busy host
+    trainer = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
     assert trainer.stdin and trainer.stdout
     try:
         with suppress(BrokenPipeError):  # its status will say why
