@@ -99,6 +99,21 @@ def test_the_report_counts_what_happened_and_accepted_tokens_are_cached():
     simulate(scenario)
 
 
+def test_guesses_past_a_stop_token_do_not_count_as_won():
+    async def scenario(world):
+        worker = await world.add(Role.MIXED, speculation=speculation(Guesser(world, 1), 6))
+        prompt = world.prompt(4)
+        answer = expected_output(prompt, 3, (), world.kv_format)
+        call = world.send(prompt, 40, answer[-1:])
+        await world.finish()
+        report = worker.report.speculation
+        assert call.token_ids == answer
+        assert (report.stream_steps, report.drafted_tokens, report.accepted_tokens) == (1, 6, 1)
+        assert report.tokens_per_step == 2
+
+    simulate(scenario)
+
+
 @pytest.mark.parametrize("answer", [lambda: 1 / 0, lambda: [[VOCAB_SIZE]], lambda: [[-1]], lambda: [[1.5]], list])
 def test_a_proposer_that_fails_is_switched_off_and_requests_go_on(answer):
     async def scenario(world):

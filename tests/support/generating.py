@@ -40,9 +40,10 @@ def generate(engine, requests, budget=37, blocks=None, share=lambda result: resu
     tokens, logprobs = defaultdict(list), defaultdict(list)
     while plan := scheduler.schedule(budget):
         result = share(engine.runner.execute(plan))
+        outputs = scheduler.update(plan, result)
         if speculation:
             speculation.record(plan, result, 1.0)
-        for output in scheduler.update(plan, result):
+        for output in outputs:
             tokens[output.request_id] += output.token_ids
             logprobs[output.request_id] += output.logprobs or []
     return tokens, logprobs, scheduler.counters

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import index
 
-from stoker_core.scheduling.plan import Plan, StepResult, Work
+from stoker_core.scheduling.plan import Plan, Sampled, StepResult, Work
 from stoker_core.scheduling.sequence import Sequence
 from stoker_core.speculation.proposer import Ask, Fuse, Proposer
 from stoker_core.speculation.settings import AUTO, MAX_DRAFT_TOKENS, DraftLength, SpeculationReport
@@ -33,6 +33,12 @@ def _ask(sequence: Sequence, count: int) -> Ask:
     return Ask(
         sequence.slot, sequence.id, sequence.token_ids, count, request.sampling, request.tenant, request.prompt_length
     )
+
+
+def _outcome(work: Work, ask: Ask, sampled: Sampled) -> Outcome:
+    """Once the request has taken its tokens: guesses past a stop token win nothing. An aborted one takes none."""
+    taken = len(ask.token_ids) - work.start - 1
+    return Outcome(ask.count, work.drafted, (taken or len(sampled.token_ids)) - 1)
 
 
 class Speculation:
@@ -73,7 +79,7 @@ class Speculation:
     def record(self, plan: Plan, result: StepResult, step_s: float) -> None:
         if not isinstance(drafts := plan.drafting, _StepDrafts):
             return
-        outcomes = [Outcome(ask.count, work.drafted, len(result[work.slot].token_ids) - 1) for work, ask in drafts.rows]
+        outcomes = [_outcome(work, ask, result[work.slot]) for work, ask in drafts.rows]
         for outcome in outcomes:
             for position in range(outcome.drafted):
                 self._drafted[position] += 1
