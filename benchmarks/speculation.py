@@ -1,8 +1,9 @@
 """Decode speed with speculation on and off, through a worker's service and a real model.
 
-Two engines are loaded, one with no proposer. Each prompt goes to both in alternating order, greedily. Prompts are not
-timed. The prediction is tokens per step times what a plain step costs over what the mean speculating step should: the
-proposer's own time, and the target's time for as many rows, which is timed apart on the engine with no proposer.
+Two engines are loaded, one with no proposer. Each prompt goes to both in alternating order, greedily. Steps with a
+prompt are not timed, nor those that capture a graph, which a worker does once for each size. The prediction is tokens
+per step times what a plain step costs over what the mean speculating step should: the proposer's own time, and the
+target's time for as many rows, which is timed apart on the engine with no proposer.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import cycle, islice
+from unittest import mock
 
 from msgspec.structs import replace
 
@@ -34,10 +36,12 @@ from stoker_engine.startup import start_engine
 from stoker_engine.worker import speculation_of
 from stoker_gateway.backend import BareText, Chat
 from stoker_gateway.text.codec import TextCodec
+from stoker_kernels.cpu.graphs import CpuGraphs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USUAL_CASES = ["copying", "prose", "8 streams", "32 streams"]  # the default model calls no tool
 GREEDY = Sampling(temperature=0)
+CAPTURES = mock.patch.object(CpuGraphs, "capture", autospec=True, side_effect=CpuGraphs.capture).start()
 
 
 @dataclass
@@ -66,15 +70,21 @@ class Worker(ThreadedExecutor):
         self.service.connect(self._heard.put_nowait)
 
     async def execute(self, plan: Plan) -> StepResult:
+        captures = CAPTURES.call_count
         result = await super().execute(plan)
         began_s, self._ended_s, tally = self._ended_s, time.perf_counter(), self.tally
-        if not plan.joined and all(len(work.token_ids) - work.drafted == 1 for work in plan.work):
+        decodes = not plan.joined and all(len(work.token_ids) - work.drafted == 1 for work in plan.work)
+        if decodes and CAPTURES.call_count == captures:
             tally.seconds += self._ended_s - began_s
-            tally.token_ids += [token_id for each in result.values() for token_id in each.token_ids]
+            tally.token_ids += [token_id for each in result.values() for token_id in self._until_stop(each.token_ids)]
             tally.stream_steps += len(result)
             tally.proposing_s += getattr(plan.drafting, "proposing_s", 0.0)
             tally.shapes.update((work.start, len(work.token_ids)) for work in plan.work if len(plan.work) == 1)
         return result
+
+    def _until_stop(self, token_ids: list[int]) -> list[int]:
+        stops = [index for index, token_id in enumerate(token_ids) if token_id in self.codec.eos_token_ids]
+        return token_ids[: stops[0] + 1] if stops else token_ids
 
     async def answers(self, batch: list[Question], max_tokens: int) -> dict[str, list[int]]:
         for index, question in enumerate(batch):

@@ -17,7 +17,7 @@ TOPICS = [
     "the tides", "an old library", "learning the violin", "how glass is blown", "a mountain railway", "desert plants",
     "the first clocks", "a village market", "why leaves fall", "sailing at night", "how cheese ripens",
 ]  # fmt: skip
-FORMS = ["three paragraphs", "a short essay", "a letter", "a diary entry"]
+FORMS = ["three paragraphs", "a short essay", "a letter", "a diary entry", "a speech", "a story"]
 CALLS = {
     ("get_weather", "city", "unit"): [
         "How warm is it in Reykjavik, in celsius?",
@@ -116,5 +116,5 @@ def cases() -> list[Case]:
         Case("tool calls", 1.5, [[each] for each in calls]),
         Case("prose", 0.95, [[each] for each in prose[:8]]),
         Case("8 streams", 0.95, [prose[8:16], prose[16:24], prose[24:32]]),
-        Case("32 streams", 0.95, [prose[32:], [Question(f"{each.text} Be brief.") for each in prose[:32]]]),
+        Case("32 streams", 0.95, [prose[32:64], prose[64:]]),
     ]
