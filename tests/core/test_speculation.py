@@ -214,16 +214,16 @@ def test_a_lookup_reads_only_the_window_of_a_long_prompt():
     assert lookup.propose([Ask(0, "long", token_ids, 5, Sampling())]) == [[10, 11]]
 
 
-def tuned_gain(drafts, token_cost, proposing_cost=0.0):
+def tuned_gain(drafts, token_cost, proposing_cost=0.0, slow_steps=0):
     """Tokens for each plain step's time. `drafts` are how long each would be, and how much of that is right."""
     tuner, tokens, seconds = Tuner(), 0, 0.0
-    for offered, right in drafts:
+    for step, (offered, right) in enumerate(drafts):
         asked = tuner.next_length(1, MAX_DRAFT_TOKENS)
         drafted, accepted = min(asked, offered), min(asked, right)
         outcomes, proposing_s = [Outcome(asked, drafted, accepted)] if asked else [], asked * proposing_cost
         step_s = 1 + drafted * token_cost + proposing_s
         tuner.add_outcomes(outcomes)
-        tuner.add_timing(1, outcomes, step_s, proposing_s)
+        tuner.add_timing(1, outcomes, step_s * (1.5 if step < slow_steps else 1), proposing_s)
         tokens, seconds = tokens + 1 + accepted, seconds + step_s
     return tokens / seconds
 
@@ -237,3 +237,7 @@ def test_auto_finds_the_few_long_drafts_that_are_right_among_short_ones_that_are
 @pytest.mark.parametrize(("token_cost", "proposing_cost"), [(0.02, 0), (0.3, 0), (1, 0), (0.05, 0.1), (0.3, 1)])
 def test_drafts_that_are_never_right_cost_only_the_share_that_probing_has(token_cost, proposing_cost):
     assert 1 - 2 * PROBING_SHARE < tuned_gain([(15, 0)] * 1000, token_cost, proposing_cost) < 1
+
+
+def test_a_host_that_gets_faster_does_not_make_drafts_look_free():
+    assert tuned_gain([(1, 0), (1, 0), (1, 0), (1, 0), (1, 1)] * 200, 0.4, slow_steps=30) > 0.95

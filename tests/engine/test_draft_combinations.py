@@ -88,7 +88,9 @@ def test_a_stream_that_moves_after_accepted_drafts_guesses_as_if_it_had_stayed(t
     pins, leaving, arriving = [], scheduler_of(first, before, lease), scheduler_of(second, after)
     leaving.add(request)
     sent = steps(first, leaving, 4)
-    leaving.hand_off("moved")
+    result = first.runner.execute(plan := leaving.schedule(37))
+    leaving.hand_off("moved")  # during a step, as a drain's comes
+    sent += [token_id for output in leaving.update(plan, result) for token_id in output.token_ids]
     sent += steps(first, leaving)
     ticket = Ticket("127.0.0.1", 0, "moved", len(PROMPT) + len(sent) - 1)
     arriving.add(replace(request, token_ids=PROMPT + sent, ticket=ticket))

@@ -1,5 +1,6 @@
 """Every draft's logits are checked against a reference that keeps no cache, however the draft's KV got there."""
 
+import itertools
 import math
 import random
 
@@ -14,6 +15,7 @@ from stoker_core.scheduling.block_table import BlockTable
 from stoker_core.scheduling.cache import KvCache
 from stoker_core.scheduling.scheduler import Scheduler
 from stoker_core.speculation.proposer import Ask
+from stoker_engine.models.eagle import EagleHead
 from stoker_engine.speculation.guesser import Guesser
 from stoker_gateway.routing.index import PromptKeys
 from support.checkpoints import write_tiny_checkpoint
@@ -210,6 +212,19 @@ def test_a_draft_that_lags_catches_up_within_the_step_budget(bench):
     expected, engine = own.expect(requests), own.engine(step_tokens=16)
     assert generate(engine, requests, budget=16, speculation=own.speculation(engine))[0] == expected
     own.assert_drafts_match()
+
+
+@pytest.mark.parametrize("name", ["original", "kimi"])
+def test_a_head_that_drafts_seldom_runs_seldom_and_drafts_alike(bench, monkeypatch, name):
+    own, requests = bench(name), mixed_requests(max_tokens=40)
+    expected, engine, passes = own.expect(requests), own.engine(), []
+    speculation, step = own.speculation(engine), EagleHead.step
+    monkeypatch.setattr(EagleHead, "step", lambda *given: passes.append(1) or step(*given))
+    widen, lengths = speculation.widen, itertools.cycle([0] * 10 + [1])
+    speculation.widen = lambda *given: setattr(speculation, "order", next(lengths)) or widen(*given)
+    tokens, _, counters = generate(engine, requests, speculation=speculation)
+    assert tokens == expected and not engine.runner.fuse.failure and len(passes) < counters.steps / 2
+    own.assert_drafts_match(most=100)
 
 
 def test_a_head_starts_with_steps_that_are_shorter_than_a_probe(bench):

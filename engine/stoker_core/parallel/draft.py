@@ -15,6 +15,8 @@ from stoker_core.parallel.overhead import activation_bytes
 from stoker_core.parallel.storage import FoundStorage, Storage
 from stoker_core.scheduling.limits import Limits
 
+MOST_HELD_FEATURES = 16  # of each stream, whose entries in a head's cache are yet to be written
+
 
 @dataclass(frozen=True)
 class EaglePlan:
@@ -62,12 +64,14 @@ def draft_overhead(
     draft: Draft, of_model: Storage, place: Place, cast: str | None, limits: Limits, element_bytes: int
 ) -> dict[str, int]:
     layout, eagle = place.layout, draft.eagle
-    features = feature_rows(limits) * len(eagle.feature_layers) * eagle.feature_width * element_bytes if eagle else 0
+    row_bytes = len(eagle.feature_layers) * eagle.feature_width * element_bytes if eagle else 0
+    features = feature_rows(limits) * row_bytes
     if place.rank != layout.sampling_rank:  # as they arrive, as the model leaves them, and those on their way on
         return {"draft activations": (2 + layout.pp) * features} if features and place.index == 0 else {}
     every = [*draw_draft(draft, cast).held, embedding_copy(draft, of_model, layout, cast)]
     # The features as the model leaves them, the kept rows of those, and the same normalised twice.
     temporaries = activation_bytes(draft.config, whole_place(draft.config), limits, element_bytes) + 4 * features
+    temporaries += limits.max_running * MOST_HELD_FEATURES * row_bytes
     return {"draft weights": sum(held.size_bytes for held in every if held), "draft activations": temporaries}
 
 

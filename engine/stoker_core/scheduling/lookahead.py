@@ -20,5 +20,7 @@ def offer_leftovers(
     joined = {each.slot for each in plan.joined}
     pairs = [(work, in_slot[work.slot]) for work in rows if work.slot not in joined]
     if streams := [(work, sequence) for work, sequence in pairs if sequence.is_plain_stream(work)]:
+        for work, _ in streams:
+            work.stays = True
         tokens, logit_rows = sum(len(work.token_ids) for work in plan.work), sum(work.samples for work in plan.work)
         lookahead.widen(plan, streams, max(0, min(token_budget - tokens, most_logit_rows - logit_rows)))

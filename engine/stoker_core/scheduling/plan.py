@@ -33,6 +33,7 @@ class Work(Struct, gc=False):
     samples: bool  # False in the middle of a prompt
     images: tuple[Image, ...] = ()  # those with a token among `token_ids`
     drafted: int = 0  # of `token_ids`, at their end: guesses, each of which is sampled after too
+    stays: bool = False  # no hand-off follows this step, so a drafter may put off its KV for a block that is not full
 
     @property
     def draft(self) -> list[int]:

@@ -137,7 +137,7 @@ class Scheduler:
             if sequence.ended:
                 self._vacate_if_unused(sequence)
             elif sampled := result.get(work.slot):
-                outputs.append(output := sequence.accept(sampled))
+                outputs.append(output := sequence.accept(sampled, work.stays))
                 generated_tokens += len(output.token_ids)
                 if self._lookahead:  # only now is it known how much of a draft's KV stays
                     sequence.table.publish(sequence.token_ids, sequence.computed)

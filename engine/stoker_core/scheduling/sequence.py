@@ -81,7 +81,7 @@ class Sequence:
             work.new_blocks = [a + b for a, b in zip(work.new_blocks, more, strict=True)] if work.new_blocks else more
         return count
 
-    def accept(self, sampled: Sampled) -> Output:
+    def accept(self, sampled: Sampled, stays: bool) -> Output:
         """Append the sampled tokens, up to the one that ends the request."""
         request, token_ids, output = self.request, self.token_ids, Output(self.id, [])
         if len(token_ids) == len(request.token_ids):
@@ -93,7 +93,7 @@ class Sequence:
                 output.finish = Finish.STOP
             elif len(token_ids) >= self._most_tokens:
                 output.finish = Finish.LENGTH
-            elif self.hand_off and not self.plans_in_flight:
+            elif self.hand_off and not (self.plans_in_flight or stays):
                 output.finish = Finish.HANDED_OFF
             else:
                 continue

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
 
 WORTHWHILE_GAIN = 1.03
-PROBING_SHARE = 0.015  # of the time, which may be lost on drafts that do not seem to pay
-PLAIN_AFTER_STEPS = 64  # with drafts, one step goes without, to be timed
+PROBING_SHARE = 0.015  # of the time, which may be lost on timing the choice that seems worse
 _AS_GOOD = 0.98  # of the best gain: the longest such length is taken, or later positions would never be tried again
 _PROBE_TOKENS = 2
 _MOST_CREDIT_STEPS = 3.0
 _PLAIN_STEPS_NEEDED = 3
+_MOST_AGE_STEPS = 8  # that a mean forgets at once
 _MEMORY = 0.95  # of a mean, at each step that adds to it
 _PRIOR_WEIGHT = 1.0  # in drafts: a position that was seldom tried is taken to do as the one before it
 _MOST_SLOWDOWN = 2.0  # of a step against the usual: the rest is a hiccup of the host
@@ -35,9 +35,10 @@ class Ratio:
     above: float = 0.0
     below: float = 0.0
 
-    def add(self, above: float, below: float) -> None:
+    def add(self, above: float, below: float, age_steps: int = 1) -> None:
         if below:
-            self.above, self.below = self.above * _MEMORY + above, self.below * _MEMORY + below
+            kept = _MEMORY ** min(age_steps, _MOST_AGE_STEPS)
+            self.above, self.below = self.above * kept + above, self.below * kept + below
 
     @property
     def value(self) -> float:
@@ -58,6 +59,12 @@ class _Costs:
     proposing_s: Ratio = field(default_factory=Ratio)  # for each position asked for
 
 
+def _best_of(gains: list[float]) -> int:
+    if (most := max(gains, default=0.0)) < WORTHWHILE_GAIN:
+        return 0
+    return max(length for length, gain in enumerate(gains) if gain >= _AS_GOOD * most)
+
+
 class Tuner:
     def __init__(self) -> None:
         # By position: how often a draft that came so far went on, and how often one that was right so far won one more.
@@ -67,17 +74,18 @@ class Tuner:
         self._credit_steps = _MOST_CREDIT_STEPS  # what probes may still lose; those that win pay for more
 
     def best(self, streams: int, longest: int) -> int:
-        gains = self.gains(streams, longest)
-        if (most := max(gains, default=0.0)) < WORTHWHILE_GAIN:
-            return 0
-        return max(length for length, gain in enumerate(gains) if gain >= _AS_GOOD * most)
+        return _best_of(self.gains(streams, longest))
 
     def next_length(self, streams: int, longest: int) -> int:
         """The best, but for the steps that keep the figures of the other choice fresh."""
         costs = self._costs_at(streams)
-        if costs.plain_steps < _PLAIN_STEPS_NEEDED or costs.steps_since_plain >= PLAIN_AFTER_STEPS:
+        if costs.plain_steps < _PLAIN_STEPS_NEEDED:
             return 0
-        return self.best(streams, longest) or (min(_PROBE_TOKENS, longest) if self._credit_steps > 0 else 0)
+        gains = self.gains(streams, longest)
+        if length := _best_of(gains):
+            # A small gain may be only a host that has got faster, and then a plain step costs little.
+            return length if costs.steps_since_plain * PROBING_SHARE < 1 - 1 / gains[length] else 0
+        return min(_PROBE_TOKENS, longest) if self._credit_steps > 0 else 0
 
     def gains(self, streams: int, longest: int) -> list[float]:
         """Tokens/s over those with no draft, for each length from 0. Empty until both kinds of step were timed."""
@@ -115,10 +123,11 @@ class Tuner:
                 usual_s = plain_s + drafted * max(0.0, costs.checking_s.value) if costs.checking_s.below else target_s
                 costs.checking_s.add(min(target_s, _MOST_SLOWDOWN * usual_s) - plain_s, drafted)
             return
-        costs.plain_steps, costs.steps_since_plain = costs.plain_steps + 1, 0
         if target_s * _MOST_SLOWDOWN < plain_s:  # the earlier ones were the hiccups, or had far longer contexts
             costs.plain_s = Ratio()
-        costs.plain_s.add(min(target_s, _MOST_SLOWDOWN * plain_s) if plain_s else target_s, 1)
+        usual_s = min(target_s, _MOST_SLOWDOWN * plain_s) if plain_s else target_s
+        costs.plain_s.add(usual_s, 1, age_steps=1 + costs.steps_since_plain)
+        costs.plain_steps, costs.steps_since_plain = costs.plain_steps + 1, 0
 
     def _settle(self, costs: _Costs, streams: int, outcomes: Sequence[Outcome]) -> None:
         """At the usual costs, so that a hiccup of the host stops no probing."""

@@ -1,5 +1,6 @@
 """From a draft's files to a drafter."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -8,7 +9,14 @@ from msgspec import structs
 
 from stoker_core.checkpoint.draft import Draft
 from stoker_core.errors import StokerError
-from stoker_core.parallel.draft import EaglePlan, draw_draft, embedding_copy, feature_rows, whole_place
+from stoker_core.parallel.draft import (
+    MOST_HELD_FEATURES,
+    EaglePlan,
+    draw_draft,
+    embedding_copy,
+    feature_rows,
+    whole_place,
+)
 from stoker_core.parallel.footprint import Footprint
 from stoker_core.parallel.kv_parts import kv_part
 from stoker_core.parallel.layout import Layout
@@ -87,4 +95,5 @@ class DraftLoader:
             return ModelDrafter(self._model, forward, batches, guesser, own_format.block_size, most_rows)
         assert self._target.tap
         last_outputs = torch.empty(limits.max_running, config.hidden_size, dtype=parts.dtype, device=device)
-        return EagleDrafter(self._model, self._target.tap, caches[-1], batches, guesser, last_outputs)
+        held_rows = math.gcd(own_format.block_size, MOST_HELD_FEATURES)
+        return EagleDrafter(self._model, self._target.tap, caches[-1], batches, guesser, last_outputs, held_rows)

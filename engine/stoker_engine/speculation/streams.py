@@ -22,6 +22,7 @@ class Kept(NamedTuple):
     start: int
     end: int
     first_row: int  # in the target's batch
+    stays: bool  # as in `Work`
 
 
 class Streams:
@@ -42,5 +43,5 @@ class Streams:
             if sampled := result.get(work.slot):
                 token_ids[end:] = sampled.token_ids
                 end = len(token_ids) - 1
-            yield Kept(work.slot, token_ids, work.start, end, row)
+            yield Kept(work.slot, token_ids, work.start, end, row, work.stays)
             row += len(work.token_ids)
