@@ -1,9 +1,9 @@
 """Decode speed with speculation on and off, through a worker's service and a real model.
 
-Two engines are loaded, one with no proposer. Each prompt goes to both in alternating order, greedily. Steps with a
-prompt are not timed, nor those that capture a graph, which a worker does once for each size. The prediction is tokens
-per step times what a plain step costs over what the mean speculating step should: the proposer's own time, and the
-target's time for as many rows, which is timed apart on the engine with no proposer.
+Two engines are loaded, one with no proposer. Each prompt goes to both, greedily. They take short turns, since a shared
+host's speed drifts. Steps with a prompt are not timed, nor those that capture a graph, which a worker does once for
+each size. The prediction is tokens per step times what a plain step costs over what the mean speculating step should:
+the proposer's own time, and the target's time for as many rows, which is timed apart on the engine with no proposer.
 """
 
 import argparse
@@ -41,6 +41,7 @@ from stoker_kernels.cpu.graphs import CpuGraphs
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USUAL_CASES = ["copying", "prose", "8 streams", "32 streams"]  # the default model calls no tool
 GREEDY = Sampling(temperature=0)
+TURN, TURN_S = asyncio.Lock(), 0.2
 CAPTURES = mock.patch.object(CpuGraphs, "capture", autospec=True, side_effect=CpuGraphs.capture).start()
 
 
@@ -66,10 +67,15 @@ class Worker(ThreadedExecutor):
         )  # fmt: skip
         self.service = WorkerService(config, Duty(spec.role), self, source=None)
         self.codec, self.tally = TextCodec(checkpoint.text_files.files), Tally()
-        self._heard, self._ended_s = asyncio.Queue[FromWorker](), 0.0
+        self._heard, self._ended_s, self._turn_ends_s = asyncio.Queue[FromWorker](), 0.0, 0.0
         self.service.connect(self._heard.put_nowait)
 
     async def execute(self, plan: Plan) -> StepResult:
+        if time.perf_counter() > self._turn_ends_s:
+            waited_from_s = time.perf_counter()
+            TURN.release()
+            await self._take_turn()
+            self._ended_s += time.perf_counter() - waited_from_s
         captures = CAPTURES.call_count
         result = await super().execute(plan)
         began_s, self._ended_s, tally = self._ended_s, time.perf_counter(), self.tally
@@ -82,11 +88,16 @@ class Worker(ThreadedExecutor):
             tally.shapes.update((work.start, len(work.token_ids)) for work in plan.work if len(plan.work) == 1)
         return result
 
+    async def _take_turn(self) -> None:
+        await TURN.acquire()
+        self._turn_ends_s = time.perf_counter() + TURN_S
+
     def _until_stop(self, token_ids: list[int]) -> list[int]:
         stops = [index for index, token_id in enumerate(token_ids) if token_id in self.codec.eos_token_ids]
         return token_ids[: stops[0] + 1] if stops else token_ids
 
     async def answers(self, batch: list[Question], max_tokens: int) -> dict[str, list[int]]:
+        await self._take_turn()
         for index, question in enumerate(batch):
             prompt = self.codec.encode(Chat([{"role": "user", "content": question.text}], tools=question.tools))
             prompt += self.codec.encode(BareText(question.opening)) if question.opening else []
@@ -99,6 +110,7 @@ class Worker(ThreadedExecutor):
             for output in message.outputs if isinstance(message, Outputs) else ():
                 answers.setdefault(output.request_id, []).extend(output.token_ids)
                 unfinished -= output.finish is not None
+        TURN.release()
         return answers
 
     def relative_cost(self, tally: Tally) -> float:
@@ -125,8 +137,8 @@ class Worker(ThreadedExecutor):
 
 async def measure(case: Case, off: Worker, on: Worker, options: argparse.Namespace) -> tuple[Tally, Tally, str]:
     off.tally, on.tally, differing, obeyed = Tally(), Tally(), 0, []
-    for turn, batch in enumerate(case.batches[: options.batches]):
-        first, second = [await each.answers(batch, options.tokens) for each in ((on, off) if turn % 2 else (off, on))]
+    for batch in case.batches[: options.batches]:
+        first, second = await asyncio.gather(off.answers(batch, options.tokens), on.answers(batch, options.tokens))
         differing += sum(first[name] != second[name] for name in first)
         if sign := batch[0].sign:
             obeyed.append(sign.encode() in b"".join(map(on.codec.token_bytes, first["0"])))
