@@ -162,6 +162,8 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     cluster_cache: ClusterCacheEntry | None = None
     targets: Targets = Targets()
     lead: str = ""  # a node's id; the first, unless given
+    store: Text | None = None  # a PostgreSQL URL; without it, the lead keeps SQLite files
+    store_password_file: Text | None = None
     autopilot: AutopilotEntry = AutopilotEntry()
     webhooks: Annotated[tuple[WebhookEntry, ...], Meta(max_length=8)] = ()
     history: HistoryEntry = HistoryEntry()

@@ -25,6 +25,7 @@ from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, Mode
 from stoker_fleet.fleet_file_errors import explain, line_of
 from stoker_fleet.sizes import parse_size
 from stoker_fleet.speculation import names_ngram
+from stoker_fleet.store_url import check_store
 from stoker_fleet.webhook_urls import PAGERDUTY_URL, check_queue, check_url, check_webhook, masked, webhook_name
 
 FLEET_VARIABLE = "STOKER_FLEET"
@@ -33,7 +34,14 @@ _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
 _KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus", "wire", "routing"}
 _KEYWORD_KEYS |= {"format", "min_severity", "speculate_tokens"}
-_SECRET_KEYS = {"url", "url_file", "key_file", "webhook_url", "webhook_key_file"}  # whose values may be secrets
+_SECRET_KEYS = {
+    "store",
+    "url",
+    "url_file",
+    "key_file",
+    "webhook_url",
+    "webhook_key_file",
+}  # whose values may be secrets
 _IMAGE_HOST = re.compile(r"(?:(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9A-Fa-f:.]+\])(?::([1-9]\d{0,4}))?", re.ASCII)
 _RESERVED_IDS = (config.GATEWAY_ID, config.AGENT_ID, config.CACHE_MASTER_ID, config.CACHE_STORAGE_ID)
 
@@ -63,6 +71,7 @@ def load_fleet(path: Path) -> FleetConfig:
         fleet = msgspec.convert(raw, FleetConfig, strict=False, dec_hook=_decode_size)
         _check_paging(fleet)
         check_queue(fleet.queue)
+        check_store(fleet.store, fleet.store_password_file)
         fleet = _complete(fleet, path.absolute().parent)
         _check_references(fleet)
         _check_prices(fleet)
@@ -223,6 +232,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
     return replace(
         fleet,
         token_file=absolute(fleet.token_file),
+        store_password_file=fleet.store_password_file and absolute(fleet.store_password_file),
         state_dir=absolute(fleet.state_dir) if fleet.state_dir else None,
         lead=fleet.lead or fleet.nodes[0].id,
         cluster_cache=cluster,
