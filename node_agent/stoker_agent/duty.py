@@ -22,6 +22,7 @@ class Post:
     directory: Path
     client: FleetClient  # its view is kept current only on the lead
     session: aiohttp.ClientSession  # sends the fleet's token, so it is for the fleet's own processes alone
+    epoch: int | None = None  # of the lease, for a duty that lasts only as long as that term
 
     @property
     def leads(self) -> bool:

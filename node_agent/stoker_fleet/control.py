@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import replace
 
 from stoker_core.protocol import Role
@@ -51,6 +51,7 @@ class GatewaySpec(Struct, frozen=True):
     aliases: dict[str, str] = {}  # a model's name, by each of its other names
     directory: str = "."  # its node's, for what must outlast the process
     simulated: bool = False  # its workers
+    elects: bool | UnsetType = UNSET  # any agent may lead, and `lead` is only the first to ask
 
 
 class GatewayPoll(Struct, frozen=True):
