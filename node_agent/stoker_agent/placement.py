@@ -156,4 +156,5 @@ def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
         {alias: model.name for model in fleet.models for alias in model.aliases},
         str(node_directory(state_root(fleet), node.id)),
         simulated=fleet.simulation is not None,
+        elects=True if fleet.store else UNSET,
     )

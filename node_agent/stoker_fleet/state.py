@@ -13,6 +13,7 @@ from stoker_fleet.cache_history import CacheSample
 from stoker_fleet.event import Event
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
+from stoker_fleet.leadership import Leadership, Spending
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.queue import QueueReport, QueueStatus
 from stoker_fleet.release import Release
@@ -112,6 +113,7 @@ class GatewayReport(Struct, frozen=True):
     routing: RoutingReport = RoutingReport()
     traces: TraceReport = TraceReport()
     queue: QueueReport = QueueReport()  # queued items count in none of the above
+    spendings: list[Spending] = []  # the last few, in a fleet with a `store`
 
 
 class GatewayStatus(Struct, frozen=True):
@@ -177,3 +179,4 @@ class NodeStatus(Struct, frozen=True):
     incidents: list[Incident] = []  # those that it keeps: the open ones, and the last few
     recorder: RecorderStatus = RecorderStatus()
     queue: QueueStatus | None = None  # on the lead
+    leadership: Leadership | None = None  # in a fleet with a `store`
