@@ -76,6 +76,7 @@ class WorkerEntry(Entry, frozen=True, omit_defaults=True):
     pp: Degree = 1
     ep: Degree = 1
     spans: Annotated[tuple[Id, ...], Meta(max_length=MAX_RANKS)] = ()  # further nodes; each gets as many ranks
+    reserved_for: str = ""  # a tenant
 
     @property
     def layout(self) -> Layout:
@@ -104,6 +105,7 @@ class NodeEntry(Entry, frozen=True):
     kv_disk: ByteCount | None = None  # for all of its workers together
     kv_disk_dirs: Annotated[tuple[Text, ...], Meta(max_length=64)] = ()  # one on each volume; else the node's state
     kv_disk_write_per_s: ByteCount | None = None  # for all of its workers together; 0 is no limit
+    zone: str = ""
 
 
 class ClusterCacheEntry(Entry, frozen=True):
@@ -169,6 +171,7 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     history: HistoryEntry = HistoryEntry()
     queue: QueueEntry = QueueEntry()
     gpu_hour_price: Money | None = None
+    weights_per_s: ByteCount | None = None  # that a node sends to other nodes, and takes from them; 0 is no limit
     simulation: SimulationEntry | None = None  # with it, every node and worker is simulated
     models: tuple[ModelEntry, ...]
     nodes: Annotated[tuple[NodeEntry, ...], Meta(min_length=1)]

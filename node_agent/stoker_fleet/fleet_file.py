@@ -27,6 +27,7 @@ from stoker_fleet.sizes import parse_size
 from stoker_fleet.speculation import names_ngram
 from stoker_fleet.store_url import check_store
 from stoker_fleet.webhook_urls import PAGERDUTY_URL, check_queue, check_url, check_webhook, masked, webhook_name
+from stoker_fleet.zones import with_checked_places
 
 FLEET_VARIABLE = "STOKER_FLEET"
 FILE_NAME = "fleet.toml"
@@ -74,6 +75,7 @@ def load_fleet(path: Path) -> FleetConfig:
         check_store(fleet.store, fleet.store_password_file)
         fleet = _complete(fleet, path.absolute().parent)
         _check_references(fleet)
+        fleet = with_checked_places(fleet)
         _check_prices(fleet)
         _check_layouts(fleet)
         _check_speculation(fleet)

@@ -102,6 +102,8 @@ class WorkerStatus(Struct, frozen=True, gc=False):
     drained: bool = False  # an operator asked for its drain, or its node's; true whatever its state
     stacks_file: str | None = None  # on its node: where its threads stood when it last stalled
     restart_at: float | None = None  # Unix time at which its agent will restart it, if it is still stalled
+    zone: str = ""  # its node's
+    reserved_for: str = ""  # a tenant
 
 
 class GatewayReport(Struct, frozen=True):
@@ -179,4 +181,5 @@ class NodeStatus(Struct, frozen=True):
     incidents: list[Incident] = []  # those that it keeps: the open ones, and the last few
     recorder: RecorderStatus = RecorderStatus()
     queue: QueueStatus | None = None  # on the lead
+    zone: str = ""
     leadership: Leadership | None = None  # in a fleet with a `store`
