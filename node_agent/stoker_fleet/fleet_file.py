@@ -65,7 +65,7 @@ def find_fleet_file(given: Path | None) -> Path:
 
 
 def load_fleet(path: Path) -> FleetConfig:
-    text = _read_text(path)
+    text = read_fleet_text(path)
     try:
         raw = _tidy(tomllib.loads(text), "")
         _check_version(raw.get("version"))
@@ -146,11 +146,11 @@ def _read_one_line(path: str, what: str) -> str:
 
 
 def _meant_lines(path: str) -> list[str]:
-    lines = [line.strip() for line in _read_text(Path(path)).splitlines()]
+    lines = [line.strip() for line in read_fleet_text(Path(path)).splitlines()]
     return [line for line in lines if line and not line.startswith("#")]
 
 
-def _read_text(path: Path) -> str:
+def read_fleet_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)

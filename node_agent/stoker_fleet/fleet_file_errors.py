@@ -73,7 +73,9 @@ def line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
         return ""
     *above, line = text.split("\n")[: int(place[1])]
     table = next((each for each in reversed(above) if each.lstrip().startswith("[")), "")
-    if "webhook" in (table + line).lower() and not line.lstrip().startswith("["):  # the value may be a secret
+    if re.search("webhook|store|postgres", (table + line).lower()) and not line.lstrip().startswith(
+        "["
+    ):  # the value may be a secret
         key = re.match(r"(\s*\w{1,20}\s*=)?", line)
         assert key is not None
         line = key[0] + re.sub(r"[A-Za-z0-9]", "*", line[key.end() :])

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from stoker_core.protocol import Role
 from stoker_core.report import Progress, WorkerReport
+from stoker_fleet.agent_protocol import AGENT_PROTOCOL
 from stoker_fleet.cache_history import CacheSample
 from stoker_fleet.event import Event
 from stoker_fleet.gpu import GpuStatus
@@ -181,5 +182,6 @@ class NodeStatus(Struct, frozen=True):
     incidents: list[Incident] = []  # those that it keeps: the open ones, and the last few
     recorder: RecorderStatus = RecorderStatus()
     queue: QueueStatus | None = None  # on the lead
+    protocol: int = AGENT_PROTOCOL
     zone: str = ""
     leadership: Leadership | None = None  # in a fleet with a `store`

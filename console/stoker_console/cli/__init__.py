@@ -9,8 +9,10 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import FleetOption, Globals, accept_signals, complain
+from stoker_console.cli.ssh import SshOption
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
+from stoker_fleet.bastion import BASTION
 from stoker_fleet.fleet_file import FleetFileError
 
 _MODULES = {  # of each command, in the order of the help
@@ -29,9 +31,13 @@ _MODULES = {  # of each command, in the order of the help
     "queue": "queue",
     "usage": "usage",
     "keys": "keys",
+    "store": "store",
+    **dict.fromkeys(("backup", "restore"), "backup"),
     "fault": "fault",
     "down": "down",
     "agent": "agent",
+    **dict.fromkeys(("apply", "upgrade"), "apply"),
+    "gateway": "gateway",
     "plan": "plan",
     "check": "check",
     "doctor": "doctor",
@@ -61,10 +67,12 @@ def build_app(wanted: str = "") -> typer.Typer:
 def _top(
     context: typer.Context,
     fleet: FleetOption = None,
+    ssh: SshOption = None,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Run a fleet of LLM servers. With no command, open the console."""
     context.obj = Globals(fleet)
+    BASTION.set(ssh)
     if context.invoked_subcommand != "up":  # which first sets its own handlers
         accept_signals()
     if version:
