@@ -7,6 +7,7 @@ from typing import Self
 
 from stoker_console.contexts import default_fleet_file, load_contexts
 from stoker_core.errors import StokerError
+from stoker_fleet.bastion import BASTION
 from stoker_fleet.client import FleetClient, connect
 from stoker_fleet.fleet_file import load_fleet
 
@@ -17,6 +18,7 @@ class Connections:
     def __init__(self, first: FleetClient, file: Path, readonly: bool = False, name: str | None = None) -> None:
         self._first, self._first_file, self._readonly = first, file.absolute(), readonly
         self._file = self._first_file
+        self._bastion = self._first_bastion = BASTION.get()
         self.first_name = self.current = name or _name_of(self._first_file, first.config.name)
         # Sessions last until the console ends, so that a call under way outlives a switch.
         self._sessions, self._following = AsyncExitStack(), AsyncExitStack()
@@ -33,22 +35,28 @@ class Connections:
 
     def fleet_option(self) -> str:
         """What a command needs to reach the current fleet."""
+        ssh = ["--ssh", self._bastion] if self._bastion else []
         with suppress(StokerError):
             if default_fleet_file().resolve() == self._file.resolve():
-                return ""
-        return shlex.join(["--fleet", str(self._file)])
+                return shlex.join(ssh)
+        return shlex.join([*ssh, "--fleet", str(self._file)])
 
     async def switch(self, name: str) -> FleetClient:
         """Waits for no agent. Raises `StokerError`, and then stays where it was."""
         if name == self.first_name:
-            client, file = self._first, self._first_file
+            client, file, bastion = self._first, self._first_file, self._first_bastion
         else:
-            file = load_contexts().file_of(name)
-            client = await self._sessions.enter_async_context(connect(load_fleet(file), self._readonly))
+            contexts = load_contexts()
+            file, bastion = contexts.file_of(name), contexts.bastions.get(name)
+            before = BASTION.set(bastion)
+            try:
+                client = await self._sessions.enter_async_context(connect(load_fleet(file), self._readonly))
+            finally:
+                BASTION.reset(before)
         await self._following.aclose()
         if client is not self._first:
             await self._following.enter_async_context(client.following())
-        self.current, self._file = name, file
+        self.current, self._file, self._bastion = name, file, bastion
         return client
 
 

@@ -13,6 +13,7 @@ import tomli_w
 
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
+from stoker_fleet.bastion import BASTION, check_destination
 from stoker_fleet.fleet_file import FLEET_VARIABLE, FleetFileError, find_fleet_file
 
 _VERSION = 1
@@ -24,6 +25,7 @@ class Contexts(msgspec.Struct, forbid_unknown_fields=True):
     version: int = _VERSION
     current: str = ""  # that commands use when nothing else names a fleet
     fleets: dict[str, str] = {}  # fleet files, by name
+    bastions: dict[str, str] = {}  # ssh destinations, for those that have one
 
     def file_of(self, name: str) -> Path:
         if name not in self.fleets:
@@ -52,6 +54,11 @@ def default_fleet_file() -> Path:
     return load_contexts().file_of(name) if (name := context_in_use()) else find_fleet_file(None)
 
 
+def use_bastion_of(name: str) -> None:
+    """Unless `--ssh` has named another."""
+    BASTION.set(BASTION.get() or load_contexts().bastions.get(name))
+
+
 def load_contexts() -> Contexts:
     path = contexts_file()
     try:
@@ -77,7 +84,10 @@ def editing_contexts() -> Iterator[Contexts]:
             contexts = load_contexts()
             yield contexts
             draft = path.with_suffix(".tmp")
-            draft.write_text(tomli_w.dumps(msgspec.to_builtins(contexts)), "utf-8")
+            content = msgspec.to_builtins(contexts)
+            if not contexts.bastions:  # so that releases without them can still read it
+                del content["bastions"]
+            draft.write_text(tomli_w.dumps(content), "utf-8")
             draft.replace(path)
     except OSError as error:
         raise StokerError(f"cannot write {path}: {error.strerror}") from error
@@ -96,6 +106,8 @@ def _parse(data: bytes, folder: Path) -> Contexts:
         if not file.strip() or "\0" in file:
             raise ValueError(f"context {name!r} needs the path of a fleet file")
         contexts.fleets[check_name(name)] = str(folder / expand_home(file))
+    for destination in contexts.bastions.values():
+        check_destination(destination)
     if contexts.current and contexts.current not in contexts.fleets:
         raise ValueError(f"`current` is {contexts.current!r}, which is not under [fleets]")
     return contexts

@@ -10,18 +10,26 @@ from msgspec.structs import replace
 
 from stoker_agent import succession
 from stoker_agent.drafts import Drafts
+from stoker_agent.first_copy import FirstCopy
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_agent.worker_process import WorkerProcess
 from stoker_agent.worker_record import Posting, WorkerRecord
 from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import PROTOCOL_VERSION, Availability, Duty, Role
-from stoker_core.report import WAITING_PHASE
+from stoker_core.report import WAITING_PHASE, Progress
 from stoker_fleet.cache_change import ResizeStage
 from stoker_fleet.state import Replacement
 from stoker_fleet.stored import Version
 
 MAX_LEAVING = 2  # with more, the next replacement waits
+
+
+def fixed_settings(spec: WorkerSpec) -> WorkerSpec:
+    """What cannot change without a new process."""
+    # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
+    settings = replace(spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
+    return replace(settings, kv_budget=TierBudget())
 
 
 class Generations:
@@ -41,6 +49,7 @@ class Generations:
         self._duty = duty
         self._node = node
         self._session = session
+        self._copies: dict[int, FirstCopy] = {}  # by generation, as the next two are
         self._processes = {posting.generation: self._new_process(posting) for posting in self._wanted()}
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
@@ -61,6 +70,12 @@ class Generations:
         """The one that stands for the worker: in the middle of a swap, the new one."""
         pending = self.record.succession
         return self._processes.get((pending.posting if pending and pending.vacated else self.record.current).generation)
+
+    @property
+    def fetching(self) -> Progress | None:
+        """While its first process waits for the weights."""
+        copy = self._copies.get(self.record.current.generation)
+        return copy.progress if copy else None
 
     @property
     def replacement(self) -> Replacement | None:
@@ -137,17 +152,23 @@ class Generations:
             if task := self._tasks.pop(generation, None):
                 task.cancel()
             await self._processes[generation].supervisor.stop()
-            del self._processes[generation]
+            del self._processes[generation], self._copies[generation]
             self._node.on_change()
         for posting in self._wanted():
             if posting.generation not in self._processes and posting not in self.record.leaving:
                 self._processes[posting.generation] = self._new_process(posting)
         for generation in self._processes.keys() - self._tasks.keys():
-            self._tasks[generation] = tasks.create_task(self._processes[generation].supervisor.run())
+            self._tasks[generation] = tasks.create_task(self._supervise(generation))
         pending = self.record.succession
         new = self._processes.get(pending.posting.generation) if pending and pending.vacated else None
         if new and new.progress.phase == WAITING_PHASE:
             await new.allow_loading()
+
+    async def _supervise(self, generation: int) -> None:
+        supervisor = self._processes[generation].supervisor
+        if supervisor.process is None:
+            await self._copies[generation].fetch()
+        await supervisor.run()
 
     def _wanted(self) -> list[Posting]:
         record, pending = self.record, self.record.succession
@@ -158,9 +179,7 @@ class Generations:
         return [*current, *following, *record.leaving]
 
     def _new_process(self, posting: Posting) -> WorkerProcess:
-        # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
-        settings = replace(self._spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
-        settings = replace(settings, kv_budget=TierBudget())
+        settings = fixed_settings(self._spec)
         if self._drafts and (draft := self._drafts.source(posting.model)):
             settings = replace(settings, speculate=draft)
         program = Program(
@@ -172,6 +191,7 @@ class Generations:
             generation=posting.generation,
             halt=lambda: self.halt,
         )
+        self._copies[posting.generation] = FirstCopy(self._node.machine.models, posting)
         return WorkerProcess(program, lambda: self._duty_of(posting.generation), self._node, self._session)
 
     def _duty_of(self, generation: int) -> Duty:
@@ -185,9 +205,9 @@ class Generations:
     def _spec_of(self, posting: Posting) -> WorkerSpec:
         record, pending, duty = self.record, self.record.succession, self._duty_of(posting.generation)
         version = record.current.version if posting.generation == record.current.generation else posting.version
-        source = (self._node.machine.models.folder(version.id) or version.source) if version else posting.origin
         origin = version.source if version else posting.origin
         folder_of = self._node.machine.models.folder
+        source = (folder_of(version.id) if version else self._copies[posting.generation].folder) or origin
         return replace(
             self._drafts.applied(self._spec, posting.model, folder_of) if self._drafts else self._spec,
             spans=tuple(replace(span, source=origin) for span in self._spec.spans or ()) or UNSET,

@@ -79,7 +79,7 @@ class Roster:
 
     def _entries(self) -> dict[str, WorkerEntry]:
         additions = {worker_id: record.addition for worker_id, record in self._store.workers.items()}
-        added = {worker_id: self._entry_for(worker_id, each) for worker_id, each in additions.items() if each}
+        added = {key: entry_for(self._fleet, self._entry, key, each) for key, each in additions.items() if each}
         return {worker.id: worker for worker in self._entry.workers} | added
 
     def _configured_size(self, subject: str, tier: TierName) -> int | None:
@@ -108,16 +108,18 @@ class Roster:
         release = self._store.releases.get(model)
         return Posting(model, self.origins[model], release.current if release else None, generation)
 
-    def _entry_for(self, worker_id: str, addition: Addition) -> WorkerEntry:
-        """It takes the settings of the worker that is most like it, so that they can exchange KV."""
-        others = [worker for node in self._fleet.nodes for worker in node.workers]
-        gpus = len(gpu_numbers(addition.device))
 
-        def likeness(other: WorkerEntry) -> tuple[bool, ...]:
-            fits = other.layout.ranks == gpus
-            return other.model == addition.model, fits, other.id == worker_id, other.id in self._configured
+def entry_for(fleet: FleetConfig, entry: NodeEntry, worker_id: str, addition: Addition) -> WorkerEntry:
+    """It takes the settings of the worker that is most like it, so that they can exchange KV."""
+    others = [worker for node in fleet.nodes for worker in node.workers]
+    configured = {worker.id for worker in entry.workers}
+    gpus = len(gpu_numbers(addition.device))
 
-        alike = max(others, key=likeness, default=WorkerEntry(worker_id))
-        if gpus and alike.layout.ranks != gpus:
-            alike = replace(alike, tp=1, pp=1, ep=1)
-        return replace(alike, id=worker_id, role=addition.role, model=addition.model, device=addition.device, spans=())
+    def likeness(other: WorkerEntry) -> tuple[bool, ...]:
+        fits = other.layout.ranks == gpus
+        return other.model == addition.model, fits, other.id == worker_id, other.id in configured
+
+    alike = max(others, key=likeness, default=WorkerEntry(worker_id))
+    if gpus and alike.layout.ranks != gpus:
+        alike = replace(alike, tp=1, pp=1, ep=1)
+    return replace(alike, id=worker_id, role=addition.role, model=addition.model, device=addition.device, spans=())

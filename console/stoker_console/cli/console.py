@@ -15,7 +15,7 @@ from rich.console import Console
 
 from stoker_console.cli.common import FleetOption, fleet_file_of, has_terminal, require_an_agent
 from stoker_console.connections import Connections
-from stoker_console.contexts import load_contexts
+from stoker_console.contexts import load_contexts, use_bastion_of
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
 from stoker_fleet.client import connect
@@ -60,6 +60,8 @@ def console(
         file = None
     else:
         file = fleet_file_of(context, fleet) if context_name is None else load_contexts().file_of(context_name)
+        if context_name is not None:
+            use_bastion_of(context_name)
     asyncio.run(_open(file, context_name, replay, readonly, looks, once or not has_terminal()))
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import JsonOption, complain, print_json, say
+from stoker_console.cli.ssh import SshOption
 from stoker_console.contexts import check_name, editing_contexts, load_contexts
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
@@ -22,6 +23,7 @@ def add(
     name: NameArgument,
     file: Annotated[Path, typer.Argument(help="Its fleet file.")],
     replace: Annotated[bool, typer.Option("--replace", help="Even if the name means another file now.")] = False,
+    ssh: SshOption = None,
 ) -> None:
     """Save a fleet file under a name."""
     try:
@@ -34,6 +36,9 @@ def add(
         if contexts.fleets.get(name, str(path)) != str(path) and not replace:
             raise StokerError(f"{name} already means {contexts.fleets[name]}; add --replace to change that")
         contexts.fleets[name] = str(path)
+        contexts.bastions.pop(name, None)
+        if ssh:
+            contexts.bastions[name] = ssh
     say([f"{name} is {path}. Open it with `stoker console --context {name}`."], as_json=False)
 
 
@@ -43,13 +48,15 @@ def list_contexts(as_json: JsonOption = False) -> None:
     contexts = load_contexts()
     if as_json:
         rows = [{"name": name, "file": file} for name, file in contexts.fleets.items()]
+        rows = [row | {"ssh": ssh} if (ssh := contexts.bastions.get(row["name"])) else row for row in rows]
         print_json({"current": contexts.current or None, "contexts": rows})
         return
     width = max(map(len, contexts.fleets), default=0)
     lines = []
     for name, file in contexts.fleets.items():
         mark, missing = "*" if name == contexts.current else " ", "" if _is_there(file) else " (missing)"
-        lines.append(f"{mark} {name:{width}}  {file}{missing}")
+        through = f", through {contexts.bastions[name]}" if name in contexts.bastions else ""
+        lines.append(f"{mark} {name:{width}}  {file}{missing}{through}")
     say(lines or ["There is no context. `stoker context add NAME FILE` saves one."], as_json)
 
 
@@ -59,6 +66,7 @@ def remove(name: NameArgument) -> None:
     with editing_contexts() as contexts:
         contexts.file_of(name)
         del contexts.fleets[name]
+        contexts.bastions.pop(name, None)
         if was_current := contexts.current == name:
             contexts.current = ""
     say([f"Removed {name}." + (" Commands now use the fleet of `stoker up`." if was_current else "")], as_json=False)

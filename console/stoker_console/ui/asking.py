@@ -84,6 +84,8 @@ class Asking:
 
     def _worded(self, preview: Preview, reason: str | None = None) -> Preview:
         command = f"{preview.command} {self._fleet_option}".rstrip()
+        if self._fleet_option.startswith("--ssh"):  # which goes before the command's name
+            command = preview.command.replace("stoker ", f"stoker {self._fleet_option} ", 1)
         return replace(preview, command=command, effects=[reason, *preview.effects] if reason else preview.effects)
 
     async def _agrees(self, title: str, yes_label: str, preview: Preview, reason: str | None = None) -> bool:

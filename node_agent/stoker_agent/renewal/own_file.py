@@ -1,0 +1,86 @@
+"""The fleet file that an agent was started with."""
+
+import asyncio
+import os
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stoker_core.errors import StokerError
+from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.fleet_file import load_fleet, read_fleet_text, read_secrets, read_webhook
+
+_IMPORT_WAIT_S = 50.0
+
+
+class OwnFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.text = read_fleet_text(path)  # as it runs: the file may have been edited since
+
+    def load(self, text: str) -> FleetConfig:
+        """As this host would read it. Relative paths count from the file's folder, so it is tried there."""
+        with self._draft(text, self.path.parent) as draft:
+            try:
+                return load_fleet(draft)
+            except StokerError as error:
+                raise StokerError(str(error).replace(str(draft), str(self.path))) from error
+
+    def check_unedited(self) -> None:
+        if read_fleet_text(self.path) != self.text:
+            raise StokerError(f"{self.path} was edited since its agent started: run `stoker apply` first")
+
+    def replace(self, text: str) -> None:
+        """A crash leaves the old file or the new one."""
+        target = self.path.resolve()
+        for path, content in ((target.with_name(f"{target.name}.previous"), self.text), (target, text)):
+            with self._draft(content, target.parent) as draft:
+                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+                draft.replace(path)
+
+    @contextmanager
+    def _draft(self, text: str, folder: Path) -> Iterator[Path]:
+        try:
+            with tempfile.TemporaryDirectory(prefix=".stoker-", dir=folder) as holder:
+                draft = Path(f"{holder}.toml")  # beside the folder, whose unique name it borrows
+                try:
+                    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                        file.write(text.encode())
+                        file.flush()
+                        os.fsync(file.fileno())
+                    yield draft
+                finally:
+                    draft.unlink(missing_ok=True)
+        except OSError as error:
+            raise StokerError(f"cannot write in {folder}: {error.strerror}") from error
+
+
+def check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
+    """Those that the next agent, or its gateway, could not start without."""
+    if node.gateway and node.gateway.api_keys_file:
+        read_secrets(node.gateway.api_keys_file)
+    for webhook in fleet.webhooks:
+        read_webhook(webhook)
+
+
+async def check_installed_code(path: Path) -> None:
+    """An agent must not replace itself with one that cannot start."""
+    trial = "import sys, pathlib, stoker_agent.agent, stoker_gateway.server, stoker_fleet.fleet_file as file; "
+    trial += "file.load_fleet(pathlib.Path(sys.argv[1]))"
+    pipes = asyncio.subprocess
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", trial, path, stdin=pipes.DEVNULL, stdout=pipes.DEVNULL, stderr=pipes.PIPE
+    )
+    try:
+        _, errors = await asyncio.wait_for(process.communicate(), _IMPORT_WAIT_S)
+    except TimeoutError:
+        raise StokerError(f"the installed Stoker does not load within {_IMPORT_WAIT_S:g} s") from None
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode:
+        last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        raise StokerError(f"the installed Stoker does not start: {last_line}")
