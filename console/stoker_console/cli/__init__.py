@@ -25,6 +25,7 @@ _MODULES = {  # of each command, in the order of the help
     **dict.fromkeys(("rebalance", "scale", "reload", "rollback", "move"), "changes"),
     **dict.fromkeys(("operations", "cancel"), "operations"),
     "autopilot": "autopilot",
+    "promote": "promote",
     "cache": "cache",
     "speculation": "speculation",
     "routes": "routes",
