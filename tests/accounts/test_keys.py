@@ -30,18 +30,20 @@ from stoker_gateway.openai_api.errors import openai_errors
 from stoker_gateway.tenants import keys as gateway_keys
 from stoker_gateway.tenants.door import Door, caller_of
 from stoker_gateway.tenants.keys import COPY_FILE, KnownKeys
+from support.backends import BACKENDS, new_store
 
 TOKEN, FILE_KEY = "the-token-of-this-test", "a-key-from-the-keys-file"
 
 
 class Site:
-    def __init__(self, folder, stack, session):
+    def __init__(self, folder, stack, session, store):
+        self.store = store
         self.folder, self._stack, self._session = folder, stack, session
         self.journal, self._following, self.lead_is_up = [], None, True
         self.start_lead()
 
     def start_lead(self):
-        self.keeper = KeyKeeper(self.folder, ["node"], lambda *entry: self.journal.append(entry))
+        self.keeper = KeyKeeper(self.store, ["node"], lambda *entry: self.journal.append(entry))
 
     async def serve(self, app):
         listener = self._stack.enter_context(listen("127.0.0.1"))
@@ -85,12 +87,12 @@ class Site:
         return (await self.keeper.revoke(KeyRevocation(key_id, "op"))).behind
 
 
-@pytest.fixture
-async def site(tmp_path, monkeypatch):
+@pytest.fixture(params=BACKENDS)
+async def site(request, tmp_path, monkeypatch):
     monkeypatch.setattr(key_keeper, "SPREAD_WAIT_S", 60)
     monkeypatch.setattr(gateway_keys, "_FIRST_ANSWER_S", 60)
     async with AsyncExitStack() as stack, aiohttp.ClientSession() as session:
-        site, lead = Site(tmp_path, stack, session), web.Application()
+        site, lead = Site(tmp_path, stack, session, new_store(request.param, tmp_path)), web.Application()
         lead.add_routes([endpoint(RING_PATH, RingQuery, site.next_ring)])
         site.lead_url = await site.serve(lead)
         await site.start_gateway()
@@ -115,7 +117,8 @@ async def test_the_first_key_locks_the_gateway_and_revoking_the_last_does_not_op
         "key K of tenant acme revoked",
         "keys no longer required",
     ]
-    for file in (site.folder / KEYS_FILE, site.folder / COPY_FILE):
+    assert site.store.read_keys() == site.keeper.ring
+    for file in [site.folder / COPY_FILE] + [site.folder / KEYS_FILE] * (not site.store.is_remote):
         assert secret[-48:] not in file.read_text() and file.stat().st_mode & 0o077 == 0
 
 
@@ -136,6 +139,7 @@ async def test_a_key_revoked_while_a_gateway_was_down_is_reported_and_never_let_
     assert await site.who(secret) == 401
 
 
+@pytest.mark.parametrize("site", ["sqlite"], indirect=True)
 @pytest.mark.parametrize("content", [None, b"{", b'{"version": 2}'])
 async def test_a_gateway_that_cannot_know_the_keys_admits_only_those_of_its_file(site, content):
     _, secret = await site.create()
@@ -147,6 +151,7 @@ async def test_a_gateway_that_cannot_know_the_keys_admits_only_those_of_its_file
     assert [await site.who(each) for each in (FILE_KEY, secret, None)] == ["key-1/key-1", 503, 401]
 
 
+@pytest.mark.parametrize("site", ["sqlite"], indirect=True)
 async def test_a_lead_that_has_lost_its_keys_or_cannot_read_them_opens_nothing(site):
     key_id, secret = await site.create()
     for content, reason in ((b'{"version": 2}', "format 2, from a newer"), (b"", "is damaged")):
@@ -166,6 +171,7 @@ async def test_a_lead_that_has_lost_its_keys_or_cannot_read_them_opens_nothing(s
     assert (await site.revoke(key_id), await site.who(secret), site.known.warnings) == ([], 401, [])
 
 
+@pytest.mark.parametrize("site", ["sqlite"], indirect=True)
 async def test_a_copy_that_cannot_be_replaced_does_not_bring_a_revoked_key_back(site):
     key_id, secret = await site.create()
     (site.folder / COPY_FILE).with_suffix(".tmp").mkdir()

@@ -21,15 +21,18 @@ from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.usage import Credit, Use
 from stoker_fleet.usage_report import Grouping, UsageQuery
 from support import fleet_views as views
+from support.backends import BACKENDS, new_store
 
 NOW = 1_800_000_000 + 1234.5
 KIMI = {"input": 0.60, "cached_input": 0.10, "output": 3.00}
+_UNCLOSED = []
 
 
 def store_in(folder, price=KIMI, gpu_hour_price=None):
     models = [{"source": "s", "name": "kimi", "price": price}, {"source": "s", "name": "free"}]
     fleet = {"version": 1, "models": models, "nodes": [{"id": "n", "url": "u"}], "gpu_hour_price": gpu_hour_price}
-    return UsageStore(folder, Prices(msgspec.convert(fleet, FleetConfig)))
+    _UNCLOSED.append(UsageStore(folder, Prices(msgspec.convert(fleet, FleetConfig))))
+    return _UNCLOSED[-1]
 
 
 def use(at=NOW, key="k1", model="kimi", **counts):
@@ -40,30 +43,46 @@ def report(store, now=NOW, **query):
     return report_usage(store, UsageQuery(**query), {"k1": "first"}, now)
 
 
-def test_a_credit_counts_once_however_often_it_is_sent_and_across_restarts(tmp_path):
+@pytest.fixture(params=BACKENDS)
+def place(request, tmp_path):
+    yield new_store(request.param, tmp_path)
+    while _UNCLOSED:
+        _UNCLOSED.pop().close()
+
+
+def test_a_credit_counts_once_however_often_it_is_sent_and_across_restarts(place):
     first, second = (Credit("a", serial, [use(requests=serial)]) for serial in (1, 2))
     for credit in (first, first, second, first, second, Credit("b", 1, [use(requests=10)])):
-        store_in(tmp_path).credit(credit, NOW)
-    assert report(store_in(tmp_path)).total.requests == 13
+        store_in(place).credit(credit, NOW)
+    assert report(store_in(place)).total.requests == 13
 
 
-def test_a_credit_that_fails_part_way_leaves_nothing_and_can_be_sent_again(tmp_path):
-    store, credit = store_in(tmp_path), Credit("a", 1, [use(requests=1), use(key="k2", requests=1)])
-    with store.transaction() as database:
-        database.execute(
-            "CREATE TRIGGER full BEFORE INSERT ON uses WHEN new.key = 'k2' BEGIN SELECT raise(FAIL, 'no room'); END"
+def test_a_credit_that_fails_part_way_leaves_nothing_and_can_be_sent_again(place):
+    store, credit = store_in(place), Credit("a", 1, [use(requests=1), use(key="k2", requests=1)])
+    refusal, relief = (
+        (
+            "ALTER TABLE uses ADD CONSTRAINT \"no room\" CHECK (key != 'k2')",
+            'ALTER TABLE uses DROP CONSTRAINT "no room"',
         )
+        if place.is_remote
+        else (
+            "CREATE TRIGGER full BEFORE INSERT ON uses WHEN new.key = 'k2' BEGIN SELECT raise(FAIL, 'no room'); END",
+            "DROP TRIGGER full",
+        )
+    )
+    with store.transaction() as database:
+        database.execute(refusal)
     with pytest.raises(StokerError, match="no room"):
         store.credit(credit, NOW)
     assert report(store).rows == []
     with store.transaction() as database:
-        database.execute("DROP TRIGGER full")
+        database.execute(relief)
     store.credit(credit, NOW)
     assert report(store).total.requests == 2
 
 
-def test_cached_tokens_get_their_discount_and_a_model_without_a_price_is_not_free(tmp_path):
-    store = store_in(tmp_path)
+def test_cached_tokens_get_their_discount_and_a_model_without_a_price_is_not_free(place):
+    store = store_in(place)
     counts = {"input_tokens": 10_000_000, "cached_tokens": 8_000_000, "output_tokens": 500_000}
     store.credit(Credit("a", 1, [use(requests=4, affinity_requests=3, **counts), use(model="free", **counts)]), NOW)
     kimi, free = report(store).rows
@@ -74,21 +93,22 @@ def test_cached_tokens_get_their_discount_and_a_model_without_a_price_is_not_fre
     assert (both.cost, both.unpriced_tokens, both.key, both.model) == (3.5, 10_500_000, None, None)
 
 
-def test_a_new_price_leaves_earlier_bills_alone_but_covers_what_had_none(tmp_path):
+def test_a_new_price_leaves_earlier_bills_alone_but_covers_what_had_none(place):
     million = [use(output_tokens=1_000_000)]
     for serial, price in enumerate((None, KIMI, {"input": 1, "output": 10}), 1):
-        store_in(tmp_path, price).credit(Credit("a", serial, million), NOW)
-    assert report(store_in(tmp_path, {"input": 1, "output": 100})).total.cost == 100 + 3 + 10
+        store_in(place, price).credit(Credit("a", serial, million), NOW)
+    assert report(store_in(place, {"input": 1, "output": 100})).total.cost == 100 + 3 + 10
 
 
-@pytest.fixture(scope="module")
-def a_year(tmp_path_factory):
+@pytest.fixture(scope="module", params=BACKENDS)
+def a_year(request, tmp_path_factory):
     ages_s = [int(1.02**step) for step in range(900)]  # from a second to well over the 400 days that are kept
     uses = [use(NOW - age_s, f"k{age_s % 3}", requests=1, output_tokens=age_s % 97) for age_s in ages_s]
-    store = store_in(tmp_path_factory.mktemp("year"))
+    store = store_in(new_store(request.param, tmp_path_factory.mktemp("year")))
     store.credit(Credit("a", 1, uses), NOW)
     store.forget_old(NOW)
-    return store, uses
+    yield store, uses
+    store.close()
 
 
 _AGES = st.floats(-2, 17.8).map(lambda power: 2.718**power)
@@ -118,8 +138,8 @@ def test_old_rows_are_deleted(a_year):
         assert days * 0.97 < (NOW - oldest[span_s]) / DAY_S < days + 1
 
 
-def test_gpu_time_covers_a_lead_s_absence_only_while_the_fleet_ran(tmp_path):
-    store = store_in(tmp_path, gpu_hour_price=2.5)
+def test_gpu_time_covers_a_lead_s_absence_only_while_the_fleet_ran(place):
+    store = store_in(place, gpu_hour_price=2.5)
     store.count_gpus({"kimi": 8}, NOW - 10 * HOUR_S, NOW - 9 * HOUR_S)
     store.count_gpus({"kimi": 8}, NOW - 10 * HOUR_S, NOW - 7 * HOUR_S)  # the lead was away, and the fleet was not
     store.count_gpus({"kimi": 8, "free": 1}, NOW - HOUR_S, NOW)  # all was stopped for six hours
@@ -132,8 +152,8 @@ def test_gpu_time_covers_a_lead_s_absence_only_while_the_fleet_ran(tmp_path):
     assert report(store, since=NOW - 1800).fleet.gpu_hours == pytest.approx(4.5, abs=9 / 60)
 
 
-def test_a_use_dated_ahead_counts_now(tmp_path):
-    store = store_in(tmp_path)
+def test_a_use_dated_ahead_counts_now(place):
+    store = store_in(place)
     store.credit(Credit("a", 1, [use(NOW + DAY_S, requests=1)]), NOW)
     assert report(store, since=NOW - 60).total.requests == 1
 

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from collections import Counter
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
@@ -12,18 +13,30 @@ from stoker_agent.queue.events import RETRY_PAUSES_S, signed
 from stoker_agent.queue.leases import MAX_ATTEMPTS
 from stoker_core.errors import StokerError
 from stoker_fleet.config import QueueEntry
-from stoker_fleet.queue import QueueChange, QueueVerb
-from stoker_fleet.queue_wire import LEASE_S, Ending, Outcome, Tokens
+from stoker_fleet.queue import BatchesQuery, QueueChange, QueueVerb
+from stoker_fleet.queue_wire import LEASE_S, Ending, NewBatch, NewItem, Origin, Outcome, Tokens
 from stoker_fleet.webhook_urls import check_queue
+from support.backends import BACKENDS, new_store
 from support.queue_desk import Desk, success
 
 MIB = 2**20
 KEYS = ["whsec_" + letter * 32 for letter in "AB"]
 
 
+@pytest.fixture(params=BACKENDS)
+def place(request, tmp_path):
+    return new_store(request.param, tmp_path)
+
+
 @pytest.fixture
-def desk(tmp_path):
-    return Desk(tmp_path)
+def desk_with(place):
+    with ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(closing(Desk(place, **settings)))
+
+
+@pytest.fixture
+def desk(desk_with):
+    return desk_with()
 
 
 def test_a_batch_sent_twice_is_one_and_its_results_keep_their_order(desk):
@@ -39,6 +52,29 @@ def test_a_batch_sent_twice_is_one_and_its_results_keep_their_order(desk):
         ("ref-2", True, {"echo": "b/2"}),
     ]
     assert (answer.state, answer.tokens) == ("finished", Tokens(20, 8, 6))
+
+
+def test_any_text_comes_back_as_it_was_and_batches_are_listed(desk):
+    references = ["a\0b", "\1a\1b\1\0", "100% ?'", "ü\U0001f525", "", None]
+    batch = NewBatch("b\0", Origin("ana", "k", "a", "chat", "chat"), [NewItem(b"%s", each) for each in references])
+    desk.use(lambda store: store.shelf.add(batch, desk.now))
+    desk.work_off(), desk.add("open", 3), desk.pull(2)
+    assert [each.reference for each in desk.look_up("b\0").responses] == references
+    listed = desk.use(lambda store: store.census.batches(BatchesQuery()))
+    assert [(each.id, each.succeeded, each.running) for each in listed] == [("open", 0, 2), ("b\0", 6, 0)]
+
+
+def test_a_credit_stays_the_same_until_it_is_taken(desk):
+    desk.add("b", 3), desk.work_off()
+    first = desk.use(lambda store: store.billing.next_credit())
+    desk.add("c", 2, "bo"), desk.work_off(), desk.restart()
+    assert desk.use(lambda store: store.billing.next_credit()) == first
+    desk.use(lambda store: store.billing.credited())
+    second = desk.use(lambda store: store.billing.next_credit())
+    assert [(c.serial, use.tenant, use.input_tokens) for c in (first, second) for use in c.uses] == [
+        (1, "ana", 30),
+        (2, "bo", 20),
+    ]
 
 
 def test_another_tenant_can_neither_see_nor_cancel_a_batch(desk):
@@ -119,8 +155,8 @@ def test_a_cancelled_batch_keeps_and_bills_only_what_had_ended(desk):
         desk.change(QueueChange(QueueVerb.CANCEL, batch="b"))
 
 
-def test_only_ended_batches_expire_and_they_leave_nothing(tmp_path):
-    desk = Desk(tmp_path, keep_hours=1)
+def test_only_ended_batches_expire_and_they_leave_nothing(desk_with):
+    desk = desk_with(keep_hours=1)
     desk.add("ended", 3), desk.work_off(), desk.add("waits", 3)
     desk.wait(3599)
     assert desk.look_up("ended")
@@ -128,11 +164,12 @@ def test_only_ended_batches_expire_and_they_leave_nothing(tmp_path):
     assert desk.look_up("ended") is None and desk.look_up("waits", cancel=True)
     desk.wait(3601)
     tables = ("batches", "pending", "bodies", "results")
-    assert desk.status.used_bytes == sum(desk.store.records.value(f"SELECT count(*) FROM {t}") for t in tables) == 0
+    left = desk.use(lambda store: sum(store.records.value(f"SELECT count(*) FROM {table}") for table in tables))
+    assert desk.status.used_bytes == left == 0
 
 
-def test_room_is_made_only_from_batches_that_were_fetched(tmp_path):
-    desk = Desk(tmp_path, max_size=MIB)
+def test_room_is_made_only_from_batches_that_were_fetched(desk_with):
+    desk = desk_with(max_size=MIB)
     assert "a tenant may store 512.0 KiB" in desk.add("huge", 1, padding=MIB)
     assert desk.add("first", 1, padding=400_000) is None
     desk.work_off()
@@ -143,9 +180,9 @@ def test_room_is_made_only_from_batches_that_were_fetched(tmp_path):
     assert desk.add("second", 1, padding=400_000) is None and desk.look_up("first") is None
 
 
-def test_results_that_fill_the_store_hold_work_back_until_they_are_fetched(tmp_path, monkeypatch):
+def test_results_that_fill_the_store_hold_work_back_until_they_are_fetched(desk_with, monkeypatch):
     monkeypatch.setattr(shelf, "MAX_BATCH_RESULT_BYTES", MIB + 10)
-    desk = Desk(tmp_path, max_size=MIB)
+    desk = desk_with(max_size=MIB)
     desk.add("wordy", 2), desk.add("next", 1)
     desk.pull(outcomes=[Outcome(item.lease, Ending.SUCCEEDED, b"1" * MIB) for item in desk.pull(2).items])
     desk.wait(1)
@@ -156,8 +193,8 @@ def test_results_that_fill_the_store_hold_work_back_until_they_are_fetched(tmp_p
     assert desk.pull(1).items
 
 
-def test_a_tenant_that_never_fetches_holds_up_only_itself(tmp_path):
-    desk = Desk(tmp_path, max_size=MIB)
+def test_a_tenant_that_never_fetches_holds_up_only_itself(desk_with):
+    desk = desk_with(max_size=MIB)
     for number in range(12):
         desk.add(f"ana-{number}", 1)
     while items := desk.pull(1).items:
@@ -170,7 +207,8 @@ def test_a_tenant_that_never_fetches_holds_up_only_itself(tmp_path):
     assert desk.pull(1).items
 
 
-def test_a_full_disk_refuses_a_batch_whole_and_loses_nothing(desk):
+def test_a_full_disk_refuses_a_batch_whole_and_loses_nothing(tmp_path):
+    desk = Desk(tmp_path)
     desk.add("before", 2)
     records = desk.store.records
     records.rows(f"PRAGMA max_page_count = {records.value('PRAGMA page_count') + 5}")
@@ -180,7 +218,8 @@ def test_a_full_disk_refuses_a_batch_whole_and_loses_nothing(desk):
     assert desk.look_up("large") is None and desk.look_up("before").done == 2
 
 
-def test_a_newer_or_damaged_store_is_refused_and_left_alone(desk):
+def test_a_newer_or_damaged_store_is_refused_and_left_alone(tmp_path):
+    desk = Desk(tmp_path)
     desk.store.records.close()
     with sqlite3.connect(desk.folder / "queue.db") as database:
         database.execute("PRAGMA user_version = 2")
@@ -193,9 +232,9 @@ def test_a_newer_or_damaged_store_is_refused_and_left_alone(desk):
         Desk(other)
 
 
-def test_events_come_in_order_signed_and_are_retried_for_a_bounded_time(tmp_path):
+def test_events_come_in_order_signed_and_are_retried_for_a_bounded_time(desk_with, tmp_path):
     (key_file := tmp_path / "key").write_text("\n".join(KEYS))
-    desk = Desk(tmp_path, webhook_url="http://127.0.0.1:9/", webhook_key_file=str(key_file))
+    desk = desk_with(webhook_url="http://127.0.0.1:9/", webhook_key_file=str(key_file))
     desk.add("b", 1), desk.look_up("b", cancel=True)
 
     def due():

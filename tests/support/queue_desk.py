@@ -2,6 +2,7 @@
 
 import json
 
+from stoker_agent.database.files import as_store
 from stoker_agent.queue.store import QueueStore
 from stoker_fleet.config import QueueEntry
 from stoker_fleet.queue_wire import BatchLookUp, Ending, NewBatch, NewItem, Origin, Outcome, Pull, Tokens
@@ -13,14 +14,20 @@ def success(item):
 
 class Desk:
     def __init__(self, folder, **settings):
+        """`folder` may be a store."""
         self.folder, self.entry, self.now, self.store = folder, QueueEntry(**settings), 1_800_000_000.0, None
         self.restart()
 
     def restart(self):
         if self.store:
             self.store.records.close()
-        self.store = QueueStore(self.folder / "queue.db", self.entry)
-        self.store.records.rows("PRAGMA synchronous = OFF")  # no power is cut here
+        place = as_store(self.folder)
+        self.store = QueueStore(place, self.entry)
+        if not place.is_remote:
+            self.store.records.rows("PRAGMA synchronous = OFF")  # no power is cut here
+
+    def close(self):
+        self.store.records.close()
 
     def use(self, work):
         with self.store.records.transaction():

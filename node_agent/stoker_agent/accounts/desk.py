@@ -15,6 +15,7 @@ from stoker_agent.accounts.key_keeper import KeyKeeper
 from stoker_agent.accounts.pricing import Prices
 from stoker_agent.accounts.reports import report_usage
 from stoker_agent.accounts.usage_store import UsageStore
+from stoker_agent.database.choice import store_for
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_core.errors import StokerError
@@ -34,8 +35,9 @@ Result = TypeVar("Result")
 class AccountDesk:
     def __init__(self, post: Post) -> None:
         self._post = post
-        self._keys = KeyKeeper(post.directory, (node.id for node in post.fleet.nodes if node.gateway), self._journal)
-        self._store = UsageStore(post.directory, Prices(post.fleet), simulated=post.fleet.simulation is not None)
+        store = store_for(post.fleet, post.directory, post.epoch if post.fleet.store else None)
+        self._keys = KeyKeeper(store, (node.id for node in post.fleet.nodes if node.gateway), self._journal)
+        self._store = UsageStore(store, Prices(post.fleet))
         self._thread = ThreadPoolExecutor(1, "usage")
 
     def routes(self) -> list[web.RouteDef]:
@@ -52,6 +54,12 @@ class AccountDesk:
         return routes if self._post.leads else [endpoint(route.path, object, self._refuse) for route in routes]
 
     async def run(self) -> None:
+        try:
+            await self._count_gpus()
+        finally:
+            self._thread.submit(self._store.close)
+
+    async def _count_gpus(self) -> None:
         running_since, problem = None, None
         while self._post.leads:
             await asyncio.sleep(_GPU_COUNT_S)
@@ -76,7 +84,8 @@ class AccountDesk:
     async def _report(self, query: UsageQuery) -> UsageReport:
         names = {}
         with suppress(StokerError):  # usage is of use without them
-            names = {key.id: key.terms.name for key in self._keys.ring.keys.values() if key.terms.name}
+            keys = (await self._keys.load()).keys.values()
+            names = {key.id: key.terms.name for key in keys if key.terms.name}
         return await self._off_loop(report_usage, self._store, query, names, time.time())
 
     async def _refuse(self, _: object) -> None:

@@ -1,6 +1,5 @@
 """Sums the store's rows as a query asks."""
 
-import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from stoker_agent.accounts.pricing import Prices, TokenPrices
 from stoker_agent.accounts.spans import DAY_S, HOUR_S, KEPT_S, Stretch, cover, widened
 from stoker_agent.accounts.usage_store import UsageStore
+from stoker_agent.database.interface import Connection
 from stoker_core.errors import StokerError
 from stoker_fleet.usage_report import (
     COUNTS,
@@ -42,7 +42,7 @@ def report_usage(store: UsageStore, query: UsageQuery, key_names: Mapping[str, s
 
 
 def _priced_parts(
-    database: sqlite3.Connection, prices: Prices, stretches: list[Stretch], query: UsageQuery, period_s: int
+    database: Connection, prices: Prices, stretches: list[Stretch], query: UsageQuery, period_s: int
 ) -> Iterator[UsageRow]:
     by = query.by
     labels = [
@@ -58,7 +58,7 @@ def _priced_parts(
         yield part
 
 
-def _running_costs(database: sqlite3.Connection, prices: Prices, stretches: list[Stretch]) -> list[RunningCost]:
+def _running_costs(database: Connection, prices: Prices, stretches: list[Stretch]) -> list[RunningCost]:
     parts: dict[str, list[RunningCost]] = defaultdict(list)
     for model, price, gpu_s in _sums(database, "gpu_time", ["model", "hour_price"], ["gpu_s"], stretches, {}):
         parts[model].append(RunningCost(model, gpu_s / HOUR_S, prices.of_gpu_hours(gpu_s / HOUR_S, price)))
@@ -68,7 +68,7 @@ def _running_costs(database: sqlite3.Connection, prices: Prices, stretches: list
 
 
 def _sums(
-    database: sqlite3.Connection,
+    database: Connection,
     table: str,
     labels: list[str],
     counts: Iterable[str],
@@ -77,7 +77,8 @@ def _sums(
 ) -> Iterator[Any]:
     groups, sums = ", ".join(labels), ", ".join(f"sum({name})" for name in counts)
     where = " AND ".join(["span_s = ?", "start >= ?", "start < ?", *(f"{name} = ?" for name in only)])
-    statement = f"SELECT {groups}, {sums} FROM {table} WHERE {where} GROUP BY {groups}"
+    places = ", ".join(str(place) for place, label in enumerate(labels, 1) if label != "NULL")
+    statement = f"SELECT {groups}, {sums} FROM {table} WHERE {where} GROUP BY {places} ORDER BY {places}"
     for stretch in stretches:
         yield from database.execute(statement, (*stretch, *only.values()))
 

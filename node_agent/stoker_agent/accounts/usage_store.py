@@ -1,52 +1,39 @@
 """What each key has used, and how long the GPUs have run. It blocks, so it is for one thread beside the loop."""
 
-import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from stoker_agent.accounts.pricing import NO_PRICE, Prices
 from stoker_agent.accounts.spans import DAY_S, KEPT_S, MINUTE_S, floor_to, oldest_kept
-from stoker_agent.store import open_database
-from stoker_core.errors import StokerError
+from stoker_agent.database.files import as_store
+from stoker_agent.database.interface import Connection, Part, Store
+from stoker_agent.database.sqlite_schema import SIMULATED_USAGE_FILE as SIMULATED_USAGE_FILE
+from stoker_agent.database.sqlite_schema import USAGE_FILE as USAGE_FILE
+from stoker_agent.database.sqlite_schema import USAGE_VERSION as USAGE_VERSION
 from stoker_fleet.usage import Credit
 from stoker_fleet.usage_report import COUNTS
 
-USAGE_FILE = "usage.db"
-SIMULATED_USAGE_FILE = "simulated-usage.db"  # so that nothing made up enters a real bill
-USAGE_VERSION = 1
-# A row has the prices of its time, so that a new price leaves earlier bills as they were.
-_SCHEMA = """
-    CREATE TABLE uses (
-        span_s INTEGER, start INTEGER, tenant TEXT, key TEXT, model TEXT,
-        input_price REAL, cached_price REAL, output_price REAL,
-        requests INTEGER, input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
-        affinity_requests INTEGER, queued_requests INTEGER, limited_requests INTEGER,
-        PRIMARY KEY (span_s, start, tenant, key, model, input_price, cached_price, output_price)
-    ) WITHOUT ROWID;
-    CREATE TABLE gpu_time (
-        span_s INTEGER, start INTEGER, model TEXT, hour_price REAL, gpu_s REAL,
-        PRIMARY KEY (span_s, start, model, hour_price)
-    ) WITHOUT ROWID;
-    CREATE TABLE gpu_clock (counted_until REAL NOT NULL);
-    INSERT INTO gpu_clock VALUES (0);
-    CREATE TABLE sources (source TEXT PRIMARY KEY, serial INTEGER NOT NULL, at REAL NOT NULL);
-"""
 _ADD_USE = f"""
     INSERT INTO uses VALUES ({", ".join("?" * (8 + len(COUNTS)))})
-    ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in COUNTS)}
+    ON CONFLICT (span_s, start, tenant, key, model, input_price, cached_price, output_price)
+    DO UPDATE SET {", ".join(f"{name} = uses.{name} + excluded.{name}" for name in COUNTS)}
 """
-_ADD_GPU_TIME = "INSERT INTO gpu_time VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET gpu_s = gpu_s + excluded.gpu_s"
+_ADD_GPU_TIME = """
+    INSERT INTO gpu_time VALUES (?, ?, ?, ?, ?)
+    ON CONFLICT (span_s, start, model, hour_price) DO UPDATE SET gpu_s = gpu_time.gpu_s + excluded.gpu_s
+"""
 _TAKE_SERIAL = """
-    INSERT INTO sources VALUES (?, ?, ?)
-    ON CONFLICT DO UPDATE SET serial = excluded.serial, at = excluded.at WHERE excluded.serial > serial
+    INSERT INTO sources VALUES (?, ?, ?) ON CONFLICT (source)
+    DO UPDATE SET serial = excluded.serial, at = excluded.at WHERE excluded.serial > sources.serial RETURNING 1
 """
 _LONGEST_GAP_S = 7 * DAY_S
 
 
 class UsageStore:
-    def __init__(self, directory: Path, prices: Prices, *, simulated: bool = False) -> None:
-        self._path = directory / (SIMULATED_USAGE_FILE if simulated else USAGE_FILE)
+    def __init__(self, directory: Path | Store, prices: Prices, *, simulated: bool = False) -> None:
+        self._store = as_store(directory, simulated=simulated)
+        self._database: Connection | None = None
         self.prices = prices
 
     def credit(self, credit: Credit, now: float) -> None:
@@ -56,14 +43,14 @@ class UsageStore:
             rest = (use.tenant, use.key, use.model, *self.prices.of(use.model), *(getattr(use, n) for n in COUNTS))
             rows += [(span_s, floor_to(span_s, min(use.at, now)), *rest) for span_s in KEPT_S]
         with self.transaction() as database:
-            if database.execute(_TAKE_SERIAL, (credit.source, credit.serial, now)).rowcount:
+            if database.execute(_TAKE_SERIAL, (credit.source, credit.serial, now)):
                 database.executemany(_ADD_USE, rows)
 
     def count_gpus(self, gpus: Mapping[str, float], running_since: float, now: float) -> None:
         """Each model has had that many since the last count, or since `running_since` if that is later."""
         price = NO_PRICE if self.prices.gpu_hour is None else self.prices.gpu_hour
         with self.transaction() as database:
-            (counted_until,) = database.execute("SELECT counted_until FROM gpu_clock").fetchone()
+            ((counted_until,),) = database.execute("SELECT counted_until FROM gpu_clock")
             since = max(counted_until, running_since, now - _LONGEST_GAP_S)
             rows = (
                 (span_s, start, model, price, count * (min(now, start + span_s) - max(since, start)))
@@ -83,10 +70,17 @@ class UsageStore:
             database.execute("DELETE FROM sources WHERE at < ?", (oldest_kept(DAY_S, now),))
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """The file is open only meanwhile, so one that is mended or moved away needs no restart."""
+    def transaction(self) -> Iterator[Connection]:
+        """A file is open only meanwhile, so one that is mended or moved away needs no restart."""
+        database = self._database = self._database or self._store.connect(Part.USAGE)
         try:
-            with closing(open_database(self._path, _SCHEMA, USAGE_VERSION)) as database, database.conn:
-                yield database.conn
-        except sqlite3.Error as error:
-            raise StokerError(f"cannot use {self._path}: {error}") from error
+            with database.transaction():
+                yield database
+        finally:
+            if not self._store.is_remote:
+                self.close()
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None

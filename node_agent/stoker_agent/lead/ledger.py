@@ -1,6 +1,5 @@
 """What the lead must remember: every operation, which is also the audit trail, and a few settings."""
 
-import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,18 +9,24 @@ import msgspec
 from msgspec import Struct
 from sqlite_utils import Database
 
+from stoker_agent.database.files import FileConnection, as_store
+from stoker_agent.database.hurried import Hurried
+from stoker_agent.database.interface import Connection, Part, Store
+from stoker_agent.database.sqlite_schema import LEDGER_FILE as LEDGER_FILE
+from stoker_agent.database.sqlite_schema import LEDGER_VERSION as LEDGER_VERSION
 from stoker_agent.lead.plans import Plan
-from stoker_agent.store import open_database
 from stoker_core.errors import StokerError
 from stoker_fleet.operation import AutopilotMode, Operation, OperationState
 
-LEDGER_FILE = "lead.db"
-LEDGER_VERSION = 1
 KEPT_OPERATIONS = 10_000
-_SCHEMA = """
-    CREATE TABLE operations (id INTEGER PRIMARY KEY, ended INTEGER NOT NULL, operation TEXT NOT NULL, plan TEXT);
-    CREATE TABLE settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL);
+_DAMAGED_FILE = LEDGER_FILE + " is damaged ({}); move it away to start afresh"
+_SAVE_SETTINGS = "INSERT INTO settings VALUES (0, ?) ON CONFLICT (id) DO UPDATE SET settings = excluded.settings"
+_SAVE_OPERATION = """
+    INSERT INTO operations VALUES (?, ?, ?, ?)
+    ON CONFLICT (id) DO UPDATE SET ended = excluded.ended, operation = excluded.operation, plan = excluded.plan
 """
+
+Statement = tuple[str, tuple[object, ...]]
 
 
 class Settings(Struct, frozen=True):
@@ -32,54 +37,99 @@ class Settings(Struct, frozen=True):
 
 
 class Ledger:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        rows = self._run("SELECT settings FROM settings")
-        self.settings: Settings = _read(rows[0][0], Settings) if rows else Settings()
+    """A write that fails may still have reached the store, so each leaves a statement that puts its row right."""
+
+    def __init__(self, database: Store | Database) -> None:
+        is_remote = not isinstance(database, Database) and database.is_remote
+        self._database: Connection = (
+            FileConnection(database, Part.LEDGER) if isinstance(database, Database) else database.connect(Part.LEDGER)
+        )
+        self._hurried = Hurried() if is_remote else None
+        self._damage = "the ledger is damaged ({})" if is_remote else _DAMAGED_FILE
+        self._owed: dict[int | None, Statement] = {}  # by operation; None for the settings
+        try:
+            rows = self._run("SELECT settings FROM settings")
+            self.settings: Settings = self._read(rows[0][0], Settings) if rows else Settings()
+            self._last_id: int = self._run("SELECT coalesce(max(id), 0) FROM operations")[0][0]
+        except StokerError:
+            self.close()
+            raise
 
     def change_settings(self, **changes: object) -> None:
         settings = msgspec.structs.replace(self.settings, **changes)
-        self._run("INSERT OR REPLACE INTO settings VALUES (0, ?)", _text(settings))
+        self._write(None, [(_SAVE_SETTINGS, (_text(settings),))], (_SAVE_SETTINGS, (_text(self.settings),)))
         self.settings = settings
 
     def next_id(self) -> int:
-        return 1 + int(self._run("SELECT coalesce(max(id), 0) FROM operations")[0][0])
+        return 1 + self._last_id
 
     def save(self, operation: Operation, plan: Plan | None) -> None:
+        """If it fails, a new operation is not begun, and one under way is saved with the next call."""
         ended = operation.ended_at is not None
-        row = (operation.id, ended, _text(operation), None if ended else _text(plan))
-        self._run("INSERT OR REPLACE INTO operations VALUES (?, ?, ?, ?)", *row)
+        statements: list[Statement] = [
+            (_SAVE_OPERATION, (operation.id, ended, _text(operation), None if ended else _text(plan)))
+        ]
         if ended:
-            self._run("DELETE FROM operations WHERE ended AND id <= ?", operation.id - KEPT_OPERATIONS)
+            statements.append(("DELETE FROM operations WHERE ended AND id <= ?", (operation.id - KEPT_OPERATIONS,)))
+        removal = ("DELETE FROM operations WHERE id = ?", (operation.id,))
+        self._write(operation.id, statements, removal if operation.id > self._last_id else statements[0])
+        self._last_id = max(self._last_id, operation.id)
+
+    def catch_up(self) -> None:
+        """Saves what could not be saved before, if there is any."""
+        if self._owed:
+            self._transact([])
 
     def unfinished(self) -> list[tuple[Operation, Plan]]:
         rows = self._run("SELECT operation, plan FROM operations WHERE NOT ended ORDER BY id")
-        return [(_read(operation, Operation), _read(plan, Plan)) for operation, plan in rows]
+        return [(self._read(operation, Operation), self._read(plan, Plan)) for operation, plan in rows]
 
     def history(self, count: int, before_id: int | None = None) -> list[Operation]:
         """Oldest first."""
         query = "SELECT operation FROM operations WHERE id < ? ORDER BY id DESC LIMIT ?"
         rows = self._run(query, self.next_id() if before_id is None else before_id, count)
-        return [_read(row[0], Operation) for row in reversed(rows)]
+        return [self._read(row[0], Operation) for row in reversed(rows)]
 
-    def _run(self, statement: str, *values: object) -> list[tuple[str, ...]]:
+    def close(self) -> None:
+        if self._hurried:
+            self._hurried.finish(self._database.close)
+        else:
+            self._database.close()
+
+    def _write(self, key: int | None, statements: list[Statement], if_it_fails: Statement) -> None:
         try:
-            with self._database.conn:
-                return list(self._database.execute(statement, values))
-        except sqlite3.Error as error:
-            raise StokerError(f"cannot use the lead's records: {error}") from error
+            self._transact(statements)
+        except StokerError:
+            self._owed[key] = if_it_fails
+            raise
+
+    def _run(self, query: str, *values: object) -> list[Any]:
+        return self._transact([(query, values)])
+
+    def _transact(self, statements: list[Statement]) -> list[Any]:
+        """Gives the last one's rows."""
+        statements = [*self._owed.values(), *statements]
+
+        def transact() -> list[Any]:
+            with self._database.transaction():
+                return [self._database.execute(*statement) for statement in statements][-1]
+
+        rows = self._hurried.call(transact) if self._hurried else transact()
+        self._owed.clear()
+        return rows
+
+    def _read(self, text: str, record_type: Any) -> Any:
+        try:
+            return msgspec.json.decode(text, type=record_type)
+        except msgspec.DecodeError as error:
+            raise StokerError(self._damage.format(error)) from error
 
 
 @contextmanager
-def open_ledger(directory: Path) -> Iterator[Ledger]:
-    """The caller holds the node's lock."""
-    path = directory / LEDGER_FILE
-    try:
-        database = open_database(path, _SCHEMA, LEDGER_VERSION)
-    except sqlite3.Error as error:
-        raise StokerError(f"cannot open {path}: {error}; move it away to start afresh") from error
-    with closing(database):
-        yield Ledger(database)
+def open_ledger(directory: Path | Store) -> Iterator[Ledger]:
+    """For files, the caller holds the node's lock."""
+    with closing(Ledger(as_store(directory))) as ledger:
+        yield ledger
 
 
 def abandon_operations(directory: Path, now: float) -> None:
@@ -91,13 +141,6 @@ def abandon_operations(directory: Path, now: float) -> None:
                 operation.end(OperationState.CANCELLED, now)
                 operation.cause = "the fleet was started anew"
                 ledger.save(operation, None)
-
-
-def _read(text: str, record_type: Any) -> Any:
-    try:
-        return msgspec.json.decode(text, type=record_type)
-    except msgspec.DecodeError as error:
-        raise StokerError(f"{LEDGER_FILE} is damaged ({error}); move it away to start afresh") from error
 
 
 def _text(value: object) -> str:

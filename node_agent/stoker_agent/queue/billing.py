@@ -14,10 +14,11 @@ class Billing:
     def note(self, origin: Origin, tokens: Tokens, now: float) -> None:
         self._records.rows(
             """INSERT INTO unbilled VALUES (?, ?, ?, ?, 1, ?, ?, ?, ?) ON CONFLICT (minute, key, tenant, model)
-               DO UPDATE SET requests = requests + 1, input_tokens = input_tokens + excluded.input_tokens,
-               cached_tokens = cached_tokens + excluded.cached_tokens,
-               output_tokens = output_tokens + excluded.output_tokens,
-               affinity_requests = affinity_requests + excluded.affinity_requests""",
+               DO UPDATE SET requests = unbilled.requests + 1,
+               input_tokens = unbilled.input_tokens + excluded.input_tokens,
+               cached_tokens = unbilled.cached_tokens + excluded.cached_tokens,
+               output_tokens = unbilled.output_tokens + excluded.output_tokens,
+               affinity_requests = unbilled.affinity_requests + excluded.affinity_requests""",
             *(int(now // 60), origin.key, origin.tenant, origin.model),
             *(tokens.input, tokens.cached, tokens.output, bool(origin.session)),
         )
@@ -27,11 +28,11 @@ class Billing:
         if sealed := self._sealed():
             return sealed
         records, uses, used_bytes = self._records, [], 0
-        for row_id, minute, *row in records.rows("SELECT rowid, * FROM unbilled LIMIT ?", MAX_CREDIT_ROWS):
+        for minute, *row in records.rows("SELECT * FROM unbilled LIMIT ?", MAX_CREDIT_ROWS):
             use = Use(minute * 60.0, *row)
             use.queued_requests = use.requests
             uses.append(use)
-            records.rows("DELETE FROM unbilled WHERE rowid = ?", row_id)
+            records.rows("DELETE FROM unbilled WHERE (minute, key, tenant, model) = (?, ?, ?, ?)", minute, *row[:3])
             if (used_bytes := used_bytes + len(msgspec.json.encode(use))) > MAX_CREDIT_BYTES // 2:
                 break
         if not uses:
@@ -44,7 +45,7 @@ class Billing:
         self._records.rows("UPDATE queue SET credit = NULL")
 
     def unbilled_items(self) -> int:
-        sealed, loose = self._sealed(), int(self._records.value("SELECT total(requests) FROM unbilled"))
+        sealed, loose = self._sealed(), int(self._records.value("SELECT sum(requests) FROM unbilled") or 0)
         return loose + (sum(use.requests for use in sealed.uses) if sealed else 0)
 
     def _sealed(self) -> Credit | None:

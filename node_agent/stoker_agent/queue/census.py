@@ -18,11 +18,11 @@ from stoker_fleet.queue import (
 _RATE_WINDOW_S = 10.0
 _RATE_SPACING_S = 0.5
 _MOST_LANES = 32  # in a status, which goes to every reader each second
-_RUNNING = f"(SELECT batch, count(*) AS running FROM {LEASED} WHERE lease IS NOT NULL GROUP BY batch)"
+_RUNNING = f"(SELECT batch, count(*) AS running FROM {LEASED} WHERE lease IS NOT NULL GROUP BY batch) AS held"
 _OPEN_LANES = f"""
-    SELECT lane, count(*), sum(items - succeeded - failed), total(running), min(id),
+    SELECT lane, count(*), sum(items - succeeded - failed), coalesce(sum(running), 0), min(id),
            min(CASE WHEN items - succeeded - failed > coalesce(running, 0) THEN created_at END)
-    FROM batches LEFT JOIN {_RUNNING} ON batch = id WHERE ended_at IS NULL GROUP BY lane
+    FROM batches LEFT JOIN {_RUNNING} ON batch = id WHERE ended_at IS NULL GROUP BY lane ORDER BY lane
 """
 _BATCHES = f"""
     SELECT name, model, tenant, state, created_at, ended_at, items, batches.succeeded, batches.failed,

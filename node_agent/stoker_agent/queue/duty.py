@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 from aiohttp import web
 from msgspec.structs import replace
 
+from stoker_agent.database.choice import store_for
+from stoker_agent.database.interface import StoreError
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_agent.incidents.webhook import DeliveryError, post_json
 from stoker_agent.queue.events import BatchEvent, signed
-from stoker_agent.queue.records import QUEUE_FILE, SIMULATED_QUEUE_FILE
 from stoker_agent.queue.store import QueueStore
 from stoker_agent.workers import by
 from stoker_core.errors import StokerError
@@ -48,7 +49,7 @@ class QueueDuty:
 
     def __init__(self, post: Post) -> None:
         self._post, self._node = post, post.node
-        self._path = post.directory / (SIMULATED_QUEUE_FILE if post.fleet.simulation else QUEUE_FILE)
+        self._place = store_for(post.fleet, post.directory, post.epoch if post.fleet.store else None)
         self._thread = ThreadPoolExecutor(1, "queue")
         self._store: QueueStore | None = None
         self._troubles: dict[str, str] = {}  # by what cannot be done
@@ -107,9 +108,13 @@ class QueueDuty:
             raise StokerError(f"by its own fleet file, {self._node.id} is not the lead: {self._post.fleet.lead} is")
 
         def transact() -> Answer:
-            store = self._store = self._store or QueueStore(self._path, self._post.fleet.queue)
-            with store.records.transaction():
-                return work(store)
+            store = self._store = self._store or QueueStore(self._place, self._post.fleet.queue)
+            try:
+                with store.records.transaction():
+                    return work(store)
+            except StoreError:
+                store.leases.restart_clocks()
+                raise
 
         return await asyncio.wrap_future(self._thread.submit(transact))
 

@@ -46,6 +46,10 @@ class Leases:
                 for lease in self._held_by(holder):
                     self._lose(lease, now)
 
+    def restart_clocks(self) -> None:
+        """After the store has failed: holders that called meanwhile went unheard."""
+        self._heard_s.clear()
+
     def _held_by(self, holder: str) -> set[int]:
         query = f"SELECT lease FROM {LEASED} WHERE lease IS NOT NULL AND holder = ?"
         return {lease for (lease,) in self._records.rows(query, holder)}
@@ -73,7 +77,8 @@ class Leases:
     def _fill(self, grant: Grant, pull: Pull, running: dict[int, int], most: float, now: float) -> None:
         """Each item goes to the lane with the fewest running, and among equals to the one served longest ago."""
         records, wanted, carried_bytes = self._records, dict(pull.wanted), 0
-        rows, full = records.rows("SELECT id, turn, model, tenant FROM lanes WHERE bytes"), self._shelf.full_tenants()
+        rows = records.rows("SELECT id, turn, model, tenant FROM lanes WHERE bytes != 0")
+        full = self._shelf.full_tenants()
         lanes = sorted((running.get(lane, 0), turn, lane, model) for lane, turn, model, who in rows if who not in full)
         turn = max((row[1] for row in rows), default=0)
         while lanes and len(grant.items) < most and carried_bytes < CARRIED_BYTES:

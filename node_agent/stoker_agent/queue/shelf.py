@@ -32,7 +32,7 @@ class Shelf:
         self._share_bytes = self.max_bytes // 2  # of one tenant
 
     def used_bytes(self) -> int:
-        return int(self._records.value("SELECT total(bytes) FROM lanes"))
+        return int(self._records.value("SELECT sum(bytes) FROM lanes") or 0)
 
     def is_full(self) -> bool:
         """Of results that nobody has fetched. With no batch ended, only more work can lead to a fetch."""
@@ -42,7 +42,7 @@ class Shelf:
 
     def full_tenants(self) -> set[str]:
         """Those whose own share is full in that way, so that one that never fetches holds up only itself."""
-        over = "SELECT tenant FROM lanes GROUP BY tenant HAVING total(bytes) >= ?"
+        over = "SELECT tenant FROM lanes GROUP BY tenant HAVING sum(bytes) >= ?"
         ended = "SELECT 1 FROM batches JOIN lanes ON lanes.id = lane WHERE ended_at IS NOT NULL AND tenant = ? LIMIT 1"
         return {
             tenant for (tenant,) in self._records.rows(over, self._share_bytes) if self._records.value(ended, tenant)
@@ -53,7 +53,9 @@ class Shelf:
         records, origin, encoded = self._records, batch.origin, msgspec.json.encode(batch.origin)
         if records.value("SELECT 1 FROM batches WHERE name = ?", batch.id):
             return None
-        records.rows("INSERT OR IGNORE INTO lanes (model, tenant) VALUES (?, ?)", origin.model, origin.tenant)
+        records.rows(
+            "INSERT INTO lanes (model, tenant) VALUES (?, ?) ON CONFLICT DO NOTHING", origin.model, origin.tenant
+        )
         lane = records.value("SELECT id FROM lanes WHERE model = ? AND tenant = ?", origin.model, origin.tenant)
         batch_bytes = _BATCH_OVERHEAD_BYTES + len(encoded)
         batch_bytes += sum(len(item.body) + len(item.reference or "") + _ITEM_OVERHEAD_BYTES for item in batch.items)
@@ -63,10 +65,12 @@ class Shelf:
         row = (batch.id, lane, BatchState.QUEUED.value, now, len(batch.items), encoded)
         number = records.insert(f"INSERT INTO batches ({columns}) VALUES (?, ?, ?, ?, ?, ?)", *row)
         records.rows("UPDATE batches SET bytes = ? WHERE id = ?", batch_bytes, number)
-        for position, item in enumerate(batch.items):
-            statement = "INSERT INTO pending (batch, position, lane, reference) VALUES (?, ?, ?, ?)"
-            item_id = records.insert(statement, number, position, lane, item.reference)
-            records.rows("INSERT INTO bodies VALUES (?, ?)", item_id, item.body)
+        first = records.value("SELECT coalesce(max(id), 0) + 1 FROM pending")
+        records.for_each(
+            "INSERT INTO pending (id, batch, position, lane, reference) VALUES (?, ?, ?, ?, ?)",
+            ((first + position, number, position, lane, item.reference) for position, item in enumerate(batch.items)),
+        )
+        records.for_each("INSERT INTO bodies VALUES (?, ?)", enumerate((item.body for item in batch.items), first))
         self._events.note("queued", batch.id, origin, now)
         return None
 
@@ -86,7 +90,7 @@ class Shelf:
             responses = [
                 Response(reference, bool(ok), content) for reference, ok, content in records.rows(query, number)
             ]
-            records.rows("UPDATE batches SET fetched = 1 WHERE id = ? AND NOT fetched", number)
+            records.rows("UPDATE batches SET fetched = TRUE WHERE id = ? AND NOT fetched", number)
         return BatchAnswer(BatchState(state), self.origin(number)[1].asked_as, items, done, Tokens(*tokens), responses)
 
     def origin(self, number: int) -> tuple[str, Origin]:
@@ -149,7 +153,7 @@ class Shelf:
             pass
 
     def _bytes_of(self, tenant: str) -> int:
-        return int(self._records.value("SELECT total(bytes) FROM lanes WHERE tenant = ?", tenant))
+        return int(self._records.value("SELECT sum(bytes) FROM lanes WHERE tenant = ?", tenant) or 0)
 
     def _make_room(self, lane: int, tenant: str, batch_bytes: int) -> str | None:
         """A tenant's batches may fill half of the store, which leaves room for others and for results."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from stoker_agent.database.interface import Store
 from stoker_agent.queue.billing import Billing
 from stoker_agent.queue.census import Census
 from stoker_agent.queue.events import Events
@@ -18,7 +19,7 @@ from stoker_fleet.queue import QueueChange, QueueStatus, QueueVerb
 class QueueStore:
     """It reads no clock. Use it inside `records.transaction()`."""
 
-    def __init__(self, path: Path, entry: QueueEntry) -> None:
+    def __init__(self, path: Path | Store, entry: QueueEntry) -> None:
         self.records = Records(path)
         self.billing = Billing(self.records)
         self.events = Events(self.records, wanted=entry.webhook_url is not None)
@@ -43,6 +44,11 @@ class QueueStore:
 
     def change(self, change: QueueChange, now: float) -> str:
         """Gives its line for the journal."""
+        line = self._make(change, now)
+        self.records.audit(line, change.actor or "")
+        return line
+
+    def _make(self, change: QueueChange, now: float) -> str:
         if change.verb is QueueVerb.CANCEL:
             if not self.shelf.cancel(change.batch, now):
                 raise StokerError(f"no unfinished batch has the id {change.batch!r}; `stoker queue batches` lists them")

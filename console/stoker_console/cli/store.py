@@ -1,0 +1,91 @@
+"""`stoker store`."""
+
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stoker_agent.database.choice import postgres_of
+from stoker_agent.database.contents import snapshot, tally
+from stoker_agent.database.loading import check_vacant, fingerprint, last_migrated, load_postgres
+from stoker_agent.store import open_store
+from stoker_console.cli.backup import NodeOption, conclude, files_of, require_state
+from stoker_console.cli.common import (
+    DryRunOption,
+    FleetOption,
+    JsonOption,
+    YesOption,
+    confirm,
+    fleet_of,
+    print_json,
+    say,
+)
+from stoker_core.errors import StokerError
+from stoker_fleet.config import FleetConfig
+from stoker_fleet.history.times import iso_time
+
+if TYPE_CHECKING:
+    from stoker_agent.database.postgres import PostgresStore
+
+app = typer.Typer(rich_markup_mode=None, help="Move a fleet to PostgreSQL, and read its audit.")
+
+
+@app.command()
+def migrate(
+    context: typer.Context,
+    node: NodeOption = None,
+    fleet: FleetOption = None,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy the lead's SQLite files into the fleet file's `store`. Run it on the lead's host, with its agent stopped."""
+    config = fleet_of(context, fleet)
+    target, files = _postgres(config), files_of(config, node)
+    require_state(files)
+    with snapshot(files) as rows:
+        counts = tally(rows)
+    with snapshot(files) as rows:
+        is_repeat = fingerprint(rows) == last_migrated(target)
+    if is_repeat:
+        say([f"{files.directory} is in the store already."], as_json)
+        conclude("Nothing was changed.", counts, dry_run, as_json, already_migrated=True)
+        return
+    check_vacant(target)
+    say([f"Copy {files.directory} into {config.store}", f"  {counts}"], as_json)
+    if not dry_run:
+        confirm(yes)
+        with open_store(files.directory):  # so that no agent adds to them meanwhile
+            with snapshot(files) as rows:
+                source = fingerprint(rows)
+            with snapshot(files) as rows:
+                load_postgres(target, rows, replace=False, migrated=source)
+    conclude("Copied. The files are left as they were.", counts, dry_run, as_json, already_migrated=False)
+
+
+@app.command()
+def audit(
+    context: typer.Context,
+    count: Annotated[int, typer.Option("--count", "-n", min=1, max=100_000, help="The newest this many.")] = 50,
+    fleet: FleetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Who changed keys and the queue, under whichever lead."""
+    with closing(_postgres(fleet_of(context, fleet)).connect()) as database, database.transaction():
+        rows = database.execute("SELECT at, subject, text, actor FROM audit ORDER BY id DESC LIMIT ?", [count])
+    lines = [(iso_time(at), subject, text, actor) for at, subject, text, actor in reversed(rows)]
+    if as_json:
+        print_json([dict(zip(("at", "subject", "text", "actor"), line, strict=True)) for line in lines])
+    else:
+        said = [
+            f"{at}  {subject:<5}  {text}" + (f", by {actor}" if actor else "") for at, subject, text, actor in lines
+        ]
+        say(said or ["Nobody has changed a key or the queue."], as_json)
+
+
+def _postgres(config: FleetConfig) -> "PostgresStore":
+    if config.store is None:
+        raise StokerError(
+            'the fleet file names no PostgreSQL; add store = "postgresql://USER@HOST/DATABASE" at its top'
+        )
+    return postgres_of(config)
