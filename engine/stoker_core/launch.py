@@ -25,6 +25,7 @@ from stoker_core.host import allow_open_files
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
 from stoker_core.speculation.settings import DraftLength
+from stoker_core.tls import TlsFiles, server_context
 
 log = logging.getLogger(__name__)
 
@@ -190,12 +191,14 @@ def record_failure(error: BaseException) -> str:
 
 
 @asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket, grace_s: float = 0.5) -> AsyncIterator[None]:
+async def serving(
+    app: web.Application, listener: socket.socket, grace_s: float = 0.5, tls: TlsFiles | None = None
+) -> AsyncIterator[None]:
     """A handler is cancelled when its client leaves; on the way out, the rest get `grace_s` to finish."""
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_s)
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=1024).start()
+        await web.SockSite(runner, listener, backlog=1024, ssl_context=server_context(tls) if tls else None).start()
         yield
     finally:
         await runner.cleanup()

@@ -10,10 +10,12 @@ from stoker_core.network import http_url, is_loopback
 from stoker_core.parallel.layout import MAX_RANKS, Degree, Layout
 from stoker_core.protocol import Role
 from stoker_core.speculation.settings import DraftLength
+from stoker_core.tls import TlsFiles
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
 
-FLEET_FILE_VERSION = 1
+FLEET_FILE_VERSION = 1  # which `stoker up` writes
+NEWEST_FLEET_FILE_VERSION = 2  # refuses what the first only warns of; see `exposure`
 GATEWAY_ID = "gateway"  # in journals and the names of logs, beside worker ids
 AGENT_ID = "agent"
 CACHE_MASTER_ID = "cache-master"
@@ -158,6 +160,8 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     version: int
     name: Text = "fleet"
     token_file: Text = "token"
+    tls: TlsFiles | None = None
+    trusted_networks: Annotated[tuple[Text, ...], Meta(max_length=256)] = ()  # for the ports that TLS does not cover
     state_dir: Text | None = None
     transport: TransportChoice = "auto"
     wire: WireChoice = "auto"
@@ -198,11 +202,11 @@ def canonical_address(address: str) -> str:
 
 
 def host_and_port(url: str) -> tuple[str, int]:
-    """Raises `ValueError` unless the URL is `http://HOST:PORT` and nothing more."""
+    """Raises `ValueError` unless the URL is `http://HOST:PORT` or `https://HOST:PORT`, and nothing more."""
     try:
         parts = urlsplit(url)
         extras = parts.path.strip("/") or parts.query or parts.fragment or parts.username
-        if parts.scheme == "http" and parts.hostname and parts.port and not extras and len(url.split()) == 1:
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port and not extras and len(url.split()) == 1:
             return parts.hostname, parts.port
     except ValueError:
         pass

@@ -20,8 +20,10 @@ from stoker_core.launch import gpu_numbers
 from stoker_core.mooncake import LENDING_UNIT_BYTES
 from stoker_core.network import http_url, is_loopback
 from stoker_core.speculation.settings import NGRAM
+from stoker_core.tls import TlsFiles
 from stoker_fleet import config
 from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, ModelEntry, NodeEntry, WebhookEntry
+from stoker_fleet.exposure import check_exposure, is_secure
 from stoker_fleet.fleet_file_errors import explain, line_of
 from stoker_fleet.sizes import parse_size
 from stoker_fleet.speculation import names_ngram
@@ -80,6 +82,7 @@ def load_fleet(path: Path) -> FleetConfig:
         _check_layouts(fleet)
         _check_speculation(fleet)
         _check_cluster_cache(fleet)
+        check_exposure(fleet)
     except msgspec.ValidationError as error:
         raise FleetFileError(f"{path}: {explain(error)}") from error
     except tomllib.TOMLDecodeError as error:
@@ -183,8 +186,9 @@ def _tidy(value: Any, key: str) -> Any:
 def _check_version(version: object) -> None:
     if version is None:
         raise ValueError(f"`version = {FLEET_FILE_VERSION}` is missing from the top")
-    if str(version) != str(FLEET_FILE_VERSION):
-        raise ValueError(f"its version is {version!r}, and this Stoker reads version {FLEET_FILE_VERSION}")
+    newest = config.NEWEST_FLEET_FILE_VERSION
+    if str(version) not in map(str, range(1, newest + 1)):
+        raise ValueError(f"its version is {version!r}, and this Stoker reads versions 1 to {newest}")
 
 
 def _decode_size(_: type, value: object) -> ByteCount:
@@ -196,7 +200,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
         return os.path.normpath(folder / expand_home(path))
 
     def canonical(url: str) -> str:
-        return http_url(*config.host_and_port(url))
+        return http_url(*config.host_and_port(url), is_secure(url))
 
     def located(source: str) -> str:
         is_path = source.startswith((".", "~")) or (folder / source).is_dir()
@@ -234,6 +238,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
     return replace(
         fleet,
         token_file=absolute(fleet.token_file),
+        tls=fleet.tls and TlsFiles(*map(absolute, msgspec.structs.astuple(fleet.tls))),
         store_password_file=fleet.store_password_file and absolute(fleet.store_password_file),
         state_dir=absolute(fleet.state_dir) if fleet.state_dir else None,
         lead=fleet.lead or fleet.nodes[0].id,
