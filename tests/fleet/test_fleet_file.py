@@ -54,7 +54,7 @@ def test_a_file_as_people_type_it_reads_the_same(load, content):
     ("old", "new", "message"),
     [
         ("version = 1", "", "`version = 1` is missing"),
-        ("version = 1", "version = 2", "its version is 2"),
+        ("version = 1", "version = 3", "its version is 3"),
         ("kv_device", "kv_devise", r"nodes\[1\]\.workers\[0\]: unknown key 'kv_devise'; did you mean 'kv_device'"),
         ("transport", "colour", "unknown key 'colour'; use version, name"),
         ('"48GiB"', '"48G"', r"kv_device: '48G' is ambiguous: write 48GiB or 48GB"),
