@@ -5,9 +5,8 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 from aiohttp import web
 
@@ -19,11 +18,13 @@ from stoker_agent.draft_control import DraftControl
 from stoker_agent.duty import DutyFactory, Post
 from stoker_agent.gpu_guard import GpuGuard
 from stoker_agent.incidents.watch import IncidentWatch
-from stoker_agent.lead.lead import Lead
 from stoker_agent.lead.ledger import open_ledger
-from stoker_agent.lead.routes import lead_routes, refusing_routes
+from stoker_agent.lead.office import Office
+from stoker_agent.lead.routes import refusing_routes
+from stoker_agent.lead.seat import seated
 from stoker_agent.logs import LogShelf
 from stoker_agent.machine import Hooks, Machine
+from stoker_agent.models.peers import peers_of
 from stoker_agent.models.store import DiskModelStore
 from stoker_agent.node import Node
 from stoker_agent.placement import node_directory, state_root
@@ -39,7 +40,8 @@ from stoker_core.network import listen
 from stoker_fleet.client import FleetClient, fleet_session
 from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.fleet_file import read_token
-from stoker_fleet.operation import AutopilotMode, LeadStatus
+
+Work = Callable[[], Coroutine[None, None, None]]
 
 _DUTIES: tuple[DutyFactory, ...] = (
     RequestDesk,
@@ -48,23 +50,24 @@ _DUTIES: tuple[DutyFactory, ...] = (
     IncidentWatch,
     Recorder,
     Checkup,
-    AccountDesk,
-    QueueDuty,
     DraftControl,
 )
+_LEADS_DUTIES: tuple[DutyFactory, ...] = (AccountDesk, QueueDuty)
 
 
-async def run_agent(fleet: FleetConfig, entry: NodeEntry, *, stop_with_stdin: bool = False) -> None:
+async def run_agent(
+    fleet: FleetConfig, entry: NodeEntry, *, stop_with_stdin: bool = False, more_duties: tuple[DutyFactory, ...] = ()
+) -> None:
     """Returns once the node is stopped, by its API or by SIGINT.
 
     SIGTERM is left to end the process as a crash would: the workers go on, and the next agent adopts them.
     """
 
     def machine_for(hooks: Hooks) -> Machine:
-        root = state_root(fleet) / "models"
-        return RealMachine(DiskModelStore(root, entry.id, hooks.on_change, journal=hooks.journal))
+        root, peers = state_root(fleet) / "models", peers_of(fleet, entry)
+        return RealMachine(DiskModelStore(root, entry.id, hooks.on_change, journal=hooks.journal, peers=peers))
 
-    await serve_node(fleet, entry, machine_for, stop_on_interrupt(stop_with_stdin))
+    await serve_node(fleet, entry, machine_for, stop_on_interrupt(stop_with_stdin), more_duties)
 
 
 def stop_on_interrupt(stop_with_stdin: bool) -> asyncio.Event:
@@ -81,7 +84,11 @@ def stop_on_interrupt(stop_with_stdin: bool) -> asyncio.Event:
 
 
 async def serve_node(
-    fleet: FleetConfig, entry: NodeEntry, machine_for: Callable[[Hooks], Machine], stop: asyncio.Event
+    fleet: FleetConfig,
+    entry: NodeEntry,
+    machine_for: Callable[[Hooks], Machine],
+    stop: asyncio.Event,
+    more_duties: tuple[DutyFactory, ...] = (),
 ) -> None:
     """One whole agent. Its API sets `stop` too, so each needs its own."""
     token = read_token(fleet)
@@ -95,35 +102,29 @@ async def serve_node(
             cache.check_room_to_start()
             store.journal(entry.id, f"agent started as process {os.getpid()}")
             post = Post(fleet, node, directory, FleetClient(fleet, session), session)
-            duties = [duty_at(post) for duty_at in _DUTIES]
-            with _leading(node, post.client, directory) as (lead, routes):
+            duties = [duty_at(post) for duty_at in (*_DUTIES, *more_duties)]
+            duties += [Office(post, _LEADS_DUTIES)] if fleet.store else [duty_at(post) for duty_at in _LEADS_DUTIES]
+            with _named_lead(post) as (leading, routes):
                 app = control_app(node, cache, token)
                 app.add_routes([*routes, *(route for duty in duties for route in duty.routes())])
                 async with serving(app, listener, grace_s=0.1):
-                    work = [cache.keep_budgets, cache.keep_resizing, *(duty.run for duty in duties)]
-                    if post.leads:
-                        work += [post.client.follow, *([lead.run] if lead else [])]
+                    work = [cache.keep_budgets, cache.keep_resizing, *(duty.run for duty in duties), *leading]
                     await node.run(partial(_run_together, work))
 
 
-async def _run_together(duties: list[Callable[[], Coroutine[None, None, None]]]) -> None:
+async def _run_together(duties: list[Work]) -> None:
     async with asyncio.TaskGroup() as tasks:
         for duty in duties:
             tasks.create_task(duty())
 
 
 @contextmanager
-def _leading(node: Node, client: FleetClient, directory: Path) -> Iterator[tuple[Lead | None, list[web.RouteDef]]]:
-    """Records that cannot be read cost the fleet its operations, and not this node its workers."""
-    lead, refusal = None, f"by its own fleet file, {node.id} is not the lead: {client.config.lead} is"
-    with ExitStack() as stack:
-        if node.id == client.config.lead:
-            try:
-                lead = Lead(client, stack.enter_context(open_ledger(directory)), node.announce, node.store.journal)
-                node.lead_status = lead.status
-            except StokerError as error:
-                refusal = f"{node.id} runs no operations: {error}"
-                status = LeadStatus(AutopilotMode.OFF, [], [], str(error))
-                node.lead_status = lambda: status
-                node.store.journal(node.id, refusal)
-        yield lead, lead_routes(lead) if lead else refusing_routes(refusal)
+def _named_lead(post: Post) -> Iterator[tuple[list[Work], list[web.RouteDef]]]:
+    """The work and routes of the lead that the fleet file names. With a `store`, the `Office` has them."""
+    if post.fleet.store:
+        yield [], []
+    elif not post.leads:
+        yield [], refusing_routes(f"by its own fleet file, {post.node.id} is not the lead: {post.fleet.lead} is")
+    else:
+        with seated(post, partial(open_ledger, post.directory)) as (lead, routes):
+            yield [post.client.follow, *([lead.run] if lead else [])], routes

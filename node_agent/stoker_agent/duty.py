@@ -11,6 +11,7 @@ from aiohttp import web
 from stoker_agent.node import Node
 from stoker_fleet.client import FleetClient
 from stoker_fleet.config import FleetConfig
+from stoker_fleet.leadership import latest_lead
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,16 @@ class Post:
 
     @property
     def leads(self) -> bool:
-        return self.node.id == self.fleet.lead
+        """With a `store` it can change at any time, unless the duty was made for one term."""
+        if self.fleet.store is None:
+            return self.node.id == self.fleet.lead
+        return self.epoch is not None or bool((leadership := self.node.leadership()) and leadership.acting)
+
+    @property
+    def lead_id(self) -> str:
+        """As far as this agent knows."""
+        named = latest_lead([self.node.leadership()], self.fleet.lead)
+        return named if any(node.id == named for node in self.fleet.nodes) else self.fleet.lead
 
 
 class Duty(Protocol):

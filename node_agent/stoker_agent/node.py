@@ -30,6 +30,7 @@ from stoker_core.protocol import Availability
 from stoker_fleet.config import FleetConfig, NodeEntry
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
+from stoker_fleet.leadership import Leadership
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.orders import AddWorker
 from stoker_fleet.queue import QueueStatus
@@ -52,6 +53,8 @@ class Node:
         stop_wanted: asyncio.Event,
     ) -> None:
         self.id = entry.id
+        self._zone = entry.zone
+        self._owners = {worker.id: worker.reserved_for for worker in entry.workers}
         self.store = store
         self._session = session
         self._changed = asyncio.Event()
@@ -70,6 +73,7 @@ class Node:
         self.gateway = ManagedGateway(spec, self._context, session) if spec else None
         self._cluster_parts = cluster_parts(fleet, entry, self._context, session)
         self.lead_status: Callable[[], LeadStatus | None] = lambda: None
+        self.leadership: Callable[[], Leadership | None] = lambda: None
         self.judged_gpu: Callable[[GpuStatus], GpuStatus] = lambda gpu: gpu  # this and the next are the GPU guard's
         self.before_uncordon: Callable[[str | None], None] = lambda worker_id: None  # raises `StokerError` to refuse
         self.incidents: list[Incident] = []  # as its duties last set them
@@ -126,7 +130,10 @@ class Node:
         self._changed = asyncio.Event()
 
     def status(self) -> NodeStatus:
-        workers = [worker.status() for worker in self.workers.values()]
+        workers = [
+            replace(worker.status(), zone=self._zone, reserved_for=self._owners.get(worker_id, ""))
+            for worker_id, worker in self.workers.items()
+        ]
         host = self._host()
         return NodeStatus(
             id=self.id,
@@ -148,6 +155,8 @@ class Node:
             incidents=self.incidents,
             recorder=self.recorder,
             queue=self.queue,
+            zone=self._zone,
+            leadership=self.leadership(),
         )
 
     @property

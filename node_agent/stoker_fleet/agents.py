@@ -11,6 +11,7 @@ from typing import TypeVar
 from stoker_core.errors import StokerError
 from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.config import FleetConfig
+from stoker_fleet.leadership import latest_lead
 from stoker_fleet.view import FleetView
 
 _MOST_NAMED_FAILURES = 8
@@ -23,10 +24,18 @@ class Agents:
     config: FleetConfig
     links: dict[str, AgentLink]  # by node id
     view: Callable[[], FleetView]
+    elected: AgentLink | None = None  # in a fleet with a `store`
 
     @property
     def lead(self) -> AgentLink:
-        return self.links[self.config.lead]
+        """For calls. Its status is that of `links[lead_id]`."""
+        return self.elected or self.links[self.config.lead]
+
+    @property
+    def lead_id(self) -> str:
+        """As last heard."""
+        named = latest_lead((link.status.leadership for link in self.links.values() if link.status), self.config.lead)
+        return named if named in self.links else self.config.lead
 
     @property
     def with_gateways(self) -> list[AgentLink]:

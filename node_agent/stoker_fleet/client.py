@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -17,14 +17,17 @@ from stoker_fleet.account_client import AccountClient
 from stoker_fleet.action import Action
 from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink, UnreachableError
 from stoker_fleet.agents import Agents, each, listed, operator_name
+from stoker_fleet.bastion import bastion_middlewares
 from stoker_fleet.cache_change import TRIM_TIMEOUT_S, CacheChange, CacheOrder, DeviceResize
 from stoker_fleet.cache_previews import nodes_touched, preview_cache_change, sizes_after
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.control import HistoryQuery, RoleChange
+from stoker_fleet.elected_link import FAILOVER_S, ElectedLink
 from stoker_fleet.fleet_file import read_token
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.history.past import Past
 from stoker_fleet.incident_client import IncidentClient
+from stoker_fleet.leadership import PROMOTE_PATH, Promotion
 from stoker_fleet.log_client import LogClient
 from stoker_fleet.operation import AutopilotMode, AutopilotSwitch, Cancellation, Change, Operation, Submission
 from stoker_fleet.preview import Preview
@@ -39,10 +42,13 @@ _STOP_TIMEOUT_S = 30.0
 _PLANNING_TIMEOUT_S = 60.0  # the lead may have to ask a model hub
 
 
-def fleet_session(token: str) -> aiohttp.ClientSession:
+def fleet_session(token: str, *, middlewares: Sequence[aiohttp.ClientMiddlewareType] = ()) -> aiohttp.ClientSession:
     """For talking to agents, workers and gateways. Callers set their own deadlines, since streams have none."""
     return aiohttp.ClientSession(
-        headers=bearer(token), timeout=aiohttp.ClientTimeout(), connector=aiohttp.TCPConnector(limit=0)
+        headers=bearer(token),
+        timeout=aiohttp.ClientTimeout(),
+        connector=aiohttp.TCPConnector(limit=0),
+        middlewares=middlewares,
     )
 
 
@@ -51,7 +57,9 @@ class FleetClient:
         self.config = config
         refresh_s = refresh_s_for(len(config.nodes))
         self._links = {node.id: AgentLink(node.id, node.url, session, refresh_s) for node in config.nodes}
-        agents = Agents(config, self._links, self.view)
+        urls = {node.id: node.url for node in config.nodes}
+        elected = ElectedLink(lambda: urls, config.lead, session) if config.store else None
+        agents = self._agents = Agents(config, self._links, self.view, elected)
         self.requests = RequestClient(agents)
         self.logs = LogClient(agents)
         self.incidents = IncidentClient(agents)
@@ -79,11 +87,16 @@ class FleetClient:
         async with self.following():
             await asyncio.Event().wait()
 
+    def forget(self) -> None:
+        """What it heard long ago would pass for nodes that have been silent since."""
+        for link in self._links.values():
+            link.status = link.error = None
+
     def view(self) -> FleetView:
         gateways = [link.status.gateway for link in self._links.values() if link.status and not link.error]
         routed = {worker for gateway in gateways if gateway and gateway.report for worker in gateway.report.workers}
         nodes = tuple(self._node_view(node, routed) for node in self.config.nodes)
-        return FleetView(self.config.name, time.time(), self.config.targets, nodes, self.config.lead)
+        return FleetView(self.config.name, time.time(), self.config.targets, nodes, self._agents.lead_id)
 
     async def set_role(self, worker: WorkerStatus, role: Role) -> None:
         change = RoleChange(role, worker.incarnation or None, operator_name())
@@ -159,12 +172,16 @@ class FleetClient:
         """The last `count` operations, oldest first."""
         return await self._lead.ask("/v1/lead/history", HistoryQuery(count, before_id), list[Operation])
 
+    async def promote(self, node_id: str) -> None:
+        """Returns once the lead has stepped down for it. Only in a fleet with a `store`."""
+        await self._lead.post(PROMOTE_PATH, Promotion(node_id, operator_name()), FAILOVER_S)
+
     def link(self, node_id: str) -> AgentLink:
         return self._links[node_id]
 
     @property
     def _lead(self) -> AgentLink:
-        return self._links[self.config.lead]
+        return self._agents.lead
 
     async def stop_node(self, node_id: str, wait: bool = True) -> None:
         """Stop a node's gateway and workers, and then its agent."""
@@ -191,7 +208,8 @@ class FleetClient:
 async def connect(config: FleetConfig, readonly: bool = False) -> AsyncIterator[FleetClient]:
     """With `readonly`, or a token file that holds a read-only token, the agents themselves refuse every change."""
     token = read_token(config)
-    async with fleet_session(readonly_token(token) if readonly else token) as session:
+    middlewares = await bastion_middlewares(config)
+    async with fleet_session(readonly_token(token) if readonly else token, middlewares=middlewares) as session:
         yield FleetClient(config, session)
 
 

@@ -16,8 +16,8 @@ class IncidentClient:
 
     async def find(self, query: IncidentsQuery) -> list[Incident]:
         """Of every agent that keeps any; for one that does not answer, those that it last told of."""
-        links = self._agents.links.values()
-        keepers = [link for link in links if link is self._agents.lead or not link.status or link.status.incidents]
+        links, lead_id = self._agents.links.values(), self._agents.lead_id
+        keepers = [link for link in links if link.node_id == lead_id or not link.status or link.status.incidents]
         answers, failures = await each(link.ask(FIND_PATH, query, list[Incident]) for link in keepers)
         found = {incident.id: incident for incident in self._agents.view().incidents if was_open_in(incident, query)}
         if not answers and not found:
@@ -35,7 +35,7 @@ class IncidentClient:
 
     async def send_test_page(self) -> list[str]:
         """From the lead, as real pages are; or if that is down, from the first agent that is not."""
-        lead = self._agents.lead
+        lead = self._agents.links[self._agents.lead_id]
         other = next((link for link in self._agents.links.values() if link.status and not link.error), None)
         sender = other if lead.error and other else lead
         try:

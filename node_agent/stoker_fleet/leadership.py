@@ -28,7 +28,7 @@ class Promotion(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Spending(Struct, frozen=True):
-    """What one gateway has let limited keys use in about a second, for the other gateways to count too."""
+    """What one gateway has let limited keys use in a moment, for the other gateways to count too."""
 
     serial: int  # from its process's start
     amounts: dict[str, dict[str, int]]  # by key id, and then by unit

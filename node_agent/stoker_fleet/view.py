@@ -13,6 +13,7 @@ from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.event import Event
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.incident import Incident, most_pressing_first
+from stoker_fleet.leadership import Leadership
 from stoker_fleet.operation import AutopilotMode, Change, LeadStatus, Operation
 from stoker_fleet.preview import Preview
 from stoker_fleet.queue import QueueStatus
@@ -63,7 +64,7 @@ class FleetView:
     at: float  # Unix time
     targets: Targets
     nodes: tuple[NodeView, ...]
-    lead_id: str | None = None  # the node that the fleet file names
+    lead_id: str | None = None  # the last to hold the lease; with no `store`, the node that the fleet file names
 
     @cached_property
     def workers(self) -> list[WorkerStatus]:
@@ -88,6 +89,17 @@ class FleetView:
         """As last heard."""
         leads = [status for status in self._statuses if status.lead]
         return max(leads, key=lambda status: status.epoch).lead if leads else None
+
+    @cached_property
+    def leaderships(self) -> list[Leadership]:
+        """Of the agents that answer. Empty in a fleet with no `store`."""
+        statuses = (node.status for node in self.nodes if not node.stale)
+        return [status.leadership for status in statuses if status and status.leadership]
+
+    @property
+    def acting_lead(self) -> Leadership | None:
+        """In a fleet with a `store`."""
+        return next((each for each in self.leaderships if each.acting and each.lead == self.lead_id), None)
 
     @cached_property
     def queue(self) -> QueueStatus | None:

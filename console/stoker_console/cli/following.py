@@ -61,7 +61,8 @@ def require_done(operation: Operation, output: Output) -> None:
 
 
 async def _until_ended(client: FleetClient, operation: Operation, display: _Display, output: Output) -> Operation:
-    listening = asyncio.create_task(client.link(client.config.lead).follow(lambda: None))
+    config = client.config
+    listening = asyncio.create_task(client.follow() if config.store else client.link(config.lead).follow(lambda: None))
     lost_at_s = said = None
     try:
         display.show(operation)

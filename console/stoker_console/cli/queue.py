@@ -155,7 +155,7 @@ def _read(config: FleetConfig) -> tuple[FleetView, QueueStatus]:
     view = asyncio.run(read_fleet(config))
     require_an_agent(view)
     if view.queue is None:
-        raise StokerError(f"{lead_problem(view) or f'The lead ({config.lead}) has no queue yet'}. It keeps the queue")
+        raise StokerError(f"{lead_problem(view) or f'The lead ({view.lead_id}) has no queue yet'}. It keeps the queue")
     return view, view.queue
 
 

@@ -36,6 +36,7 @@ def status_json(view: FleetView) -> dict[str, Any]:
         "nodes": [_node_json(node) for node in view.nodes],
         "gateways": [{"url": g.url, "pid": g.pid, "state": g.state, "error": g.error} for g in view.gateways],
         "workers": [_worker_json(worker) for worker in view.workers],
+        "lead": _lead_json(view),
         "models": view.lead.models if view.lead else [],
         "operations": running_operations(view),
         "incidents": view.open_incidents,
@@ -43,6 +44,11 @@ def status_json(view: FleetView) -> dict[str, Any]:
         "simulated": is_simulated(view),
         "warnings": _warnings(view),
     }
+
+
+def _lead_json(view: FleetView) -> dict[str, Any]:
+    epoch = max((node.status.epoch for node in view.nodes if node.status), default=0)
+    return {"node": view.lead_id, "epoch": epoch, "elected": bool(view.leaderships), "problem": lead_problem(view)}
 
 
 def _node_json(node: NodeView) -> dict[str, Any]:
@@ -95,6 +101,9 @@ def _warnings(view: FleetView) -> list[str]:
     for node in view.nodes:
         if node.status and node.status.recorder.error:
             lines.append(f"{node.id}: history is not being recorded: {node.status.recorder.error}")
+        # If nobody leads for want of the store, the next line says so once.
+        if view.acting_lead and node.status and node.status.leadership and node.status.leadership.store_error:
+            lines.append(f"{node.id}: {node.status.leadership.store_error}")
     if problem := lead_problem(view):
         lines.append(problem)
     for gateway in view.gateways:
@@ -112,6 +121,8 @@ def _print_status(view: FleetView) -> None:
     models = ", ".join(dict.fromkeys(worker.model for worker in view.workers))
     output.label_if_simulated(view)
     output.say(f"{view.name}: {reachable} of {len(view.nodes)} nodes answer; serving {models or 'nothing'}")
+    if lead := view.acting_lead:
+        output.say(f"{lead.lead} leads, in epoch {lead.epoch}")
     for gateway in view.gateways:
         output.say(f"gateway {gateway.url} is {gateway.state}")
     output.say(*_wires(view), *_cluster_cache(view))

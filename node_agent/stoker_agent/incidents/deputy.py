@@ -1,4 +1,7 @@
-"""Watches the lead from another agent. Of the agents that are left, the first in the fleet file reports its death."""
+"""Watches the lead from another agent. Of the agents that are left, the first in the fleet file reports its death.
+
+With a `store` a lead is replaced within seconds, so what is reported is that nobody leads, by any agent.
+"""
 
 import asyncio
 import dataclasses
@@ -8,13 +11,13 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stoker_agent.duty import Post
 from stoker_core.errors import StokerError
 from stoker_fleet.agents import each
-from stoker_fleet.client import FleetClient
 from stoker_fleet.control import READ_PREFIX
 from stoker_fleet.diagnosis import report
 from stoker_fleet.diagnosis.memory import Memory
-from stoker_fleet.diagnosis.processes import FIRST_HEARING_S, SILENT_NODE_S, lead_down
+from stoker_fleet.diagnosis.processes import FIRST_HEARING_S, LEADERLESS_S, SILENT_NODE_S, lead_down, nobody_leads
 from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.incident import Incident
 
@@ -34,11 +37,11 @@ class Pulse(Struct, frozen=True):
 
 
 class Deputy:
-    def __init__(self, node_id: str, client: FleetClient, new_id: Callable[[], str]) -> None:
-        self._id, self._client, self._new_id = node_id, client, new_id
-        self._lead_id = client.config.lead
-        self._peers = [node.id for node in client.config.nodes if node.id != self._lead_id]
-        self._rank = self._peers.index(node_id)
+    def __init__(self, post: Post, new_id: Callable[[], str]) -> None:
+        self._post, self._id, self._client, self._new_id = post, post.node.id, post.client, new_id
+        self._elects = post.fleet.store is not None
+        self._peers = [node.id for node in post.fleet.nodes if self._elects or node.id != post.fleet.lead]
+        self._rank = self._peers.index(self._id)
         self._answering_since_s: float | None = None
         self._silent_since_s: float | None = None
         self._heard_s: float | None = None
@@ -73,17 +76,18 @@ class Deputy:
             return []
         self._answering_since_s, self._silent_since_s = None, self._silent_since_s or now_s
         patience_s = FIRST_HEARING_S if self._heard_s is None else SILENT_NODE_S
+        patience_s = LEADERLESS_S if self._elects else patience_s
         if reported or self._farewell_s or now_s - self._silent_since_s < patience_s or await self._has_a_senior():
             return []
         return await self._report(now_s)
 
     async def _lead_answers(self) -> bool:
         try:
-            self.lead_revision = (await self._pulse_of(self._lead_id)).revision
+            self.lead_revision = (await self._pulse_of(self._post.lead_id)).revision
         except StokerError:
             self.lead_revision = ""
             return False
-        return True
+        return bool(self.lead_revision) or not self._elects  # the lease's last holder may be a deputy by now
 
     async def _pulse_of(self, node_id: str) -> Pulse:
         return await self._client.link(node_id).ask(PULSE_PATH, None, Pulse, _PULSE_TIMEOUT_S)
@@ -102,16 +106,20 @@ class Deputy:
         if any(pulse.hears_lead or pulse.reports_lead for pulse in pulses):
             return []
         others = (self._client.link(node_id).refresh() for node_id in self._peers)
-        await asyncio.gather(self._client.link(self._lead_id).refresh(), *others)
+        await asyncio.gather(self._client.link(self._post.lead_id).refresh(), *others)
         view = self._client.view()
-        lead = next(node for node in view.nodes if node.id == self._lead_id)
-        if lead.error is None:
+        lead = next(node for node in view.nodes if node.id == self._post.lead_id)
+        leadership = self._post.node.leadership()
+        if view.acting_lead or (leadership is None and lead.error is None):
             return []
         # Whatever this agent once read of the lead, and whatever took long to read, would mislead as to ages.
         nodes = tuple(dataclasses.replace(node, age_s=None if node.error else 0.0) for node in view.nodes)
         scene = Scene(dataclasses.replace(view, nodes=nodes), Memory())
         silent_s = now_s - (self._silent_since_s or now_s)
-        finding = lead_down(scene, dataclasses.replace(lead, age_s=silent_s), len(self._peers) > 1 and not pulses)
+        if leadership:
+            finding = nobody_leads(leadership, self._id, silent_s)
+        else:
+            finding = lead_down(scene, dataclasses.replace(lead, age_s=silent_s), len(self._peers) > 1 and not pulses)
         relapse = now_s - self._closed_s < _RELAPSE_S
         self._back_for_s = min(2 * self._back_for_s, _LONGEST_WAIT_S) if relapse else _BACK_FOR_S
         return [report.opened(scene, finding, [], self._new_id(), self._id)]

@@ -37,6 +37,7 @@ _MAX_CPU_SHARE = 0.03  # of one core; on a fleet so large that a look takes long
 _LONGEST_PAUSE_S = 5.0
 _FAREWELL_PATH = "/v1/incidents/farewell"
 _FAREWELL_TIMEOUT_S = 1.0
+_FAREWELL_HOLDS_S = 60.0  # for an agent that comes to lead after hearing it
 
 
 class IncidentWatch:
@@ -46,8 +47,7 @@ class IncidentWatch:
         self._pager = Pager(post.fleet, journal)
         self._archive = Archive(post.directory)
         self._cases = Casebook(self._archive, self._pager.page, journal, time.time())
-        self._diagnosis = Diagnosis(post.node.id, self._cases.new_id)
-        self._deputy = None if post.leads else Deputy(post.node.id, post.client, self._cases.new_id)
+        self._farewells: dict[str, float] = {}  # when, by node
         self._last_failure = ""
         self._trouble: str | None = None
         self._standby = Standby(post.directory)
@@ -55,8 +55,13 @@ class IncidentWatch:
         self._node.incidents = self._cases.for_status(time.time())
 
     def _take_up_part(self, now: float) -> None:
-        """This node may have had the other part when it last ran."""
-        if self._post.leads:
+        """This node may have had the other part when it last ran, or until a moment ago."""
+        self._diagnosis = Diagnosis(self._node.id, self._cases.new_id)
+        self._deputy = None if self._post.leads else Deputy(self._post, self._cases.new_id)
+        if self._deputy is None:
+            for node_id, at in self._farewells.items():
+                if now - at < _FAREWELL_HOLDS_S:
+                    self._diagnosis.memory.note_farewell(node_id, at)
             ended = [each for each in self._cases.open_incidents if each.kind is IncidentKind.LEAD_DOWN]
             for case in self._standby.copy.cases:
                 self._cases.adopt(case, self._node.id, now)
@@ -83,24 +88,36 @@ class IncidentWatch:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._pager.run())
                 while True:
-                    await asyncio.sleep(await self._look())
+                    await self._pause(await self._look())
         finally:
             self._cases.save()
             self._archive.close()
             if self._node.stop_wanted.is_set():
                 await self._say_farewell()
 
+    async def _pause(self, pause_s: float) -> None:
+        """A deputy's is long, and a change of lead cuts it short."""
+        lead_id, until_s = self._post.lead_id, time.monotonic() + pause_s
+        while (left_s := until_s - time.monotonic()) > 0 and lead_id == self._post.lead_id and not self._part_changed:
+            await asyncio.sleep(min(left_s, LOOK_EVERY_S / 2) if self._post.fleet.store else left_s)
+
+    @property
+    def _part_changed(self) -> bool:
+        return self._post.leads != (self._deputy is None)
+
     async def _look(self) -> float:
         """Returns how long to pause."""
         began_s = time.thread_time()
         try:
+            if self._part_changed:
+                self._take_up_part(time.time())
             if self._deputy:
                 changed = await self._deputy.look(next(iter(self._cases.open_incidents), None))
                 # It may have been triaged while the deputy was asking around.
                 now_open = {each.id: each for each in self._cases.open_incidents}
                 self._record([replace(now_open.get(each.id, each), closed_at=each.closed_at) for each in changed])
                 if revision := self._deputy.lead_revision:
-                    await self._standby.keep_up(self._post.client.link(self._post.fleet.lead), revision)
+                    await self._standby.keep_up(self._post.client.link(self._post.lead_id), revision)
                 return self._deputy.pause_s(reporting=bool(self._cases.open_incidents))
             self._record(self._diagnosis.look(self._post.client.view(), self._cases.open_incidents))
         except Exception as error:
@@ -137,6 +154,8 @@ class IncidentWatch:
         return {}
 
     def _require_lead(self) -> None:
+        if self._deputy and self._post.fleet.store:
+            raise StokerError(f"{self._node.id} is not the lead")
         if self._deputy:
             raise StokerError(f"by its own fleet file, {self._node.id} is not the lead: {self._post.fleet.lead} is")
 
@@ -152,14 +171,16 @@ class IncidentWatch:
     async def _say_farewell(self) -> None:
         """To whoever would report this node's silence. A crash says none, which is how the two are told apart."""
         fleet = self._post.fleet
-        watchers = [node.id for node in fleet.nodes if node.id != fleet.lead] if self._post.leads else [fleet.lead]
+        others = [node.id for node in fleet.nodes if node.id != self._node.id]
+        watchers = others if fleet.store or self._post.leads else [fleet.lead]
         link = self._post.client.link
         await each(link(node_id).post(_FAREWELL_PATH, self._node.id, _FAREWELL_TIMEOUT_S) for node_id in watchers)
 
     async def _hear_farewell(self, node_id: str) -> object:
         fleet = self._post.fleet
-        if self._deputy and node_id == fleet.lead:
+        if self._deputy and node_id == fleet.lead and not fleet.store:
             self._deputy.note_farewell()
         elif any(node.id == node_id for node in fleet.nodes):
+            self._farewells[node_id] = time.time()
             self._diagnosis.memory.note_farewell(node_id, time.time())
         return {}

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from stoker_agent.lead.election import Term
 from stoker_core.errors import StokerError
 from stoker_fleet.agent_link import UnreachableError
 from stoker_fleet.client import FleetClient
@@ -31,10 +32,12 @@ class OutOfReachError(StokerError):
 
 
 class Crew:
-    def __init__(self, client: FleetClient) -> None:
+    def __init__(self, client: FleetClient, term: Term | None = None) -> None:
         self.client = client
         self.config = client.config
+        self.lead_id = term.node_id if term else client.config.lead
         self.epoch = 0
+        self._term = term
         self._started_s = time.monotonic()
 
     def view(self) -> FleetView:
@@ -87,8 +90,8 @@ class Crew:
         """The lead's own node must record it. The others are tried once, and caught up later."""
         serial = 1 + max((release.serial for release in self._releases(model)), default=0)
         release = Release(model, self.config.source_of(model), serial, current, previous, candidate, canary_share)
-        await self.order(self.config.lead, Publish(release), LEAD)
-        others = [node.id for node in self.view().nodes if not node.stale and node.id != self.config.lead]
+        await self.order(self.lead_id, Publish(release), LEAD)
+        others = [node.id for node in self.view().nodes if not node.stale and node.id != self.lead_id]
         await asyncio.gather(*(self.mention(node_id, Publish(release)) for node_id in others))
         return release
 
@@ -120,6 +123,8 @@ class Crew:
         return found
 
     async def _send(self, node_id: str, instruction: Instruction | None, actor: str) -> float:
+        if self._term and not self._term.live:
+            await asyncio.Event().wait()  # to be cancelled: an error would fail a step that the next lead can take
         return await self.client.link(node_id).ask("/v1/orders", Order(self.epoch, actor, instruction), float)
 
     def _releases(self, model: str) -> list[Release]:

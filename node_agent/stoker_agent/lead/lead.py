@@ -8,6 +8,7 @@ from typing import assert_never
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import serving_draft
+from stoker_agent.lead.election import Term
 from stoker_agent.lead.ledger import Ledger
 from stoker_agent.lead.operations import Journal, Operations
 from stoker_agent.lead.pilot import Pilot
@@ -42,12 +43,22 @@ from stoker_fleet.traffic import RequestShape
 from stoker_fleet.view import FleetView
 
 _UPKEEP_S = 1.0
+_FIRST_LOOK_S = 2.0
 
 
 class Lead:
-    def __init__(self, client: FleetClient, ledger: Ledger, on_change: Callable[[], None], journal: Journal) -> None:
+    def __init__(
+        self,
+        client: FleetClient,
+        ledger: Ledger,
+        on_change: Callable[[], None],
+        journal: Journal,
+        term: Term | None = None,
+    ) -> None:
+        """With no `term`, it leads because the fleet file says so."""
+        self._term = term
         self._config = client.config
-        self._crew = Crew(client)
+        self._crew = Crew(client, term)
         self._ledger = ledger
         self._on_change = on_change
         self._journal = journal
@@ -60,11 +71,7 @@ class Lead:
     async def run(self) -> None:
         """Until cancelled, or until it can lead no longer. Its node goes on either way, and keeps the view current."""
         try:
-            await self._crew.client.refresh()
-            if self._highest_epoch() > self._ledger.settings.epoch:
-                self._operations.abandon("another node has led the fleet since")
-            self._crew.epoch = 1 + max(self._ledger.settings.epoch, self._highest_epoch())
-            self._ledger.change_settings(epoch=self._crew.epoch)
+            await (self._take_over(self._term) if self._term else self._take_next_epoch())
             async with asyncio.TaskGroup() as tasks:
                 piloting = tasks.create_task(self._pilot.run())
                 self._operations.resume()
@@ -72,6 +79,7 @@ class Lead:
                 while self._highest_epoch() <= self._crew.epoch:
                     await keep_up(self._crew, self._operations)
                     self._replacer.look()
+                    self._operations.save_again()
                     await asyncio.sleep(_UPKEEP_S)
                 piloting.cancel()
             self._error = "a later lead has taken over; check that every node has the same fleet file"
@@ -81,7 +89,24 @@ class Lead:
             self._error = self._error or "its agent is stopping"
             self._started.set()
             await self._operations.suspend()
-        self._journal(self._config.lead, f"no longer leads: {self._error}", None)
+        self._journal(self._crew.lead_id, f"no longer leads: {self._error}", None)
+
+    async def _take_next_epoch(self) -> None:
+        await self._crew.client.refresh()
+        if self._highest_epoch() > self._ledger.settings.epoch:
+            self._operations.abandon("another node has led the fleet since")
+        self._crew.epoch = 1 + max(self._ledger.settings.epoch, self._highest_epoch())
+        self._ledger.change_settings(epoch=self._crew.epoch)
+
+    async def _take_over(self, term: Term) -> None:
+        """The ledger is the last lead's own, so its operations go on. That node may never answer again."""
+        links = [self._crew.client.link(node.id) for node in self._config.nodes if node.id != term.earlier]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(link.refresh() for link in links)), _FIRST_LOOK_S)
+        if self._highest_epoch() > term.epoch:
+            raise StokerError("a node has followed a later lead")
+        self._crew.epoch = term.epoch
+        self._ledger.change_settings(epoch=term.epoch)
 
     def status(self) -> LeadStatus:
         models = [self._model_status(model.name) for model in self._config.models]
@@ -185,7 +210,7 @@ class Lead:
     async def _check(self, model: str | None = None) -> None:
         await self._started.wait()
         if self._error:
-            raise StokerError(f"{self._config.lead} runs no operations: {self._error}")
+            raise StokerError(f"{self._crew.lead_id} runs no operations: {self._error}")
         names = [entry.name for entry in self._config.models]
         if model is not None and model not in names:
             raise StokerError(f"the fleet has no model {model!r}; it has {', '.join(names)}")

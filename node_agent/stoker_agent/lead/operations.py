@@ -33,6 +33,7 @@ class Operations:
         self._runs: dict[int, Run] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._stages: dict[int, asyncio.Future[None]] = {}  # the part of each task that a cancellation stops
+        self._unsaved: dict[int, Run] = {}
         for operation, plan in ledger.unfinished():
             self._add(operation, plan)
 
@@ -80,6 +81,11 @@ class Operations:
         for operation_id in self._runs.keys() - self._tasks.keys():
             self._tasks[operation_id] = asyncio.create_task(self._see_through(self._runs[operation_id]))
 
+    def save_again(self) -> None:
+        """Or the next lead, however much later, would resume one that ended while the ledger was away."""
+        for run in list(self._unsaved.values()):
+            run.save()
+
     async def suspend(self) -> None:
         """Leave everything as it is, for the next lead."""
         tasks = list(self._tasks.values())
@@ -122,12 +128,15 @@ class Operations:
         def save() -> None:
             try:
                 self._ledger.save(operation, plan)
+                self._unsaved.pop(operation.id, None)
             except StokerError as error:  # to stop halfway would be worse than to repeat some steps after a crash
-                log.warning("%s", error)
+                if operation.id not in self._unsaved:
+                    log.warning("%s", error)
+                self._unsaved[operation.id] = run
             self._on_change()
 
         self._plans[operation.id] = plan
-        self._runs[operation.id] = Run(operation, self._crew, save, self._on_change)
+        run = self._runs[operation.id] = Run(operation, self._crew, save, self._on_change)
 
     async def _see_through(self, run: Run) -> None:
         operation, plan = run.operation, self._plans[run.operation.id]

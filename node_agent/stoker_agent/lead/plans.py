@@ -163,7 +163,7 @@ class Withdrawal(Struct, tag=True):
             return True
 
         async def wait(_: Step) -> None:
-            await run.crew.until(run.crew.config.lead, undone)
+            await run.crew.until(run.crew.lead_id, undone)
 
         _require_all([await run.step(self.model, self.steps()[0].text, wait)])
 

@@ -106,7 +106,7 @@ class Recorder:
             return self._post.client.view()
         fleet, status = self._post.fleet, self._node.status()
         node = NodeView(status.id, self._post.client.link(status.id).url, status, 0.0, None, tuple(status.workers))
-        return FleetView(fleet.name, status.at, fleet.targets, (node,), fleet.lead)
+        return FleetView(fleet.name, status.at, fleet.targets, (node,), self._post.lead_id)
 
     def _earlier_events(self) -> list[tuple[str, Event]]:
         """Of its own journal: what a burst, or a time without a recorder, has pushed out of the node's status."""

@@ -9,12 +9,14 @@ from stoker_fleet.diagnosis.memory import CRASHES_IN_A_LOOP
 from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.diagnosis.words import command, counted, duration, named
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
+from stoker_fleet.leadership import Leadership
 from stoker_fleet.operation import OperationState, Reload
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import NodeView
 
 SILENT_NODE_S = 8.0  # longer than an agent takes to restart
 FIRST_HEARING_S = 120.0  # the hosts of a fleet do not all start at once
+LEADERLESS_S = 15.0  # longer than an election takes
 _CRASH_WINDOW_S = 600.0
 _STEADY_S = 60.0  # as long as a supervisor needs to forget its back-off
 _GATEWAY_OUT_S = 10.0
@@ -101,6 +103,7 @@ def _crash_remedy(scene: Scene, worker: WorkerStatus, error: str | None) -> tupl
 
 
 def lost_nodes(scene: Scene) -> Iterator[Finding]:
+    earlier_lead = scene.view.acting_lead.earlier if scene.view.acting_lead else None
     for node in scene.view.nodes:
         tried = node.status is not None or node.error is not None
         if tried and node.stale and node.id not in scene.leaving and node.id != scene.view.lead_id:
@@ -117,7 +120,7 @@ def lost_nodes(scene: Scene) -> Iterator[Finding]:
                 remedy=_start_agent(node, serves_on),
                 evidence=evidence,
                 workers=[worker.id for worker in node.workers],
-                opens_after_s=SILENT_NODE_S if node.status else FIRST_HEARING_S,
+                opens_after_s=SILENT_NODE_S if node.status or node.id == earlier_lead else FIRST_HEARING_S,
             )
 
 
@@ -136,6 +139,28 @@ def lead_down(scene: Scene, lead: NodeView, alone: bool) -> Finding:
         remedy=_start_agent(lead, serves_on),
         evidence=evidence,
         workers=[worker.id for worker in lead.workers],
+        opens_after_s=0.0,
+    )
+
+
+def nobody_leads(leadership: Leadership, reporter: str, for_s: float) -> Finding:
+    """In a fleet with a `store`, as an agent sees it that can find no lead."""
+    lost = leadership.store_error
+    return Finding(
+        kind=IncidentKind.LEAD_DOWN,
+        scope="lease",
+        subject=None,
+        severity=Severity.CRITICAL,
+        summary="Nobody leads: the store cannot be used" if lost else "No lead answers",
+        cause="PostgreSQL is down, refuses the agents, or is cut off from them"
+        if lost
+        else f"{leadership.lead} holds the lease, but is cut off from {reporter}",
+        remedy=Remedy("Bring the store back; a lead is then elected by itself" if lost else "Mend the network"),
+        evidence=[
+            f"{reporter} has found no lead for {duration(for_s)}",
+            *([f"{reporter}: {lost}"] if lost else []),
+            "Serving goes on. Operations and queued work wait, and no other incident is detected",
+        ],
         opens_after_s=0.0,
     )
 

@@ -42,17 +42,24 @@ class Past(Archive):
     def __init__(self, agents: Agents) -> None:
         self._agents = agents
         self._config = agents.config
-        self._others = [node.id for node in agents.config.nodes if node.id != agents.config.lead]
+
+    @property
+    def _others(self) -> list[str]:
+        lead_id = self._agents.lead_id
+        return [node.id for node in self._config.nodes if node.id != lead_id]
 
     def secrets(self) -> list[str]:
         return secrets_of(self._config)
 
     async def moment(self, seek: Seek) -> Moment:
-        of_lead, failures = await self._ask_all([self._config.lead], MOMENT_PATH, seek)
-        lead: Moment | None = of_lead.get(self._config.lead)
-        if lead and lead.at is not None:
+        lead_id, other_ids = self._agents.lead_id, self._others
+        of_lead, failures = await self._ask_all([lead_id], MOMENT_PATH, seek)
+        lead: Moment | None = of_lead.get(lead_id)
+        if lead and lead.at is not None and (not self._config.store or await asyncio.to_thread(_is_whole, lead)):
             return lead
-        others, more_failures = await self._ask_all(self._others, MOMENT_PATH, seek)
+        others, more_failures = await self._ask_all(other_ids, MOMENT_PATH, seek)
+        if self._config.store:  # another node may have led then
+            others |= of_lead
         if lead is None and not others:
             raise StokerError(f"no history can be read: {listed(failures + more_failures)}")
         answers: list[Moment] = [*of_lead.values(), *others.values()]
@@ -68,7 +75,7 @@ class Past(Archive):
         return replace(await asyncio.to_thread(self._pieced_together, at, parts), first_at=first_at, last_at=last_at)
 
     async def entries(self, stretch: Stretch) -> list[TimelineEntry]:
-        lead_id, view = self._config.lead, self._agents.view()
+        lead_id, view = self._agents.lead_id, self._agents.view()
         answers, failures = await self._ask_all([lead_id, *self._others], TIMELINE_PATH, stretch)
         if not answers and not any(node.status for node in view.nodes):
             raise StokerError(f"no history can be read: {listed(failures)}")
@@ -101,8 +108,9 @@ class Past(Archive):
                 if len(page) < MAX_TRAFFIC_ROWS or page[-1].second <= since:
                     return list(rows.values())
 
-        with_gateways = [node.id for node in self._config.nodes if node.gateway and node.id in self._others]
-        copies, failures = await each(map(all_of, [self._config.lead, *with_gateways]))
+        others = self._others
+        with_gateways = [node.id for node in self._config.nodes if node.gateway and node.id in others]
+        copies, failures = await each(map(all_of, [self._agents.lead_id, *with_gateways]))
         if not copies:
             raise StokerError(f"the traffic's history cannot be read: {listed(failures)}")
         latest = [
@@ -114,7 +122,7 @@ class Past(Archive):
         return fullest([*copies, latest])
 
     def _gaps(self, answers: dict[str, Chronicle], failures: list[StokerError]) -> list[TimelineEntry]:
-        lead_id, now = self._config.lead, time.time()
+        lead_id, now = self._agents.lead_id, time.time()
         other_runs = [run for node_id, one in answers.items() if node_id != lead_id for run in one.runs]
         lead_runs = answers[lead_id].runs if lead_id in answers else None
         gaps = gap_entries(lead_id, lead_runs, other_runs)
@@ -178,6 +186,13 @@ class Past(Archive):
             with suppress(OSError):
                 return file if file.is_file() else None
         return None
+
+
+def _is_whole(moment: Moment) -> bool:
+    """Whether it was recorded by the lead of its time."""
+    with suppress(StokerError):
+        return len(unpack(moment.frame, Frame).nodes) > 1
+    return False
 
 
 def _end(gap: TimelineEntry) -> float:

@@ -7,11 +7,12 @@ import prometheus_client
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.control import GatewaySpec
+from stoker_fleet.leadership import latest_lead
 from stoker_fleet.queue import Backlog, QueueReport, QueueStatus
 from stoker_fleet.queue_wire import LEASE_S, PULL_PATH, Ending, Grant, LeasedItem, Origin, Outcome, Pull
 from stoker_gateway.backend import Backend
+from stoker_gateway.lead_link import lead_link
 from stoker_gateway.native.directory import Directory
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.queue.batches import LeadBatches
@@ -33,8 +34,7 @@ class QueueService(Collector):
     ) -> None:
         """`backend` must neither measure nor bill: queued work stays out of the latencies, and the lead bills it."""
         self._models, self._directory, self._dispatcher, self._backend = spec.models, directory, dispatcher, backend
-        lead_id = spec.lead or next(iter(spec.nodes))
-        self._lead = AgentLink(lead_id, spec.nodes[lead_id], session)
+        self._lead = lead_link(spec, session)
         self.batches = LeadBatches(self._lead)
         self._puller = Puller(spec.node, self._pull, self._room, self._run_item)
         description = "Attempts at queued items in this gateway, by how they ended"
@@ -73,7 +73,9 @@ class QueueService(Collector):
 
     @property
     def _status(self) -> QueueStatus | None:
-        return next((status.queue for status in self._directory.statuses if status.id == self._lead.node_id), None)
+        statuses = self._directory.statuses
+        lead_id = latest_lead((status.leadership for status in statuses), self._lead.node_id)
+        return next((status.queue for status in statuses if status.id == lead_id), None)
 
     def _room(self) -> dict[str, int]:
         """Nothing is taken while requests wait here. An idle queue costs the lead no call."""

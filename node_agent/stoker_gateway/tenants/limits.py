@@ -1,4 +1,4 @@
-"""Each key's rate limits, as this gateway alone sees its traffic."""
+"""Each key's rate limits. They count this gateway's traffic, and whatever it is told of the others'."""
 
 import math
 import time
@@ -39,24 +39,35 @@ class LimitedBackend:
         terms_of: Callable[[str], KeyTerms | None],
         on_refusal: Callable[[GenerationRequest], None],
         now_s: Callable[[], float] = time.monotonic,
+        on_spend: Callable[[str, str, int], None] = lambda key_id, unit, amount: None,
     ) -> None:
         self._inner = inner
         self._terms_of = terms_of
         self._on_refusal = on_refusal
         self._now_s = now_s
+        self._on_spend = on_spend
         self._allowances: dict[str, dict[str, Allowance]] = {}  # by key id, and then by unit
 
     def models(self) -> list[str]:
         return self._inner.models()
 
     def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        terms = None if request.background else self._terms_of(request.key)
+        allowances = None if request.background else self._allowances_of(request.key)
+        return self._within(allowances, request) if allowances else self._inner.generate(request)
+
+    def charge(self, key_id: str, unit: str, amount: int) -> None:
+        """For what another gateway has let the key use."""
+        if allowance := self._allowances_of(key_id).get(unit):
+            allowance.take(amount, self._now_s())
+
+    def _allowances_of(self, key_id: str) -> dict[str, Allowance]:
+        terms = self._terms_of(key_id)
         if terms is None or not (terms.requests_per_minute or terms.tokens_per_minute):
-            return self._inner.generate(request)
-        if request.key not in self._allowances:
+            return {}
+        if key_id not in self._allowances:
             limits = {"requests": terms.requests_per_minute, "tokens": terms.tokens_per_minute}
-            self._allowances[request.key] = {unit: Allowance(n, self._now_s()) for unit, n in limits.items() if n}
-        return self._within(self._allowances[request.key], request)
+            self._allowances[key_id] = {unit: Allowance(n, self._now_s()) for unit, n in limits.items() if n}
+        return self._allowances[key_id]
 
     async def _within(
         self, allowances: dict[str, Allowance], request: GenerationRequest
@@ -68,6 +79,7 @@ class LimitedBackend:
             nonlocal held
             if tokens := allowances.get("tokens"):
                 tokens.take(count - held, self._now_s())
+                self._on_spend(request.key, "tokens", count - held)
             held = count
 
         if request.choice == 0:
@@ -91,6 +103,7 @@ class LimitedBackend:
             raise RequestError(429, message, code="rate_limit_exceeded", retry_after_s=retry_after_s)
         if requests := allowances.get("requests"):
             requests.take(1, now_s)
+            self._on_spend(request.key, "requests", 1)
 
 
 def _guess_tokens(prompt: Prompt) -> int:

@@ -45,11 +45,15 @@ def is_simulated(view: FleetView) -> bool:
 
 def lead_problem(view: FleetView) -> str | None:
     """Why operations cannot start or go on. None also while the first connection is being made."""
+    if view.leaderships and not view.acting_lead and all(each.store_error for each in view.leaderships):
+        return f"Nobody leads: {view.leaderships[0].store_error}"
     node = next((node for node in view.nodes if node.id == view.lead_id), None)
     if node is None or (node.status is None and node.error is None):
         return None
     if node.stale:
         return f"The lead ({node.id}) is down: {node.error or 'it is silent'}"
+    if node.status and node.status.leadership and not node.status.leadership.acting:
+        return "Nobody leads: an election is under way"
     lead = node.status.lead if node.status else None
     if lead is None:
         return f"The lead ({node.id}) is not leading yet"

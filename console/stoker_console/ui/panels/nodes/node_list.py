@@ -69,6 +69,8 @@ def _columns(view: FleetView, width: int) -> list[Column[NodeView]]:
     gpu_count = min(max((len(figures.gpus_of(node)) for node in view.nodes), default=0), _MOST_GPU_MARKS)
     gauge_width = 4 if gpu_count and width < 100 else 11 if width < 150 else 19
     hostnames = [node.status.host.hostname for node in view.nodes if node.status]
+    zones = [node.status.zone for node in view.nodes if node.status and node.status.zone]
+    with_zones: list[Column[NodeView]] = [Column("ZONE", name_width(zones, 4, width // 8), _figure(_zone))]
     with_gpus: list[Column[NodeView]] = [
         Column("GPUS", max(4, gpu_count), _figure(_gpu_marks)),
         Column("POWER", 6, _figure(_power), right=True, from_columns=72),
@@ -76,6 +78,7 @@ def _columns(view: FleetView, width: int) -> list[Column[NodeView]]:
     ]
     return [
         Column("NODE", name_width([node.id for node in view.nodes], 6, width // 6), lambda node, _: text(node.id)),
+        *(with_zones if zones else []),
         Column("STATE", 10, lambda node, _: node_mark(node)),
         Column("AGE", 6, _age, right=True),
         Column("HOST", name_width(hostnames, 4, 24), _figure(_hostname), from_columns=170),
@@ -102,6 +105,10 @@ def _figure(cell: Callable[[NodeView, int], Line]) -> Callable[[NodeView, int], 
 
 def _age(node: NodeView, _: int) -> Line:
     return text(duration(node.age_s), WARNING) if node.stale else text("live", MUTED)
+
+
+def _zone(node: NodeView, _: int) -> Line:
+    return text(node.status.zone if node.status else UNKNOWN, MUTED)
 
 
 def _hostname(node: NodeView, _: int) -> Line:

@@ -1,0 +1,88 @@
+"""`stoker promote`."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from stoker_console.cli.common import (
+    DryRunOption,
+    FleetOption,
+    JsonOption,
+    NoWaitOption,
+    YesOption,
+    confirm,
+    fleet_of,
+    print_json,
+    require_an_agent,
+    show_preview,
+    unknown_name,
+)
+from stoker_console.cli.lead import ask
+from stoker_console.ui.figures.lead import lead_problem
+from stoker_core.errors import StokerError
+from stoker_fleet.client import FleetClient, read_fleet
+from stoker_fleet.config import FleetConfig
+from stoker_fleet.promotion import preview_promotion
+
+_RESULT_WAIT_S = 30.0
+_POLL_S = 0.1
+
+
+def promote(
+    context: typer.Context,
+    node: Annotated[str, typer.Argument(help="A node's id, as `stoker status` shows it.")],
+    fleet: FleetOption = None,
+    dry_run: DryRunOption = False,
+    yes: YesOption = False,
+    no_wait: NoWaitOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Hand the lead to another node. Serving goes on, and operations resume there."""
+    config = fleet_of(context, fleet)
+    if node not in (known := [entry.id for entry in config.nodes]):
+        raise unknown_name("node", node, known)
+    if config.store is None and node != config.lead:
+        raise StokerError(_steps_by_hand(config, node))
+    view = asyncio.run(read_fleet(config))
+    require_an_agent(view)
+    if (config.store and not view.acting_lead) or (config.store is None and lead_problem(view)):
+        raise StokerError(f"{lead_problem(view) or 'No agent was started with the `store`'}. Nothing was changed")
+    changes = node != view.lead_id
+    if changes:
+        show_preview(preview_promotion(view, node), as_json)
+    if changes and not dry_run:
+        confirm(yes)
+        ask(config, partial(_hand_over, node_id=node, wait=not no_wait))
+    if as_json:
+        print_json({"from": view.lead_id, "to": node, "dry_run": dry_run})
+    elif not changes:
+        print(f"{node} leads already.")
+    else:
+        print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+
+
+async def _hand_over(client: FleetClient, node_id: str, wait: bool) -> None:
+    await client.promote(node_id)
+    if not wait:
+        return
+    async with client.following():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RESULT_WAIT_S):
+                while not ((view := client.view()).lead_id == node_id and view.acting_lead and view.lead):
+                    await asyncio.sleep(_POLL_S)
+                return
+    view = client.view()
+    raise StokerError(f"{node_id} did not take the lease. {lead_problem(view) or f'{view.lead_id} leads'}")
+
+
+def _steps_by_hand(config: FleetConfig, node_id: str) -> str:
+    return (
+        f"with no `store`, keys, usage, operations and the queue are files on {config.lead}, so nothing was changed. "
+        f"To move the lead: (1) on {config.lead}, `stoker backup FILE`, or take your last backup; "
+        "(2) end every agent with SIGTERM, which leaves its workers serving; "
+        f'(3) set lead = "{node_id}" in every copy of the fleet file; '
+        f"(4) on {node_id}, `stoker restore FILE`; (5) start the agents"
+    )
