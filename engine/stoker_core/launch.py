@@ -19,6 +19,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.cache_report import TierBudget
+from stoker_core.connections import IDLE_S, BoundedSite
 from stoker_core.errors import StokerError
 from stoker_core.garbage import collect_seldom
 from stoker_core.host import allow_open_files
@@ -195,10 +196,12 @@ async def serving(
     app: web.Application, listener: socket.socket, grace_s: float = 0.5, tls: TlsFiles | None = None
 ) -> AsyncIterator[None]:
     """A handler is cancelled when its client leaves; on the way out, the rest get `grace_s` to finish."""
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=grace_s)
+    runner = web.AppRunner(
+        app, access_log=None, handler_cancellation=True, keepalive_timeout=IDLE_S, shutdown_timeout=grace_s
+    )
     await runner.setup()
     try:
-        await web.SockSite(runner, listener, backlog=1024, ssl_context=server_context(tls) if tls else None).start()
+        await BoundedSite(runner, listener, server_context(tls) if tls else None).start()
         yield
     finally:
         await runner.cleanup()

@@ -20,13 +20,6 @@ from stoker_gateway.openai_api.parsing import Call
 _log = logging.getLogger(__name__)
 
 
-async def read_body(request: web.Request) -> bytes:
-    try:
-        return await request.read()
-    except (web.RequestPayloadError, ConnectionError):
-        raise RequestError(400, "The request body is cut short or does not match its encoding.") from None
-
-
 def addressed(generation: GenerationRequest, caller: Caller, aliases: Mapping[str, str]) -> GenerationRequest:
     model = aliases.get(generation.model, generation.model)
     return replace(generation, model=model, tenant=caller.tenant, key=caller.key)

@@ -8,7 +8,8 @@ from aiohttp import web
 from stoker_core.launch import json_response
 from stoker_gateway.backend import Backend, Caller, RequestError
 from stoker_gateway.openai_api.answers import Answer, ChatAnswer, CompletionAnswer, Json
-from stoker_gateway.openai_api.exchange import Exchange, addressed, read_body
+from stoker_gateway.openai_api.bodies import read_body
+from stoker_gateway.openai_api.exchange import Exchange, addressed
 from stoker_gateway.openai_api.headers import new_request_id, session_key
 from stoker_gateway.openai_api.parsing import Call, parse_chat, parse_completion
 
