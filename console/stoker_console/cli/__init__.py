@@ -44,6 +44,7 @@ _MODULES = {  # of each command, in the order of the help
     "doctor": "doctor",
     "context": "context",
     "token": "token",
+    "tokens": "tokens",
     "bench": "bench",
     "models": "models",
     "train-draft": "train_draft",
