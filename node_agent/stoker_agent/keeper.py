@@ -1,5 +1,6 @@
 """Sees to it that the model store holds every version that this node runs, or might go back to."""
 
+from stoker_agent import first_copy
 from stoker_agent.machine import ModelStore
 from stoker_agent.store import NodeStore
 from stoker_core.errors import StokerError
@@ -37,9 +38,14 @@ class Keeper:
             self._given_up &= needed
 
     def tend(self) -> None:
-        """A worker's first start reads the source itself, so that it does not wait for a copy. The copy follows."""
+        """A worker that first read its source itself did not wait for a copy. The copy follows."""
         self.claim()
+        all_claimed = all(record.current.version or record.retired for record in self._store.workers.values())
         for pull in self._models.status().pulls:
+            if pull.key.startswith(first_copy.KEY_PREFIX) and (pull.error or (pull.version and all_claimed)):
+                self._models.stop_pull(pull.key)
+                if pull.error:
+                    self._store.journal(self._node_id, f"cannot fetch {pull.source}, so workers try it: {pull.error}")
             if pull.key.startswith(_KEY_PREFIX) and (pull.version or pull.error):
                 self._models.stop_pull(pull.key)
                 if pull.error:

@@ -157,6 +157,8 @@ class ManagedWorker:
             restart_at=self._stalled_at + self._patience_s() if self._stalled_since_s else None,
         )
         status = _with_process(status, shown) if shown else status
+        if status.report is None and (progress := self.generations.fetching):
+            status = replace(status, report=WorkerReport(self._role, loading=progress))
         return replace(status, halted=True, error=halt) if (halt := self.generations.halt) else status
 
     def _is_changing(self) -> bool:

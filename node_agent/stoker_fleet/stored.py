@@ -28,12 +28,14 @@ class Pull(Struct, frozen=True):
     progress: Progress
     version: Version | None = None
     error: str | None = None
+    senders: tuple[str, ...] = ()  # the nodes that files have come from
 
 
 class StoreStatus(Struct, frozen=True):
     versions: list[StoredVersion] = []
     pulls: list[Pull] = []
     free_bytes: int | None = None
+    has_peers: bool = False  # stores of other hosts, from which it may fetch
 
 
 class SourceFacts(Struct, frozen=True):

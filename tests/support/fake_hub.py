@@ -33,6 +33,7 @@ class FakeHub:
         self.flips_last_byte = False
         self.is_mirror = False  # which does not say what it is that it lacks
         self.requests = 0
+        self.sent_bytes = 0  # of files
         self.offsets = []  # that the CDN was asked for
         self.cdn_saw_a_token = False
 
@@ -64,6 +65,7 @@ class FakeHub:
         if "cached" not in request.query:
             location = f"/{REPO}/resolve/{commit}/{name}?cached=1"
             raise web.HTTPTemporaryRedirect(location, headers=headers | {"X-Linked-Etag": f'"{_git_id(data)}"'})
+        self.sent_bytes += len(data) if request.method == "GET" else 0
         return web.Response(body=data, headers=headers | {"ETag": f'W/"{_git_id(data)}"'})
 
     async def deliver(self, request):
@@ -78,6 +80,7 @@ class FakeHub:
         response.content_length = len(data) - offset
         await response.prepare(request)
         end = min(offset + (self.cut_after_bytes or len(data)), self.stall_at_offset or len(data))
+        self.sent_bytes += end - offset
         await response.write(data[offset:end])
         if end == self.stall_at_offset:
             await asyncio.Event().wait()

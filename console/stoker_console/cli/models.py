@@ -42,6 +42,7 @@ from stoker_fleet.inventory import (
 from stoker_fleet.stored import Pull, SourceFacts
 
 _SHORTEST_PREFIX = 4
+_MOST_SENDERS = 4
 _INTERRUPTED = 130
 
 NodeOption = Annotated[list[str] | None, typer.Option("--node", metavar="NODE", help="Only this node. Repeatable.")]
@@ -254,8 +255,14 @@ def _pull_outcome(key: str, inventory: Inventory) -> Outcome:
     if found is None or found.error:
         return Outcome(found.error if found and found.error else "the pull was cancelled", failed=True)
     if found.version:
-        return Outcome(f"stored version {found.version.id}", details={"version": found.version.id})
-    return Outcome(doing(found.progress), found.progress)
+        return Outcome(f"stored version {found.version.id}{_senders(found)}", details={"version": found.version.id})
+    return Outcome(doing(found.progress) + _senders(found), found.progress)
+
+
+def _senders(pull: Pull) -> str:
+    more = len(pull.senders) - _MOST_SENDERS
+    named = ", ".join(pull.senders[:_MOST_SENDERS]) + (f" and {more} more" if more > 0 else "")
+    return named and f", sent by {named}"
 
 
 def _verification_outcome(key: str, inventory: Inventory) -> Outcome:
@@ -312,7 +319,7 @@ def _print_store(store: Store, output: Output) -> None:
     for node, own in store.inventories.items():
         for each in own.pulls:
             if not each.version:
-                state = f"failed: {each.error}" if each.error else f"is {doing(each.progress)}"
+                state = f"failed: {each.error}" if each.error else f"is {doing(each.progress)}{_senders(each)}"
                 output.say(f"{node}: the pull of {each.source} {state}")
         if own.verification and (outcome := _verification_outcome(own.verification.key, own)).progress:
             output.say(f"{node}: {outcome.text}")

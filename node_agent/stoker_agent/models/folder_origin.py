@@ -36,7 +36,7 @@ class FolderOrigin:
         checksums = {name: known_checksum(folder / name, file_state(folder / name)) for name in self._sizes}
         facts = SourceFacts(source, family, sum(self._sizes.values()))
         self._state.require_unchanged()
-        self.outline = Outline(facts, small_files, checksums)
+        self.outline = Outline(facts, small_files, checksums, self._sizes)
 
     async def fetch(self, staging: Staging, on_progress: OnProgress) -> dict[str, Blob]:
         tally = Tally("copying", self._sizes, on_progress)

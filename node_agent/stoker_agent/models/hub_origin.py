@@ -159,7 +159,8 @@ async def open_hub_origin(client: HubClient, repo_id: str, commit: str) -> HubOr
     await each_in_parallel(names, lambda name: with_retries(partial(check_shard, name), _OUTLINE_RETRIES))
     facts = SourceFacts(source, family, sum(file.size_bytes for file in shards.values()))
     checksums = {name: file.etag if SHA256.fullmatch(file.etag) else None for name, file in shards.items()}
-    return HubOrigin(client, Outline(facts, small_files, checksums), shards)
+    sizes = {name: file.size_bytes for name, file in shards.items()}
+    return HubOrigin(client, Outline(facts, small_files, checksums, sizes), shards)
 
 
 async def _read_whole(client: HubClient, file: HubFile) -> bytes:

@@ -1,7 +1,7 @@
 """What a pull needs of a source, be it a folder or a hub."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -24,6 +24,7 @@ class Outline:
     facts: SourceFacts
     small_files: Mapping[str, bytes]
     checksums: Mapping[str, str | None]  # each shard's SHA-256, where that is known without reading it
+    sizes: Mapping[str, int] = field(default_factory=dict)  # of the shards
 
     def version_id(self, checksums: Mapping[str, str | None]) -> str | None:
         known = [checksum for _, checksum in sorted(checksums.items()) if checksum]

@@ -20,6 +20,7 @@ from stoker_agent.models.origin import Origin
 from stoker_core.checkpoint.hub import cached_snapshot, split_revision
 from stoker_core.checkpoint.source import local_folder
 from stoker_core.errors import StokerError
+from stoker_core.host import expand_home
 
 _COMMIT_WAIT_S = 20.0
 
@@ -28,8 +29,9 @@ Stored = Callable[[], Mapping[str, Path]]  # whole versions by their source
 
 async def staging_name(source: str) -> str:
     """Revisions of one model share it, since they often share files."""
-    folder = await in_thread(lambda: local_folder(source))
-    return str(folder.absolute()) if folder else split_revision(source)[0]
+    if await in_thread(lambda: is_hub_id(source)):
+        return split_revision(source)[0]
+    return str(expand_home(source).absolute())
 
 
 @asynccontextmanager
@@ -66,6 +68,34 @@ async def open_origin(
         else:
             origin = await on_this_host(commit) or await open_hub_origin(client, repo_id, commit)
         yield origin
+
+
+def is_hub_id(source: str) -> bool:
+    """Reads the disk."""
+    try:
+        return local_folder(source) is None and bool(split_revision(source))
+    except StokerError:
+        return False
+
+
+async def pinned(source: str) -> str | None:
+    """A hub id with its commit. None if the hub cannot be reached."""
+    repo_id, revision = split_revision(source)
+    if COMMIT.fullmatch(revision):
+        return source
+    settings = await in_thread(hub_settings)
+    async with hub_session() as session:
+        with suppress(HubUnreachableError):
+            return f"{repo_id}@{await _commit_of(HubClient(settings, repo_id, session), repo_id, revision)}"
+    return None
+
+
+async def is_on_this_host(source: str, stored: Mapping[str, Path], version_id: str | None = None) -> bool:
+    """Of a hub id: whether the store or the hub's cache has it. Asks nothing of the hub."""
+    repo_id, revision = split_revision(source)
+    if version_id:
+        return await in_thread(lambda: _cached_version(hub_settings(), repo_id, version_id)) is not None
+    return await in_thread(lambda: _local_copy(repo_id, revision, stored, True)) is not None
 
 
 async def _commit_of(client: HubClient, repo_id: str, revision: str) -> str:

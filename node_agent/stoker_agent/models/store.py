@@ -15,8 +15,12 @@ from msgspec.structs import replace
 from stoker_agent.models.catalog import Catalog, Entry
 from stoker_agent.models.files import explain
 from stoker_agent.models.folder_origin import HEAD_FAMILY
+from stoker_agent.models.lending import Lender
+from stoker_agent.models.peer_wire import Want
+from stoker_agent.models.peers import DEFAULT_BYTES_PER_S, Peers
 from stoker_agent.models.pulling import stage
 from stoker_agent.models.routes import store_routes
+from stoker_agent.models.sharing import Sharing
 from stoker_agent.models.shelf import Shelf
 from stoker_agent.models.sources import open_origin, staging_name
 from stoker_agent.models.staging import staging_for
@@ -56,6 +60,7 @@ class DiskModelStore:
         on_change: Callable[[], None] = lambda: None,
         *,
         journal: Callable[[str, str], None] = lambda subject, text: None,
+        peers: Peers | None = None,
     ) -> None:
         """Raises `StokerError` if `root` holds a store that cannot be read."""
         self._shelf = Shelf(root.absolute())
@@ -63,6 +68,11 @@ class DiskModelStore:
         self._loop = asyncio.get_running_loop()
         self._clerk = ThreadPoolExecutor(1, "model-store")  # changes wait for a lock and the disk, and keep their order
         self._survey = Survey(self._shelf)
+        rate = peers.bytes_per_s if peers else DEFAULT_BYTES_PER_S
+        self._lender = Lender(self._shelf.blobs, lambda: self._survey.current().catalog, rate)
+        self._sharing = (
+            Sharing(node_id, peers, self._lender, self._stored_by_source) if peers and peers.others else None
+        )
         self._pulls: dict[str, Pull] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._fetching = asyncio.Semaphore(MAX_FETCHING_PULLS)
@@ -76,7 +86,9 @@ class DiskModelStore:
 
     def status(self) -> StoreStatus:
         survey = self._survey.current()
-        return StoreStatus(survey.whole_versions, list(self._pulls.values()), survey.free_bytes)
+        return StoreStatus(
+            survey.whole_versions, list(self._pulls.values()), survey.free_bytes, self._sharing is not None
+        )
 
     def folder(self, version_id: str) -> str | None:
         return self._survey.current().folders.get(version_id)
@@ -118,7 +130,7 @@ class DiskModelStore:
             raise StokerError(f"cannot read {explain(error)}") from error
 
     def routes(self) -> list[web.RouteDef]:
-        return store_routes(self)
+        return [*store_routes(self), *self._lender.routes()]
 
     async def inventory(self) -> Inventory:
         """As it is once every earlier change has been saved."""
@@ -207,13 +219,21 @@ class DiskModelStore:
             catalog.repairs += 1
             catalog.note_pull(entry, self._node_id, key, by_hand=key.startswith(BY_HAND_PREFIX))
 
+        def note_sender(node_id: str) -> None:
+            if (pull := self._pulls.get(key)) and node_id not in pull.senders:
+                self._update(key, senders=(*pull.senders, node_id))
+
         if version := await self._change(take_stored):
             return version
         async with self._fetching, staging_for(self._shelf, await staging_name(source), on_progress) as staging:
             if version_id and (version := await self._change(take_stored)):  # by the pull that this one waited for
                 return version
-            entry = await stage(source, version_id, staging, self._stored_by_source, on_progress)
-            await self._change(install)
+            if self._sharing:
+                async with self._sharing.staged(Want(source, version_id), staging, on_progress, note_sender) as entry:
+                    await self._change(install)
+            else:
+                entry = await stage(source, version_id, staging, self._stored_by_source, on_progress)
+                await self._change(install)
         return entry.version
 
     async def _run_verification(self, verification: Verification, entries: list[Entry], actor: str) -> None:

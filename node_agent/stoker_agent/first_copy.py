@@ -1,0 +1,44 @@
+"""Among several hosts, a worker waits for the store to fetch a hub's model, so that only one host downloads it."""
+
+import asyncio
+import hashlib
+
+from stoker_agent.machine import ModelStore
+from stoker_agent.models.sources import is_hub_id, is_on_this_host
+from stoker_agent.worker_record import Posting
+from stoker_core.report import Progress
+
+KEY_PREFIX = "first-"  # the keeper ends these pulls
+_POLL_S = 0.1
+
+
+class FirstCopy:
+    def __init__(self, models: ModelStore, posting: Posting) -> None:
+        self._models = models
+        version = posting.version
+        self._source, self._wanted_id = (version.source, version.id) if version else (posting.origin, None)
+        self._found_id: str | None = None
+        self.progress: Progress | None = None  # while it waits
+
+    @property
+    def folder(self) -> str | None:
+        return self._models.folder(self._found_id) if self._found_id else None
+
+    async def fetch(self) -> None:
+        """If that fails, the worker tries the source itself, and says what is wrong with it."""
+        models, source, wanted_id = self._models, self._source, self._wanted_id
+        if not models.status().has_peers or (wanted_id and models.folder(wanted_id)):
+            return
+        if not await asyncio.to_thread(is_hub_id, source) or await is_on_this_host(source, {}, wanted_id):
+            return
+        key = KEY_PREFIX + (wanted_id or hashlib.sha256(source.encode()).hexdigest()[:12])
+        models.start_pull(key, source, wanted_id)
+        try:
+            while (pull := next((each for each in models.status().pulls if each.key == key), None)) and not pull.error:
+                if pull.version:
+                    self._found_id = pull.version.id
+                    return
+                self.progress = pull.progress
+                await asyncio.sleep(_POLL_S)
+        finally:
+            self.progress = None
