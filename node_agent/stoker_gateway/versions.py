@@ -30,9 +30,9 @@ class Versions:
                 return f"weights differs from {other.id}'s (version {offer.version}, not {other.offer.version})"
         return None
 
-    def choose(self, model: str, key: bytes) -> str | None:
-        """None if no worker is open. As the candidate's share grows, a key goes over to it once."""
-        open_workers, release = self._open_workers(model), self.releases.get(model)
+    def choose(self, model: str, key: bytes, tenant: str = "") -> str | None:
+        """None if no worker is open to the tenant. As the candidate's share grows, a key goes over to it once."""
+        open_workers, release = self._open_workers(model, tenant), self.releases.get(model)
         if len(open_workers) < 2 or release is None or release.candidate is None:
             return next(iter(open_workers), None)
         share = release.canary_share
@@ -41,9 +41,9 @@ class Versions:
         point = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) / 2**64
         return release.candidate.id if point < share else release.current.id
 
-    def superseded(self, model: str, version: str) -> bool:
+    def superseded(self, model: str, version: str, tenant: str = "") -> bool:
         """Whether only other versions can take a new request."""
-        open_workers = self._open_workers(model)
+        open_workers = self._open_workers(model, tenant)
         return bool(open_workers) and version not in open_workers
 
     def gone(self, model: str, version: str) -> bool:
@@ -53,12 +53,12 @@ class Versions:
             return False
         return all((worker.offer.model, worker.offer.version) != (model, version) for worker in self._workers)
 
-    def changing_over(self, model: str) -> bool:
+    def changing_over(self, model: str, tenant: str = "") -> bool:
         """Whether a rollout has left the model with no open worker for now."""
         release = self.releases.get(model)
-        return release is not None and release.candidate is not None and not self._open_workers(model)
+        return release is not None and release.candidate is not None and not self._open_workers(model, tenant)
 
-    def _open_workers(self, model: str) -> Counter[str]:
+    def _open_workers(self, model: str, tenant: str) -> Counter[str]:
         release = self.releases.get(model)
-        versions = (worker.offer.version for worker in self._workers if worker.offer.model == model and worker.open)
+        versions = (w.offer.version for w in self._workers if w.offer.model == model and w.open and w.takes(tenant))
         return Counter(version for version in versions if release is None or version in release.version_ids)

@@ -12,7 +12,7 @@ import msgspec
 
 from stoker_core.cache_report import TierBudget
 from stoker_core.channel import HEARTBEAT_S
-from stoker_core.protocol import Duty, FromWorker, Offer, Role, Sampling, ToWorker
+from stoker_core.protocol import Duty, FromWorker, Offer, Role, Sampling, Submit, ToWorker
 from stoker_core.scheduling.cadence import ONE_AT_A_TIME
 from stoker_core.scheduling.limits import Limits
 from stoker_core.serving.peers import PeerSource
@@ -24,6 +24,7 @@ from stoker_gateway.backend import RequestError
 from stoker_gateway.native.admission import SupersededError
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.native.flight import Job
+from stoker_gateway.routing.load import Place
 from support.toy_model import KV_FORMAT, VOCAB_SIZE, ToyExecutor, expected_output
 from support.virtual_time import run_in_virtual_time
 
@@ -128,11 +129,16 @@ class Worker:
         tiers=(),
         cadence=ONE_AT_A_TIME,
         speculation=None,
+        zone="",
+        reserved_for="",
     ):
         kv_format = kv_format or world.kv_format
         self.world = world
         self.id = name or f"{role}-{len(world.workers)}"
         self.alive = True
+        self.submitted = []  # every request that it was sent
+        world.places[self.id] = Place(zone, reserved_for)
+        world.dispatcher.place(world.places)
         self.awake, self.serves_kv = asyncio.Event(), asyncio.Event()
         self.awake.set()
         self.serves_kv.set()
@@ -201,8 +207,13 @@ class Worker:
                 self.load, self._link = self.world.dispatcher.join(message, down.send, hang_up)
                 self.world.loads.append(self.load)
 
+        def at_worker(message):
+            if isinstance(message, Submit):
+                self.submitted.append(message)
+            self.service.receive(up.send, self.rewrite(message))
+
         up = _Pipe(self, FromWorker, at_gateway)
-        down = _Pipe(self, ToWorker, lambda message: self.service.receive(up.send, self.rewrite(message)))
+        down = _Pipe(self, ToWorker, at_worker)
         self._pipes = (up, down)
         self.service.connect(up.send)
 
@@ -224,6 +235,7 @@ class World:
         self.flip_chance = 0.0
         self.before_step = lambda worker, plan: None
         self.open_pulls = 0
+        self.places = {}
         self.workers, self.calls, self.loads, self._tasks = [], [], [], []
 
     def spawn(self, coroutine):
@@ -309,6 +321,9 @@ class World:
             if task.done() and not task.cancelled():
                 task.result()
         assert self.held() == {}
+        for worker in self.workers:
+            if owner := self.places[worker.id].reserved_for:
+                assert {request.tenant for request in worker.submitted} <= {owner}, worker.id
         for call in self.calls:
             job = call.job
             expected = expected_output(job.prompt, job.max_tokens, job.stop_token_ids, self.kv_format)

@@ -7,6 +7,7 @@ from itertools import islice
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.planning.hardware import Hardware
+from stoker_fleet.planning.spreading import spread
 from stoker_fleet.state import Pin, State, WorkerStatus
 
 _UNLIKE = 1.2  # a smaller difference between two kinds of hardware may be the fit's noise, and is not worth a move
@@ -31,7 +32,10 @@ def least_sizes(workers: Sequence[WorkerStatus], *, by_autopilot: bool) -> Count
 def assign(
     workers: Sequence[WorkerStatus], hardware: Mapping[str, Hardware], prefill: int, decode: int, *, by_autopilot: bool
 ) -> dict[str, Role]:
-    """Every worker's role. Hardware gets the role it suits; within that, the fewest and cheapest workers move."""
+    """Every worker's role. Hardware gets the role it suits; within that, the fewest and cheapest workers move.
+
+    Above both, each zone gets its share of each pool.
+    """
     if prefill + decode > len(workers):
         raise StokerError(
             f"{prefill} prefill + {decode} decode needs {prefill + decode} workers, but {len(workers)} "
@@ -44,9 +48,16 @@ def assign(
             raise StokerError(f"the {role} pool cannot shrink to {sizes[role]} until `stoker unpin` frees {held}")
     roles = {worker.id: worker.role for worker in workers if is_held(worker, by_autopilot=by_autopilot)}
     vacancies = (sizes - Counter(roles.values())).elements()  # prefill first and decode last, as the tiers are
-    for tier in _tiers([worker for worker in workers if worker.id not in roles], hardware):
+    tiers = _tiers([worker for worker in workers if worker.id not in roles], hardware)
+    for tier in tiers:
         roles |= _fill(tier, Counter(islice(vacancies, len(tier))))
-    return roles
+    places = {worker.id: place for place, tier in enumerate(tiers) for worker in tier}
+
+    def unfitness(worker: WorkerStatus, role: Role) -> tuple[int, bool, tuple[int, int, str]]:
+        place = {Role.PREFILL: places[worker.id], Role.DECODE: -places[worker.id]}.get(role, 0)
+        return place, worker.role is not role, _cost_to_move(worker)
+
+    return spread(workers, roles, places, unfitness)
 
 
 def _tiers(workers: list[WorkerStatus], hardware: Mapping[str, Hardware]) -> list[list[WorkerStatus]]:

@@ -12,6 +12,7 @@ from stoker_fleet.forecast import Forecast, SplitForecast
 from stoker_fleet.planning.hardware import survey
 from stoker_fleet.planning.outlook import Crew, Outlook, crew_of, predict
 from stoker_fleet.planning.roles import assign, dividable, least_sizes
+from stoker_fleet.planning.spreading import pairable_groups
 from stoker_fleet.planning.workload import HISTORY_S, MIN_REQUESTS, Workload, workload_of
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.traffic import RequestShape
@@ -65,6 +66,9 @@ class Situation:
         count = len(self.workers) - least[Role.MIXED]
         first = max(1, least_prefill, least[Role.PREFILL])
         last = count - max(1, least_decode, least[Role.DECODE])
+        pairs = pairable_groups(self.workers) if by_autopilot else 0
+        if max(first, pairs) <= min(last, count - pairs):  # so that every zone can have both pools
+            first, last = max(first, pairs), min(last, count - pairs)
         steps = max(1, min(MAX_SPLITS - 1, last - first))
         sizes = {first + math.ceil((last - first) * step / steps) for step in range(steps + 1)}
         return [(prefill, count - prefill) for prefill in sorted(sizes)] if first <= last else []

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import defaultdict, deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker_gateway.backend import RequestError
@@ -39,15 +39,13 @@ class _Line(NamedTuple):
     background: bool  # first, so that these lines sort last
     model: str
     version: str
-
-
-def _line_of(demand: Demand) -> _Line:
-    return _Line(demand.background, demand.model, demand.version)
+    owner: str  # a tenant that has workers of its own, and so a line of its own; "" for all the rest
 
 
 @dataclass(eq=False)
 class _Waiter:
     demand: Demand
+    line: _Line
     granted: asyncio.Event
     route: Route | None = None
 
@@ -56,6 +54,7 @@ class Admission:
     """Memory goes first come, first served for each version, so that small requests cannot starve a large one.
 
     Queued work has lines of its own, which the puller bounds, and which move only while no other request waits.
+    So has each tenant with reserved workers, which overflows to shared ones only while nobody else waits for them.
     """
 
     def __init__(self, router: Router, versions: Versions, max_wait_s: float, max_waiting: int) -> None:
@@ -71,13 +70,12 @@ class Admission:
         return sum(len(queue) for line, queue in self._queues.items() if not line.background) + self._held
 
     def has_line(self, model: str) -> bool:
-        """Whether anything waits for room, queued work included."""
-        return any(queue and line.model == model for line, queue in self._queues.items())
+        """Whether anything waits for room, queued work included, but for those with workers of their own."""
+        return any(queue and line.model == model and not line.owner for line, queue in self._queues.items())
 
     async def hold(self, model: str) -> None:
         """For a request that cannot even be tokenized yet: the gateway started while the only worker was swapping."""
-        if self.waiting >= self._max_waiting:
-            raise overloaded(f"{self.waiting} requests are already waiting")
+        self._require_a_place("")
         self._held += 1
         try:
             with suppress(TimeoutError):
@@ -89,13 +87,14 @@ class Admission:
 
     async def admit(self, demand: Demand) -> Route:
         """A resumed request has lost its worker. It goes first, and needs only a live worker, not room."""
-        line, resumed = _line_of(demand), demand.resumed
+        owner, resumed = demand.tenant if self._router.has_own(demand) else "", demand.resumed
+        line = _Line(demand.background, demand.model, demand.version, owner)
         goes_first = resumed or not (self._queues.get(line) or self._gives_way(line))
-        if goes_first and (route := self._router.route(demand)):
+        if goes_first and (route := self._router.route(self._as_allowed(demand, line))):
             return route
-        if not (resumed or demand.background) and self.waiting >= self._max_waiting:
-            raise overloaded(f"{self.waiting} requests are already waiting")
-        waiter, queue = _Waiter(demand, asyncio.Event()), self._queues[line]
+        if not (resumed or demand.background):
+            self._require_a_place(owner)
+        waiter, queue = _Waiter(demand, line, asyncio.Event()), self._queues[line]
         queue.insert(0 if resumed else len(queue), waiter)
         wait_s = RESUME_WAIT_S if resumed else BACKGROUND_WAIT_S if demand.background else self._max_wait_s
         self.offer_room()
@@ -125,7 +124,7 @@ class Admission:
         for line, queue in sorted(self._queues.items()):
             if not queue:
                 del self._queues[line]
-            elif self._versions.superseded(line.model, line.version):
+            elif self._versions.superseded(line.model, line.version, line.owner):
                 gone = self._versions.gone(line.model, line.version)
                 for waiter in [waiter for waiter in queue if gone or not waiter.demand.answering]:
                     queue.remove(waiter)
@@ -134,7 +133,7 @@ class Admission:
                 continue
             shortest_held, passed = math.inf, 0
             for waiter in list(queue):
-                demand = waiter.demand
+                demand = self._as_allowed(waiter.demand, line)
                 if demand.known_tokens >= shortest_held and not demand.resumed:
                     continue
                 if route := self._router.route(demand):
@@ -149,6 +148,18 @@ class Admission:
                 if servable:
                     shortest_held = demand.known_tokens
 
+    def _require_a_place(self, owner: str) -> None:
+        queues = (queue for line, queue in self._queues.items() if line.owner == owner and not line.background)
+        if (waiting := sum(map(len, queues)) + (0 if owner else self._held)) >= self._max_waiting:
+            raise overloaded(f"{waiting} requests are already waiting")
+
+    def _as_allowed(self, demand: Demand, line: _Line) -> Demand:
+        if not line.owner or demand.resumed:
+            return demand
+        shared = line._replace(owner="")
+        others_wait = self._queues.get(shared) or self._gives_way(shared)
+        return replace(demand, own_only=True) if others_wait and self._router.has_own(demand) else demand
+
     def _gives_way(self, line: _Line) -> bool:
         return line.background and bool(self._queues.get(line._replace(background=False)))
 
@@ -156,7 +167,7 @@ class Admission:
         """The time for which a rollout holds it comes on top."""
         demand, hold_s = waiter.demand, 0.0 if waiter.demand.answering else HOLD_S
         while not waiter.granted.is_set():
-            if hold_s > 0 and self._versions.changing_over(demand.model):
+            if hold_s > 0 and self._versions.changing_over(demand.model, demand.tenant):
                 slice_s = _WAIT_SLICE_S
                 hold_s -= slice_s
             elif wait_s > 0:
@@ -172,5 +183,5 @@ class Admission:
         if waiter.route:
             waiter.route.release()
         elif not waiter.granted.is_set():
-            self._queues[_line_of(waiter.demand)].remove(waiter)
+            self._queues[waiter.line].remove(waiter)
         self.offer_room()

@@ -60,7 +60,7 @@ class NativeBackend:
         raise unavailable(f"its version changed {_MAX_VERSIONS_TRIED} times while this request waited")
 
     async def tokenize(self, model: str, prompt: Chat | str, cache_tenant: str) -> tuple[list[int], int]:
-        served = await self._find(model)
+        served = await self._find(model, tenant=cache_tenant)
         return (await self._prompts.read(served, prompt, cache_tenant)).token_ids if prompt else [], served.limit_tokens
 
     async def spell(self, model: str, token_ids: Sequence[int]) -> list[bytes]:
@@ -73,19 +73,23 @@ class NativeBackend:
             pieces[0] = pieces[0].removeprefix(b" ")
         return pieces
 
-    async def _find(self, name: str, request: GenerationRequest | None = None) -> ServedModel:
+    async def _find(self, name: str, request: GenerationRequest | None = None, tenant: str = "") -> ServedModel:
         if name not in self._names:
             raise unknown_model(name, self._names)
+        tenant = request.cache_tenant if request else tenant
+        if request and self._directory.is_closed_to(name, tenant):
+            message = "Every worker of this model is reserved for another tenant."
+            raise RequestError(403, message, code="model_reserved", param="model")
         if request and request.version is not None:
-            if pinned := self._directory.version(name, request.version):
+            if pinned := self._directory.version(name, request.version, tenant):
                 return pinned
             raise unavailable(f"no worker takes requests for version {request.version}")
         key = (request.session or request.id).encode(errors="replace") if request else b""
-        if (model := self._directory.choose(name, key)) is None:
+        if (model := self._directory.choose(name, key, tenant)) is None:
             if request and (request.background or not request.waits):
                 raise overloaded("no worker has loaded the model yet")
             await self._dispatcher.admission.hold(name)
-            model = self._directory.choose(name, key)
+            model = self._directory.choose(name, key, tenant)
         if model is None:
             raise unavailable("no worker has loaded it yet")
         return model

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import aiohttp
 import msgspec
@@ -13,10 +13,11 @@ from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
 from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.control import GatewaySpec
-from stoker_fleet.state import SERVING_STATES, NodeStatus
+from stoker_fleet.state import SERVING_STATES, NodeStatus, WorkerStatus
 from stoker_fleet.view import refresh_s_for
 from stoker_gateway.images.reader import ImageReader
 from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.routing.load import Place
 from stoker_gateway.text.codec import TextCodec
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class Directory:
         self._image_hosts = spec.settings.image_hosts
         refresh_s = refresh_s_for(len(spec.nodes))
         self._agents = [AgentLink(node_id, url, session, refresh_s) for node_id, url in spec.nodes.items()]
+        self._followers: dict[AgentLink, asyncio.Task[None]] = {}
+        self._heard = asyncio.Event()
         self._session = session
         self._dispatcher = dispatcher
         self._wanted: dict[str, str] = {}  # worker id by URL
@@ -62,6 +65,8 @@ class Directory:
         self._refusals: dict[str, str] = {}
         self._learning = asyncio.Lock()
         self._models: dict[str, dict[str, ServedModel]] = {}  # by name and version
+        self._owners: dict[str, str] = {}  # of reserved workers, by id
+        self._only_for: dict[str, set[str]] = {}  # the owners of each model that has no shared worker
 
     @property
     def statuses(self) -> list[NodeStatus]:
@@ -83,25 +88,43 @@ class Directory:
         full = [f"{w.id} caches more blocks than this gateway indexes" for w in router.workers if w.index.full]
         return [*self._refusals.values(), *idle, *full, *router.refused_pairs()]
 
-    def choose(self, name: str, key: bytes) -> ServedModel | None:
+    def choose(self, name: str, key: bytes, tenant: str = "") -> ServedModel | None:
         """With no worker open, any version will do to wait on."""
-        known, chosen = self._models.get(name, {}), self._dispatcher.versions.choose(name, key)
-        return known[chosen] if chosen else next(reversed(known.values()), None)
+        known, chosen = self._models.get(name, {}), self._dispatcher.versions.choose(name, key, tenant)
+        model = known[chosen] if chosen else next(reversed(known.values()), None)
+        if model and self._owners:  # another tenant's pool says nothing of how long this one's prompts may be
+            usable = {each: size for each, size in model.kv_tokens.items() if self._owners.get(each, tenant) == tenant}
+            return replace(model, kv_tokens=usable or model.kv_tokens)
+        return model
 
-    def version(self, name: str, version: str) -> ServedModel | None:
-        """None unless an open worker has it."""
-        offers = (worker.offer for worker in self._dispatcher.router.workers if worker.open)
+    def is_closed_to(self, name: str, tenant: str) -> bool:
+        """Whether every worker of the model, in whatever state, is reserved for another."""
+        return name in self._only_for and tenant not in self._only_for[name]
+
+    def version(self, name: str, version: str, tenant: str = "") -> ServedModel | None:
+        """None unless a worker that is open to the tenant has it."""
+        offers = (worker.offer for worker in self._dispatcher.router.workers if worker.open and worker.takes(tenant))
         served = any((offer.model, offer.version) == (name, version) for offer in offers)
         return self._models[name].get(version) if served else None
 
+    def set_nodes(self, nodes: dict[str, str]) -> None:
+        """Each agent's URL, by node id. Connections to workers are left as they are."""
+        known = {(agent.node_id, agent.url): agent for agent in self._agents}
+        if known.keys() != set(nodes.items()):
+            refresh_s = refresh_s_for(len(nodes))
+            self._agents = [known.get(node) or AgentLink(*node, self._session, refresh_s) for node in nodes.items()]
+            self._heard.set()
+
     async def run(self) -> None:
-        heard = asyncio.Event()
+        self._heard.set()
         async with asyncio.TaskGroup() as tasks:
-            for agent in self._agents:
-                tasks.create_task(agent.follow(heard.set))
             while True:
-                await heard.wait()
-                heard.clear()
+                await self._heard.wait()
+                self._heard.clear()
+                for agent in self._followers.keys() - self._agents:
+                    self._followers.pop(agent).cancel()
+                for agent in self._agents - self._followers.keys():
+                    self._followers[agent] = tasks.create_task(agent.follow(self._heard.set))
                 self._read_statuses()
                 for url in self._wanted.keys() - self._connections.keys():
                     self._connections[url] = tasks.create_task(self._keep_connected(url))
@@ -113,10 +136,19 @@ class Directory:
         sources = next((status.sources for status in statuses if status.id == self._node_id), {})
         releases = (release for status in statuses for release in status.releases)
         self._dispatcher.versions.follow(r for r in releases if sources.get(r.model, r.origin) == r.origin)
-        self._dispatcher.reconsider()
         workers = [worker for status in statuses for worker in status.workers]
+        self._note_places(workers, all_heard=len(statuses) == len(self._agents))
+        self._dispatcher.reconsider()
         self._wanted = {w.url: w.id for w in workers if w.url and w.state in SERVING_STATES}
         self._wanted |= {w.replacement.url: w.id for w in workers if w.replacement and w.replacement.url}
+
+    def _note_places(self, workers: list[WorkerStatus], *, all_heard: bool) -> None:
+        self._dispatcher.place({w.id: Place(w.zone, w.reserved_for) for w in workers})
+        self._owners = {worker.id: worker.reserved_for for worker in workers if worker.reserved_for}
+        owners: dict[str, set[str]] = {}
+        for worker in workers if self._owners and all_heard else ():
+            owners.setdefault(worker.model, set()).add(worker.reserved_for)
+        self._only_for = {model: tenants for model, tenants in owners.items() if "" not in tenants}
 
     async def _keep_connected(self, url: str) -> None:
         """An open connection is its own proof of life; the agent's word only decides whether to try again."""

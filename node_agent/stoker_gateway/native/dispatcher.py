@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
 
 from stoker_core.protocol import Availability, Finish, Offer, Output, Refusal, Submit, Ticket, ToWorker, Welcome
@@ -15,7 +15,7 @@ from stoker_gateway.native.flight import Flight, Job, Tokens
 from stoker_gateway.native.link import Leg, LegError, WorkerLink
 from stoker_gateway.routing.index import WorkerIndex
 from stoker_gateway.routing.ledger import RouteLedger
-from stoker_gateway.routing.load import WorkerLoad, wants_to_leave
+from stoker_gateway.routing.load import Place, WorkerLoad, wants_to_leave
 from stoker_gateway.routing.policies import Policy
 from stoker_gateway.routing.route import Route
 from stoker_gateway.routing.router import Router
@@ -36,6 +36,7 @@ class Dispatcher:
         self._links: dict[WorkerLoad, WorkerLink] = {}
         self._hang_ups: dict[WorkerLoad, Callable[[], None]] = {}
         self._known_ids: set[str] = set()
+        self._places: dict[str, Place] = {}  # by worker
         self._begun: Counter[tuple[str, str]] = Counter()  # flights that have had a worker, by model and version
         self._trial = asyncio.Lock()  # one at a time, or a crash would again have several suspects
         self._background_trial = asyncio.Lock()  # so that at most one queued item is ahead of another suspect
@@ -45,11 +46,18 @@ class Dispatcher:
         """Why a worker may not join at all."""
         return None if self._begun[offer.model, offer.version] else self.versions.conflict(offer)
 
+    def place(self, places: Mapping[str, Place]) -> None:
+        """Before those workers join. One that is left out keeps its place for as long as it is connected."""
+        self._places = dict(places)
+        for worker in self.router.workers:
+            worker.zone, worker.reserved_for = places.get(worker.id) or (worker.zone, worker.reserved_for)
+
     def join(
         self, offer: Offer, send: Callable[[ToWorker], None], hang_up: Callable[[], None] = lambda: None
     ) -> tuple[WorkerLoad, WorkerLink]:
         returned_s = self._now_s() if offer.worker_id in self._known_ids else None
         worker = WorkerLoad(offer, returned_s=returned_s, index=WorkerIndex(self.router.ghosts))
+        worker.zone, worker.reserved_for = self._places.get(offer.worker_id, Place())
         self._known_ids.add(offer.worker_id)
         link = self._links[worker] = WorkerLink(offer.worker_id, send, worker.index)
         self._hang_ups[worker] = hang_up
@@ -84,7 +92,7 @@ class Dispatcher:
             return False
         key = (worker.offer.model, worker.offer.version)
         others = (other for other in self.router.workers if (other.offer.model, other.offer.version) == key)
-        return not self._begun[key] or any(other.open for other in others)
+        return not self._begun[key] or any(other.open and other.takes(worker.reserved_for) for other in others)
 
     def _drop(self, worker: WorkerLoad) -> None:
         self.router.workers.remove(worker)

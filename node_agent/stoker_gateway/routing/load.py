@@ -1,6 +1,7 @@
 """A request's demand, and what each worker has in flight."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from stoker_core.protocol import Availability, Offer, Role
 from stoker_gateway.routing.headroom import Pressure, background_slots
@@ -11,6 +12,13 @@ RAMP_S = 10.0
 _FIRST_RAMP_SHARE = 0.1
 # Most answers end far short of `max_tokens`, so only this much is set aside. Preemption covers the rest.
 RESERVED_OUTPUT_TOKENS = 256
+
+
+class Place(NamedTuple):
+    """What a worker's agent says of it."""
+
+    zone: str = ""
+    reserved_for: str = ""
 
 
 @dataclass
@@ -40,6 +48,11 @@ class WorkerLoad:
     prompts: list[PromptKeys] = field(default_factory=list)  # that have not given their first token
     background: BackgroundCounts = field(default_factory=BackgroundCounts)
     pressure: Pressure = field(default_factory=Pressure)
+    zone: str = ""
+    reserved_for: str = ""  # a tenant
+
+    def takes(self, tenant: str) -> bool:
+        return not self.reserved_for or self.reserved_for == tenant
 
     @property
     def background_slots(self) -> int:
@@ -74,6 +87,11 @@ class Demand:
     answering: bool = False  # the client has tokens, so the request must stay on its version
     background: bool = False
     waits: bool = True  # for room
+    own_only: bool = False  # it may not overflow from its tenant's reserved workers
+
+    @property
+    def tenant(self) -> str:
+        return self.prompt.tenant
 
     @property
     def reserved_tokens(self) -> int:

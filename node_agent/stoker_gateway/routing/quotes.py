@@ -17,7 +17,9 @@ from stoker_gateway.routing.popularity import Popularity
 HOST_COST = 0.02
 DISK_COST = 0.1
 PEER_COST = 0.5
+FAR_PEER_COST = 0.875  # in another zone
 HAND_OFF_COST = 0.125
+LEAVE_ZONE_COST = 0.5  # to a decode worker, for each token that is cached only in other zones than its own
 CONTEXT_COST = 0.125  # a token of a stream's context is read again at each step
 SESSION_CREDIT = 0.125  # of the prompt's length: as much as one more stream like it
 
@@ -61,7 +63,9 @@ class Survey:
         self._reach: dict[WorkerLoad, Reach] = {}
         self._soon: dict[WorkerLoad, int] = {}  # the tokens that it will hold once its prompts in flight are computed
         self._holders: dict[KvFormat, list[WorkerLoad]] = {}  # the best two
+        self._zone_holders: dict[tuple[KvFormat, str], list[WorkerLoad]] = {}  # likewise
         self._shared_tokens: dict[KvFormat, int] = {}
+        self.zoned = len({worker.zone for worker in workers}) > 1
         alike: dict[KvFormat, list[WorkerLoad]] = {}
         for worker in workers:
             alike.setdefault(worker.offer.kv_format, []).append(worker)
@@ -73,6 +77,10 @@ class Survey:
                 self._soon[worker] = max(reach.disk, blocks * kv_format.block_size)
             self._holders[kv_format] = heapq.nlargest(2, filter(self._soon.get, group), self._merit_as_holder)
             self._shared_tokens[kv_format] = popularity.shared_tokens(keys)
+            if self.zoned:
+                for worker in sorted(filter(self._soon.get, group), key=self._merit_as_holder, reverse=True):
+                    if len(best := self._zone_holders.setdefault((kv_format, worker.zone), [])) < 2:
+                        best.append(worker)
 
     def to_prefill(self, workers: Sequence[WorkerLoad]) -> list[Quote]:
         return self._quotes(workers, lambda worker: worker.prefill_tokens, self._work_to_prefill)
@@ -87,14 +95,16 @@ class Survey:
         self,
         workers: Sequence[WorkerLoad],
         load_of: Callable[[WorkerLoad | BackgroundCounts], float],
-        work_of: Callable[[WorkerLoad, int, int], float],
+        work_of: Callable[[WorkerLoad, WorkerLoad | None, int], float],
     ) -> list[Quote]:
         known, home, quotes = self._demand.known_tokens, self._home(workers), []
         for worker in workers:
             kv_format, reach = worker.offer.kv_format, self._reach[worker]
             holder = next((other for other in self._holders[kv_format] if other is not worker), None)
+            if holder and holder.zone != worker.zone:
+                holder = self._nearer_if_as_good(worker, holder)
             holder_tokens, holder_soon = (self._reach[holder].disk, self._soon[holder]) if holder else (0, 0)
-            load, work = load_of(worker), work_of(worker, holder_tokens, self._shared_tokens[kv_format])
+            load, work = load_of(worker), work_of(worker, holder, self._shared_tokens[kv_format])
             load += load_of(worker.background) if self._demand.background else 0
             credit = known * SESSION_CREDIT if worker is home else 0.0
             # The prompt's own weight stays whole, so that a worker which ramps up is dearer even when all are idle.
@@ -106,17 +116,30 @@ class Survey:
         reach = self._reach[worker]
         return reach.disk, self._soon[worker], reach.host, reach.device, -worker.requests
 
-    def _work_to_prefill(self, worker: WorkerLoad, holder_tokens: int, shared_tokens: int) -> float:
+    def _nearer_if_as_good(self, worker: WorkerLoad, far: WorkerLoad) -> WorkerLoad:
+        near = self._zone_holders.get((worker.offer.kv_format, worker.zone), ())
+        return min(
+            (*(other for other in near if other is not worker), far),
+            key=lambda holder: self._work_to_prefill(worker, holder, 0),
+        )
+
+    def _work_to_prefill(self, worker: WorkerLoad, holder: WorkerLoad | None, shared_tokens: int) -> float:
         """What it is computing for another request is free here, since that is counted in its load."""
         (device, host, disk), soon = self._reach[worker], self._soon[worker]
-        held = max(soon, holder_tokens)
-        stages = ((device, 0.0), (host, HOST_COST), (disk, DISK_COST), (soon, 0.0), (held, PEER_COST))
+        held = max(soon, self._reach[holder].disk) if holder else soon
+        peer_cost = FAR_PEER_COST if holder and holder.zone != worker.zone else PEER_COST
+        stages = ((device, 0.0), (host, HOST_COST), (disk, DISK_COST), (soon, 0.0), (held, peer_cost))
         return _price(stages, shared_tokens) + self._demand.known_tokens - held
 
-    def _work_to_take_over(self, worker: WorkerLoad, _: int, shared_tokens: int) -> float:
+    def _work_to_take_over(self, worker: WorkerLoad, holder: WorkerLoad | None, shared_tokens: int) -> float:
         reach = self._reach[worker]
         stages = ((reach.device, 0.0), (reach.host, HOST_COST), (self._demand.known_tokens, HAND_OFF_COST))
-        return _price(stages, shared_tokens)
+        work = _price(stages, shared_tokens)
+        if holder and holder.zone != worker.zone:  # its choice settles the zone in which the prompt is computed
+            near = self._zone_holders.get((worker.offer.kv_format, worker.zone), ())
+            at_hand = max([shared_tokens, *(self._soon[each] for each in near)])
+            work += max(0, self._soon[holder] - at_hand) * LEAVE_ZONE_COST
+        return work
 
     def _home(self, workers: Sequence[WorkerLoad]) -> WorkerLoad | None:
         """By rendezvous hashing, so that every gateway prefers the same worker."""

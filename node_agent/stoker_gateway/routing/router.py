@@ -1,6 +1,6 @@
 """Which workers can take a request, and whether there is room."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 
 from stoker_core.protocol import Offer, Role
@@ -38,6 +38,13 @@ class Router:
         """Whether some worker could take the request, were it idle."""
         return bool(self._decoders(demand))
 
+    def has_own(self, demand: Demand) -> bool:
+        """Whether a worker that is reserved for its tenant could take the request, were it idle."""
+        if not demand.tenant or not any(worker.reserved_for for worker in self.workers):
+            return False
+        fitting = self._eligible(demand, demand.known_tokens + demand.output_tokens)
+        return any(worker.reserved_for and worker.open for worker in fitting)
+
     def has_memory_for(self, demand: Demand) -> bool:
         decoders = (worker for worker in self._decoders(demand) if _has_room(worker, demand))
         prefillers = (worker for decode in decoders for worker in self._prefillers(demand, decode))
@@ -54,14 +61,21 @@ class Router:
             return None
         survey = self._survey(demand)
         one_pool = demand.one_worker or len({w.offer.role for w in self._eligible(demand, 0) if w.open}) <= 1
-        ranked = self.policy.rank(survey.to_do_both(decoders) if one_pool else survey.to_take_over(decoders))
-        for place, decode in enumerate(quote.worker for quote in ranked):
-            offers = ranked[place : place + 2] if one_pool else survey.to_prefill(self._prefillers(demand, decode))
-            able = self.policy.rank([quote for quote in offers if demand.resumed or _can_prefill(quote, demand)])
-            if able and (able[0].worker is decode or not one_pool):
-                if not demand.background:
-                    decode.last_turn = able[0].worker.last_turn = next(self._turns)
-                return Route(demand, choose(self.policy, able), decode)
+        ranked = self._rank(survey.to_do_both(decoders) if one_pool else survey.to_take_over(decoders))
+        # KV crosses zones only where the request would otherwise wait.
+        for one_zone in (True, False) if survey.zoned and not one_pool else (False,):
+            for place, decode in enumerate(quote.worker for quote in ranked):
+                if one_pool:
+                    able = self._able(ranked[place : place + 2], demand)
+                else:
+                    prefillers = [w for w in self._prefillers(demand, decode) if not one_zone or w.zone == decode.zone]
+                    able = self._able(survey.to_prefill(prefillers), demand)
+                    if not able and decode.reserved_for:  # its tenant does not wait for the shared prefill pool
+                        able = self._able(survey.to_prefill([decode]), demand)
+                if able and (able[0].worker is decode or not one_pool):
+                    if not demand.background:
+                        decode.last_turn = able[0].worker.last_turn = next(self._turns)
+                    return Route(demand, choose(self.policy, able), decode)
         return None
 
     def refuge(self, demand: Demand, current: WorkerLoad) -> WorkerLoad | None:
@@ -74,12 +88,22 @@ class Router:
         with_room = [worker for worker in workers if demand.background or _has_room(worker, demand)]
         if not with_room:
             return None
-        return self.policy.rank(self._survey(demand).to_take_over(with_room))[0].worker
+        near = [worker for worker in with_room if worker.zone == current.zone]
+        return self._rank(self._survey(demand).to_take_over(near or with_room))[0].worker
+
+    def _rank(self, quotes: Sequence[Quote]) -> list[Quote]:
+        """A tenant's own workers come first. Nobody else's are ever quoted."""
+        return sorted(self.policy.rank(quotes), key=lambda quote: not quote.worker.reserved_for)
+
+    def _able(self, quotes: Sequence[Quote], demand: Demand) -> list[Quote]:
+        able = [quote for quote in quotes if demand.resumed or _can_prefill(quote, demand)]
+        return self.policy.rank([quote for quote in able if quote.worker.reserved_for] or able)
 
     def _survey(self, demand: Demand) -> Survey:
         return Survey(demand, self._eligible(demand, 0), self.popularity, self._now_s())
 
     def _eligible(self, demand: Demand, kv_tokens: int) -> list[WorkerLoad]:
+        tenant, shares = demand.tenant, not demand.own_only
         return [
             worker
             for worker in self.workers
@@ -88,6 +112,7 @@ class Router:
             and worker.offer.kv_tokens >= kv_tokens
             and not worker.offer.stalled
             and worker not in demand.avoid
+            and (worker.reserved_for == tenant if worker.reserved_for else shares)
         ]
 
     def _decoders(self, demand: Demand) -> list[WorkerLoad]:
