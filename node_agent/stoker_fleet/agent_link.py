@@ -12,6 +12,8 @@ import msgspec
 
 from stoker_core.channel import HEARTBEAT_S
 from stoker_core.errors import StokerError
+from stoker_core.tls import describe_tls_failure
+from stoker_fleet.agent_protocol import check_protocol
 from stoker_fleet.control import with_changes
 from stoker_fleet.state import NodeStatus
 from stoker_fleet.view import REFRESH_S
@@ -32,6 +34,8 @@ class UnreachableError(StokerError):
 def describe_failure(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientResponseError):
         return "it refuses this fleet's token" if error.status == 401 else f"it answers with HTTP {error.status}"
+    if reason := describe_tls_failure(error):
+        return reason
     if isinstance(error, TimeoutError):
         return "it does not answer"
     if isinstance(error, msgspec.DecodeError):
@@ -55,12 +59,17 @@ class AgentLink:
     def age_s(self) -> float | None:
         return None if self.status is None else time.monotonic() - self._heard_s
 
+    def to(self, node_id: str, url: str) -> "AgentLink":
+        """A link to another agent, over the same session."""
+        return AgentLink(node_id, url, self._session, self.refresh_s)
+
     async def refresh(self) -> None:
         """Ask for a fresh snapshot. A failure is kept in `error`."""
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S), self._session.get(f"{self.url}/v1/status") as response:
                 response.raise_for_status()
-                self._hear(_STATUS.decode(await response.read()))
+                check_protocol(status := await response.read())
+                self._hear(_STATUS.decode(status))
         except LINK_ERRORS as error:
             self.error = describe_failure(error)
 
@@ -120,6 +129,8 @@ class AgentLink:
         async for frame in stream:
             if frame.type is not aiohttp.WSMsgType.TEXT:
                 return
+            if current is None:
+                check_protocol(frame.data)
             message = _STATUS.decode(frame.data)
             current = message if current is None else with_changes(current, message)
             self._hear(current)

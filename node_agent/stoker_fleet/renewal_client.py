@@ -54,7 +54,7 @@ class Renewer:
         plans += await self._ask_all(list(others), plan)
         await asyncio.gather(*(self._links[node].refresh() for node in others))
         # Those that leave go first, while the others' files still name them, so that a second run finds them too.
-        plan.steps = sorted((p for p in plans if p.needed), key=lambda p: (not p.leaves, p.node == view.lead))
+        plan.steps = sorted((p for p in plans if p.needed), key=lambda p: (not p.leaves, p.node == view.lead_id))
         self._weigh(plan, view)
         return plan
 

@@ -3,14 +3,18 @@
 import asyncio
 import signal
 import socket
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from stoker_agent.agent import run_agent, stop_on_interrupt
-from stoker_console.cli.common import FleetOption, fleet_of
+from stoker_agent.renewal.duty import RenewalDuty, reap_inherited_children
+from stoker_agent.renewal.own_file import OwnFile
+from stoker_console.cli.common import FleetOption, fleet_file_of
 from stoker_core.launch import configure_logging
 from stoker_fleet.config import FleetConfig, NodeEntry, SimulationEntry
+from stoker_fleet.fleet_file import load_fleet
 
 
 def agent(
@@ -23,10 +27,13 @@ def agent(
     stop_with_stdin: Annotated[bool, typer.Option("--stop-with-stdin", hidden=True)] = False,
 ) -> None:
     """Run one node's agent. Ctrl+C stops its workers too; after SIGTERM they go on, for the next agent to adopt."""
-    config = fleet_of(context, fleet)
+    file = OwnFile(fleet_file_of(context, fleet))
+    config = load_fleet(file.path)
     configure_logging()
     if config.simulation is None:
-        asyncio.run(run_agent(config, _find_node(config, node), stop_with_stdin=stop_with_stdin))
+        reap_inherited_children()
+        entry, duties = _find_node(config, node), (partial(RenewalDuty, file),)
+        asyncio.run(run_agent(config, entry, stop_with_stdin=stop_with_stdin, more_duties=duties))
     elif node is None:
         asyncio.run(_simulate(config, config.simulation, stop_with_stdin))
     else:

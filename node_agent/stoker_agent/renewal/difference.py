@@ -19,7 +19,7 @@ from stoker_fleet.renewal import NodePlan
 
 _NAMED_BY = {"nodes": "id", "workers": "id", "models": "name"}
 # Agents that disagreed on one of these could not reach each other, or would both lead.
-_FLEET_WIDE = ("token_file", "state_dir", "store", "lead")
+_FLEET_WIDE = ("token_file", "tls", "state_dir", "store")
 
 Records = Mapping[str, WorkerRecord]
 
@@ -31,6 +31,7 @@ def entry_of(fleet: FleetConfig, node_id: str) -> NodeEntry | None:
 def check_reachable(old: FleetConfig, new: FleetConfig, node_id: str) -> None:
     """Raises `StokerError` for a change that cannot be made one node at a time."""
     keys = [key for key in _FLEET_WIDE if getattr(old, key) != getattr(new, key)]
+    keys += ["lead"] if old.lead != new.lead and not new.store else []  # with a store, it is only a preference
     before, after = entry_of(old, node_id), entry_of(new, node_id)
     keys += [f"the url of {node_id}"] if before and after and before.url != after.url else []
     if keys:

@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stoker_core.errors import StokerError
+from stoker_core.tls import client_context, server_context
 from stoker_fleet.config import FleetConfig, NodeEntry
-from stoker_fleet.fleet_file import load_fleet, read_fleet_text, read_secrets, read_webhook
+from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_fleet_text, read_secrets, read_webhook
 
 _IMPORT_WAIT_S = 50.0
 
@@ -22,12 +23,7 @@ class OwnFile:
         self.text = read_fleet_text(path)  # as it runs: the file may have been edited since
 
     def load(self, text: str) -> FleetConfig:
-        """As this host would read it. Relative paths count from the file's folder, so it is tried there."""
-        with self._draft(text, self.path.parent) as draft:
-            try:
-                return load_fleet(draft)
-            except StokerError as error:
-                raise StokerError(str(error).replace(str(draft), str(self.path))) from error
+        return load_as(self.path, text)
 
     def check_unedited(self) -> None:
         if read_fleet_text(self.path) != self.text:
@@ -37,31 +33,44 @@ class OwnFile:
         """A crash leaves the old file or the new one."""
         target = self.path.resolve()
         for path, content in ((target.with_name(f"{target.name}.previous"), self.text), (target, text)):
-            with self._draft(content, target.parent) as draft:
+            with _draft(content, target.parent) as draft:
                 draft.chmod(stat.S_IMODE(target.stat().st_mode))
                 draft.replace(path)
 
-    @contextmanager
-    def _draft(self, text: str, folder: Path) -> Iterator[Path]:
+
+def load_as(path: Path, text: str) -> FleetConfig:
+    """As if that file held it. Relative paths count from the file's folder, so it is tried there."""
+    with _draft(text, path.parent) as draft:
         try:
-            with tempfile.TemporaryDirectory(prefix=".stoker-", dir=folder) as holder:
-                draft = Path(f"{holder}.toml")  # beside the folder, whose unique name it borrows
-                try:
-                    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                        file.write(text.encode())
-                        file.flush()
-                        os.fsync(file.fileno())
-                    yield draft
-                finally:
-                    draft.unlink(missing_ok=True)
-        except OSError as error:
-            raise StokerError(f"cannot write in {folder}: {error.strerror}") from error
+            return load_fleet(draft)
+        except FleetFileError as error:
+            raise FleetFileError(str(error).replace(str(draft), str(path))) from error
+
+
+@contextmanager
+def _draft(text: str, folder: Path) -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".stoker-", dir=folder) as holder:
+            draft = Path(f"{holder}.toml")  # beside the folder, whose unique name it borrows
+            try:
+                with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                    file.write(text.encode(errors="replace"))
+                    file.flush()
+                    os.fsync(file.fileno())
+                yield draft
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise StokerError(f"cannot write in {folder}: {error.strerror}") from error
 
 
 def check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
     """Those that the next agent, or its gateway, could not start without."""
     if node.gateway and node.gateway.api_keys_file:
         read_secrets(node.gateway.api_keys_file)
+    if fleet.tls:
+        client_context(fleet.tls.ca_file)
+        server_context(fleet.tls)
     for webhook in fleet.webhooks:
         read_webhook(webhook)
 

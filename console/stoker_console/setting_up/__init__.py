@@ -1,0 +1,1 @@
+"""A new fleet's files, and the invitation by which a host gets its own."""

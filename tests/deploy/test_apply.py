@@ -1,0 +1,116 @@
+"""`stoker apply`, with real agents that have no workers."""
+
+import json
+import signal
+
+import msgspec
+import pytest
+from aiohttp import web
+
+from stoker_agent.renewal.difference import check_reachable, plan_node
+from stoker_agent.worker_record import Addition, Posting, WorkerRecord
+from stoker_core.errors import StokerError
+from stoker_core.launch import serving
+from stoker_core.network import listen
+from stoker_core.protocol import Role
+from stoker_fleet.agent_link import AgentLink
+from stoker_fleet.client import fleet_session
+from stoker_fleet.fleet_file import load_fleet
+from support.fleet import DEADLINE_S
+from support.rack import TOKEN, Rack
+
+FILE = """
+version = 1
+[[models]]
+name = "m"
+source = "some/model"
+[[nodes]]
+id = "a"
+url = "http://127.0.0.1:7100"
+[nodes.gateway]
+url = "http://127.0.0.1:8000"
+[[nodes.workers]]
+id = "w"
+role = "decode"
+block_size = 16
+"""
+SECOND_NODE = '[[nodes]]\nid = "b"\nurl = "http://127.0.0.1:7101"\n'
+
+
+def loaded(folder, text):
+    (folder / "fleet.toml").write_text(text)
+    return load_fleet(folder / "fleet.toml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "change", "restarts", "ends_gateway"),
+    [
+        ('"decode"', '"prefill"', '~ nodes.a.workers.w.role: "decode" -> "prefill"', [], False),
+        ("= 16", "= 32", "~ nodes.a.workers.w.block_size: unset -> 32", ["w", "added"], False),
+        ("some/model", "some/other", '~ models.m.source: "some/model" -> "some/other"', ["w", "added"], False),
+        (':8000"', ':8000"\nmax_waiting = 9', "~ nodes.a.gateway.max_waiting: 1024 -> 9", [], True),
+        ("= 16\n", f"= 16\n{SECOND_NODE}", "+ nodes.b", [], False),
+    ],
+)
+def test_a_plan_names_each_change_and_what_it_restarts(tmp_path, old, new, change, restarts, ends_gateway):
+    posting = Posting("m", "some/model", None)
+    records = {
+        "w": WorkerRecord("m", posting),
+        "added": WorkerRecord("", posting, addition=Addition("m", Role.MIXED, "cpu", "an operator")),
+    }
+    plan = plan_node(loaded(tmp_path, FILE), loaded(tmp_path, FILE.replace(old, new)), "a", records, ())
+    assert (plan.changes, plan.restarts, plan.ends_gateway) == ([change], restarts, ends_gateway)
+    assert not (plan.starts or plan.stops or plan.leaves)
+
+
+@pytest.mark.parametrize(("old", "new"), [("version = 1", 'version = 1\nstate_dir = "x"'), ("7100", "7200")])
+def test_what_would_strand_a_node_is_refused(tmp_path, old, new):
+    with pytest.raises(StokerError, match="cannot change one node at a time"):
+        check_reachable(loaded(tmp_path, FILE), loaded(tmp_path, FILE.replace(old, new)), "a")
+
+
+async def test_an_agent_of_another_protocol_is_named_as_such():
+    async def status(_):
+        return web.Response(body=msgspec.json.encode({"protocol": 2, "workers": "in another shape"}))
+
+    app = web.Application()
+    app.router.add_get("/v1/status", status)
+    with listen("127.0.0.1") as listener:
+        async with serving(app, listener), fleet_session(TOKEN) as session:
+            link = AgentLink("a", f"http://127.0.0.1:{listener.getsockname()[1]}", session)
+            await link.refresh()
+    assert "version 2 of the agents' protocol" in link.error and "upgrade this Stoker" in link.error
+
+
+@pytest.mark.full
+def test_apply_reaches_each_host_and_names_those_that_it_cannot(tmp_path):
+    with Rack(tmp_path, ["a", "b", "lost"]) as rack:
+        rack.start("a", "b")
+        first_text = rack.file.read_text()
+
+        rack.settings["webhooks"] = [{"format": "slack", "url_file": "only-on-b"}]
+        (tmp_path / "b" / "only-on-b").write_text("http://127.0.0.1:9/hook")
+        refused = rack.run("apply", "--yes")
+        assert refused.returncode == 1 and "nothing was changed: a: cannot read" in refused.stderr
+        assert (tmp_path / "b" / "fleet.toml").read_text() == first_text
+
+        del rack.settings["webhooks"]
+        rack.settings["name"] = "renamed"
+        result = rack.run("apply", "--yes", "--json")
+        report = json.loads(result.stdout)
+        assert result.returncode == 1 and [*report["unreachable"]] == ["lost"]
+        assert report["changes"] == ['~ name: "fleet" -> "renamed"']
+        assert [step["node"] for step in report["steps"]] == ["b", "a"]
+        for node in "ab":
+            assert (tmp_path / node / "fleet.toml").read_text() == rack.file.read_text()
+            assert (tmp_path / node / "fleet.toml.previous").read_text() == first_text
+            assert any("renamed" in event.text and event.actor for event in rack.status(node).events)
+
+        del rack.nodes["b"], rack.nodes["lost"]
+        assert "b: drained and stopped" in rack.run("apply", "--dry-run").stdout
+        assert rack.agents["b"].poll() is None
+        assert "lost: does not answer, and is forgotten" in rack.change("apply").stdout
+        assert rack.agents["b"].wait(DEADLINE_S) == 0
+        assert "runs this file" in rack.run("apply").stdout
+        rack.agents["a"].send_signal(signal.SIGINT)  # it is still the process that was started
+        assert rack.agents["a"].wait(DEADLINE_S) == 0
