@@ -36,6 +36,7 @@ _MODULES = {  # of each command, in the order of the help
     **dict.fromkeys(("backup", "restore"), "backup"),
     "fault": "fault",
     "down": "down",
+    **dict.fromkeys(("init", "invite", "join"), "setting_up"),
     "agent": "agent",
     **dict.fromkeys(("apply", "upgrade"), "apply"),
     "gateway": "gateway",
