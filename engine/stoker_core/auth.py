@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 TOKEN_VARIABLE = "STOKER_TOKEN"  # how a child process gets it: arguments would show in `ps`
-_READONLY_PREFIX = "readonly-"
+READONLY_PREFIX = "readonly-"
 
 
 def bearer(token: str) -> dict[str, str]:
@@ -15,12 +15,12 @@ def bearer(token: str) -> dict[str, str]:
 
 
 def is_readonly(token: str) -> bool:
-    return token.startswith(_READONLY_PREFIX)
+    return token.startswith(READONLY_PREFIX)
 
 
 def readonly_token(token: str) -> str:
     """It can be handed out: the fleet's token cannot be worked out from it."""
-    return token if is_readonly(token) else _READONLY_PREFIX + hmac.digest(token.encode(), b"read", "sha256").hex()
+    return token if is_readonly(token) else READONLY_PREFIX + hmac.digest(token.encode(), b"read", "sha256").hex()
 
 
 def same_secret(given: str, expected: str) -> bool:
@@ -28,8 +28,12 @@ def same_secret(given: str, expected: str) -> bool:
 
 
 def carries(request: web.Request, token: str) -> bool:
+    return bool(given := bearer_of(request)) and same_secret(given, token)
+
+
+def bearer_of(request: web.Request) -> str:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and same_secret(given.strip(), token)
+    return given.strip() if scheme.lower() == "bearer" else ""
 
 
 def require_token(token: str, only_reads: Callable[[web.Request], bool] | None = None) -> Middleware:

@@ -40,7 +40,7 @@ class Channel:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
-        except (ConnectionError, msgspec.DecodeError) as error:
+        except (ConnectionError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             log.warning("closing a connection: %s", error)
         finally:
             for task in tasks:

@@ -29,6 +29,7 @@ from stoker_core.speculation.control import Speculation
 from stoker_core.speculation.ngram import NgramLookup
 from stoker_core.speculation.proposer import Proposer
 from stoker_core.speculation.settings import AUTO
+from stoker_core.tls import inherited_tls
 from stoker_engine.arena import arena_for
 from stoker_engine.executor import OverlappedExecutor, ThreadedExecutor
 from stoker_engine.ranks import figures
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
 
 async def serve(spec: WorkerSpec, listener: socket.socket, token: str) -> None:
     worker = _Worker(spec, token)
-    async with serving(worker.api.app, listener), asyncio.TaskGroup() as tasks:
+    async with serving(worker.api.app, listener, tls=inherited_tls()), asyncio.TaskGroup() as tasks:
         await worker.serve(*await worker.load(tasks), tasks)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 
 from aiohttp import web
 
+from stoker_agent.access import check_bound_address, check_own_token
 from stoker_agent.accounts.desk import AccountDesk
 from stoker_agent.api import control_app
 from stoker_agent.cache.control import CacheControl
@@ -33,13 +34,12 @@ from stoker_agent.real_machine import RealMachine
 from stoker_agent.recorder.recorder import Recorder
 from stoker_agent.request_desk import RequestDesk
 from stoker_agent.store import open_store
-from stoker_core.auth import is_readonly
-from stoker_core.errors import StokerError
 from stoker_core.launch import serving
 from stoker_core.network import listen
-from stoker_fleet.client import FleetClient, fleet_session
+from stoker_fleet.client import FleetClient
 from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.fleet_file import read_token
+from stoker_fleet.session import fleet_session
 
 Work = Callable[[], Coroutine[None, None, None]]
 
@@ -92,11 +92,11 @@ async def serve_node(
 ) -> None:
     """One whole agent. Its API sets `stop` too, so each needs its own."""
     token = read_token(fleet)
-    if is_readonly(token):
-        raise StokerError(f"{fleet.token_file} holds a read-only token, and an agent needs the fleet's own")
+    check_own_token(fleet, token)
     directory = node_directory(state_root(fleet), entry.id)
     with open_store(directory) as store, listen(*host_and_port(entry.url)) as listener:
-        async with fleet_session(token) as session:
+        check_bound_address(fleet, entry.id, listener.getsockname()[0])
+        async with fleet_session(token, fleet.tls) as session:
             node = Node(fleet, entry, directory, store, token, session, machine_for, stop)
             cache = CacheControl(fleet, entry, node, session)
             cache.check_room_to_start()
@@ -104,10 +104,11 @@ async def serve_node(
             post = Post(fleet, node, directory, FleetClient(fleet, session), session)
             duties = [duty_at(post) for duty_at in (*_DUTIES, *more_duties)]
             duties += [Office(post, _LEADS_DUTIES)] if fleet.store else [duty_at(post) for duty_at in _LEADS_DUTIES]
+            duties.append(tokens := TokenDesk(post))
             with _named_lead(post) as (leading, routes):
-                app = control_app(node, cache, token)
+                app = control_app(node, cache, token, tokens)
                 app.add_routes([*routes, *(route for duty in duties for route in duty.routes())])
-                async with serving(app, listener, grace_s=0.1):
+                async with serving(app, listener, grace_s=0.1, tls=fleet.tls):
                     work = [cache.keep_budgets, cache.keep_resizing, *(duty.run for duty in duties), *leading]
                     await node.run(partial(_run_together, work))
 

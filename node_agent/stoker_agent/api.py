@@ -1,4 +1,4 @@
-"""The agent's control API. Every route needs the fleet's token."""
+"""The agent's control API. Every route needs a token; `access` says which."""
 
 import asyncio
 import time
@@ -7,12 +7,12 @@ from contextlib import suppress
 import msgspec
 from aiohttp import web
 
-from stoker_agent.access import only_reads
+from stoker_agent.access import gate
 from stoker_agent.cache.control import CacheControl
 from stoker_agent.endpoint import endpoint
 from stoker_agent.node import Node
 from stoker_agent.requests import record_action, record_order
-from stoker_core.auth import require_token
+from stoker_agent.token_desk import TokenDesk
 from stoker_core.channel import HEARTBEAT_S
 from stoker_core.launch import json_response
 from stoker_fleet.action import Action, Verb
@@ -27,7 +27,7 @@ _FRESH_WAIT_S = 1.5  # for a poll; after that, the last figures serve
 _STREAM_SPACING_S = 0.05
 
 
-def control_app(node: Node, cache: CacheControl, token: str) -> web.Application:
+def control_app(node: Node, cache: CacheControl, token: str, tokens: TokenDesk | None = None) -> web.Application:
     async def status(_: web.Request) -> web.Response:
         await _freshen(node)
         return json_response(node.status())
@@ -53,7 +53,7 @@ def control_app(node: Node, cache: CacheControl, token: str) -> web.Application:
             await node.stopped.wait()
         return json_response({"stopped": node.stopped.is_set()})
 
-    app = web.Application(middlewares=[require_token(token, only_reads)], client_max_size=_MAX_BODY_BYTES)
+    app = web.Application(middlewares=[gate(token, tokens)], client_max_size=_MAX_BODY_BYTES)
     app.router.add_get("/v1/status", status)
     app.router.add_get("/v1/stream", stream)
     app.add_routes([*_asking_routes(node, cache), *node.machine.models.routes(), *node.machine.routes()])

@@ -6,8 +6,10 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from stoker_agent.access import named_actor, signed
 from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
+from stoker_fleet.operation import Actor
 
 
 def endpoint(path: str, body_type: Any, handle: Callable[..., Awaitable[object]]) -> web.RouteDef:
@@ -18,6 +20,7 @@ def endpoint(path: str, body_type: Any, handle: Callable[..., Awaitable[object]]
             body = msgspec.json.decode(await request.read(), type=body_type)
         except ValueError as error:
             return json_response({"error": str(error)}, 400)
+        body = (named_actor(request) or body) if body_type is Actor else signed(request, body)
         try:
             return json_response(await handle(body, **request.match_info))
         except StokerError as error:

@@ -25,6 +25,8 @@ from stoker_fleet.control import (
     ShapesQuery,
     recent_traffic,
 )
+from stoker_fleet.exposure import is_secure
+from stoker_fleet.gateway_notice import fixed_part
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import GatewayStatus, State
 from stoker_fleet.tracing import (
@@ -49,10 +51,16 @@ class ManagedGateway:
     def __init__(self, spec: GatewaySpec, node: NodeContext, session: aiohttp.ClientSession) -> None:
         host, port = host_and_port(spec.settings.url)
         self._url = spec.settings.url
-        self._local_url = http_url(_LOOPBACK_FOR.get(host, host), port)
+        secure = is_secure(self._url)
+        self._local_url = http_url(_LOOPBACK_FOR.get(host, host), port, secure)
+        # Whichever address the gateway listens on, its certificate is the node's.
+        self._tls_name = host_and_port(spec.nodes[spec.node])[0] if secure else None
         self._node = node
         self._session = session
-        self.supervisor = Supervisor(Program(GATEWAY_ID, "stoker_gateway", lambda: spec, spec, host, port), node)
+        self.supervisor = Supervisor(
+            Program(GATEWAY_ID, "stoker_gateway", lambda: spec, fixed_part(spec), host, port, plain_http=not secure),
+            node,
+        )
         self._polling = asyncio.Lock()
         self._heard_pid: int | None = None
         self._heard_s = 0.0
@@ -104,7 +112,9 @@ class ManagedGateway:
         url, body = self._local_url + GATEWAY_TRIAL_PATH, msgspec.json.encode(trial)
         timeout = aiohttp.ClientTimeout(sock_connect=POLL_TIMEOUT_S, sock_read=TRIAL_PATIENCE_S)
         with self._reaching():
-            async with self._session.post(url, data=body, timeout=timeout, raise_for_status=True) as reply:
+            async with self._session.post(
+                url, data=body, timeout=timeout, raise_for_status=True, server_hostname=self._tls_name
+            ) as reply:
                 async for line in reply.content:
                     yield line
 
@@ -115,7 +125,10 @@ class ManagedGateway:
     async def _post(self, path: str, body: msgspec.Struct | None, answer_type: type[list[Record]]) -> list[Record]:
         url, data = self._local_url + path, msgspec.json.encode(body)
         with self._reaching():
-            async with asyncio.timeout(POLL_TIMEOUT_S), self._session.post(url, data=data) as reply:
+            async with (
+                asyncio.timeout(POLL_TIMEOUT_S),
+                self._session.post(url, data=data, server_hostname=self._tls_name) as reply,
+            ):
                 reply.raise_for_status()
                 return msgspec.json.decode(await reply.read(), type=answer_type)
 
@@ -127,7 +140,10 @@ class ManagedGateway:
             raise StokerError(f"cannot reach the gateway at {self._url}: {describe_failure(error)}") from error
 
     async def _read(self, path: str, query: Mapping[str, str | float]) -> bytes:
-        async with asyncio.timeout(POLL_TIMEOUT_S), self._session.get(self._local_url + path, params=query) as reply:
+        async with (
+            asyncio.timeout(POLL_TIMEOUT_S),
+            self._session.get(self._local_url + path, params=query, server_hostname=self._tls_name) as reply,
+        ):
             reply.raise_for_status()
             return await reply.read()
 

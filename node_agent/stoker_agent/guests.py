@@ -105,9 +105,8 @@ class Guests:
         trim_log(log_file)
         failure_file.unlink(missing_ok=True)
         with listen(spec.worker.host) as unused:
-            launch = Launch(
-                FOLLOWER_MODULE, spec, unused, self._node.token, secrets.token_hex(16), log_file, failure_file
-            )
+            token, mark = self._node.token, secrets.token_hex(16)
+            launch = Launch(FOLLOWER_MODULE, spec, unused, token, mark, log_file, failure_file, tls=self._node.tls)
             return self._node.machine.start(launch)
 
     async def _see_off(self, process: Process) -> None:

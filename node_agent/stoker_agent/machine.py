@@ -9,6 +9,7 @@ from typing import Protocol
 import msgspec
 from aiohttp import web
 
+from stoker_core.tls import TlsFiles
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.state import HostStatus
 from stoker_fleet.stored import SourceFacts, StoreStatus
@@ -36,6 +37,7 @@ class Launch:
     log_file: Path
     failure_file: Path
     dump_file: Path | None = None  # where it writes its stacks when asked
+    tls: TlsFiles | None = None
 
 
 class Process(Protocol):

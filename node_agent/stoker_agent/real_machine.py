@@ -18,6 +18,7 @@ from stoker_agent.topology import read_gpu_order
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.errors import StokerError
 from stoker_core.launch import DUMP_FILE_VARIABLE, FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
+from stoker_core.tls import TLS_VARIABLE
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.state import HostStatus
 
@@ -55,6 +56,7 @@ def start_process(launch: Launch) -> ProcessGroup:
     environment = os.environ | {
         MARK_VARIABLE: launch.mark,
         TOKEN_VARIABLE: launch.token,
+        TLS_VARIABLE: msgspec.json.encode(launch.tls).decode() if launch.tls else "",
         LISTENER_FD_VARIABLE: str(launch.listener.fileno()),
         FAILURE_FILE_VARIABLE: str(launch.failure_file),
         DUMP_FILE_VARIABLE: str(launch.dump_file or os.devnull),

@@ -19,6 +19,7 @@ from stoker_agent.stacks import StackKeeper
 from stoker_agent.store import NodeStore, ProcessRecord
 from stoker_core.errors import StokerError
 from stoker_core.network import http_url, listen
+from stoker_core.tls import TlsFiles
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Program:
     port: int = 0
     generation: int = 0  # several may run at once under one name, and share its log
     halt: Callable[[], str | None] = lambda: None  # why it must not be started, unless an operator asks
+    plain_http: bool = False  # even on a fleet with TLS
 
 
 @dataclass(frozen=True)
@@ -72,13 +74,15 @@ class NodeContext:
     token: str
     on_change: Callable[[], None]
     machine: Machine
+    tls: TlsFiles | None = None
 
 
 class Supervisor:
     def __init__(self, program: Program, node: NodeContext) -> None:
         self._program = program
         self._node = node
-        self._settings = hashlib.sha256(msgspec.json.encode([program.settings, node.token], enc_hook=int)).hexdigest()
+        settings = [program.settings, node.token, *([node.tls] if node.tls else [])]
+        self._settings = hashlib.sha256(msgspec.json.encode(settings, enc_hook=int)).hexdigest()
         self._log_file = node.directory / f"{program.name}.log"
         self.name = f"{program.name}+{program.generation}" if program.generation else program.name
         self._failure_file = node.directory / f"{self.name}.failure"
@@ -174,10 +178,11 @@ class Supervisor:
         program = self._program
         self._failure_file.unlink(missing_ok=True)
         with listen(program.host, program.port) as listener:
-            mark = self._record_start(http_url(program.host, listener.getsockname()[1]))
+            secure = self._node.tls is not None and not program.plain_http
+            mark = self._record_start(http_url(program.host, listener.getsockname()[1], secure))
             files = (self._log_file, self._failure_file, self._dump_file)
             process = self._node.machine.start(
-                Launch(program.module, program.spec(), listener, self._node.token, mark, *files)
+                Launch(program.module, program.spec(), listener, self._node.token, mark, *files, self._node.tls)
             )
         self._journal(f"started process {process.pid}")
         return process

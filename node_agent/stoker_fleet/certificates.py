@@ -74,7 +74,7 @@ def write_private(path: Path, content: bytes) -> None:
     """At once or not at all, and readable by its owner alone from the first byte."""
     draft = path.with_name(f"{path.name}.tmp")
     draft.unlink(missing_ok=True)
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(content)
     draft.replace(path)
 

@@ -3,13 +3,13 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import aiohttp
 from msgspec.structs import replace
 
-from stoker_core.auth import bearer, readonly_token
+from stoker_core.auth import readonly_token
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_core.speculation.settings import DraftLength
@@ -34,22 +34,13 @@ from stoker_fleet.preview import Preview
 from stoker_fleet.queue_client import QueueClient
 from stoker_fleet.request_client import RequestClient
 from stoker_fleet.routes import RouteRecord, RoutesQuery
+from stoker_fleet.session import fleet_session as fleet_session
 from stoker_fleet.speculation import DRAFTS_PATH, DraftChange
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView, refresh_s_for
 
 _STOP_TIMEOUT_S = 30.0
 _PLANNING_TIMEOUT_S = 60.0  # the lead may have to ask a model hub
-
-
-def fleet_session(token: str, *, middlewares: Sequence[aiohttp.ClientMiddlewareType] = ()) -> aiohttp.ClientSession:
-    """For talking to agents, workers and gateways. Callers set their own deadlines, since streams have none."""
-    return aiohttp.ClientSession(
-        headers=bearer(token),
-        timeout=aiohttp.ClientTimeout(),
-        connector=aiohttp.TCPConnector(limit=0),
-        middlewares=middlewares,
-    )
 
 
 class FleetClient:
@@ -69,6 +60,9 @@ class FleetClient:
 
     async def refresh(self) -> FleetView:
         await asyncio.gather(*(link.refresh() for link in self._links.values()))
+        if self.config.store:  # waiting for a lost lead must not make its successor look silent too
+            aged = [self._links[node.id] for node in self.view().nodes if node.stale and not node.error]
+            await asyncio.gather(*(link.refresh() for link in aged))
         return self.view()
 
     @asynccontextmanager
@@ -209,7 +203,9 @@ async def connect(config: FleetConfig, readonly: bool = False) -> AsyncIterator[
     """With `readonly`, or a token file that holds a read-only token, the agents themselves refuse every change."""
     token = read_token(config)
     middlewares = await bastion_middlewares(config)
-    async with fleet_session(readonly_token(token) if readonly else token, middlewares=middlewares) as session:
+    async with fleet_session(
+        readonly_token(token) if readonly else token, config.tls, middlewares=middlewares
+    ) as session:
         yield FleetClient(config, session)
 
 

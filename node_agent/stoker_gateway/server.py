@@ -10,8 +10,9 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
+from stoker_core.connections import drop_stalled_readers
 from stoker_core.launch import json_response, serving
-from stoker_fleet.client import fleet_session
+from stoker_core.tls import inherited_tls
 from stoker_fleet.control import (
     GATEWAY_REPORT_PATH,
     GATEWAY_ROUTES_PATH,
@@ -20,14 +21,19 @@ from stoker_fleet.control import (
     GatewaySpec,
     ShapesQuery,
 )
+from stoker_fleet.exposure import is_secure
 from stoker_fleet.routes import RoutesQuery
+from stoker_fleet.session import fleet_session
 from stoker_fleet.state import GatewayReport
 from stoker_gateway.backend import RequestError
+from stoker_gateway.browsers import keep_pages_out
 from stoker_gateway.metrics import LoadCollector, MeasuredBackend, PhaseMeter, TrafficLog
 from stoker_gateway.native.backend import NativeBackend
 from stoker_gateway.native.directory import Directory
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.native.tally import Tally
+from stoker_gateway.notices import Notices
+from stoker_gateway.openai_api.bodies import bound_bodies
 from stoker_gateway.openai_api.errors import openai_errors
 from stoker_gateway.openai_api.routes import MAX_BODY_BYTES, add_openai_routes
 from stoker_gateway.openai_api.token_routes import add_token_routes
@@ -47,21 +53,33 @@ Query = TypeVar("Query")
 
 async def serve(spec: GatewaySpec, listener: socket.socket, token: str) -> None:
     settings = spec.settings
+    drop_stalled_readers(listener)
     dispatcher = Dispatcher(settings.max_wait_s, settings.max_waiting, POLICIES[settings.routing])
-    async with fleet_session(token) as session:
+    tls = inherited_tls()
+    async with fleet_session(token, tls) as session:
         directory, tenants = Directory(spec, session, dispatcher), Tenants(spec, session, token)
-        app, queue = _build_app(spec, session, directory, dispatcher, tenants)
+        notices = Notices(spec, directory.set_nodes)
+        app, queue = _build_app(spec, session, directory, dispatcher, notices, tenants)
         await tenants.keys.catch_up()
         try:
-            async with serving(app, listener), asyncio.TaskGroup() as tasks:
-                for work in (directory.run, tenants.keys.follow, tenants.outbox.run, queue.run):
+            async with (
+                serving(app, listener, tls=tls if is_secure(settings.url) else None),
+                asyncio.TaskGroup() as tasks,
+            ):
+                for work in (directory.run, notices.follow, tenants.keys.follow, tenants.outbox.run, queue.run):
                     tasks.create_task(work())
+                tasks.create_task(tenants.share_limits(lambda: directory.statuses))
         finally:
             await tenants.outbox.close()  # only now have the last streams ended
 
 
 def _build_app(
-    spec: GatewaySpec, session: aiohttp.ClientSession, directory: Directory, dispatcher: Dispatcher, tenants: Tenants
+    spec: GatewaySpec,
+    session: aiohttp.ClientSession,
+    directory: Directory,
+    dispatcher: Dispatcher,
+    notices: Notices,
+    tenants: Tenants,
 ) -> tuple[web.Application, QueueService]:
     models, started_at = spec.models, time.time()
     registry = CollectorRegistry()
@@ -76,7 +94,7 @@ def _build_app(
     async def health(_: web.Request) -> web.Response:
         workers = len({worker.id for worker in dispatcher.router.workers if worker.open})
         well = workers or any(map(dispatcher.versions.changing_over, models))  # then it holds requests
-        well = well and tenants.door.admits_anyone
+        well = well and tenants.door.admits_anyone and not notices.drained
         return json_response({"status": "ok" if well else "unavailable", "workers": workers}, 200 if well else 503)
 
     async def metrics(_: web.Request) -> web.Response:
@@ -89,11 +107,12 @@ def _build_app(
             dispatcher.active,
             dispatcher.admission.waiting,
             workers,
-            [*directory.warnings, *tenants.warnings],
+            [*directory.warnings, *tenants.warnings, *notices.warnings],
             tally.canary_sides(),
             dispatcher.ledger.report(time.time()),
             book.report(),
             queue=queue.report(),
+            spendings=tenants.sharing.spendings,
         )
         return json_response(
             GatewayPoll(started_at, time.time(), state, traffic.since(int(since) if since.isdecimal() else 0))
@@ -107,10 +126,12 @@ def _build_app(
         return json_response(dispatcher.ledger.find(_query_of(request, RoutesQuery)))
 
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
+    bound_bodies(app)
     add_openai_routes(app, backend, caller_of, spec.aliases)
     add_token_routes(app, native, caller_of, models, spec.aliases)
     add_workers_ai_routes(app, backend, caller_of, queue.batches, spec.aliases)
     app.middlewares.append(tenants.door.middleware(_AGENT_PATHS))
+    app.middlewares.append(keep_pages_out(exempt_paths=(*_AGENT_PATHS, "/health")))
     app.router.add_get("/health", health)
     app.router.add_get("/metrics", metrics)
     app.router.add_get(GATEWAY_REPORT_PATH, report)

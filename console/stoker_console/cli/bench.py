@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, NoReturn
 
+import msgspec
 import typer
 
 from stoker_console.cli.common import FleetOption, JsonOption, complain, fleet_of, print_json, say
@@ -28,9 +29,11 @@ from stoker_console.load.trace_file import MAX_REQUESTS, MAX_TOKENS, TraceError,
 from stoker_console.load.trace_times import Pace
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
+from stoker_core.network import http_url
 from stoker_core.protocol import Role
 from stoker_fleet.api_keys import SECRET_PREFIX
-from stoker_fleet.config import FleetConfig, GatewayEntry
+from stoker_fleet.config import WILDCARD_HOSTS, FleetConfig, GatewayEntry, host_and_port
+from stoker_fleet.exposure import is_secure
 from stoker_fleet.view import Targets
 
 JSON_VERSION = 1
@@ -117,6 +120,7 @@ def bench(
     inter_token_ms = inter_token_ms or fleet_targets.inter_token_ms or _DEFAULT_INTER_TOKEN_MS
     seed = random.randrange(10**9) if seed is None else seed  # a repeated seed would find its prompts cached
     behind = config if config and _has_gateway_at(config, url) else None
+    server = replace(server, ca_file=behind.tls.ca_file if behind and behind.tls else None)
     if trace:
         replay, target = _plan(trace, server, behind, pace, context_tokens, input_scale, output_scale)
         server = replace(server, model=target.model, chat=False, token_ids=True)
@@ -203,7 +207,19 @@ def _plan(
 
 
 def _has_gateway_at(config: FleetConfig, url: str) -> bool:
-    return any(node.gateway and url.startswith(f"{node.gateway.url.rstrip('/')}/") for node in config.nodes)
+    return any(url.startswith(f"{gateway.url.rstrip('/')}/") for gateway in _gateways(config))
+
+
+def _gateways(config: FleetConfig) -> list[GatewayEntry]:
+    """No certificate names a wildcard address, so one with TLS is reached at its node's."""
+    gateways = []
+    for node in config.nodes:
+        if gateway := node.gateway:
+            host, port = host_and_port(gateway.url)
+            if is_secure(gateway.url) and host in WILDCARD_HOSTS:
+                gateway = msgspec.structs.replace(gateway, url=http_url(host_and_port(node.url)[0], port, secure=True))
+            gateways.append(gateway)
+    return gateways
 
 
 def _refuse(message: str) -> NoReturn:
@@ -230,7 +246,7 @@ def _destination(url: str | None, config: FleetConfig | None, key_file: Path | N
 
 
 def _first_gateway(config: FleetConfig) -> GatewayEntry:
-    gateways = [node.gateway for node in config.nodes if node.gateway]
+    gateways = _gateways(config)
     return gateways[0] if gateways else _refuse("the fleet has no gateway: give a URL")
 
 

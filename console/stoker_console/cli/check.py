@@ -10,6 +10,7 @@ from stoker_agent.placement import disk_directories, tier_budget
 from stoker_console.cli.common import JsonOption, complain, print_json, say
 from stoker_console.formatting import size
 from stoker_fleet.config import FleetConfig, NodeEntry, host_of
+from stoker_fleet.exposure import exposures
 from stoker_fleet.fleet_file import FleetFileError, as_plain_data, load_fleet, read_webhook
 from stoker_fleet.webhook_urls import PAGERDUTY_URL, masked, webhook_name
 
@@ -33,6 +34,8 @@ def check(file: Annotated[Path, typer.Argument(help="A fleet file.")], as_json: 
             read_webhook(webhook)
         except FleetFileError as error:
             complain(f"warning: an agent on this host could not page {webhook_name(number, webhook)}: {error}")
+    for exposure in exposures(config):
+        complain(f"warning: {exposure}")
     local = next((node for node in config.nodes if host_of(node) == "localhost"), None)
     if local and (problem := shortage(config, local)):  # of other hosts, only their agents can tell
         complain(f"warning: its agents would refuse to start here: {problem}")

@@ -14,7 +14,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from stoker_console.contexts import context_in_use, default_fleet_file
+from stoker_console.contexts import context_in_use, default_fleet_file, use_bastion_of
 from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_core.parallel.layout import MAX_RANKS, Layout
@@ -92,6 +92,7 @@ def fleet_file_of(context: typer.Context, given: Path | None) -> Path:
         return find_fleet_file(named)
     if name := context_in_use():
         complain(f"using context {name}")
+        use_bastion_of(name)
     return default_fleet_file()
 
 

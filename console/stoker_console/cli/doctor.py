@@ -9,7 +9,9 @@ import typer
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json
 from stoker_console.cli.output import Output
 from stoker_console.doctor.finding import Finding, Verdict
+from stoker_console.doctor.network import nodes_here
 from stoker_console.doctor.rounds import examine
+from stoker_console.doctor.security import firewall_rules
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.lines import Line, fit, hanging, space, text, width_of
 from stoker_fleet.config import FleetConfig
@@ -28,8 +30,14 @@ def doctor(
     fleet: FleetOption = None,
     quick: Annotated[bool, typer.Option("--quick", help="Do not time the disks and the links.")] = False,
     as_json: JsonOption = False,
+    firewall: Annotated[bool, typer.Option("--firewall", help="Only print nftables rules for this host.")] = False,
 ) -> None:
     """Check this host's set-up, and how it agrees with the fleet's. Exits 1 if a check fails."""
+    if firewall:
+        guarded = fleet_of(context, fleet)
+        rules = firewall_rules(guarded, nodes_here(guarded))
+        print_json({"nftables": rules}) if as_json else print(rules)
+        return
     named = fleet or context.obj.fleet or os.environ.get(FLEET_VARIABLE)
     config = fleet_of(context, fleet) if named or _has_default_fleet() else None
     findings = asyncio.run(_report(config, not quick, None if as_json else Output()))

@@ -53,6 +53,9 @@ def check_reach(view: FleetView) -> Iterator[Finding]:
     for error, nodes in by_error.items():
         if "token" in str(error):
             yield Finding("agents", Verdict.FAILED, f"{_named(nodes)}: {error}", "copy one token file to every host")
+        elif "certificate" in str(error) or "TLS" in str(error):
+            fix = "run `stoker doctor` there, and give every host the same ca_file"
+            yield Finding("agents", Verdict.FAILED, f"{_named(nodes)}: {error}", fix)
         else:  # with none up, this is a check before the first start
             fix = "start `stoker agent` there, and let its port through any firewall"
             yield Finding("agents", Verdict.FAILED if answering else Verdict.WARNING, f"{_named(nodes)}: {error}", fix)

@@ -14,8 +14,11 @@ from stoker_console.doctor.disks import check_disks
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.doctor.gpus import check_gpus, cuda_of_torch
 from stoker_console.doctor.network import check_ports, check_rdma, nodes_here
+from stoker_console.doctor.security import check_certificates, check_exposure
 from stoker_console.doctor.software import check_compiler, check_mooncake, check_webhooks
 from stoker_core.errors import StokerError
+from stoker_core.tls import client_context
+from stoker_fleet.bastion import bastion_middlewares
 from stoker_fleet.checkup import installed_versions
 from stoker_fleet.client import FleetClient, fleet_session
 from stoker_fleet.config import FleetConfig, NodeEntry
@@ -34,6 +37,8 @@ async def examine(fleet: FleetConfig | None, timed: bool) -> AsyncIterator[Findi
         "RDMA": lambda: check_rdma(_SYSFS, fleet, resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]),
         "Mooncake": lambda: check_mooncake(fleet),
         "webhooks": lambda: check_webhooks(fleet),
+        "exposure": lambda: check_exposure(fleet),
+        "TLS": lambda: check_certificates(fleet, nodes),
         "disk": lambda: check_disks(fleet, real_nodes, timed),
     }
     for name, check in checks.items():
@@ -74,7 +79,12 @@ async def _examine_fleet(fleet: FleetConfig, here: list[NodeEntry], timed: bool)
         token = read_token(fleet)
     except StokerError as error:
         return [Finding("agents", Verdict.FAILED, str(error), "copy the fleet's token file to this host")]
-    async with fleet_session(token) as session:
+    try:
+        if fleet.tls:
+            client_context(fleet.tls.ca_file)
+    except StokerError as error:
+        return [Finding("agents", Verdict.FAILED, str(error), "copy the fleet's ca_file to this host")]
+    async with fleet_session(token, fleet.tls, await bastion_middlewares(fleet)) as session:
         client = FleetClient(fleet, session)
         view = await client.refresh()
         replies = await agents.ask_agents([client.link(node.id) for node in view.nodes if not node.error])

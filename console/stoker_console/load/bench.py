@@ -31,6 +31,7 @@ class Server:
     timeout_s: float = DEFAULT_TIMEOUT_S
     affinity: bool = True
     token_ids: bool = False  # whether prompts are those; `chat` is then False
+    ca_file: str | None = None  # trusted in place of the system's authorities
 
 
 async def run_bench(
@@ -41,7 +42,7 @@ async def run_bench(
 ) -> OpenLoop:
     """The finished run, for `summarize_run`; `stop` ends it early. Raises `StokerError` if it never began."""
     _allow_sockets(server.max_in_flight)
-    async with open_endpoint(server.url, server.api_key, server.timeout_s) as endpoint:
+    async with open_endpoint(server.url, server.api_key, server.timeout_s, server.ca_file) as endpoint:
         preparing = asyncio.create_task(_prepare(endpoint, server))
         if not await _see_through(preparing, stop, lambda: None):
             raise StokerError("stopped before anything was measured")

@@ -18,6 +18,7 @@ from stoker_console.load.schedule import Request
 from stoker_console.load.sse import EventParser
 from stoker_core.auth import bearer
 from stoker_core.errors import StokerError
+from stoker_core.tls import client_context
 
 _KEEP_ALIVE_S = 2.0  # less than servers allow, or a request could be lost on a connection that they are closing
 _MAX_BODY_BYTES = 8 * 2**20
@@ -126,14 +127,17 @@ class Endpoint:
 
 
 @asynccontextmanager
-async def open_endpoint(url: str, api_key: str | None = None, timeout_s: float = 300.0) -> AsyncIterator[Endpoint]:
+async def open_endpoint(
+    url: str, api_key: str | None = None, timeout_s: float = 300.0, ca_file: str | None = None
+) -> AsyncIterator[Endpoint]:
     """`timeout_s` is for each request, to the end of its answer."""
+    trust = client_context(ca_file) if ca_file else None
     async with aiohttp.ClientSession(
         # Compression would let a proxy hold tokens back, and cookies would pin every request to one replica.
         headers={"Accept-Encoding": "identity", **(bearer(api_key) if api_key else {})},
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=trust or True),
     ) as session:
         yield Endpoint(session, base_url(url), api_key, timeout_s)
 

@@ -83,7 +83,7 @@ async def find_workers(config: FleetConfig | None, model: str) -> Workers:
 async def find_target(server: Server, config: FleetConfig | None, context_tokens: int | None) -> Target:
     """`config` is of the fleet behind `server`, if one is. `context_tokens` overrides whatever they would say."""
     if context_tokens:
-        async with open_endpoint(server.url, server.api_key, server.timeout_s) as endpoint:
+        async with open_endpoint(server.url, server.api_key, server.timeout_s, server.ca_file) as endpoint:
             model = await choose_model(endpoint, server)
         return Target(model, await find_workers(config, model), Limit(context_tokens, "--context"))
     model, stated = await _stated_limit(server)
@@ -93,7 +93,7 @@ async def find_target(server: Server, config: FleetConfig | None, context_tokens
 
 
 async def _stated_limit(server: Server) -> tuple[str, Limit | None]:
-    async with open_endpoint(server.url, server.api_key, server.timeout_s) as endpoint:
+    async with open_endpoint(server.url, server.api_key, server.timeout_s, server.ca_file) as endpoint:
         model = await choose_model(endpoint, server)
         try:
             card = next((card for card in await endpoint.model_cards() if card.id == model), None)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from stoker_core.auth import TOKEN_VARIABLE
+from stoker_core.challenge import challenge_bytes, proof
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.errors import StokerError
 from stoker_core.launch import LISTENER_FD_VARIABLE, RankSpec, record_failure, set_up_child
@@ -114,7 +115,8 @@ def _connect(spec: RankSpec, token: str, line: Line) -> socket.socket:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if line == "beats" and hasattr(socket, "TCP_USER_TIMEOUT"):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
-    connection.sendall(framed(Hello(token, spec.rank, line)))
+    fill(connection, memoryview(challenge := bytearray(challenge_bytes())))
+    connection.sendall(framed(Hello(proof(token, challenge), spec.rank, line)))
     return connection
 
 

@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from stoker_core.auth import same_secret
+from stoker_core.challenge import send_challenge
 from stoker_core.checkpoint.source import Checkpoint
 from stoker_core.errors import StokerError
 from stoker_core.launch import RankSpec, WorkerSpec
@@ -135,8 +136,9 @@ class RankGroup:
         while self._missing():
             connection, _ = await asyncio.get_running_loop().sock_accept(listener)
             with suppress(OSError, ValueError):
+                expected = await send_challenge(connection, self._token)
                 hello = await asyncio.wait_for(next_message(connection, Hello, _MAX_HELLO_BYTES), _HELLO_S)
-                if same_secret(hello.token, self._token) and hello.rank in self._missing():
+                if same_secret(hello.token, expected) and hello.rank in self._missing():
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self.followers[hello.rank - 1].lines[hello.line] = connection
                     continue

@@ -12,6 +12,7 @@ import msgspec
 from stoker_core.auth import TOKEN_VARIABLE, bearer
 from stoker_core.errors import StokerError
 from stoker_core.launch import FAILURE_FILE_VARIABLE, FOLLOWER_MODULE, RankSpec, Span
+from stoker_core.tls import client_context, describe_tls_failure, inherited_tls
 
 _WATCH_S = 0.1
 _CONNECT_S = 10.0
@@ -34,11 +35,13 @@ async def run_here(spec: RankSpec, token: str) -> None:
 async def run_there(span: Span, spec: RankSpec, token: str) -> None:
     """The agent keeps the rank for as long as the request is open, and answers with how it ended."""
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S)
-    async with aiohttp.ClientSession(headers=bearer(token), timeout=timeout) as session:
+    connector = aiohttp.TCPConnector(ssl=client_context(tls.ca_file) if (tls := inherited_tls()) else True)
+    async with aiohttp.ClientSession(headers=bearer(token), timeout=timeout, connector=connector) as session:
         try:
             response = await session.post(f"{span.agent_url}/v1/ranks", data=msgspec.json.encode(spec))
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise StokerError(f"cannot start rank {spec.rank}: the agent of {span.node} is unreachable") from error
+            why = f": {reason}" if (reason := describe_tls_failure(error)) else ""
+            raise StokerError(f"cannot start rank {spec.rank}: the agent of {span.node} is unreachable{why}") from error
         with suppress(aiohttp.ClientError):  # an agent may restart; its ranks' own lines tell whether they live
             ending = (await response.text(errors="replace"))[:2000]
             raise StokerError(f"rank {spec.rank} on {span.node}{' ' if response.ok else ' cannot start: '}{ending}")

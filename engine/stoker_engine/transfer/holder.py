@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 
 from stoker_core.auth import same_secret
+from stoker_core.challenge import send_challenge
 from stoker_core.scheduling.cache import Blocks
 from stoker_core.serving.peers import PEER_DEADLINE_S
 from stoker_core.serving.transfer import Chunk, ChunkRequest, Run, TransferError
@@ -94,7 +95,7 @@ class Holder:
             try:
                 wire = Wire(connection)
                 try:
-                    await self._authenticate(wire)
+                    await self._authenticate(wire, connection)
                     await self._answer_pulls(wire)
                 except TransferError as error:
                     log.warning("denied a pull: %s", error)
@@ -104,10 +105,11 @@ class Holder:
             except OSError:
                 pass  # closing is how a puller says that it has finished
 
-    async def _authenticate(self, wire: Wire) -> None:
+    async def _authenticate(self, wire: Wire, connection: socket.socket) -> None:
         async with asyncio.timeout(PEER_DEADLINE_S):
+            expected = await send_challenge(connection, self._token)
             hello = await wire.receive(_HELLO)
-        if not same_secret(hello.token, self._token):
+        if not same_secret(hello.token, expected):
             raise TransferError("the fleet's token is wrong")
         if hello.version != WIRE_VERSION:
             raise TransferError(f"transfer protocol {hello.version} is not this worker's {WIRE_VERSION}")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from stoker_core.challenge import challenge_bytes, proof
 from stoker_core.network import family_of
 from stoker_core.protocol import Ticket
 from stoker_core.serving.transfer import Chunk, ChunkReader, ChunkRequest, Chunks, Run, TransferError
@@ -43,7 +44,8 @@ class SocketLane:
             with socket.socket(family_of(ticket.host)) as connection:
                 wire = Wire(connection)
                 await asyncio.get_running_loop().sock_connect(connection, (ticket.host, ticket.port))
-                await wire.send(Hello(WIRE_VERSION, self._token))
+                await wire.receive_into(memoryview(challenge := bytearray(challenge_bytes())))
+                await wire.send(Hello(WIRE_VERSION, proof(self._token, challenge)))
                 yield _Reader(wire, self._slots, self._mooncake, self._store)
         except TimeoutError:
             raise  # an OSError too, but the caller counts these

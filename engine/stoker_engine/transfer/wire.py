@@ -1,7 +1,8 @@
 """The connection between a puller and a holder. Both transports negotiate over it; the built-in one also sends on it.
 
 puller                        holder
-Hello(token)           --->
+                       <---   a challenge, on a fleet with TLS
+Hello(token or proof)  --->
 Pull                   --->   chooses the route, and stages a chunk in each of its two slots
                        <---   Staged or Streamed for each chunk, or Denied
 the bytes follow; or the puller reads them through Mooncake, and then says

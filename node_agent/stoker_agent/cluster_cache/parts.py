@@ -112,4 +112,4 @@ def cluster_parts(
 
 
 def _program(name: str, module: str, spec: msgspec.Struct, host: str) -> Program:
-    return Program(name, f"stoker_agent.cluster_cache.{module}", lambda: spec, spec, host)
+    return Program(name, f"stoker_agent.cluster_cache.{module}", lambda: spec, spec, host, plain_http=True)

@@ -7,6 +7,7 @@ from itertools import cycle
 import msgspec
 from aiohttp import web
 
+from stoker_agent.access import signed
 from stoker_agent.agent import serve_node
 from stoker_agent.placement import node_directory, state_root
 from stoker_agent.simulation.costs import GPU_TYPES
@@ -117,7 +118,7 @@ class _Cluster:
     async def _take_fault(self, request: web.Request) -> web.Response:
         """Any agent takes a fault for any node, since a lost node has no agent to bring it back."""
         try:
-            fault = msgspec.json.decode(await request.read(), type=Fault)
+            fault = signed(request, msgspec.json.decode(await request.read(), type=Fault))
         except ValueError as error:
             return json_response({"error": str(error)}, 400)
         try:

@@ -147,7 +147,7 @@ class SimulatedWorker:
         log_file.set(self._launch.log_file)
         api = WorkerApi(Duty(self._spec.role, self._spec.availability), self._launch.token)
         try:
-            async with serving(api.app, listener, _CLOSING_S):
+            async with serving(api.app, listener, _CLOSING_S, self._launch.tls):
                 with ExitStack() as held:
                     await self._serve(api, held, listener.getsockname()[1])
         except* StokerError as failures:
