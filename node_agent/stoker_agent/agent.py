@@ -34,6 +34,7 @@ from stoker_agent.real_machine import RealMachine
 from stoker_agent.recorder.recorder import Recorder
 from stoker_agent.request_desk import RequestDesk
 from stoker_agent.store import open_store
+from stoker_agent.token_desk import TokenDesk
 from stoker_core.launch import serving
 from stoker_core.network import listen
 from stoker_fleet.client import FleetClient

@@ -59,7 +59,7 @@ class Node:
         self._session = session
         self._changed = asyncio.Event()
         self.machine = machine_for(Hooks(self.announce, store.journal))
-        self._context = NodeContext(directory, store, token, self.announce, self.machine)
+        self._context = NodeContext(directory, store, token, self.announce, self.machine, fleet.tls)
         gpu_order = self._gpu_order = self.machine.gpu_order() if has_groups(fleet, entry) else ()
         self.roster = Roster(fleet, entry, store, gpu_order)
         self.drafts = Drafts(fleet, store)

@@ -1,6 +1,7 @@
 """The connection to whichever agent leads, in a fleet with a `store`."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from stoker_fleet.leadership import LEADERSHIP_PATH, NOT_THE_LEAD, Leadership
 FAILOVER_S = 10.0  # how long a call waits for there to be a lead
 _PROBE_TIMEOUT_S = 3.0
 _WATCH_S = 1.0
+_TRUSTED_S = 2.0  # less than a lease lasts
 _LEAST_PAUSE_S, _PAUSE_PER_AGENT_S = 0.25, 0.02
 
 
@@ -24,13 +26,14 @@ class ElectedLink(AgentLink):
         super().__init__(preferred, "", session)
         self._urls = urls
         self._known: AgentLink | None = None
+        self._confirmed_s = 0.0
 
     async def ask(
         self, path: str, body: object, answer_type: type[Answer], timeout_s: float = CALL_TIMEOUT_S
     ) -> Answer:
-        give_up_s = asyncio.get_running_loop().time() + min(timeout_s, FAILOVER_S)
+        give_up_s = time.monotonic() + min(timeout_s, FAILOVER_S)
         while True:
-            lead = self._known = self._known or await self._find(give_up_s)
+            lead = self._known = await self._still_known() or await self._find(give_up_s)
             self.node_id, self.url = lead.node_id, lead.url
             try:
                 return await self._ask_while_it_leads(lead, path, body, answer_type, timeout_s)
@@ -38,9 +41,23 @@ class ElectedLink(AgentLink):
                 self._known = None if self._known is lead else self._known
                 misdirected = getattr(error.__cause__, "status", None) == NOT_THE_LEAD
                 never_sent = isinstance(error.__cause__, aiohttp.ClientConnectorError)
-                if not (misdirected or never_sent) or asyncio.get_running_loop().time() >= give_up_s:
+                if not (misdirected or never_sent) or time.monotonic() >= give_up_s:
                     raise
             await asyncio.sleep(_LEAST_PAUSE_S)
+
+    async def _still_known(self) -> AgentLink | None:
+        """A call to a lead that has frozen since could not be sent again, so after a pause it is asked first."""
+        lead = self._known
+        if lead is None or time.monotonic() - self._confirmed_s < _TRUSTED_S or await self._leads(lead, _WATCH_S):
+            return lead
+        return None
+
+    async def _leads(self, link: AgentLink, timeout_s: float) -> bool:
+        with suppress(StokerError):
+            if (await _probe(link, timeout_s)).acting:
+                self._confirmed_s = time.monotonic()
+                return True
+        return False
 
     async def _ask_while_it_leads(
         self, lead: AgentLink, path: str, body: object, answer_type: type[Answer], timeout_s: float
@@ -62,11 +79,10 @@ class ElectedLink(AgentLink):
     async def _successor_of(self, lead: AgentLink) -> AgentLink:
         while True:
             await asyncio.sleep(_WATCH_S)
-            with suppress(StokerError):
-                if (await _probe(lead)).acting:
-                    continue
+            if await self._leads(lead, _PROBE_TIMEOUT_S):
+                continue
             with suppress(UnreachableError):
-                return await self._find(asyncio.get_running_loop().time() + FAILOVER_S, but=lead.node_id)
+                return await self._find(time.monotonic() + FAILOVER_S, but=lead.node_id)
 
     async def _find(self, give_up_s: float, but: str = "") -> AgentLink:
         """It gives up at once if no agent could be elected."""
@@ -77,7 +93,7 @@ class ElectedLink(AgentLink):
         async def ask_until_it_leads(link: AgentLink) -> AgentLink | None:
             while True:
                 try:
-                    report = reports[link.node_id] = await _probe(link)
+                    report = reports[link.node_id] = await _probe(link, _PROBE_TIMEOUT_S)
                     if report.acting:
                         return link
                 except StokerError as error:
@@ -89,7 +105,7 @@ class ElectedLink(AgentLink):
 
         asking = [asyncio.create_task(ask_until_it_leads(link)) for link in links]
         try:
-            left_s = give_up_s - asyncio.get_running_loop().time()
+            left_s = give_up_s - time.monotonic()
             if asking:
                 await asyncio.wait(asking, timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -97,12 +113,13 @@ class ElectedLink(AgentLink):
                 task.cancel()
             await asyncio.gather(*asking, return_exceptions=True)
         if lead := next(filter(None, (task.result() for task in asking if not task.cancelled())), None):
+            self._confirmed_s = time.monotonic()
             return lead
         raise UnreachableError(_why_none(reports))
 
 
-async def _probe(link: AgentLink) -> Leadership:
-    return await link.ask(LEADERSHIP_PATH, None, Leadership, _PROBE_TIMEOUT_S)
+async def _probe(link: AgentLink, timeout_s: float) -> Leadership:
+    return await link.ask(LEADERSHIP_PATH, None, Leadership, timeout_s)
 
 
 def _why_none(reports: dict[str, Leadership | StokerError]) -> str:

@@ -1,6 +1,7 @@
 """`stoker status`."""
 
 import asyncio
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from stoker_console.formatting import UNKNOWN, duration, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
+from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
 from stoker_fleet.client import read_fleet
 from stoker_fleet.state import State, WorkerStatus
@@ -59,6 +61,7 @@ def _node_json(node: NodeView) -> dict[str, Any]:
         "state": _node_state(node),
         "pid": status.pid if status else None,
         "error": node.error,
+        "zone": (status.zone if status else "") or None,
         "host": status.host if status else None,
         "cluster_cache": status.cluster_cache if status else [],
     }
@@ -87,6 +90,7 @@ def _worker_json(worker: WorkerStatus) -> dict[str, Any]:
         "error": worker.error,
         "version": worker.version,
         "pin": worker.pin,
+        "reserved_for": worker.reserved_for or None,
         "replacement": worker.replacement,
         "retiring": worker.retiring,
         "halted": worker.halted,
@@ -125,7 +129,7 @@ def _print_status(view: FleetView) -> None:
         output.say(f"{lead.lead} leads, in epoch {lead.epoch}")
     for gateway in view.gateways:
         output.say(f"gateway {gateway.url} is {gateway.state}")
-    output.say(*_wires(view), *_cluster_cache(view))
+    output.say(*_zones(view), *_wires(view), *_cluster_cache(view))
     for model in view.lead.models if view.lead else ():
         versions = {"current": model.current, "candidate": model.candidate, "previous": model.previous}
         listed = [f"{label} {each.id} ({each.source})" for label, each in versions.items() if each]
@@ -149,6 +153,19 @@ def _incidents(view: FleetView) -> list[str]:
         age = duration(max(1, int(view.at - incident.opened_at)))
         lines.append(f"! incident {incident.id} ({incident.severity}, open for {age}): {incident.summary}")
     return [*lines, "`stoker incidents` has their causes and remedies"] if lines else []
+
+
+def _zones(view: FleetView) -> list[str]:
+    zones: dict[str, list[NodeView]] = {}
+    for node in view.nodes:
+        if node.status and node.status.zone:
+            zones.setdefault(node.status.zone, []).append(node)
+    lines = []
+    for zone, nodes in zones.items():
+        roles = Counter(worker.role for node in nodes for worker in node.workers)
+        pools = " + ".join(f"{roles[role]} {role}" for role in Role if roles[role])
+        lines.append(f"zone {zone}: {pools or 'no workers'} on {', '.join(node.id for node in nodes)}")
+    return lines
 
 
 def _wires(view: FleetView) -> list[str]:
@@ -175,6 +192,7 @@ def _worker_cells(worker: WorkerStatus) -> list[str]:
         counts = (report.running, report.queued, report.prefilled_tokens, report.generated_tokens)
         figures = [*(f"{count:,}" for count in counts), size(report.kv.tiers.device.used_bytes)]
     notes = [worker.pin, "retiring" if worker.retiring else None, "restarts halted" if worker.halted else None]
+    notes.append(worker.reserved_for and f"reserved for {worker.reserved_for}")
     if replacement := worker.replacement:
         how = f"failed: {replacement.error}" if replacement.error else replacement.progress.phase
         notes.append(f"replacement {replacement.version} {how}")

@@ -80,6 +80,8 @@ class Lead:
                     await keep_up(self._crew, self._operations)
                     self._replacer.look()
                     self._operations.save_again()
+                    with suppress(StokerError):  # it is tried again in the next round
+                        self._ledger.catch_up()
                     await asyncio.sleep(_UPKEEP_S)
                 piloting.cancel()
             self._error = "a later lead has taken over; check that every node has the same fleet file"
