@@ -70,7 +70,7 @@ def audit(
     fleet: FleetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Who changed keys and the queue, under whichever lead."""
+    """Who led, and who changed keys and the queue."""
     with closing(_postgres(fleet_of(context, fleet)).connect()) as database, database.transaction():
         rows = database.execute("SELECT at, subject, text, actor FROM audit ORDER BY id DESC LIMIT ?", [count])
     lines = [(iso_time(at), subject, text, actor) for at, subject, text, actor in reversed(rows)]
@@ -80,7 +80,7 @@ def audit(
         said = [
             f"{at}  {subject:<5}  {text}" + (f", by {actor}" if actor else "") for at, subject, text, actor in lines
         ]
-        say(said or ["Nobody has changed a key or the queue."], as_json)
+        say(said or ["The audit is empty."], as_json)
 
 
 def _postgres(config: FleetConfig) -> "PostgresStore":

@@ -85,9 +85,9 @@ def _begin_reading(store: FileStore, stack: ExitStack) -> dict[Part, Connection]
     with ExitStack() as briefly:
         if Part.QUEUE in parts:
             holder = briefly.enter_context(closing(store.connect(Part.QUEUE)))
-            briefly.enter_context(holder.transaction(keeps_writers_out=True))
+            briefly.enter_context(holder.transaction())
         for database in databases.values():
-            stack.enter_context(database.transaction())
+            stack.enter_context(database.transaction(snapshot=True))
             database.execute("SELECT count(*) FROM sqlite_master")  # the first read fixes what it sees
     return databases
 

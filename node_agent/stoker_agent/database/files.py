@@ -47,7 +47,7 @@ class FileStore:
 
 class FileConnection:
     def __init__(self, path: Path | Database, part: Part) -> None:
-        self._path = path
+        self._path, self._part = path, part
         if isinstance(path, Database):
             self._connection = path.conn
             return
@@ -60,10 +60,11 @@ class FileConnection:
             raise StoreError(f"cannot {verb} {path}: {error}{remedy}") from error
 
     @contextmanager
-    def transaction(self, *, keeps_writers_out: bool = False) -> Iterator[None]:
+    def transaction(self, *, snapshot: bool = False) -> Iterator[None]:
+        """The queue's take the write lock at once, unless a `snapshot`: only then does SQLite wait for a backup."""
         try:
             with self._connection:
-                self._connection.execute("BEGIN IMMEDIATE" if keeps_writers_out else "BEGIN")
+                self._connection.execute("BEGIN IMMEDIATE" if self._part is Part.QUEUE and not snapshot else "BEGIN")
                 yield
         except sqlite3.Error as error:
             raise StoreError(f"cannot use {self._path}: {error}") from error

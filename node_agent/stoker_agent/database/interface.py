@@ -33,8 +33,8 @@ class Connection(Protocol):
     They may hold SQLite's hints to its planner, `INDEXED BY` and `CROSS JOIN ... ON`.
     """
 
-    def transaction(self) -> AbstractContextManager[None]:
-        """Durable once it ends. Turns the database's errors into `StoreError`."""
+    def transaction(self, *, snapshot: bool = False) -> AbstractContextManager[None]:
+        """Durable once it ends. Its errors are `StoreError`. A `snapshot` reads one moment, and holds up nobody."""
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> list[Any]: ...
 

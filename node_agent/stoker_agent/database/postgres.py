@@ -67,7 +67,6 @@ class PostgresConnection:
 
     @contextmanager
     def transaction(self, *, snapshot: bool = False) -> Iterator[None]:
-        """With `snapshot`, every query in it sees the same moment."""
         if time.monotonic() < self._rests_until_s:
             raise StoreError(self._silence)
         try:
