@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler, Middleware
 from stoker_core.auth import bearer_of, is_readonly, require_token
 from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
-from stoker_fleet import queue_wire
+from stoker_fleet import queue_wire, renewal
 from stoker_fleet.account_client import RING_PATH
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.control import READ_PREFIX
@@ -24,7 +24,8 @@ Body = TypeVar("Body")
 
 _ACTOR = web.RequestKey("actor", str)
 
-# What the fleet's processes ask of each other. An operator who could make tokens could also act under any name.
+# What the fleet's processes ask of each other. Also what would get an operator any name, or the fleet's own token:
+# making tokens, and sending a fleet file, which can name any server as a node.
 _FLEETS_OWN = frozenset(
     {
         "/v1/ranks",
@@ -41,6 +42,9 @@ _FLEETS_OWN = frozenset(
         RING_PATH,
         CREDIT_PATH,
         EXCHANGE_PATH,
+        renewal.PLAN_PATH,
+        renewal.START_PATH,
+        renewal.PROGRESS_PATH,
     }
 )
 _CHANGES_WITHOUT_ACTOR = frozenset({"/v1/stop", "/v1/models/pull", "/v1/models/cancel", "/v1/models/remove"})
