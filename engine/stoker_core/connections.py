@@ -39,7 +39,7 @@ class BoundedSite(web.BaseSite):
             sock=self._listener,
             backlog=self._backlog,
             ssl=self._ssl_context,
-            ssl_handshake_timeout=self._ssl_context and FIRST_REQUEST_S,
+            ssl_handshake_timeout=FIRST_REQUEST_S if self._ssl_context else None,
         )
 
     def _accept(self) -> asyncio.Protocol:
