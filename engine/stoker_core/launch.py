@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from msgspec import UNSET, Struct, UnsetType
 
 from stoker_core.auth import TOKEN_VARIABLE
@@ -135,11 +136,19 @@ def configure_logging() -> None:
     for package in ("stoker_agent", "stoker_core", "stoker_engine", "stoker_fleet", "stoker_gateway"):
         logging.getLogger(package).setLevel(logging.INFO)
     logging.getLogger("aiohttp.server").addFilter(_is_news)
+    logging.getLogger("aiohttp.server").addFilter(_without_the_request)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
     """A client that gave up before it was answered is routine, and not worth a traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], ConnectionResetError))
+
+
+def _without_the_request(record: logging.LogRecord) -> bool:
+    """The parser's errors quote the line that it could not read, which may hold a key or a prompt."""
+    if record.exc_info and isinstance(error := record.exc_info[1], HttpProcessingError):
+        record.msg, record.args, record.exc_info = "refused malformed HTTP: %s", (type(error).__name__,), None
+    return True
 
 
 def dump_stacks_on_signal() -> None:
