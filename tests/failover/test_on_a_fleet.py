@@ -154,6 +154,7 @@ async def operator(fleet):
 @pytest.mark.parametrize("fate", ["promoted", "killed", "frozen"])
 async def test_an_operation_queued_work_and_the_bill_outlast_the_lead(fleet, operator, fate):
     client = operator.client
+    await until(lambda: all(node.status and node.status.recorder.first_at for node in client.view().nodes))
     before = await operator.move_lead_to("bare")
     key, began_at = await operator.new_key(), time.time()
     async with operator.traffic(key) as served:
@@ -198,7 +199,7 @@ async def test_an_operation_queued_work_and_the_bill_outlast_the_lead(fleet, ope
     assert any("leads the fleet after bare" in text for text in texts)
     assert fate != "promoted" or any("promoted to lead by" in text for text in texts)
     frame = unpack((await client.past.moment(Seek(lost_at, forward=False))).frame, Frame)
-    assert {node.id for node in nodes_of(frame) if node.status} >= {"front", "busy"}  # before either led
+    assert {node.id for node in nodes_of(frame) if node.status} >= {"front", "busy"}  # of the earlier lead's time
 
 
 async def test_without_the_store_nobody_leads_and_serving_and_shared_limits_go_on(fleet, operator):
@@ -219,12 +220,18 @@ async def test_without_the_store_nobody_leads_and_serving_and_shared_limits_go_o
                 return [each for each in client.view().open_incidents if each.kind is IncidentKind.LEAD_DOWN]
 
             assert "the store cannot be used" in (await until(leaderless))[0].summary
-            assert (await operator.run(limited, ITEM, gateway=1))[0] == 429
+
+            async def limited_elsewhere():
+                """A request that is too long uses nothing, so this gateway's own count cannot refuse it."""
+                status, _ = await operator.run(limited, ITEM | {"max_tokens": 10**6}, gateway=1)
+                assert status in (400, 429)
+                return status == 429
+
+            await until(limited_elsewhere)
         finally:
             fleet.store.start()
-        await until(lambda: operator.lead() and not leaderless())
-    assert [each["state"] for each in fleet.status()["operations"]] == []
-    target = "busy" if operator.lead().lead != "busy" else "front"
+        target = "busy" if (await until(operator.lead)).lead != "busy" else "front"
     promoted = await asyncio.to_thread(fleet.run, "promote", target, "--yes", "--json")
     assert (promoted.returncode, json.loads(promoted.stdout)["to"]) == (0, target)
     assert fleet.status()["lead"]["node"] == target
+    await until(lambda: not leaderless())

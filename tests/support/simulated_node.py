@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from stoker_agent.agent import serve_node, stop_on_interrupt
+from stoker_agent.incidents import deputy
 from stoker_agent.placement import node_directory, state_root
 from stoker_agent.simulation.costs import GPU_TYPES
 from stoker_agent.simulation.fabric import Fabric
@@ -22,4 +23,5 @@ async def main(file, node_id):
 
 if __name__ == "__main__":
     configure_logging()
+    deputy.LEADERLESS_S = 3.0  # so that a test need not wait long for that incident
     asyncio.run(main(*sys.argv[1:]))
