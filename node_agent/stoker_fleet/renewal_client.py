@@ -55,7 +55,7 @@ class Renewer:
         await asyncio.gather(*(self._links[node].refresh() for node in others))
         # Those that leave go first, while the others' files still name them, so that a second run finds them too.
         plan.steps = sorted((p for p in plans if p.needed), key=lambda p: (not p.leaves, p.node == view.lead_id))
-        self._weigh(plan, view)
+        self._weigh(plan)
         return plan
 
     async def carry_out(self, plan: FleetPlan, report: Callable[[str], None]) -> None:
@@ -88,14 +88,16 @@ class Renewer:
             raise StokerError(f"nothing was changed: {listed(refusals)}")
         return [each for each in plans if each]
 
-    def _weigh(self, plan: FleetPlan, view: FleetView) -> None:
+    def _weigh(self, plan: FleetPlan) -> None:
         statuses = [link.status for link in self._links.values() if link.status]
         ready = {w.id: w.model for status in statuses for w in status.workers if w.state is State.READY}
+        homes = {worker.id: status.id for status in statuses for worker in status.workers}
         gateways = {status.id for status in statuses if status.gateway and status.gateway.state is State.READY}
         wanted = {worker.model for node in self._client.config.nodes for worker in node.workers}
         for step in plan.steps:
             ending = {*step.restarts, *step.stops}
-            covered = {model for worker, model in ready.items() if worker not in ending}
+            # A node that this same change adds is not yet known to the gateways.
+            covered = {model for worker, model in ready.items() if worker not in ending and homes[worker] in step.nodes}
             for model in sorted(wanted & {ready[worker] for worker in ending & ready.keys()} - covered):
                 if step.leaves:
                     remedy = "start its other workers with one apply, and remove the node with the next"
@@ -109,7 +111,7 @@ class Renewer:
 
     async def _renew(self, step: NodePlan) -> None:
         link = self._links[step.node]
-        await link.refresh()
+        routes = _routes(await self._client.refresh())
         broken = {w.id for w in link.status.workers if w.state not in SERVING_STATES} if link.status else set()
         before = await link.ask(wire.START_PATH, self._renewal, Progress, _PLAN_TIMEOUT_S)
         deadline_s = time.monotonic() + self._renewal.settle_s + self._renewal.drain_s + _AGENT_RETURN_S
@@ -120,7 +122,7 @@ class Renewer:
         if step.leaves:
             return
         deadline_s = time.monotonic() + _LOADING_WAIT_S
-        while waiting := _not_back(await self._client.refresh(), step, broken - {*step.restarts}):
+        while waiting := _not_back(await self._client.refresh(), step, broken - {*step.restarts}, routes):
             if time.monotonic() > deadline_s:
                 raise StokerError(f"{', '.join(waiting)} did not serve within {_LOADING_WAIT_S:g} s")
             await asyncio.sleep(_POLL_S)
@@ -136,7 +138,13 @@ class Renewer:
         return step.leaves
 
 
-def _not_back(view: FleetView, step: NodePlan, excused: set[str]) -> list[str]:
+def _routes(view: FleetView) -> dict[str, list[str]]:
+    """The workers that each gateway is connected to, by its node."""
+    gateways = {node.id: node.status.gateway for node in view.nodes if node.status and not node.error}
+    return {node: gateway.report.workers for node, gateway in gateways.items() if gateway and gateway.report}
+
+
+def _not_back(view: FleetView, step: NodePlan, excused: set[str], routes_before: dict[str, list[str]]) -> list[str]:
     """What the next node must wait for. Raises `StokerError` for a process that did not come up."""
     node = next(node for node in view.nodes if node.id == step.node)
     if node.error or node.status is None:
@@ -146,13 +154,14 @@ def _not_back(view: FleetView, step: NodePlan, excused: set[str]) -> list[str]:
         raise StokerError(f"its gateway does not start: {gateway.error}")
     if gateway and gateway.state is not State.READY:
         waiting.append("its gateway")
-    reports = [each.report for each in view.gateways if each.report]
+    lost = {
+        worker for each, now in _routes(view).items() for worker in routes_before.get(each, ()) if worker not in now
+    }
     for worker in (worker for worker in node.workers if worker.id not in excused and not worker.halted):
         if worker.state is State.DOWN and worker.error:
             raise StokerError(f"{worker.id} does not start: {worker.error}")
-        # A gateway that is yet to get its file may not know a new worker's node or model.
-        renewed = worker.id in step.restarts and not _is_refused(worker.id, view)
-        unrouted = renewed and any(worker.id not in report.workers for report in reports)
+        # A gateway that is yet to get the file may refuse a worker's new model or version.
+        unrouted = worker.id in lost and not _is_refused(worker.id, view)
         if worker.state not in SERVING_STATES or unrouted or (worker.state is not State.READY and not worker.cordoned):
             waiting.append(worker.id)
     if step.ends_gateway and gateway and gateway.report and not gateway.report.workers:

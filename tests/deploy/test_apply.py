@@ -96,6 +96,11 @@ def test_apply_reaches_each_host_and_names_those_that_it_cannot(tmp_path):
 
         del rack.settings["webhooks"]
         rack.settings["name"] = "renamed"
+        (obstacle := tmp_path / "b" / "fleet.toml.previous").mkdir()
+        stopped = rack.run("apply", "--yes")
+        assert stopped.returncode == 1 and "b: cannot write" in stopped.stderr and "Not touched: a" in stopped.stderr
+        assert {(tmp_path / node / "fleet.toml").read_text() for node in "ab"} == {first_text}
+        obstacle.rmdir()
         result = rack.run("apply", "--yes", "--json")
         report = json.loads(result.stdout)
         assert result.returncode == 1 and [*report["unreachable"]] == ["lost"]

@@ -66,7 +66,9 @@ class Rack:
                 (host / "token").write_text(TOKEN)
                 (host / "fleet.toml").write_text(self.file.read_text())
             self.agents[node_id] = self.family.start("agent", "--fleet", host / "fleet.toml", "--node", node_id)
-        eventually(lambda: all(map(self.status, node_ids)), "the agents")
+        for node_id in node_ids:
+            eventually(lambda each=node_id: self.agents[each].poll() is not None or self.status(each), "the agent")
+            assert self.agents[node_id].poll() is None
 
     def status(self, node_id):
         view = on_its_own_loop(read_fleet(load_fleet(self.file)))

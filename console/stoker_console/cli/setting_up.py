@@ -53,10 +53,10 @@ def init(
     text = files.fleet_text(name, source, networks or [], state_dir)
     text += files.node_text(node, host, port, gateway_port, workers)
     paths = _make_room(folder, (*HOST_FILE_NAMES, CA_KEY_NAME))
-    entry = load_as(folder / FILE_NAME, text).nodes[0]
-    ca = make_ca(name)
-    own = make_host(ca, _names_of(entry, also))
-    contents = (text.encode(), f"{secrets.token_urlsafe(32)}\n".encode(), ca.certificate, *own, ca.key)
+    config = load_as(folder / FILE_NAME, text)
+    ca = make_ca(config.name)
+    own = make_host(ca, _names_of(config.nodes[0], also))
+    contents = (text.encode(errors="replace"), f"{secrets.token_urlsafe(32)}\n".encode(), ca.certificate, *own, ca.key)
     files.write_new(dict(zip(paths, contents, strict=True)))
     say([f"Wrote {', '.join(path.name for path in paths)} in {folder}.", *_how_to_start(folder, node)], as_json=False)
 

@@ -60,12 +60,10 @@ def node_text(node_id: str, host: str, port: int, gateway_port: int | None, work
 def shared_files(fleet: FleetConfig, node_id: str) -> list[Path]:
     """Those that the node needs, and that are the same on every host."""
     gateway = next(node.gateway for node in fleet.nodes if node.id == node_id)
-    paths = [fleet.token_file, fleet.tls and fleet.tls.ca_file, fleet.store_password_file, fleet.queue.webhook_key_file]
-    paths += [
-        gateway and gateway.api_keys_file,
-        *(p for each in fleet.webhooks for p in (each.url_file, each.key_file)),
-    ]
-    return [Path(path) for path in dict.fromkeys(paths) if isinstance(path, str)]
+    paths = [fleet.token_file, fleet.tls.ca_file if fleet.tls else None, gateway.api_keys_file if gateway else None]
+    paths += [fleet.store_password_file or None, fleet.queue.webhook_key_file]
+    paths += [path for webhook in fleet.webhooks for path in (webhook.url_file, webhook.key_file)]
+    return [Path(path) for path in dict.fromkeys(paths) if path]
 
 
 def check_free(paths: Iterable[Path]) -> None:
