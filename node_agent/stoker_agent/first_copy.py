@@ -16,7 +16,8 @@ class FirstCopy:
     def __init__(self, models: ModelStore, posting: Posting) -> None:
         self._models = models
         version = posting.version
-        self._source, self._wanted_id = (version.source, version.id) if version else (posting.origin, None)
+        self._source = version.source if version else posting.origin
+        self._wanted_id = version.id if version else None
         self._found_id: str | None = None
         self.progress: Progress | None = None  # while it waits
 
