@@ -37,11 +37,11 @@ def keep_pages_out(exempt_paths: Container[str]) -> Middleware:
 
 def _is_public_name(host_header: str) -> bool:
     try:
-        host = urlsplit(f"//{host_header}").hostname or ""
+        host = (urlsplit(f"//{host_header}").hostname or "").rstrip(".")
     except ValueError:
         return True
     try:
         ipaddress.ip_address(host)
     except ValueError:
-        return "." in host and not host.rstrip(".").endswith(_PRIVATE_DOMAINS)
+        return "." in host and not host.endswith(_PRIVATE_DOMAINS)
     return False
