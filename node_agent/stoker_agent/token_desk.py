@@ -38,6 +38,7 @@ class TokenDesk:
         self._post = post
         self._file = post.directory / FILE_NAME
         self._attending: dict[asyncio.Transport, str] = {}  # the digest of each request's token
+        self._unsaved = False
         self._use(_read(self._file))
 
     def holder_of(self, secret: str) -> tuple[NamedToken, TokenRole] | None:
@@ -96,7 +97,7 @@ class TokenDesk:
             self._unsaved = False
 
     def _use(self, tokens: list[NamedToken]) -> None:
-        self._tokens, self._unsaved = tokens, False
+        self._tokens = tokens
         live = [token for token in tokens if token.revoked_at is None]
         self._holders = {token.readonly_digest: (token, TokenRole.VIEWER) for token in live}
         self._holders |= {token.digest: (token, token.role) for token in live}
