@@ -110,7 +110,7 @@ async def test_an_upgraded_agent_replaces_a_worker_that_its_gateway_would_refuse
     def supervisor_speaking(version):
         monkeypatch.setattr(generations_module, "PROTOCOL_VERSION", version)
         spec = WorkerSpec("worker", "model", "source", Role.MIXED, "127.0.0.1")
-        context = NodeContext(tmp_path, store, "token", lambda: None, None)
+        context = NodeContext(tmp_path, store, "token", lambda: None, SimpleNamespace(models=None))
         return generations_module.Generations(spec, None, context, None).supervisors[0]
 
     with open_store(tmp_path) as store:
