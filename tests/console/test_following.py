@@ -30,7 +30,7 @@ def follow(monkeypatch):
 
         remaining = iter(series)
         client = SimpleNamespace(
-            config=SimpleNamespace(lead="node-0"),
+            config=SimpleNamespace(lead="node-0", store=None),
             link=lambda node: SimpleNamespace(follow=lambda on_change: asyncio.Event().wait()),
             view=lambda: next(remaining, series[-1]),
             history=history,
