@@ -37,8 +37,9 @@ test: .venv/installed-dev
 	$(PIP_INSTALL) --upgrade --no-deps --no-compile --target $(@D) 'triton==3.6.*'
 	@touch $@
 
+# In the order of their names: xdist's own would start the files with one long test last.
 test-full: .venv/installed-dev .triton-3.6/installed
-	$(PYTEST) -m full
+	$(PYTEST) -m full --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
