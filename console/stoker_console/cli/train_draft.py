@@ -1,8 +1,8 @@
 """`stoker train-draft`."""
 
+import os
 import re
 import shlex
-import os
 import signal
 import subprocess
 import sys
