@@ -7,12 +7,14 @@ import tomllib
 import msgspec
 
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
+from stoker_core.tls import TlsFiles
 from stoker_fleet import config
 from stoker_fleet.view import Targets
 
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "$": config.FleetConfig,
     "targets": Targets,
+    "tls": TlsFiles,
     "autopilot": config.AutopilotEntry,
     "simulation": config.SimulationEntry,
     "cluster_cache": config.ClusterCacheEntry,
@@ -44,6 +46,7 @@ _HINTS = {
     "min_severity": "warning or critical",
     "keep_hours": "a number of hours from 1 to 2160",
     "queue.keep_hours": "a number of hours from 0.001 to 2160",
+    "trusted_networks": 'a list of up to 256 networks, such as ["10.0.0.0/24"]',
     "aliases": 'a list of up to 64 names, such as ["@cf/moonshotai/kimi-k2.5"]',
     "image_hosts": 'a list of up to 256 hosts, such as ["images.example.com"]',
     "price": "{ input = 0.60, cached_input = 0.10, output = 3.00 }, each for a million tokens",
@@ -62,7 +65,12 @@ _HOMES = {  # of keys that are easy to put in the wrong table
     **dict.fromkeys(
         ("routing_key", "integration_key", "key"), "in a file of its own, which a webhook's key_file names"
     ),
-    **dict.fromkeys(("wire", "gpu_hour_price"), "at the top, above every table"),
+    **dict.fromkeys(
+        ("wire", "gpu_hour_price", "store", "store_password_file", "trusted_networks", "weights_per_s"),
+        "at the top, above every table",
+    ),
+    "zone": "under [[nodes]], above that node's workers",
+    "reserved_for": "under [[nodes.workers]]",
 }
 
 
@@ -73,9 +81,8 @@ def line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
         return ""
     *above, line = text.split("\n")[: int(place[1])]
     table = next((each for each in reversed(above) if each.lstrip().startswith("[")), "")
-    if re.search("webhook|store|postgres", (table + line).lower()) and not line.lstrip().startswith(
-        "["
-    ):  # the value may be a secret
+    may_be_secret = re.search("webhook|store|postgres", (table + line).lower())
+    if may_be_secret and not line.lstrip().startswith("["):
         key = re.match(r"(\s*\w{1,20}\s*=)?", line)
         assert key is not None
         line = key[0] + re.sub(r"[A-Za-z0-9]", "*", line[key.end() :])

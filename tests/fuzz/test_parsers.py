@@ -5,10 +5,11 @@ import random
 import pytest
 
 from stoker_fleet.fleet_file import load_fleet
-from support.fuzz_targets import FULL_FLEET, TARGETS
+from support.fuzz_targets import SECURED_FLEET, TARGETS
 from support.mutating import mutate
 
 FOUND = [
+    ("fleet-file", SECURED_FLEET.replace(b"ca_file", b"ca_fil")),
     ("messages", b"\x81\xa1x" + b"\x91" * 1100),
     ("messages", b"\x82\xa4type\xa4Move\xaarequest_id\xa1\xff"),
 ]
@@ -29,6 +30,7 @@ def test_so_is_each_input_that_once_was_not(name, data):
     TARGETS[name].check(data)
 
 
-def test_the_fleet_file_that_is_damaged_was_sound(tmp_path):
-    (path := tmp_path / "fleet.toml").write_bytes(FULL_FLEET)
-    assert len(load_fleet(path).nodes) == 2
+def test_the_fleet_files_that_are_damaged_were_sound(tmp_path):
+    for seed in TARGETS["fleet-file"].seeds:
+        (path := tmp_path / "fleet.toml").write_bytes(seed)
+        assert load_fleet(path).nodes

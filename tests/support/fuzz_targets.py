@@ -123,6 +123,15 @@ url = "http://127.0.0.1:7002"
 zone = "one"
 workers = [{id = "v", role = "decode", device = "cuda:0,1", pp = 2, kv_device = "64MiB", kv_dtype = "float8"}]
 """
+SECURED_FLEET = b"""version = 2
+store = "postgresql://stoker@db.example:5432/stoker?sslmode=require"
+store_password_file = "password"
+trusted_networks = ["10.0.0.0/24", "fd00::/8"]
+weights_per_s = "100MB"
+tls = {ca_file = "ca.pem", cert_file = "host.pem", key_file = "host.key"}
+models = [{source = "o/m"}]
+nodes = [{id = "a", url = "https://10.0.0.1:7100", gateway = {url = "https://0.0.0.0:8000", require_key = true}}]
+"""
 
 
 def check_trace(data):
@@ -219,7 +228,7 @@ WRITTEN_CALLS = [
 
 TARGETS = {
     "requests": Target(check_request, _request_seeds(), "json"),
-    "fleet-file": Target(check_fleet_file, [FULL_FLEET, EXAMPLE_FLEET.read_bytes()], "toml"),
+    "fleet-file": Target(check_fleet_file, [FULL_FLEET, SECURED_FLEET, EXAMPLE_FLEET.read_bytes()], "toml"),
     "traces": Target(check_trace, TRACES, "json"),
     "disk-index": Target(check_disk_index, [DISK_INDEX]),
     "messages": Target(check_message, _message_seeds(), "msgpack"),
