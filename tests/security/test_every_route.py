@@ -112,6 +112,9 @@ async def test_agents_workers_and_the_gateway(tmp_path, listeners, monkeypatch):
                 for token in outsiders:
                     found = await statuses(config, entry.url, app, token)
                     assert {path for (_, path), status in found.items() if status != 401} == {"/health"}
+                # A web page can send a GET with no `Origin`, so clients' GETs must only read.
+                gets = {path for method, path in found if method == "GET" and path not in server._AGENT_PATHS}
+                assert all(re.fullmatch(r"/health|/metrics|.*/v1/models(/\{name\})?", path) for path in gets), gets
 
 
 @pytest.fixture

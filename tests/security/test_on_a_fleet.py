@@ -64,10 +64,9 @@ def test_a_fleet_with_tls_serves_keeps_pages_out_and_logs_no_secret(tmp_path, ti
         body = {"model": "model", "prompt": PROMPT, "max_tokens": 1}
         for origin in ("https://page.example", "http://localhost:3000", "null"):
             assert fetch("/v1/completions", body, Origin=origin, **{"Content-Type": "text/plain"})[0] == 403
-        assert fetch("/v1/models", Host="page.example:8000")[0] == 403
+        assert fetch("/v1/completions", body, Origin="http://page.example", Host="page.example")[0] == 403
         assert fetch("/v1/completions", body, Origin="vscode-file://vscode-app", Host="proxy.example")[0] == 200
-        for host in ("localhost:8000", "[::1]:8000", "gateway", "host.docker.internal"):
-            assert fetch("/v1/models", Host=host)[0] == 200
+        assert fetch("/v1/models", Host="proxy.example")[0] == 200
         key = run("keys", "create", "acme", "--yes")["secret"]
         from_a_page = {"Origin": "https://page.example", "Host": "page.example", **bearer(key)}
         eventually(lambda: fetch("/v1/completions", body, **from_a_page)[0] == 200)
