@@ -47,6 +47,7 @@ _FLEETS_OWN = frozenset(
         renewal.PROGRESS_PATH,
     }
 )
+# Their events have no `actor`, so the gate journals who asked.
 _CHANGES_WITHOUT_ACTOR = frozenset({"/v1/stop", "/v1/models/pull", "/v1/models/cancel", "/v1/models/remove"})
 
 # Previews are not among them: one can make the lead open any path or model hub.

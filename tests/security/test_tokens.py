@@ -12,6 +12,7 @@ from stoker_console.cli import build_app
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.client import FleetClient, connect
+from stoker_fleet.inventory import PullRequest
 from stoker_fleet.session import fleet_session
 from stoker_fleet.tokens import EXCHANGE_PATH, Exchange, TokenRole, merged, new_token
 from support.secure_fleet import simulating, until, write_fleet
@@ -49,12 +50,14 @@ async def test_a_token_is_named_in_the_audit_rotated_and_revoked_with_the_lead_d
         async with fleet_session(first, config.tls) as session:
             link = FleetClient(config, session).link("node-1")
             await link.post("/v1/actions", Action(verb=Verb.CORDON, node="node-1", worker="w", actor="someone else"))
+            await link.post("/v1/models/pull", PullRequest(source="v2", actor="someone else"))
             async with session.ws_connect(f"{link.url}/v1/stream") as stream:
                 second = (await tokens("rotate", "ops", "--yes"))["token"]
                 async for _ in stream:  # until the agent cuts it
                     pass
-        actors = {event.actor for event in (await owner.refresh()).nodes[1].status.events}
-        assert "token:ops" in actors and "someone else" not in actors
+        events = (await owner.refresh()).nodes[1].status.events
+        assert "token:ops" in {event.actor for event in events} and "someone else" not in repr(events)
+        assert "token:ops began a pull of v2" in {event.text for event in events}
         assert (await admitted_by(config, first), await admitted_by(config, second)) == ([], ["node-1"])
         await tokens("revoke", "ops", "--yes")
         assert await admitted_by(config, second) == []

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import msgspec
 from aiohttp import web
 
+from stoker_agent.access import signed
 from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
 from stoker_fleet.inventory import CancelRequest, Inventory, PullRequest, RemoveRequest, Verification, VerifyRequest
@@ -44,7 +45,7 @@ def _route(name: str, body_type: type, answer: Callable[[Any], Awaitable[object]
         except ValueError as error:
             return json_response({"error": str(error)}, 400)
         try:
-            return json_response(await answer(body))
+            return json_response(await answer(signed(request, body)))
         except StokerError as error:
             return json_response({"error": str(error)}, 409)
 
