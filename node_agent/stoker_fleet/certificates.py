@@ -84,6 +84,11 @@ def expiry_of(certificates: bytes) -> datetime:
     return x509.load_pem_x509_certificate(certificates).not_valid_after_utc
 
 
+def der_of(certificates: bytes) -> bytes:
+    """Of the first, whatever text is around it. Raises `ValueError`."""
+    return x509.load_pem_x509_certificate(certificates).public_bytes(serialization.Encoding.DER)
+
+
 def _new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 

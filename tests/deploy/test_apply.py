@@ -1,12 +1,16 @@
 """`stoker apply`, with real agents that have no workers."""
 
 import json
+import os
 import signal
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 from aiohttp import web
 
+from stoker_agent.renewal import own_file
 from stoker_agent.renewal.difference import check_reachable, plan_node
 from stoker_agent.worker_record import Addition, Posting, WorkerRecord
 from stoker_core.errors import StokerError
@@ -67,6 +71,42 @@ def test_a_plan_names_each_change_and_what_it_restarts(tmp_path, old, new, chang
 def test_what_would_strand_a_node_is_refused(tmp_path, old, new):
     with pytest.raises(StokerError, match="cannot change one node at a time"):
         check_reachable(loaded(tmp_path, FILE), loaded(tmp_path, FILE.replace(old, new)), "a")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("= 16", '= 16\nkv_host = "900TiB"', "overcommit this host's RAM"),
+        ("version = 1", 'version = 1\nstore = "postgresql://u@db/d"\nstore_password_file = "absent"', "absent"),
+        ("version = 1", 'version = 2\ntrusted_networks = ["10.0.1.0/24"]', "trusted_networks does not cover"),
+    ],
+)
+def test_a_file_that_the_next_agent_could_not_start_with_is_refused(tmp_path, monkeypatch, old, new, message):
+    bound = SimpleNamespace(getsockname=lambda: ("10.0.0.1", 1))  # as if its url had a name for that address
+    monkeypatch.setattr(own_file, "listen", lambda _: nullcontext(bound))
+    running = loaded(tmp_path, FILE)
+    own_file.check_can_start(running, running, "a")
+    with pytest.raises(StokerError, match=message):
+        own_file.check_can_start(running, loaded(tmp_path, FILE.replace(old, new)), "a")
+
+
+def test_a_replaced_file_keeps_its_owner_and_mode(tmp_path):
+    (path := tmp_path / "fleet.toml").write_text(FILE)
+    owner = (1234, 1234) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(path, *owner)
+    path.chmod(0o640)
+    own_file.OwnFile(path).replace(FILE + SECOND_NODE)
+    for saved in map(os.stat, (path, f"{path}.previous")):
+        assert (saved.st_uid, saved.st_gid, saved.st_mode & 0o777) == (*owner, 0o640)
+
+
+@pytest.mark.full
+async def test_the_trial_of_installed_code_runs_nothing_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "fleet.toml").write_text("version = 9")
+    (tmp_path / "msgspec.py").write_text("raise SystemExit('a stray module')")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StokerError, match="its version is 9"):
+        await own_file.check_installed_code(tmp_path / "fleet.toml")
 
 
 async def test_an_agent_of_another_protocol_is_named_as_such():

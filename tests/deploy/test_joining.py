@@ -34,7 +34,9 @@ async def test_an_invitation_works_once_with_its_own_secret_and_ca():
         admitted.append(request)
         return WELCOME
 
-    host = asyncio.create_task(await_guest(make_ca("ours"), ("127.0.0.1", 0), DEADLINE_S, issued.put_nowait, admit))
+    ca = make_ca("ours")
+    ca = ca._replace(certificate=b"As `openssl x509 -text` leaves it:\n" + ca.certificate)
+    host = asyncio.create_task(await_guest(ca, ("127.0.0.1", 0), DEADLINE_S, issued.put_nowait, admit))
     invitation = read_code((await issued.get()).code)
     other_ca = ssl.PEM_cert_to_DER_cert(make_ca("theirs").certificate.decode())
     with pytest.raises(StokerError, match="not signed by the fleet's CA"):
@@ -62,7 +64,7 @@ def test_a_second_host_joins_over_tls(tmp_path):
     file, joined_file = init_fleet(tmp_path / "a", first), tmp_path / "b" / "fleet.toml"
     text = file.read_text()
     with Family() as family:
-        agents = [family.start("agent", "--fleet", file, "--node", "a")]
+        agents = [family.start("agent", "--fleet", file)]  # the only node needs no name, and must outlast the apply
         eventually(lambda: answers(file), "the first agent")
         new_node = ("b", "--host", second, "--port", free_port(second), "--workers", 0)
         at = f"{first}:{free_port(first)}"

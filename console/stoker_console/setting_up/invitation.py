@@ -22,7 +22,7 @@ from stoker_core.launch import json_response, serving
 from stoker_core.network import http_url, listen
 from stoker_core.tls import TlsFiles, describe_tls_failure
 from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
-from stoker_fleet.certificates import Pair, make_host, write_private
+from stoker_fleet.certificates import Pair, der_of, make_host, write_private
 
 _PREFIX = "stoker1_"  # with the version of the code, and of the exchange
 _PATH = "/v1/join"
@@ -84,7 +84,7 @@ async def await_guest(
         write_private(Path(files.key_file), own.key)
         async with serving(app, listener, grace_s=5.0, tls=files):
             url = http_url(address[0], listener.getsockname()[1], True)
-            announce(Invitation(url, secret, ssl.PEM_cert_to_DER_cert(ca.certificate.decode())))
+            announce(Invitation(url, secret, der_of(ca.certificate)))
             try:
                 await asyncio.wait_for(joined.wait(), patience_s)
             except TimeoutError:

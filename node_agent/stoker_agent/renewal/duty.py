@@ -23,7 +23,7 @@ from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_agent.placement import has_groups
 from stoker_agent.renewal.difference import check_reachable, entry_of, plan_node
-from stoker_agent.renewal.own_file import OwnFile, check_installed_code, check_named_files
+from stoker_agent.renewal.own_file import OwnFile, check_can_start, check_installed_code
 from stoker_agent.workers import by
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability
@@ -101,8 +101,8 @@ class RenewalDuty:
             return NodePlan(node.id, True, urls, restarts=workers, ends_gateway=node.gateway is not None)
         new = self._file.load(renewal.text)
         check_reachable(old, new, node.id)
-        if entry := entry_of(new, node.id):
-            check_named_files(new, entry)
+        await asyncio.to_thread(check_can_start, old, new, node.id)
+        entry = entry_of(new, node.id)
         gpu_order = node.machine.gpu_order() if entry and has_groups(new, entry) else ()
         plan = plan_node(old, new, node.id, node.store.workers, gpu_order)
         return replace(plan, needed=renewal.text != self._file.text)
@@ -144,7 +144,10 @@ class RenewalDuty:
             await asyncio.Event().wait()
         if renewal.text is None:
             self._disown({*plan.restarts, GATEWAY_ID})
-        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+        arguments = sys.orig_argv[1:]
+        if not any(argument.partition("=")[0] == "--node" for argument in arguments):
+            arguments.append(f"--node={node.id}")  # it may have been the old file's only node
+        os.execv(sys.executable, [sys.executable, *arguments])
 
     def _disown(self, names: set[str]) -> None:
         """The next agent replaces a survivor whose settings it does not know."""

@@ -9,9 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from stoker_agent.access import check_bound_address
+from stoker_agent.cache.capacity import shortage
+from stoker_agent.renewal.difference import entry_of
 from stoker_core.errors import StokerError
+from stoker_core.network import listen
 from stoker_core.tls import client_context, server_context
-from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_fleet_text, read_secrets, read_webhook
 
 _IMPORT_WAIT_S = 50.0
@@ -34,7 +38,10 @@ class OwnFile:
         target = self.path.resolve()
         for path, content in ((target.with_name(f"{target.name}.previous"), self.text), (target, text)):
             with _draft(content, target.parent) as draft:
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
+                before = target.stat()
+                with suppress(PermissionError):  # what root saves must stay readable to the agent's user
+                    os.chown(draft, before.st_uid, before.st_gid)
+                draft.chmod(stat.S_IMODE(before.st_mode))
                 draft.replace(path)
 
 
@@ -64,8 +71,21 @@ def _draft(text: str, folder: Path) -> Iterator[Path]:
         raise StokerError(f"cannot write in {folder}: {error.strerror}") from error
 
 
-def check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
-    """Those that the next agent, or its gateway, could not start without."""
+def check_can_start(old: FleetConfig, new: FleetConfig, node_id: str) -> None:
+    """Raises `StokerError` for what would stop the next agent on this host. It blocks."""
+    if (node := entry_of(new, node_id)) is None:
+        return
+    _check_named_files(new, node)
+    with listen(host_and_port(node.url)[0]) as probe:
+        check_bound_address(new, node_id, probe.getsockname()[0])
+    before = entry_of(old, node_id)
+    if (problem := shortage(new, node)) and not (before and shortage(old, before)):  # or no file could mend it by steps
+        raise StokerError(problem)
+
+
+def _check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
+    if fleet.store_password_file:
+        read_fleet_text(Path(fleet.store_password_file))
     if node.gateway and node.gateway.api_keys_file:
         read_secrets(node.gateway.api_keys_file)
     if fleet.tls:
@@ -81,7 +101,7 @@ async def check_installed_code(path: Path) -> None:
     trial += "file.load_fleet(pathlib.Path(sys.argv[1]))"
     pipes = asyncio.subprocess
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", trial, path, stdin=pipes.DEVNULL, stdout=pipes.DEVNULL, stderr=pipes.PIPE
+        sys.executable, "-P", "-c", trial, path, stdin=pipes.DEVNULL, stdout=pipes.DEVNULL, stderr=pipes.PIPE
     )
     try:
         _, errors = await asyncio.wait_for(process.communicate(), _IMPORT_WAIT_S)
