@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 
 import aiohttp
@@ -74,6 +75,7 @@ class Node:
         self._cluster_parts = cluster_parts(fleet, entry, self._context, session)
         self.lead_status: Callable[[], LeadStatus | None] = lambda: None
         self.leadership: Callable[[], Leadership | None] = lambda: None
+        self.standing_aside: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # from the election
         self.judged_gpu: Callable[[GpuStatus], GpuStatus] = lambda gpu: gpu  # this and the next are the GPU guard's
         self.before_uncordon: Callable[[str | None], None] = lambda worker_id: None  # raises `StokerError` to refuse
         self.incidents: list[Incident] = []  # as its duties last set them

@@ -188,3 +188,18 @@ def test_a_named_successor_leads_unless_it_is_away_and_its_epoch_is_above_any_th
         assert await world.wait(2)
 
     in_a_world(0, scenario)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lead_that_starts_anew_is_replaced_at_once_and_stands_again_if_it_does_not(seed):
+    async def scenario(world):
+        old = await world.wait(5)
+        async with old.election.standing_aside():
+            assert not old.working and world.row.read().left_s <= 0
+            assert await world.wait(1) not in (None, old)
+            for other in set(world.agents.values()) - {old}:
+                await other.crash()
+            assert await world.wait(10) is None
+        assert await world.wait(1) is old
+
+    in_a_world(seed, scenario)

@@ -9,8 +9,8 @@ So no two clocks need agree on the time, only roughly on its pace.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,6 +24,7 @@ SETTLE_S = 3.0  # the favourite's head start, when an agent or the store has jus
 HAND_OVER_S = 5.0  # a named successor's
 _RENEW_S = 0.5
 _WATCH_S = 0.1
+_PARTING_S = 3.0  # for a term's work to stop and its lease to be released
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Election:
         self._error: str | None = None
         self._readable_since_s: float | None = None
         self._has_seen_a_lead = False
+        self._stands = True
+        self._parted = asyncio.Event()  # the last term is over, and its lease released if it resigned
         self.least_epoch = 0  # that a node has seen; it may be from before the fleet had this store
 
     def status(self) -> Leadership:
@@ -101,11 +104,26 @@ class Election:
             while (term := await self._try_to_win()) is None:
                 await asyncio.sleep(self._poll_s)
             self._term, self._parting = term, None
+            self._parted.clear()
             self._on_change()
             await self._hold(term, lead)
             self._on_change()
             if self._parting:
                 await self.release()
+            self._parted.set()
+
+    @asynccontextmanager
+    async def standing_aside(self) -> AsyncIterator[None]:
+        """For an agent that is about to start anew: another can lead at once, and not only when the lease runs out."""
+        self._stands = False
+        try:
+            if self._term:
+                self.resign("its agent starts anew")
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._parted.wait(), _PARTING_S)
+            yield
+        finally:
+            self._stands = True
 
     def resign(self, why: str, successor: str = "", actor: str = "") -> None:
         """It stops acting at once. The lease is released when its work has stopped."""
@@ -148,7 +166,7 @@ class Election:
             lease = await self._table.read()
             self._note(lease, None)
             epoch, asked_s = 1 + max(lease.epoch, self.least_epoch), self._now_s()
-            if not (self._may_take(lease) and await self._table.take(self._id, lease.epoch, epoch)):
+            if not (self._may_take(lease) and self._stands and await self._table.take(self._id, lease.epoch, epoch)):
                 return None
         except StokerError as error:
             self._note(self._lease, str(error))

@@ -45,6 +45,7 @@ class Office:
         self._election = Election(self._node.id, post.fleet.lead, self._table, _running_s, self._tell, poll_s)
         self._election.least_epoch = self._node.store.epoch
         self._node.leadership = self._election.status
+        self._node.standing_aside = self._election.standing_aside
         self._handlers: dict[str, Handler] = {}  # this term's, by path
         self._calls: set[asyncio.Timeout] = set()
         self._store_was_lost = False

@@ -142,12 +142,13 @@ class RenewalDuty:
         if plan.leaves:
             node.stop_wanted.set()
             await asyncio.Event().wait()
-        if renewal.text is None:
-            self._disown({*plan.restarts, GATEWAY_ID})
         arguments = sys.orig_argv[1:]
         if not any(argument.partition("=")[0] == "--node" for argument in arguments):
             arguments.append(f"--node={node.id}")  # it may have been the old file's only node
-        os.execv(sys.executable, [sys.executable, *arguments])
+        async with node.standing_aside():
+            if renewal.text is None:
+                self._disown({*plan.restarts, GATEWAY_ID})
+            os.execv(sys.executable, [sys.executable, *arguments])
 
     def _disown(self, names: set[str]) -> None:
         """The next agent replaces a survivor whose settings it does not know."""
