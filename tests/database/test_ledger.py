@@ -2,6 +2,8 @@
 
 import pytest
 
+from stoker_agent.database.hurried import Hurried
+from stoker_agent.database.interface import StoreError
 from stoker_agent.lead import ledger as ledger_module
 from stoker_agent.lead.ledger import open_ledger
 from stoker_agent.lead.plans import Shrinkage
@@ -35,3 +37,19 @@ def test_only_ended_operations_are_forgotten(place, monkeypatch):
             operation.end(OperationState.DONE, 5.0)
             ledger.save(operation, None)
         assert [operation.id for operation in ledger.history(10)] == [1, 4, 5]
+
+
+def test_history_can_be_read_while_nothing_can_be_written(tmp_path):
+    with open_ledger(tmp_path) as ledger:
+        first = begun(ledger)
+        ledger._database.execute("PRAGMA query_only = ON")
+        with pytest.raises(StoreError, match="readonly"):
+            begun(ledger)
+        assert ledger.history(5) == [first]
+
+
+def test_a_call_that_comes_after_an_elected_lead_closed_its_ledger_is_refused():
+    hurried = Hurried()
+    hurried.finish(lambda: None)
+    with pytest.raises(StoreError, match="closed its ledger"):
+        hurried.call(lambda: None)

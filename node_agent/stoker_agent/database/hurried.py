@@ -18,9 +18,12 @@ class Hurried:
         self._thread = ThreadPoolExecutor(1, "ledger")
         self._late: Future[Any] | None = None
         self._rests_until_s = 0.0
+        self._finished = False
 
     def call(self, work: Callable[[], Result]) -> Result:
         """Work that is given up on goes on by itself. Until a while after, calls fail at once."""
+        if self._finished:
+            raise StoreError("the lead has closed its ledger; try again")
         if self._late is None or (self._late.done() and time.monotonic() > self._rests_until_s):
             future = self._thread.submit(work)
             try:
@@ -31,5 +34,6 @@ class Hurried:
 
     def finish(self, last: Callable[[], None]) -> None:
         """Does not wait for it."""
+        self._finished = True
         self._thread.submit(last)
         self._thread.shutdown(wait=False)

@@ -64,7 +64,7 @@ class Ledger:
         return 1 + self._last_id
 
     def save(self, operation: Operation, plan: Plan | None) -> None:
-        """If it fails, a new operation is not begun, and one under way is saved with the next call."""
+        """If it fails, a new operation is not begun, and one under way is saved with the next write."""
         ended = operation.ended_at is not None
         statements: list[Statement] = [
             (_SAVE_OPERATION, (operation.id, ended, _text(operation), None if ended else _text(plan)))
@@ -78,7 +78,7 @@ class Ledger:
     def catch_up(self) -> None:
         """Saves what could not be saved before, if there is any."""
         if self._owed:
-            self._transact([])
+            self._settle([])
 
     def unfinished(self) -> list[tuple[Operation, Plan]]:
         rows = self._run("SELECT operation, plan FROM operations WHERE NOT ended ORDER BY id")
@@ -98,25 +98,27 @@ class Ledger:
 
     def _write(self, key: int | None, statements: list[Statement], if_it_fails: Statement) -> None:
         try:
-            self._transact(statements)
+            self._settle(statements)
         except StokerError:
             self._owed[key] = if_it_fails
             raise
 
+    def _settle(self, statements: list[Statement]) -> None:
+        self._transact([*self._owed.values(), *statements])
+        self._owed.clear()
+
     def _run(self, query: str, *values: object) -> list[Any]:
+        """It writes nothing, so a full disk does not stop it."""
         return self._transact([(query, values)])
 
     def _transact(self, statements: list[Statement]) -> list[Any]:
         """Gives the last one's rows."""
-        statements = [*self._owed.values(), *statements]
 
         def transact() -> list[Any]:
             with self._database.transaction():
                 return [self._database.execute(*statement) for statement in statements][-1]
 
-        rows = self._hurried.call(transact) if self._hurried else transact()
-        self._owed.clear()
-        return rows
+        return self._hurried.call(transact) if self._hurried else transact()
 
     def _read(self, text: str, record_type: Any) -> Any:
         try:
