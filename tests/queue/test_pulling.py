@@ -165,8 +165,12 @@ def test_a_bad_batch_is_refused_by_its_cause(body, words):
     assert refusal.value.status == 400
 
 
-@pytest.mark.parametrize("lost_answers", [2, 99])
-async def test_a_batch_whose_answer_is_lost_is_stored_once_and_its_id_is_told(tmp_path, monkeypatch, lost_answers):
+@pytest.mark.parametrize(
+    ("lost_answers", "failure"), [(2, UnreachableError), (99, UnreachableError), (99, StokerError)]
+)
+async def test_a_batch_whose_answer_is_lost_is_stored_once_and_its_id_is_told(
+    tmp_path, monkeypatch, lost_answers, failure
+):
     monkeypatch.setattr("stoker_gateway.queue.batches._RETRY_PAUSES_S", (0, 0, 0))
     desk, calls = Desk(tmp_path), []
 
@@ -175,7 +179,7 @@ async def test_a_batch_whose_answer_is_lost_is_stored_once_and_its_id_is_told(tm
             calls.append(batch.id)
             refusal = desk.use(lambda store: store.shelf.add(batch, desk.now))
             if len(calls) <= lost_answers:
-                raise UnreachableError("cannot reach node-0 at http://10.0.0.1:7000")
+                raise failure("cannot reach node-0 at http://10.0.0.1:7000")
             return refusal
 
     async def submit():

@@ -94,7 +94,7 @@ class LeadBatches:
             log.warning("the queue: %s", str(error) or "the lead does not answer")
         except StokerError as error:
             log.warning("the queue: %s", error)
-            cause = "its store cannot be used."
+            cause = f"its store cannot be used.{doubt}"  # a commit may count though its answer is lost
         message = f"The queue is unavailable: {cause}"
         raise RequestError(503, message, code="queue_unavailable", retry_after_s=_RETRY_AFTER_S)
 
