@@ -87,9 +87,12 @@ async def test_the_markdown_has_the_story_and_exact_counts(night, tmp_path):
 
 async def test_no_planted_secret_is_exported(tmp_path):
     hook = "https://example.com/hooks/a-webhooks-own-secret"
-    (tmp_path / "routing-key").write_text("0123456789abcdef0123456789abcdef")
-    studio = Studio(tmp_path, webhooks=[{"url": hook}, {"format": "pagerduty", "key_file": "routing-key"}])
+    (tmp_path / "routing-key").write_text("0123456789abcdef0123456789abcdef", "utf-16")
+    (tmp_path / "password").write_text("#the-stores-password", "utf-8-sig")
+    store = {"store": "postgresql://stoker@db.example/stoker", "store_password_file": "password"}
+    studio = Studio(tmp_path, webhooks=[{"url": hook}, {"format": "pagerduty", "key_file": "routing-key"}], **store)
     hidden = [TOKEN, readonly_token(TOKEN), API_KEY, "0123456789abcdef" * 2, "hf_" + "x" * 30]
+    hidden.append("#the-stores-password")
     urls = (
         f"{hook} https://me:pass-word@example.com/m?X-Amz-Signature=signed https://hooks.slack.com/services/T0/slacked"
     )

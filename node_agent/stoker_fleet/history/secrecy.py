@@ -14,13 +14,12 @@ from msgspec.structs import replace
 from stoker_core.auth import readonly_token
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.fleet_file import as_plain_data, read_token
+from stoker_fleet.fleet_file import as_plain_data, read_fleet_text, read_token
 from stoker_fleet.history.frames import decode, inflate, pack
 from stoker_fleet.timeline import TimelineEntry
 
 HIDDEN = "[hidden]"
 _SHORTEST_SECRET_CHARS = 8
-_LARGEST_FILE_BYTES = 2**20
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _PLAIN_PATH = re.compile(r"[a-z_]{,24}")  # such as "incidents": hiding that word everywhere would garble the frames
 _PATTERNS = [  # the group stays, and the rest is hidden; each begins with plain text, which is quick to search for
@@ -41,10 +40,11 @@ def secrets_of(fleet: FleetConfig) -> list[str]:
     found = [os.environ.get(name, "") for name in _SECRET_VARIABLES] + [hook.url or "" for hook in fleet.webhooks]
     found.append(fleet.queue.webhook_url or "")
     for file in set(_secret_files(as_plain_data(fleet))):
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, StokerError):
             if Path(file).is_file():
-                with Path(file).open(errors="replace") as lines:
-                    found += [line.strip() for line in lines.readlines(_LARGEST_FILE_BYTES) if line[0] != "#"]
+                lines = [line.strip() for line in read_fleet_text(Path(file)).splitlines()]
+                is_password = file == fleet.store_password_file  # which has no comments, and may begin with "#"
+                found += [line for line in lines if is_password or not line.startswith("#")]
     with suppress(StokerError):
         found.append(readonly_token(read_token(fleet)))
     paths = [url.split("/", 3)[3] for url in found if "://" in url and url.count("/") > 2]
