@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from support.fleet import stoker
+from support.namespaces import sandboxed
+
 pytestmark = pytest.mark.full
 
 ASSETS = Path(__file__).parents[2] / "assets"
@@ -24,6 +27,17 @@ def test_the_systemd_unit(tmp_path):
     unit = tmp_path / "stoker-agent.service"
     unit.write_text((ASSETS / unit.name).read_text().replace("/opt/stoker/bin", str(TOOLS)))
     assert unit.name not in passes("systemd-analyze", "verify", unit)  # a misspelt key is only a warning
+
+
+def test_the_firewall_rules_load_and_replace_themselves(tmp_path):
+    networks = ("--trust", "10.0.0.0/24", "--trust", "fd00::/64")
+    assert stoker("init", tmp_path, "--model", "some/model", "--host", "10.0.0.1", *networks).returncode == 0
+    rules = tmp_path / "stoker.nft"
+    rules.write_text(stoker("doctor", "--firewall", "--fleet", tmp_path / "fleet.toml").stdout)
+    script = 'PATH=$PATH:/usr/sbin; nft -c -f "$0" && nft -f "$0" && nft -f "$0" && nft list ruleset'
+    loaded = passes(*sandboxed(["bash", "-c", script, rules]))
+    for rule in ("ip saddr 10.0.0.0/24 accept", "ip6 saddr fd00::/64 accept", "{ 22, 7100, 8000 } accept", "tcp drop"):
+        assert loaded.count(rule) == 1, loaded
 
 
 def test_the_container_file():
