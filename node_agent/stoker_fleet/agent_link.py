@@ -31,6 +31,10 @@ class UnreachableError(StokerError):
     """No answer came, so what was asked may or may not have been done."""
 
 
+class _NoSuchRouteError(aiohttp.ClientError):
+    pass
+
+
 def describe_failure(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientResponseError):
         return "it refuses this fleet's token" if error.status == 401 else f"it answers with HTTP {error.status}"
@@ -144,6 +148,8 @@ class AgentLink:
 
 
 async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status == 404 and response.content_type != "application/json":
+        raise _NoSuchRouteError("it has no such route, so it may be of an earlier release")
     if response.status in (400, 403, 404, 409, 503):
         raise StokerError(msgspec.json.decode(await response.read(), type=dict[str, str]).get("error"))
     response.raise_for_status()

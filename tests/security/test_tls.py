@@ -43,6 +43,13 @@ async def an_empty_server(tls):
             yield http_url(*listener.getsockname(), secure=True)
 
 
+async def test_an_agent_that_lacks_a_route_is_taken_for_an_earlier_release(tmp_path):
+    tls = write_tls(tmp_path, HOST)
+    async with an_empty_server(tls) as url, fleet_session(TOKEN, tls) as session:
+        with pytest.raises(StokerError, match="no such route, so it may be of an earlier release"):
+            await AgentLink("node", url, session).post("/v1/keys")
+
+
 async def failure_at(url, tls):
     async with fleet_session(TOKEN, tls) as session:
         await (link := AgentLink("node", url, session)).refresh()
