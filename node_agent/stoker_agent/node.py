@@ -29,6 +29,7 @@ from stoker_core.host import usable_cores
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability
 from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.file_stamp import FileStamp
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
 from stoker_fleet.leadership import Leadership
@@ -81,6 +82,8 @@ class Node:
         self.incidents: list[Incident] = []  # as its duties last set them
         self.recorder = RecorderStatus()
         self.queue: QueueStatus | None = None
+        self.fleet_file: FileStamp | None = None
+        self.is_removed = False  # from the fleet, which is why it stops
         self._trend = TrendKeeper()
         self._group: asyncio.TaskGroup | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -159,6 +162,7 @@ class Node:
             queue=self.queue,
             zone=self._zone,
             leadership=self.leadership(),
+            fleet_file=self.fleet_file,
         )
 
     @property

@@ -67,7 +67,11 @@ def find_fleet_file(given: Path | None) -> Path:
 
 
 def load_fleet(path: Path) -> FleetConfig:
-    text = read_fleet_text(path)
+    return parse_fleet(read_fleet_text(path), path)
+
+
+def parse_fleet(text: str, path: Path) -> FleetConfig:
+    """For a caller that needs the text too, since a pipe can be read only once."""
     try:
         raw = _tidy(tomllib.loads(text), "")
         _check_version(raw.get("version"))

@@ -12,6 +12,7 @@ from stoker_core.report import Progress, WorkerReport
 from stoker_fleet.agent_protocol import AGENT_PROTOCOL
 from stoker_fleet.cache_history import CacheSample
 from stoker_fleet.event import Event
+from stoker_fleet.file_stamp import FileStamp
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.incident import Incident
 from stoker_fleet.leadership import Leadership, Spending
@@ -185,3 +186,4 @@ class NodeStatus(Struct, frozen=True):
     protocol: int = AGENT_PROTOCOL
     zone: str = ""
     leadership: Leadership | None = None  # in a fleet with a `store`
+    fleet_file: FileStamp | None = None  # that its agent runs; a simulated node has none of its own

@@ -16,11 +16,15 @@ from stoker_agent.database.choice import postgres_of, store_for
 from stoker_agent.database.contents import TABLES, snapshot, tally
 from stoker_agent.database.files import FileStore
 from stoker_agent.database.interface import DeposedError
+from stoker_agent.database.loading import last_migrated
+from stoker_agent.database.members import forget_removed, report_member
+from stoker_agent.lead.admittance import Admittance
 from stoker_agent.lead.ledger import open_ledger
 from stoker_agent.store import open_store
 from stoker_console.cli import build_app
 from stoker_core.errors import StokerError
 from stoker_fleet.api_keys import ApiKey, KeyRing, KeyTerms
+from stoker_fleet.config import NodeEntry
 from stoker_fleet.fleet_file import FleetFileError, load_fleet
 from stoker_fleet.usage_report import UsageQuery
 from support.backends import begun, run
@@ -173,12 +177,35 @@ def test_a_migration_leaves_the_files_may_be_repeated_and_overwrites_nothing(sou
 
 
 @pytest.mark.full
+def test_a_restore_too_lets_a_node_with_sqlite_data_stand(source, saved):
+    site = Site(source.file.parent, "postgres")
+    admittance, store = Admittance(site.config, "n", site.directory), postgres_of(site.config)
+    with pytest.raises(StokerError, match="stoker store migrate"):
+        admittance.check(1, last_migrated(store) is not None)
+    site.stoker("restore", saved, "--yes")
+    admittance.check(1, last_migrated(store) is not None)
+
+
+@pytest.mark.full
+def test_only_a_member_that_is_both_removed_and_silent_is_forgotten(tmp_path):
+    site = Site(tmp_path, "postgres")
+    assert site.stoker("store", "members")["never_seen"] == ["n"]
+    with closing(postgres_of(site.config).connect()) as database, database.transaction():
+        for node_id in ("n", "gone", "stray"):
+            report_member(database, NodeEntry(id=node_id, url="http://127.0.0.1:9", zone="east"), "")
+        database.execute("UPDATE members SET seen_at = seen_at - interval '100 seconds' WHERE id <> 'stray'")
+        forget_removed(database, ["n"])
+    found = [(each["id"], each["zone"], each["flags"]) for each in site.stoker("store", "members")["members"]]
+    assert found == [("n", "east", ["silent"]), ("stray", "east", ["not_in_file"])]
+
+
+@pytest.mark.full
 def test_both_kinds_have_the_tables_and_columns_that_a_backup_takes(source, tmp_path):
     remote, found = Site(tmp_path / "remote", "postgres").store, {}
     query = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'stoker'"
     for table, column in run(remote, f"{query} ORDER BY ordinal_position"):
         found.setdefault(table, []).append(column)
-    assert found.keys() - TABLES.keys() == {"format", "lease"}
+    assert found.keys() - TABLES.keys() == {"format", "lease", "members"}
     for name, table in TABLES.items():
         assert len(found[name]) == table.columns
         if table.part:

@@ -151,6 +151,16 @@ def test_apply_reaches_each_host_and_names_those_that_it_cannot(tmp_path):
             assert (tmp_path / node / "fleet.toml.previous").read_text() == first_text
             assert any("renamed" in event.text and event.actor for event in rack.status(node).events)
 
+        (tmp_path / "lost").mkdir()
+        (tmp_path / "lost" / "token").write_text(rack.folder.joinpath("token").read_text())
+        (missed := tmp_path / "lost" / "fleet.toml").write_text(first_text)
+        os.utime(missed, (0, (tmp_path / "a" / "fleet.toml.previous").stat().st_mtime - 60))
+        assert "older fleet file" not in rack.run("status").stdout
+        rack.start("lost")
+        assert "! lost runs an older fleet file than a: run `stoker apply`" in rack.run("status").stdout
+        rack.agents["lost"].send_signal(signal.SIGINT)
+        rack.agents["lost"].wait(DEADLINE_S)
+
         del rack.nodes["b"], rack.nodes["lost"]
         assert "b: drained and stopped" in rack.run("apply", "--dry-run").stdout
         assert rack.agents["b"].poll() is None

@@ -14,7 +14,7 @@ from stoker_agent.renewal.own_file import OwnFile
 from stoker_console.cli.common import FleetOption, fleet_file_of
 from stoker_core.launch import configure_logging
 from stoker_fleet.config import FleetConfig, NodeEntry, SimulationEntry
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file import parse_fleet
 
 
 def agent(
@@ -28,7 +28,7 @@ def agent(
 ) -> None:
     """Run one node's agent. Ctrl+C stops its workers too; after SIGTERM they go on, for the next agent to adopt."""
     file = OwnFile(fleet_file_of(context, fleet))
-    config = load_fleet(file.path)
+    config = parse_fleet(file.text, file.path)
     configure_logging()
     if config.simulation is None:
         reap_inherited_children()

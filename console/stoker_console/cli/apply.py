@@ -22,7 +22,7 @@ from stoker_core.host import expand_home
 from stoker_fleet.agents import operator_name
 from stoker_fleet.client import connect
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_fleet_text
+from stoker_fleet.fleet_file import FleetFileError, parse_fleet, read_fleet_text
 from stoker_fleet.renewal import DEFAULT_DRAIN_S, DEFAULT_SETTLE_S, MAX_TEXT_BYTES, NodePlan, Renewal
 from stoker_fleet.renewal_client import FleetPlan, Renewer
 
@@ -50,7 +50,8 @@ def apply(
     if file and (fleet or context.obj.fleet):
         raise typer.BadParameter("give it or --fleet, not both", param_hint="FILE")
     path = expand_home(file) if file else fleet_file_of(context, fleet)
-    config, text = load_fleet(path), read_fleet_text(path)
+    text = read_fleet_text(path)
+    config = parse_fleet(text, path)
     if len(text.encode()) > MAX_TEXT_BYTES:
         raise FleetFileError(f"{path} is over {MAX_TEXT_BYTES // 1024} KiB, the most that can be applied")
     _run(config, Renewal(text, False, drain_s, settle_s, force, operator_name()), dry_run, yes, as_json)

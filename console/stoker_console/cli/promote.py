@@ -81,8 +81,9 @@ async def _hand_over(client: FleetClient, node_id: str, wait: bool) -> None:
 def _steps_by_hand(config: FleetConfig, node_id: str) -> str:
     return (
         f"with no `store`, keys, usage, operations and the queue are files on {config.lead}, so nothing was changed. "
-        f"To move the lead: (1) on {config.lead}, `stoker backup FILE`, or take your last backup; "
-        "(2) end every agent with SIGTERM, which leaves its workers serving; "
+        "To move the lead: (1) end every agent with SIGTERM, which leaves its workers serving; "
+        f"(2) on {config.lead}, `stoker backup FILE`, or take your last backup, and copy it to {node_id}; "
         f'(3) set lead = "{node_id}" in every copy of the fleet file; '
-        f"(4) on {node_id}, `stoker restore FILE`; (5) start the agents"
+        f"(4) on {node_id}, `stoker restore FILE`, with --replace if it has led before; "
+        "(5) start the agents. Each replaces its gateway, which cuts that gateway's streams"
     )

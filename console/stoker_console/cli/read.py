@@ -15,6 +15,7 @@ from stoker_console.cli.speculation import speculation_json
 from stoker_console.formatting import UNKNOWN, duration, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
+from stoker_console.ui.figures.fleet_files import file_problem
 from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
 from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
@@ -108,8 +109,7 @@ def _warnings(view: FleetView) -> list[str]:
         # If nobody leads for want of the store, the next line says so once.
         if view.acting_lead and node.status and node.status.leadership and node.status.leadership.store_error:
             lines.append(f"{node.id}: {node.status.leadership.store_error}")
-    if problem := lead_problem(view):
-        lines.append(problem)
+    lines += filter(None, (lead_problem(view), file_problem(view)))
     for gateway in view.gateways:
         problems = [gateway.error, *(gateway.report.warnings if gateway.report else [])]
         lines += [f"gateway {gateway.url}: {problem}" for problem in problems if problem]

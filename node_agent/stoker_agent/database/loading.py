@@ -56,7 +56,7 @@ def check_vacant(store: "FileStore | PostgresStore") -> None:
             _check_no_rows(file, [table for table in _TABLES_OF_NOTE if TABLES[table].part is part])
 
 
-def load_postgres(store: "PostgresStore", rows: Iterable[Row], *, replace: bool, migrated: str | None = None) -> None:
+def load_postgres(store: "PostgresStore", rows: Iterable[Row], *, replace: bool, migrated: str = "") -> None:
     """All or nothing. The epoch rises, so that no earlier lead writes over it."""
     with closing(store.connect(patience_s=COPY_PATIENCE_S)) as database, database.transaction():
         ((holder, is_live),) = database.execute("SELECT holder, expires_at > clock_timestamp() FROM lease FOR UPDATE")

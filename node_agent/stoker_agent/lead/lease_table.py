@@ -1,10 +1,13 @@
 """The lease, as one row in PostgreSQL. Only the database's clock says whether it has run out."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from stoker_agent.database.choice import postgres_of
+from stoker_agent.database.interface import Connection
+from stoker_agent.lead.admittance import Admittance
 from stoker_agent.lead.election import LEASE_S, Lease
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
@@ -13,24 +16,24 @@ from stoker_fleet.operation import LEAD
 _PATIENCE_S = 2.0
 _NEXT_END = f"clock_timestamp() + interval '{LEASE_S} seconds'"
 
+Result = TypeVar("Result")
+
 
 class PostgresLease:
-    def __init__(self, fleet: FleetConfig, stay_connected: bool) -> None:
+    def __init__(self, fleet: FleetConfig, admittance: Admittance, stay_connected: bool) -> None:
         """Without `stay_connected` it hangs up after each read, since a server has only so many connections."""
         self._database = postgres_of(fleet).connect(patience_s=_PATIENCE_S)
-        self._stay_connected = stay_connected
+        self._admittance, self._stay_connected = admittance, stay_connected
         self._thread = ThreadPoolExecutor(1, "lease")
 
     async def read(self) -> Lease:
         left_s = "extract(epoch FROM expires_at - clock_timestamp())::float8"
-        try:
-            rows = await self._run(f"SELECT epoch, holder, {left_s}, successor FROM lease")
-        finally:
-            if not self._stay_connected:
-                self._thread.submit(self._database.close)
+        query = f"SELECT epoch, holder, {left_s}, successor, (SELECT migrated IS NOT NULL FROM format) FROM lease"
+        rows = await self.visit(lambda database: database.execute(query))
         if len(rows) != 1:
             raise StokerError(f"the store's table `lease` has {len(rows)} rows, and must have one")
-        epoch, holder, left, successor = rows[0]
+        epoch, holder, left, successor, was_filled = rows[0]
+        self._admittance.check(epoch, was_filled)
         return Lease(epoch, holder or "", left, successor or "")
 
     async def take(self, node_id: str, seen_epoch: int, epoch: int) -> bool:
@@ -46,6 +49,19 @@ class PostgresLease:
         statement = "UPDATE lease SET expires_at = clock_timestamp(), successor = ? WHERE epoch = ? RETURNING 1"
         audit = (f"handed over to {successor}", actor) if successor else None
         await self._run(statement, successor or None, epoch, audit=audit)
+
+    async def visit(self, work: Callable[[Connection], Result]) -> Result:
+        """One short transaction on the election's connection, since a renewal waits for it."""
+
+        def transact() -> Result:
+            try:
+                with self._database.transaction():
+                    return work(self._database)
+            finally:
+                if not self._stay_connected:
+                    self._database.close()
+
+        return await asyncio.wrap_future(self._thread.submit(transact))
 
     def close(self) -> None:
         self._thread.submit(self._database.close)

@@ -11,8 +11,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from stoker_agent.database.choice import store_for
+from stoker_agent.database.interface import Connection
+from stoker_agent.database.members import REPORT_S, forget_removed, remove_member, report_member
 from stoker_agent.duty import DutyFactory, Post
 from stoker_agent.endpoint import endpoint
+from stoker_agent.lead.admittance import Admittance
 from stoker_agent.lead.election import POLL_S, Election, Term
 from stoker_agent.lead.lease_table import PostgresLease
 from stoker_agent.lead.ledger import open_ledger
@@ -26,6 +29,7 @@ from stoker_fleet.promotion import preview_promotion
 
 _CLOSE_CANDIDATES = 8  # the first nodes of the fleet file; the others ask less often, and keep no connection
 _LOOSE_POLL_S = 2.5
+_REPORT_AGAIN_S = 5.0  # after a report that failed
 _REOPEN_S = (1.0, 60.0)  # the first pause, and the longest
 _TERM_ENDED = 504  # the HTTP status of a call that may or may not have been done
 
@@ -40,7 +44,8 @@ class Office:
         """`duties` are the lead's alone, and are made anew for each term."""
         self._post, self._node, self._duties = post, post.node, duties
         close = self._node.id in [node.id for node in post.fleet.nodes[:_CLOSE_CANDIDATES]]
-        self._table = PostgresLease(post.fleet, stay_connected=close)
+        admittance = Admittance(post.fleet, self._node.id, post.directory)
+        self._table = PostgresLease(post.fleet, admittance, stay_connected=close)
         poll_s = POLL_S if close else _LOOSE_POLL_S
         self._election = Election(self._node.id, post.fleet.lead, self._table, _running_s, self._tell, poll_s)
         self._election.least_epoch = self._node.store.epoch
@@ -60,13 +65,35 @@ class Office:
 
     async def run(self) -> None:
         try:
-            await self._election.run(self._lead)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keep_reporting())
+                await self._election.run(self._lead)
         finally:
             try:
                 if self._node.stop_wanted.is_set():
                     await self._election.release()
+                if self._node.is_removed:
+                    with suppress(StokerError):  # then the lead forgets it, once it is silent
+                        await self._table.visit(lambda database: remove_member(database, self._node.id))
             finally:
                 self._table.close()
+
+    async def _keep_reporting(self) -> None:
+        """A failure is not told here, since the election meets and tells the same."""
+        nodes = {node.id: node for node in self._post.fleet.nodes}
+        digest = self._node.fleet_file.digest if self._node.fleet_file else ""
+
+        def report(database: Connection) -> None:
+            report_member(database, nodes[self._node.id], digest)
+            if self._election.status().acting:
+                forget_removed(database, [*nodes])
+
+        while True:
+            pause_s = _REPORT_AGAIN_S
+            with suppress(StokerError):
+                await self._table.visit(report)
+                pause_s = REPORT_S
+            await asyncio.sleep(pause_s)
 
     async def _lead(self, term: Term) -> None:
         node, post = self._node, dataclasses.replace(self._post, epoch=term.epoch)

@@ -5,7 +5,6 @@ Once asked, it needs no client. What it drained is on disk, so the next agent op
 
 import asyncio
 import dataclasses
-import hashlib
 import logging
 import os
 import secrets
@@ -29,6 +28,7 @@ from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability
 from stoker_fleet import renewal as wire
 from stoker_fleet.config import GATEWAY_ID
+from stoker_fleet.file_stamp import digest_of_file
 from stoker_fleet.gateway_notice import GatewayNotice, read_notice, save_notice
 from stoker_fleet.renewal import GatewayDrain, NodePlan, Progress, Renewal
 from stoker_fleet.saved import read_saved, save
@@ -63,6 +63,7 @@ def reap_inherited_children() -> None:
 class RenewalDuty:
     def __init__(self, file: OwnFile, post: Post) -> None:
         self._file, self._post, self._node = file, post, post.node
+        self._node.fleet_file = file.stamp
         self._holds_file = post.directory / "renewal.json"
         self._progress = Progress(secrets.token_hex(8))
         self._asked: asyncio.Queue[tuple[Renewal, NodePlan]] = asyncio.Queue(maxsize=1)
@@ -132,14 +133,14 @@ class RenewalDuty:
             await check_installed_code(self._file.path)
             what = "upgrade"
         else:
-            digest = hashlib.sha256(renewal.text.encode()).hexdigest()[:12]
-            what = f"{'removal by' if plan.leaves else 'apply of'} fleet file {digest}"
+            what = f"{'removal by' if plan.leaves else 'apply of'} fleet file {digest_of_file(renewal.text)}"
         changes = f": {'; '.join(plan.changes)}"[:1000] if plan.changes else ""
         node.store.journal(node.id, f"{what} asked for{by(renewal.actor)}{changes}", renewal.actor)
         await self._drain(renewal, plan)
         if renewal.text is not None:
             self._file.replace(renewal.text)
         if plan.leaves:
+            node.is_removed = True
             node.stop_wanted.set()
             await asyncio.Event().wait()
         arguments = sys.orig_argv[1:]

@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from stoker_core.errors import StokerError
 from stoker_core.network import listen
 from stoker_core.tls import client_context, server_context
 from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
+from stoker_fleet.file_stamp import FileStamp, digest_of_file
 from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_fleet_text, read_secrets, read_webhook
 
 _IMPORT_WAIT_S = 50.0
@@ -25,11 +27,14 @@ class OwnFile:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.text = read_fleet_text(path)  # as it runs: the file may have been edited since
+        self.stamp = FileStamp(digest_of_file(self.text), _saved_at(path))
 
     def load(self, text: str) -> FleetConfig:
+        self._check_ordinary()
         return load_as(self.path, text)
 
     def check_unedited(self) -> None:
+        self._check_ordinary()
         if read_fleet_text(self.path) != self.text:
             raise StokerError(f"{self.path} was edited since its agent started: run `stoker apply` first")
 
@@ -43,6 +48,16 @@ class OwnFile:
                     os.chown(draft, before.st_uid, before.st_gid)
                 draft.chmod(stat.S_IMODE(before.st_mode))
                 draft.replace(path)
+
+    def _check_ordinary(self) -> None:
+        if self.path.exists() and not self.path.is_file():
+            raise StokerError(f"{self.path} is not an ordinary file, so it can be neither read again nor replaced")
+
+
+def _saved_at(path: Path) -> float:
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return time.time()
 
 
 def load_as(path: Path, text: str) -> FleetConfig:

@@ -1,9 +1,10 @@
-"""The lines under the header: an incident, a lead that is down, running operations and advice, or the last change."""
+"""The lines under the header: an incident, a lead that is down, operations, advice, an old file, or the last change."""
 
 from stoker_console.formatting import duration
 from stoker_console.ui.drawing.bars import meter
 from stoker_console.ui.drawing.lines import Line, clip, fit, joined, space, spread, text, width_of
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, MUTED, STRONG, WARNING
+from stoker_console.ui.figures.fleet_files import file_problem
 from stoker_console.ui.figures.lead import (
     advice_of,
     advised,
@@ -25,7 +26,9 @@ _MOST_ROWS = 3
 
 
 def news_count(view: FleetView) -> int:
-    return 1 if lead_problem(view) else len(running_operations(view)) + len(advice_of(view))
+    if lead_problem(view):
+        return 1
+    return len(running_operations(view)) + len(advice_of(view)) + bool(file_problem(view))
 
 
 def ticker_rows(view: FleetView) -> int:
@@ -42,6 +45,8 @@ def ticker(view: FleetView, session: Session, width: int) -> list[Line]:
     lines = [_progress(operation, view.at, width - 2) for operation in running_operations(view)]
     offered = not (session.readonly or session.printed or view.open_incidents)  # then `A` applies a remedy
     lines += [_advice(view, each, offered and not index, width - 2) for index, each in enumerate(advice_of(view))]
+    if problem := file_problem(view):
+        lines.append(text(f"▲ {problem}", WARNING))
     if view.lead and not lines:
         lines = [_at_rest(view.lead, view.at, width - 2)]
     return [fit(space() + line, width) for line in lines[:_MOST_ROWS]]
