@@ -8,6 +8,7 @@ import pytest
 from stoker_core.protocol import Role
 from stoker_fleet.fleet_file import FleetFileError, load_fleet
 from stoker_fleet.planning.roles import assign
+from stoker_fleet.planning.scaling import choose_to_add, choose_to_retire
 from stoker_fleet.planning.splits import Situation
 from stoker_fleet.state import Pin, State, WorkerStatus
 
@@ -52,6 +53,30 @@ def test_the_autopilot_considers_only_splits_with_a_pair_for_every_zone():
     situation = Situation([worker(number, "abc"[number % 3]) for number in range(7)], "m", [], 0.0)
     assert situation.disaggregated(1, 1, by_autopilot=True) == [(3, 4), (4, 3)]
     assert len(situation.disaggregated(1, 1, by_autopilot=False)) == 6
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_scaling_down_leaves_each_zone_both_pools_for_as_long_as_there_are_enough(seed):
+    chance = random.Random(seed)
+    places = [(zone, role) for zone in "abc" for role in (Role.PREFILL, Role.DECODE)]
+    places += chance.choices(places, k=chance.randint(1, 8))
+    chance.shuffle(places)
+    workers = [worker(number, *place) for number, place in enumerate(places)]
+    going = choose_to_retire(workers, workers, count := chance.randint(1, len(workers) - 6))
+    assert len({each.id for each in going}) == count
+    assert len({(each.zone, each.role) for each in workers if each not in going}) == 6
+
+
+def test_a_zone_that_must_lose_one_pool_loses_the_other_next():
+    workers = [worker(n, "abccab"[n], Role.PREFILL if n < 3 else Role.DECODE) for n in range(6)]
+    assert len({each.zone for each in choose_to_retire(workers, workers, 2)}) == 1
+
+
+def test_scaling_up_gives_a_lone_pool_its_partner_and_makes_no_new_lone_pool():
+    workers = [worker(0, "a", Role.PREFILL), worker(1, "a", Role.DECODE), worker(2, "b", Role.DECODE)]
+    assert choose_to_add(workers, ["c", "a", "b"], 2, None) == [(2, Role.PREFILL), (1, Role.DECODE)]
+    assert choose_to_add(workers, ["c", "a", "b"], 1, Role.DECODE) == [(1, Role.DECODE)]
+    assert {role for _, role in choose_to_add(workers[:2], ["c", "c"], 2, None)} == {Role.PREFILL, Role.DECODE}
 
 
 def fleet_file(folder, first, second, worker_line=""):

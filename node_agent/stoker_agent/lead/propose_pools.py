@@ -1,8 +1,7 @@
 """Proposals that change how many workers each pool has."""
 
-from collections import Counter
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import draft_effects
@@ -13,6 +12,7 @@ from stoker_core.errors import StokerError
 from stoker_core.launch import device_of, each_device
 from stoker_core.protocol import Role
 from stoker_fleet.operation import AUTOPILOT, LEAD, Rebalance, Scale
+from stoker_fleet.planning.scaling import choose_to_add, choose_to_retire
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews import describe_pools, empty_pool_warning
 from stoker_fleet.state import NodeStatus, Pin, State, WorkerStatus
@@ -88,7 +88,7 @@ def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str, b
     has_gpus = any(status.host.gpus for status in crew.statuses())
     ranks = _ranks_of_new_worker(crew, change)
     on_gpus = has_gpus or actor == AUTOPILOT
-    places = list(islice(_spare_gpus(nodes, crew.statuses(), booked, ranks) if on_gpus else _cpu_places(nodes), wanted))
+    places = list(_spare_gpus(nodes, crew.statuses(), booked, ranks) if on_gpus else _cpu_places(nodes))
     if len(places) < wanted:
         room = counted(len(places), "spare GPU") if has_gpus and ranks == 1 else f"room for {len(places)}"
         each = f" of {ranks} GPUs on one node" if has_gpus and ranks > 1 else ""
@@ -98,11 +98,9 @@ def _seats(crew: Crew, change: Scale, workers: list[WorkerStatus], actor: str, b
     retired = {node.id: [w.id for w in node.workers if w.id not in present] for node in crew.config.nodes}
     taken = present | {name for node in crew.config.nodes for name in (node.id, *(w.id for w in node.workers))}
     fresh_ids = (name for number in count() if (name := f"worker-{number}") not in taken)
-    before = Counter(worker.role for worker in workers)
-    sizes, seats = before.copy(), []
-    for node_id, device in places:
-        role = change.role or min(before, key=lambda each: (sizes[each] + 0.5) / before[each], default=Role.MIXED)
-        sizes[role] += 1
+    zones, seats = {node.id: node.zone for node in nodes}, []
+    for place, role in choose_to_add(workers, [zones[node_id] for node_id, _ in places], wanted, change.role):
+        node_id, device = places[place]
         seats.append(Seat(retired[node_id].pop(0) if retired[node_id] else next(fresh_ids), node_id, role, device))
     return seats
 
@@ -137,7 +135,6 @@ def _cpu_places(nodes: list[NodeStatus]) -> Iterator[tuple[str, str]]:
 def _choose_to_retire(
     change: Scale, workers: list[WorkerStatus], actor: str, silent_nodes: set[str]
 ) -> list[WorkerStatus]:
-    """Those that serve nothing go first; then the pools keep their proportions, each losing its added or idlest."""
     free = [worker for worker in workers if worker.pin is not Pin.PINNED and change.role in (None, worker.role)]
     free = [worker for worker in free if worker.node not in silent_nodes]
     if actor == AUTOPILOT:
@@ -146,16 +143,4 @@ def _choose_to_retire(
         kind = f"{change.role} worker" if change.role else "worker"
         available = f"{change.model} has {len(free)} that can be reached and that no pin holds"
         raise StokerError(f"that retires {counted(surplus, kind)}, and {available}")
-    before = Counter(worker.role for worker in workers)
-    sizes, going = before.copy(), []
-
-    def worth(worker: WorkerStatus) -> tuple[object, ...]:
-        left = sizes[worker.role]
-        pool_share = (left - 0.5) / before[worker.role]
-        return worker.state is State.READY, left == 1, -pool_share, worker.added_by is None, running([worker])
-
-    for _ in range(surplus):
-        going.append(cheapest := min(reversed(free), key=worth))
-        free.remove(cheapest)
-        sizes[cheapest.role] -= 1
-    return going
+    return choose_to_retire(workers, free, surplus)

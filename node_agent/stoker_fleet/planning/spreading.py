@@ -12,13 +12,13 @@ from typing import Any
 from stoker_core.protocol import Role
 from stoker_fleet.state import WorkerStatus
 
-_Group = tuple[str, str]
-_Swap = tuple[_Group, Role, _Group, Role]  # each group gives up that role, and takes the other's
+Group = tuple[str, str]
+_Swap = tuple[Group, Role, Group, Role]  # each group gives up that role, and takes the other's
 
 
 def pairable_groups(workers: Sequence[WorkerStatus]) -> int:
     """How many could have both pools."""
-    return sum(size > 1 for size in Counter(map(_group_of, workers)).values())
+    return sum(size > 1 for size in Counter(map(group_of, workers)).values())
 
 
 def spread(
@@ -29,27 +29,27 @@ def spread(
 ) -> dict[str, Role]:
     """Swaps roles between groups for as long as that helps. The pools keep their sizes."""
     roles = dict(roles)
-    if len(set(map(_group_of, workers))) < 2:
+    if len(set(map(group_of, workers))) < 2:
         return roles
     totals = Counter(roles.values())
-    counts: dict[_Group, Counter[Role]] = {_group_of(worker): Counter() for worker in workers}
-    free: dict[tuple[_Group, Role], list[WorkerStatus]] = {key: [] for key in product(counts, Role)}
+    counts: dict[Group, Counter[Role]] = {group_of(worker): Counter() for worker in workers}
+    free: dict[tuple[Group, Role], list[WorkerStatus]] = {key: [] for key in product(counts, Role)}
     for worker in workers:
-        counts[_group_of(worker)][roles[worker.id]] += 1
+        counts[group_of(worker)][roles[worker.id]] += 1
         if worker.id in movable:
-            free[_group_of(worker), roles[worker.id]].append(worker)
+            free[group_of(worker), roles[worker.id]].append(worker)
 
-    def change(group: _Group, old: Role, new: Role) -> int:
+    def change(group: Group, old: Role, new: Role) -> int:
         return _badness(counts[group] - Counter([old]) + Counter([new]), totals) - _badness(counts[group], totals)
 
-    def move(group: _Group, old: Role, new: Role) -> None:
+    def move(group: Group, old: Role, new: Role) -> None:
         worker = min(free[group, old], key=lambda each: unfitness(each, new))
         free[group, old].remove(worker)
         free[group, new].append(worker)
         counts[group].update({old: -1, new: 1})
         roles[worker.id] = new
 
-    def best_two(old: Role, new: Role) -> list[tuple[int, _Group]]:
+    def best_two(old: Role, new: Role) -> list[tuple[int, Group]]:
         return heapq.nsmallest(2, ((change(group, old, new), group) for group in counts if free[group, old]))
 
     while True:  # each swap lowers a sum of whole numbers
@@ -66,13 +66,17 @@ def spread(
         move(second, other, one)
 
 
-def _group_of(worker: WorkerStatus) -> _Group:
+def group_of(worker: WorkerStatus) -> Group:
     return worker.zone, worker.reserved_for
+
+
+def is_lonely(counts: Counter[Role]) -> bool:
+    """Whether a group has a pool with no partner."""
+    return not counts[Role.MIXED] and bool(counts[Role.PREFILL]) != bool(counts[Role.DECODE])
 
 
 def _badness(counts: Counter[Role], totals: Counter[Role]) -> int:
     """A pool with no partner outweighs any unevenness."""
     size, fleet_size = counts.total(), totals.total()
-    lonely = not counts[Role.MIXED] and bool(counts[Role.PREFILL]) != bool(counts[Role.DECODE])
     uneven = sum(abs(counts[role] * fleet_size - total * size) for role, total in totals.items())
-    return lonely * 8 * fleet_size + uneven
+    return is_lonely(counts) * 8 * fleet_size + uneven
