@@ -29,6 +29,7 @@ _ACTOR = web.RequestKey("actor", str)
 _FLEETS_OWN = frozenset(
     {
         "/v1/ranks",
+        "/v1/ranks/weights",
         "/v1/orders",
         "/v1/shapes",
         "/v1/describe",

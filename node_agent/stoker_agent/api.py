@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -11,6 +12,7 @@ from stoker_agent.access import gate
 from stoker_agent.cache.control import CacheControl
 from stoker_agent.endpoint import endpoint
 from stoker_agent.node import Node
+from stoker_agent.rank_weights import RANK_WEIGHTS_PATH, RankWeights
 from stoker_agent.requests import record_action, record_order
 from stoker_agent.token_desk import TokenDesk
 from stoker_core.channel import HEARTBEAT_S
@@ -59,6 +61,7 @@ def control_app(node: Node, cache: CacheControl, token: str, tokens: TokenDesk |
     app.add_routes([*_asking_routes(node, cache), *node.machine.models.routes(), *node.machine.routes()])
     app.add_routes(_cache_routes(node, cache))
     app.router.add_post("/v1/ranks", node.guests.host)
+    app.add_routes([endpoint(RANK_WEIGHTS_PATH, RankWeights, partial(node.guests.fetch_ahead, node.keeper))])
     app.router.add_post("/v1/stop", stop)
     return app
 

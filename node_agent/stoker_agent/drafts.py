@@ -1,20 +1,31 @@
 """What each model's workers draft with, and how far."""
 
+import asyncio
+import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from stoker_agent.machine import ModelStore
+from stoker_agent.models.sources import is_hub_id
 from stoker_agent.store import ChosenLength, NodeStore
+from stoker_core.checkpoint.hub import cached_snapshot, split_revision
+from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
-from stoker_core.speculation.settings import AUTO, DraftLength
+from stoker_core.report import Progress
+from stoker_core.speculation.settings import AUTO, NGRAM, DraftLength
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.speculation import no_proposer
+
+KEY_PREFIX = "ahead-"  # the keeper ends these pulls, once it has claimed what they brought
 
 
 class Drafts:
     def __init__(self, fleet: FleetConfig, store: NodeStore) -> None:
         """An operator's length holds until the fleet file gives that model another."""
         self._store = store
+        self._left_to_workers: set[str] = {NGRAM}
         self._models = {model.name: model for model in fleet.models if model.speculate}
         for name, chosen in list(store.drafts.items()):
             if name not in self._models or self._models[name].speculate_tokens != chosen.configured:
@@ -46,7 +57,38 @@ class Drafts:
             return spec
         return replace(spec, speculate=self.copy_of(source, folder_of) or source, speculate_tokens=tokens)
 
+    async def awaited(self, model: str, models: ModelStore) -> Progress | None:
+        """Among several hosts, the store fetches a hub's draft ahead of its workers. Ask until this gives None."""
+        source = self.source(model)
+        if source is None or not models.status().has_peers or not self._is_missing(source):
+            return None
+        if not await asyncio.to_thread(_needs_download, source) or not self._is_missing(source):
+            return None
+        key = KEY_PREFIX + hashlib.sha256(source.encode()).hexdigest()[:12]
+        models.start_pull(key, source)
+        pull = next(each for each in models.status().pulls if each.key == key)
+        if not (pull.version or pull.error):
+            return pull.progress
+        with suppress(StokerError):  # a full disk must not keep a worker from being started
+            if pull.version:
+                self._store.save_draft_copy(source, pull.version)
+            else:
+                self._left_to_workers.add(source)
+                models.stop_pull(key)
+                self._store.journal(model, f"cannot fetch the draft {source}, so workers try it: {pull.error}")
+        return None
+
+    def _is_missing(self, source: str) -> bool:
+        return source not in self._left_to_workers and source not in self._store.draft_copies
+
     def copy_of(self, source: str, folder_of: Callable[[str], str | None]) -> str | None:
         """Its folder in the model store, if that is whole."""
         copy = self._store.draft_copies.get(source)
         return folder_of(copy.id) if copy else None
+
+
+def _needs_download(source: str) -> bool:
+    try:
+        return is_hub_id(source) and cached_snapshot(*split_revision(source), is_draft=True) is None
+    except (StokerError, OSError, ValueError):  # a spoilt cache is no copy
+        return True

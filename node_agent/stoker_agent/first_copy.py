@@ -2,28 +2,40 @@
 
 import asyncio
 import hashlib
+from collections.abc import Awaitable, Callable
 
 from stoker_agent.machine import ModelStore
 from stoker_agent.models.sources import is_hub_id, is_on_this_host
 from stoker_agent.worker_record import Posting
 from stoker_core.report import Progress
+from stoker_fleet.stored import Version
 
 KEY_PREFIX = "first-"  # the keeper ends these pulls
 _POLL_S = 0.1
+_ASK_S = 0.25
 
 
 class FirstCopy:
     def __init__(self, models: ModelStore, posting: Posting) -> None:
-        self._models = models
+        self._models, self.posting = models, posting
         version = posting.version
         self._source = version.source if version else posting.origin
         self._wanted_id = version.id if version else None
-        self._found_id: str | None = None
+        self.found: Version | None = None
         self.progress: Progress | None = None  # while it waits
 
     @property
     def folder(self) -> str | None:
-        return self._models.folder(self._found_id) if self._found_id else None
+        return self._models.folder(self.found.id) if self.found else None
+
+    async def wait_for(self, awaited: Callable[[], Awaitable[Progress | None]]) -> None:
+        """For other weights that the worker needs, whose progress it shows as its own."""
+        try:
+            while progress := await awaited():
+                self.progress = progress
+                await asyncio.sleep(_ASK_S)
+        finally:
+            self.progress = None
 
     async def fetch(self) -> None:
         """If that fails, the worker tries the source itself, and says what is wrong with it."""
@@ -37,7 +49,7 @@ class FirstCopy:
         try:
             while (pull := next((each for each in models.status().pulls if each.key == key), None)) and not pull.error:
                 if pull.version:
-                    self._found_id = pull.version.id
+                    self.found = pull.version
                     return
                 self.progress = pull.progress
                 await asyncio.sleep(_POLL_S)

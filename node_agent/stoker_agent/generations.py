@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 
 import aiohttp
 from msgspec import UNSET
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from stoker_agent import succession
 from stoker_agent.drafts import Drafts
 from stoker_agent.first_copy import FirstCopy
+from stoker_agent.rank_weights import RankWeights, awaited_on
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from stoker_agent.worker_process import WorkerProcess
 from stoker_agent.worker_record import Posting, WorkerRecord
@@ -167,8 +169,21 @@ class Generations:
     async def _supervise(self, generation: int) -> None:
         supervisor = self._processes[generation].supervisor
         if supervisor.process is None:
-            await self._copies[generation].fetch()
+            await self._fetch_ahead(self._copies[generation])
         await supervisor.run()
+
+    async def _fetch_ahead(self, copy: FirstCopy) -> None:
+        """The model, its draft, and both on the worker's other hosts."""
+        await copy.fetch()
+        if self._drafts:
+            await copy.wait_for(partial(self._drafts.awaited, copy.posting.model, self._node.machine.models))
+        query = RankWeights(self._spec.id, copy.posting.model, copy.posting.version or copy.found)
+
+        async def awaited_elsewhere() -> Progress | None:
+            asked = (awaited_on(span, query, self._session) for span in self._spec.spans or ())
+            return next(filter(None, await asyncio.gather(*asked)), None)
+
+        await copy.wait_for(awaited_elsewhere)
 
     def _wanted(self) -> list[Posting]:
         record, pending = self.record, self.record.succession

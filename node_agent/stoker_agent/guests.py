@@ -10,7 +10,9 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from stoker_agent.drafts import Drafts
+from stoker_agent.keeper import Keeper
 from stoker_agent.machine import Launch, Process
+from stoker_agent.rank_weights import Awaited, RankWeights
 from stoker_agent.supervisor import NodeContext, trim_log
 from stoker_core.errors import StokerError
 from stoker_core.launch import FOLLOWER_MODULE, RankSpec, WorkerSpec
@@ -47,6 +49,14 @@ class Guests:
 
     async def stop(self) -> None:
         await asyncio.gather(*(process.stop() for process in self._running))
+
+    async def fetch_ahead(self, keeper: Keeper, query: RankWeights) -> Awaited:
+        if query.worker not in self._specs:
+            raise StokerError(f"by the fleet file of {self._node_id}, {query.worker} has no ranks there")
+        progress = keeper.awaited_for_guest(query.worker, query.version) if query.version else None
+        if progress is None and self._drafts:
+            progress = await self._drafts.awaited(query.model, self._node.machine.models)
+        return Awaited(progress)
 
     async def host(self, request: web.Request) -> web.StreamResponse:
         """The headers go out once the rank has started, and the body once it has ended."""

@@ -1,9 +1,10 @@
 """Sees to it that the model store holds every version that this node runs, or might go back to."""
 
-from stoker_agent import first_copy
+from stoker_agent import drafts, first_copy
 from stoker_agent.machine import ModelStore
 from stoker_agent.store import NodeStore
 from stoker_core.errors import StokerError
+from stoker_core.report import Progress
 from stoker_fleet.stored import Version
 
 _KEY_PREFIX = "keep-"
@@ -21,6 +22,16 @@ class Keeper:
     def keep_for_guest(self, worker_id: str, version: Version) -> None:
         latest, before = self._for_guests.get(worker_id, (version, version))
         self._for_guests[worker_id] = (version, before if latest.id == version.id else latest)
+
+    def awaited_for_guest(self, worker_id: str, version: Version) -> Progress | None:
+        """None once the store has it, or will not get it from a peer."""
+        if not self._models.status().has_peers:
+            return None
+        self.keep_for_guest(worker_id, version)
+        self.claim()
+        self._copy(version)
+        pulls = (pull for pull in self._models.status().pulls if pull.key == _KEY_PREFIX + version.id)
+        return next((pull.progress for pull in pulls if not (pull.version or pull.error)), None)
 
     def claim(self) -> None:
         records = [record for record in self._store.workers.values() if not record.retired]
@@ -46,6 +57,8 @@ class Keeper:
                 self._models.stop_pull(pull.key)
                 if pull.error:
                     self._store.journal(self._node_id, f"cannot fetch {pull.source}, so workers try it: {pull.error}")
+            if pull.key.startswith(drafts.KEY_PREFIX) and pull.source in self._store.draft_copies:
+                self._models.stop_pull(pull.key)
             if pull.key.startswith(_KEY_PREFIX) and (pull.version or pull.error):
                 self._models.stop_pull(pull.key)
                 if pull.error:

@@ -50,5 +50,9 @@ async def hub(_own_settings, folder, monkeypatch):
     async with fake_hub() as hub:
         hub.publish(folder)
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        # The hub's own client reads HF_ENDPOINT only when it is imported.
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield hub

@@ -2,7 +2,7 @@ import asyncio
 import shutil
 
 import pytest
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import hf_hub_url
 
 from stoker_core.checkpoint.draft import open_draft
 from stoker_core.checkpoint.source import open_checkpoint
@@ -14,10 +14,7 @@ from support.stores import pull
 from support.streams import PROMPTS, answer, do, reference_text
 
 
-async def test_a_head_is_fetched_once_though_it_has_no_tokenizer(hub, tmp_path, monkeypatch):
-    # The hub's own client reads HF_ENDPOINT only when it is imported.
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+async def test_a_head_is_fetched_once_though_it_has_no_tokenizer(hub, tmp_path):
     assert hf_hub_url(REPO, "config.json").startswith(hub.url)
     target = open_checkpoint(str(write_tiny_target(tmp_path / "target")))
     head = write_tiny_head(tmp_path / "head", target.folder, **HEADS["speculators"])
@@ -29,11 +26,13 @@ async def test_a_head_is_fetched_once_though_it_has_no_tokenizer(hub, tmp_path, 
     assert hub.requests == requests
 
 
-async def test_a_head_can_be_stored_but_is_no_model_to_serve(store, tmp_path):
+async def test_a_head_can_be_stored_but_is_no_model_to_serve(hub, store, tmp_path):
     head = write_tiny_head(tmp_path / "head", write_tiny_target(tmp_path / "target"))
-    assert (await pull(store, head)).version
-    with pytest.raises(StokerError, match="is an EAGLE-3 head"):
-        await store.describe(str(head))
+    hub.publish(head)
+    assert (await pull(store, REPO)).version.id == (await pull(store, head)).version.id
+    for source in (REPO, str(head)):
+        with pytest.raises(StokerError, match="is an EAGLE-3 head"):
+            await store.describe(source)
 
 
 @pytest.mark.full

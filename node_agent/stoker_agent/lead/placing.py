@@ -13,7 +13,7 @@ from stoker_agent.lead.run import Run, together
 from stoker_core.errors import StokerError
 from stoker_core.report import WAITING_PHASE
 from stoker_fleet.operation import Step
-from stoker_fleet.orders import Assign, Fetch, Publish
+from stoker_fleet.orders import Assign, Fetch, Publish, StopFetch
 from stoker_fleet.state import NodeStatus, State, WorkerStatus
 from stoker_fleet.stored import Pull, Version
 
@@ -48,8 +48,21 @@ def fetch_steps(nodes: Iterable[str]) -> list[Step]:
     return [Step(node_id, FETCH) for node_id in dict.fromkeys(nodes)]
 
 
+def lacks_folder(source: str, error: str) -> bool:
+    return f"the model folder {source} does not exist" in error
+
+
 async def fetch(run: Run, nodes: Iterable[str], wanted: Wanted) -> Version:
-    async def on_node(step: Step) -> None:
+    """A node that lacks the folder waits for another to settle the version, and then takes that from its peers."""
+    node_ids, settled = list(dict.fromkeys(nodes)), asyncio.Event()
+    trying = set(node_ids)
+
+    def has_tried(node_id: str, *, fetched: bool) -> None:
+        trying.discard(node_id)
+        if fetched or not trying:
+            settled.set()
+
+    async def pull(step: Step) -> Pull:
         def ended(status: NodeStatus) -> list[Pull] | None:
             pulls = [pull for pull in status.store.pulls if pull.key == run.key]
             if pulls and not (pulls[0].version or pulls[0].error):
@@ -61,15 +74,30 @@ async def fetch(run: Run, nodes: Iterable[str], wanted: Wanted) -> Version:
         while not pulls:  # an agent that restarts forgets its pulls
             await run.order(step.subject, Fetch(run.key, wanted.source, wanted.version_id))
             pulls = await run.crew.until(step.subject, ended)
-        if (version := pulls[0].version) is None:
-            raise StokerError(pulls[0].error)
+        return pulls[0]
+
+    async def on_node(step: Step) -> None:
+        ended = await pull(step)
+        if ended.error and lacks_folder(wanted.source, ended.error):
+            has_tried(step.subject, fetched=False)
+            await settled.wait()
+            if wanted.version_id:
+                await run.order(step.subject, StopFetch(run.key))
+                ended = await pull(step)
+        if (version := ended.version) is None:
+            raise StokerError(ended.error)
         if wanted.version_id not in (None, version.id):
             raise StokerError(
                 f"{wanted.source} holds version {version.id} here, and {wanted.version_id} on another node"
             )
         wanted.version_id, wanted.weight_bytes = version.id, version.weight_bytes
 
-    fetched = await together(run.step(node_id, FETCH, on_node) for node_id in dict.fromkeys(nodes))
+    async def fetch_on(node_id: str) -> bool:
+        done = await run.step(node_id, FETCH, on_node)
+        has_tried(node_id, fetched=done)
+        return done
+
+    fetched = await together(map(fetch_on, node_ids))
     if not any(fetched) or wanted.version_id is None:
         raise StokerError("none of the nodes that it concerns can be reached")
     return Version(wanted.version_id, wanted.source, wanted.weight_bytes)

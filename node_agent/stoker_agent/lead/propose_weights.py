@@ -6,7 +6,7 @@ import shlex
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import ask_draft_needs, draft_effects, require_no_overlap, serving_draft
 from stoker_agent.lead.fit import UNDRAFTED, Drafted, fit, gib, load_s
-from stoker_agent.lead.placing import Target, Wanted
+from stoker_agent.lead.placing import Target, Wanted, lacks_folder
 from stoker_agent.lead.plans import Reassignment, Withdrawal
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
 from stoker_agent.lead.rollout import Rollout, Trial
@@ -134,12 +134,18 @@ def _serving_version(crew: Crew, model: str) -> Version:
 
 
 async def _describe(crew: Crew, workers: list[WorkerStatus], source: str) -> SourceFacts:
-    """On a node that will load it: a folder need not exist on the lead's host."""
+    """On a node that will load it: a folder need not exist on the lead's host, nor on more than one."""
     heard = {node.id for node in crew.view().nodes if not node.stale}
-    node_id = next((worker.node for worker in workers if worker.node in heard), None)
-    if node_id is None:
+    node_ids = list(dict.fromkeys(worker.node for worker in workers if worker.node in heard))
+    if not node_ids:
         raise StokerError("none of the nodes that it concerns can be reached")
-    return await crew.client.link(node_id).ask("/v1/describe", source, SourceFacts, _DESCRIBE_TIMEOUT_S)
+    for node_id in node_ids:
+        try:
+            return await crew.client.link(node_id).ask("/v1/describe", source, SourceFacts, _DESCRIBE_TIMEOUT_S)
+        except StokerError as error:
+            if not lacks_folder(source, str(error)):
+                raise
+    raise StokerError(f"the model folder {source} does not exist on {' or '.join(node_ids)}")
 
 
 def _rollout(crew: Crew, model: str, wanted: Wanted, change: Reload, drafted: Drafted) -> Rollout:

@@ -10,9 +10,12 @@ from typing import BinaryIO
 
 from stoker_agent.models.catalog import Blob
 from stoker_agent.models.files import PIECE_BYTES, each_in_parallel, flush, in_thread, open_private, pieces, size_of
+from stoker_agent.models.folder_origin import HEAD_FAMILY
 from stoker_agent.models.hub_client import RETRY_PAUSES_S, HubClient, HubFile, HubUnreachableError, with_retries
 from stoker_agent.models.origin import Outline, Tally, checked_family
 from stoker_agent.models.staging import Staging
+from stoker_core.checkpoint.config import decode_config
+from stoker_core.checkpoint.eagle import FEATURES
 from stoker_core.checkpoint.identity import SHA256
 from stoker_core.checkpoint.source import SMALL_FILES
 from stoker_core.checkpoint.tensors import INDEX_FILE, MAX_HEADER_BYTES, SINGLE_FILE, indexed_shards, read_header
@@ -136,6 +139,7 @@ async def open_hub_origin(client: HubClient, repo_id: str, commit: str) -> HubOr
     place = Path(source)
     small_files: dict[str, bytes] = {}
     shards: dict[str, HubFile] = {}
+    tensor_names: set[str] = set()
 
     async def read_small_file(name: str) -> None:
         if file := await client.look_up(name, commit):
@@ -148,15 +152,25 @@ async def open_hub_origin(client: HubClient, repo_id: str, commit: str) -> HubOr
         if not _CHECKSUM.fullmatch(file.etag):
             raise StokerError(f"the hub gives no checksum for {place / name}")
         head = await _read_head(client, file)
-        await in_thread(lambda: read_header(io.BytesIO(head), place / name, file.size_bytes))
+        tensor_names.update(await in_thread(lambda: read_header(io.BytesIO(head), place / name, file.size_bytes)))
         shards[name] = file
 
     await each_in_parallel(SMALL_FILES, lambda name: with_retries(partial(read_small_file, name), _OUTLINE_RETRIES))
-    family = await in_thread(lambda: checked_family(small_files, place))
     names = indexed_shards(small_files[INDEX_FILE], place / INDEX_FILE) if INDEX_FILE in small_files else [SINGLE_FILE]
     if len(names) > _MAX_SHARDS:
         raise StokerError(f"{place / INDEX_FILE} names more than {_MAX_SHARDS} files")
-    await each_in_parallel(names, lambda name: with_retries(partial(check_shard, name), _OUTLINE_RETRIES))
+    try:
+        await each_in_parallel(names, lambda name: with_retries(partial(check_shard, name), _OUTLINE_RETRIES))
+    except HubUnreachableError:
+        raise
+    except StokerError:
+        await in_thread(lambda: decode_config(small_files.get("config.json", b""), place / "config.json"))
+        raise  # unless something is wrong with that, which comes first
+    if FEATURES in tensor_names:  # the same files as are kept of a head's folder
+        family = HEAD_FAMILY
+        small_files = {name: data for name, data in small_files.items() if name in ("config.json", INDEX_FILE)}
+    else:
+        family = await in_thread(lambda: checked_family(small_files, place))
     facts = SourceFacts(source, family, sum(file.size_bytes for file in shards.values()))
     checksums = {name: file.etag if SHA256.fullmatch(file.etag) else None for name, file in shards.items()}
     sizes = {name: file.size_bytes for name, file in shards.items()}
