@@ -9,13 +9,14 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import openai
 import psutil
 import pytest
 
-from support.fleet import eventually, fleet_up, is_running, stoker
+from support.fleet import DEADLINE_S, eventually, fleet_up, is_running, stoker
 from support.oracle import oracle_for
 
 POOL_TOKENS = 3072
@@ -236,6 +237,11 @@ def test_a_killed_gateway_comes_back_and_its_requests_are_dropped_by_the_workers
     next(stream)
     os.kill(fleet.status()["gateways"][0]["pid"], signal.SIGKILL)
     stream.close()
+    deadline_s, answer = time.monotonic() + DEADLINE_S, None
+    while not answer:  # with no pause: the first request that reaches the new gateway must not get a 503
+        assert time.monotonic() < deadline_s
+        with suppress(openai.APIConnectionError):
+            answer = complete(fleet, prompt_of(30, 8))
     fleet.wait_until_routed(2)
     assert placement(fleet, 9) == ("worker-0", "worker-1")
 

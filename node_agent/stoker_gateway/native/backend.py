@@ -88,6 +88,7 @@ class NativeBackend:
         if (model := self._directory.choose(name, key, tenant)) is None:
             if request and (request.background or not request.waits):
                 raise overloaded("no worker has loaded the model yet")
+            await self._directory.settle(name)
             await self._dispatcher.admission.hold(name)
             model = self._directory.choose(name, key, tenant)
         if model is None:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 30.0
 _RECONNECT_S = 1.0
+_SETTLING_S, _SETTLING_POLL_S = 5.0, 0.05  # after the gateway's start
 _PAUSE_PER_AGENT_S = 0.001  # a look at all agents for each message of any would be quadratic
 _DECODER: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
 
@@ -67,6 +68,7 @@ class Directory:
         self._models: dict[str, dict[str, ServedModel]] = {}  # by name and version
         self._owners: dict[str, str] = {}  # of reserved workers, by id
         self._only_for: dict[str, set[str]] = {}  # the owners of each model that has no shared worker
+        self._settled_at_s = 0.0
 
     @property
     def statuses(self) -> list[NodeStatus]:
@@ -97,6 +99,18 @@ class Directory:
             return replace(model, kv_tokens=usable or model.kv_tokens)
         return model
 
+    async def settle(self, name: str) -> None:
+        """Waits for a new gateway to meet the model's workers. It may be back before a load balancer missed it."""
+        clock = asyncio.get_running_loop().time
+        while clock() < self._settled_at_s and name not in self._models and self._expects_worker_of(name):
+            await asyncio.sleep(_SETTLING_POLL_S)
+
+    def _expects_worker_of(self, name: str) -> bool:
+        if not all(agent.status or agent.error for agent in self._agents):
+            return True
+        workers = (worker for status in self.statuses for worker in status.workers)
+        return any(w.model == name and w.state in SERVING_STATES and w.url not in self._refusals for w in workers)
+
     def is_closed_to(self, name: str, tenant: str) -> bool:
         """Whether every worker of the model, in whatever state, is reserved for another."""
         return name in self._only_for and tenant not in self._only_for[name]
@@ -116,6 +130,7 @@ class Directory:
             self._heard.set()
 
     async def run(self) -> None:
+        self._settled_at_s = asyncio.get_running_loop().time() + _SETTLING_S
         self._heard.set()
         async with asyncio.TaskGroup() as tasks:
             while True:
