@@ -1,8 +1,10 @@
 """What `test_rack.py` runs in its sandbox. The database, the load balancer and the clients are on the bridge."""
 
+import http.client
 import itertools
 import json
 import os
+import signal
 import ssl
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from support.fleet import eventually
+from support.leaks import unpacked
 from support.namespaces import NETWORK, OWN_ADDRESS, Host, make_bridge
 from support.postgres import Postgres
 
@@ -24,6 +27,8 @@ FRONT = "http://127.0.0.1:8080"
 RUN_PATH = "/client/v4/accounts/any/ai/run/model"
 ROLES = {"a": "prefill", "b": "decode", "c": "decode", "d": "prefill"}
 PATIENCE_S = 180
+DYING_S = 0.25  # a killed process's socket takes connections for a moment longer
+PASSWORD, HOOK_PATH, HOOK_KEY = "the pass phrase of the store", "T0/the-secret-of-a-webhook", "the-bearer-of-a-webhook"
 BEGAN_S = time.monotonic()
 
 
@@ -31,17 +36,22 @@ def say(words):
     print(f"{time.monotonic() - BEGAN_S:5.1f} s  {words}", flush=True)
 
 
-def post(url, body, token, context=None, timeout_s=PATIENCE_S):
+def send(url, body, token, context=None, timeout_s=PATIENCE_S):
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context))
-    with opener.open(request, timeout=timeout_s) as response:
+    return opener.open(request, timeout=timeout_s)
+
+
+def post(*arguments):
+    with send(*arguments) as response:
         return response.read()
 
 
 class Rack:
     def __init__(self, folder):
         self.folder, self.hosts = folder, {name: Host(name, number) for number, name in enumerate(ROLES, 1)}
+        self.doomed_pid, self.killed_at_s, self.kill_lock = None, None, threading.Lock()  # of b's gateway
 
     def command(self, name, *words):
         return [*self.hosts[name].prefix, *STOKER, *map(str, words)]
@@ -66,10 +76,12 @@ class Rack:
         first = self.hosts["a"].address
         flags = ["--model", model, "--host", first, "--trust", NETWORK, "--node", "a", "--state-dir", "state"]
         self.stoker("a", "init", self.folder / "a", *flags)
-        (self.folder / "a" / "store.password").write_text("a password")
+        (self.folder / "a" / "store.password").write_text(PASSWORD)
+        (self.folder / "a" / "hook.key").write_text(HOOK_KEY)
         top = f'store = "{store}"\nstore_password_file = "store.password"\ntransport = "mooncake"\n'
         cache = f'[cluster_cache]\nmaster = "{first}:50051"\nmaster_node = "a"\nmemory = "64MiB"\n\n'
-        self.edit(lambda text: top + text.replace("[[models]]\n", f'{cache}[[models]]\nname = "model"\n'))
+        hook = f'[[webhooks]]\nurl = "http://{OWN_ADDRESS}:9/{HOOK_PATH}"\nkey_file = "hook.key"\n\n'  # it refuses
+        self.edit(lambda text: top + text.replace("[[models]]\n", f'{cache}{hook}[[models]]\nname = "model"\n'))
         self.start_agent("a")
         for name, host in list(self.hosts.items())[1:]:
             gateway = ["--gateway-port", 8000] if name == "b" else []
@@ -121,6 +133,7 @@ class Rack:
 
     def start_load_balancer(self):
         text = (ASSETS / "haproxy.cfg").read_text().replace("maxconn 20000", "maxconn 100")
+        text += "    http-after-response set-header x-gateway %s\n"
         for example, name in (("gpu-1", "a"), ("gpu-2", "b")):
             address = self.hosts[name].address
             checked = f"{address}:8000 ssl verify required ca-file {self.folder}/a/ca.pem"
@@ -134,24 +147,61 @@ class Rack:
 
         eventually(serves, "the load balancer")
 
+    def gateway_of_b(self):
+        _, gateway = self.status()["gateways"]
+        return gateway
+
+    def kill_if_doomed(self):
+        with self.kill_lock:
+            if self.doomed_pid and not self.killed_at_s:
+                os.kill(self.doomed_pid, signal.SIGKILL)
+                self.killed_at_s = time.monotonic()
+
+    def check_no_secret_gets_out(self):
+        named = json.loads(self.stoker("a", "tokens", "create", "ana", "--json"))["token"]
+        post(f"https://{self.hosts['a'].address}:7100/v1/read/leadership", None, named, self.context)
+        bundle, backup = self.folder / "all.stoker", self.folder / "all.backup"
+        commands = [("export", bundle, "--since", "1h"), ("backup", backup), ("status", "--json"), ("logs",)]
+        commands.append(("check", self.folder / "a" / "fleet.toml", "--json"))
+        shown = {words[0]: self.stoker("a", *words).encode() for words in commands}
+        logs = list(self.folder.glob("?/state/nodes/*/*.log"))
+        shown |= {file: unpacked(file) for file in (bundle, bundle.with_suffix(".md"), backup, *logs)}
+        assert len(logs) > 8 and b"team" in shown[backup] and b"d-0" in shown[bundle]
+        secrets = (self.token, named, self.key, PASSWORD, HOOK_PATH, HOOK_KEY, "PRIVATE KEY")
+        assert [(where, each) for where, data in shown.items() for each in secrets if each.encode() in data] == []
+
 
 @contextmanager
 def traffic(rack, answers):
-    """No stream may fail, and none is sent twice. Gives the ids of the batches that were acknowledged."""
-    stop, batches, counter = threading.Event(), [], itertools.count()
+    """Only streams on the killed gateway may fail, and none is sent twice. Gives the batches that were acknowledged."""
+    stop, batches, counter, cut = threading.Event(), [], itertools.count(), []
+
+    def check(response, expected):
+        lines = response.read().splitlines()
+        chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+        assert "error" not in chunks[-1], chunks[-1]
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
 
     def stream():
         while not stop.wait(0.3):
             prompt, expected = answers[next(counter) % len(answers)]
             body = {"model": "model", "prompt": prompt, "max_tokens": 24, "temperature": 0, "ignore_eos": True}
-            lines = post(f"{FRONT}/v1/completions", body | {"stream": True}, rack.key).splitlines()
-            chunks = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
-            assert "error" not in chunks[-1], chunks[-1]
-            assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
+            began_s, gateway = time.monotonic(), None
+            try:
+                with send(f"{FRONT}/v1/completions", body | {"stream": True}, rack.key) as response:
+                    if (gateway := response.headers["x-gateway"]) == "gpu-2":
+                        rack.kill_if_doomed()
+                    check(response, expected)
+            except (OSError, http.client.IncompleteRead) as error:
+                gateway = gateway or getattr(error, "headers", {}).get("x-gateway")
+                with rack.kill_lock:
+                    if gateway != "gpu-2" or began_s > (rack.killed_at_s or 0) + DYING_S:
+                        raise
+                cut.append(error)
 
     def submit():
         while not stop.wait(1):
-            with suppress(urllib.error.HTTPError):  # while nobody leads
+            with suppress(urllib.error.HTTPError, http.client.IncompleteRead):  # nobody leads, or its gateway died
                 body = {"requests": [{"prompt": "Once", "raw": True, "max_tokens": 4}] * 2}
                 batches.append(json.loads(post(f"{FRONT}{RUN_PATH}?queueRequest=true", body, rack.key))["result"])
 
@@ -163,10 +213,15 @@ def traffic(rack, answers):
             stop.set()
         for each in running:
             each.result()
-        say(f"all {next(counter)} streams were right")
+        say(f"of {next(counter)} streams, {len(cut)} died with the gateway, and the rest were right")
 
 
 def tell(rack, database):
+    rack.doomed_pid = rack.gateway_of_b()["pid"]
+    eventually(lambda: rack.killed_at_s, "a stream through b's gateway")
+    say("b's gateway is killed in the middle of a stream")
+    eventually(lambda: (new := rack.gateway_of_b())["state"] == "ready" and new["pid"] != rack.doomed_pid, "another")
+
     rack.stoker("a", "promote", "d", "--yes")
     rack.hosts["d"].cut_off()
     say("d, the lead, is cut off")
@@ -203,7 +258,7 @@ def tell(rack, database):
 def main(folder, model, answers):
     make_bridge()
     rack = Rack(Path(folder))
-    with Postgres(OWN_ADDRESS, password="a password") as database:
+    with Postgres(OWN_ADDRESS, password=PASSWORD) as database:
         rack.set_up(model, database.new_database())
         rack.start_load_balancer()
         say("set up")
@@ -221,6 +276,8 @@ def main(folder, model, answers):
         say(f"all {len(batches)} batches are done")
         workers = rack.status()["workers"]
         assert len(batches) > 5 and {each["transport"].split()[0] for each in workers} == {"mooncake"}
+        rack.check_no_secret_gets_out()
+        say("no secret got out")
 
 
 if __name__ == "__main__":

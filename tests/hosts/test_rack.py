@@ -13,7 +13,7 @@ from support.oracle import oracle_for
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 
-def test_it_serves_through_a_partition_a_lost_lead_a_database_restart_and_an_upgrade(tmp_path, tiny_model):
+def test_it_serves_through_every_fault_and_an_upgrade_and_shows_no_secret(tmp_path, tiny_model):
     oracle, prompts = oracle_for(tiny_model), [[(7 * index + first) % 256 for index in range(70)] for first in range(3)]
     answers = [(prompt, oracle.text(oracle.greedy(tuple(prompt), 24, stop_at_end=False))) for prompt in prompts]
     command = [sys.executable, "-m", "hosts.rack_story", tmp_path, tiny_model, json.dumps(answers)]
