@@ -157,4 +157,5 @@ def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
         str(node_directory(state_root(fleet), node.id)),
         simulated=fleet.simulation is not None,
         elects=True if fleet.store else UNSET,
+        inter_token_ms=fleet.targets.inter_token_ms,
     )

@@ -52,6 +52,7 @@ class GatewaySpec(Struct, frozen=True):
     directory: str = "."  # its node's, for what must outlast the process
     simulated: bool = False  # its workers
     elects: bool | UnsetType = UNSET  # any agent may lead, and `lead` is only the first to ask
+    inter_token_ms: float | None = None  # the fleet's target
 
 
 class GatewayPoll(Struct, frozen=True):

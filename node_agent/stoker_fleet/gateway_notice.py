@@ -16,6 +16,7 @@ _VERSION = 1
 class GatewayNotice(Struct, frozen=True):
     nodes: dict[str, str]  # each agent's URL, by node id
     drained: bool = False  # `/health` fails, so that a load balancer sends it nothing new
+    inter_token_ms: float | None = None  # the fleet's target
     version: int = _VERSION
 
 
@@ -29,4 +30,4 @@ def save_notice(directory: Path, notice: GatewayNotice) -> None:
 
 def fixed_part(spec: GatewaySpec) -> GatewaySpec:
     """What cannot change without a new process."""
-    return replace(spec, nodes={})
+    return replace(spec, nodes={}, inter_token_ms=None)

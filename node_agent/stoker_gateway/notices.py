@@ -16,13 +16,16 @@ class Notices:
     def __init__(self, spec: GatewaySpec, on_nodes: Callable[[dict[str, str]], None]) -> None:
         self._directory = Path(spec.directory)
         self._on_nodes = on_nodes
-        self._notice = GatewayNotice(spec.nodes)
+        self._notice = GatewayNotice(spec.nodes, inter_token_ms=spec.inter_token_ms)
         with suppress(StokerError):
             self._notice = read_notice(self._directory) or self._notice
 
     @property
     def drained(self) -> bool:
         return self._notice.drained
+
+    def inter_token_s(self) -> float | None:
+        return self._notice.inter_token_ms and self._notice.inter_token_ms / 1000
 
     @property
     def warnings(self) -> list[str]:

@@ -59,6 +59,7 @@ async def serve(spec: GatewaySpec, listener: socket.socket, token: str) -> None:
     async with fleet_session(token, tls) as session:
         directory, tenants = Directory(spec, session, dispatcher), Tenants(spec, session, token)
         notices = Notices(spec, directory.set_nodes)
+        dispatcher.router.inter_token_target_s = notices.inter_token_s
         app, queue = _build_app(spec, session, directory, dispatcher, notices, tenants)
         await tenants.keys.catch_up()
         try:

@@ -301,6 +301,7 @@ class World:
                     load.kv_tokens,
                     load.requests,
                     load.prompts,
+                    load.pace.streams,
                     *vars(load.background).values(),
                 )
             )

@@ -210,4 +210,4 @@ class RenewalDuty:
     def _tell_gateway(self, drained: bool) -> None:
         if self._node.gateway:
             urls = {node.id: node.url for node in self._post.fleet.nodes}
-            save_notice(self._post.directory, GatewayNotice(urls, drained))
+            save_notice(self._post.directory, GatewayNotice(urls, drained, self._post.fleet.targets.inter_token_ms))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker_gateway.backend import RequestError
+from stoker_gateway.routing.flood import Flood
 from stoker_gateway.routing.load import Demand
 from stoker_gateway.routing.route import Route
 from stoker_gateway.routing.router import Router
@@ -47,7 +48,9 @@ class _Waiter:
     demand: Demand
     line: _Line
     granted: asyncio.Event
+    since_s: float
     route: Route | None = None
+    turned_away: bool = False
 
 
 class Admission:
@@ -55,6 +58,8 @@ class Admission:
 
     Queued work has lines of its own, which the puller bounds, and which move only while no other request waits.
     So has each tenant with reserved workers, which overflows to shared ones only while nobody else waits for them.
+
+    In a flood, only the first of a line waits. Were it refused too, no large request would ever find room.
     """
 
     def __init__(self, router: Router, versions: Versions, max_wait_s: float, max_waiting: int) -> None:
@@ -64,6 +69,8 @@ class Admission:
         self._max_waiting = max_waiting
         self._queues: dict[_Line, deque[_Waiter]] = defaultdict(deque)
         self._held = 0
+        self._now_s = asyncio.get_running_loop().time
+        self._floods: dict[tuple[str, str], Flood] = defaultdict(lambda: Flood(max_wait_s))  # by model and owner
 
     @property
     def waiting(self) -> int:
@@ -89,15 +96,21 @@ class Admission:
         """A resumed request has lost its worker. It goes first, and needs only a live worker, not room."""
         owner, resumed = demand.tenant if self._router.has_own(demand) else "", demand.resumed
         line = _Line(demand.background, demand.model, demand.version, owner)
+        is_new, flood = not (resumed or demand.background), self._floods[demand.model, owner]
+        if is_new:
+            flood.arrive(self._now_s())
         goes_first = resumed or not (self._queues.get(line) or self._gives_way(line))
-        if goes_first and (route := self._router.route(self._as_allowed(demand, line))):
+        if goes_first and (route := self._route(self._as_allowed(demand, line), line)):
             return route
-        if not (resumed or demand.background):
+        if is_new:
+            self._drain_flood(demand, line)  # before the line can be found full
             self._require_a_place(owner)
-        waiter, queue = _Waiter(demand, line, asyncio.Event()), self._queues[line]
+        waiter, queue = _Waiter(demand, line, asyncio.Event(), self._now_s()), self._queues[line]
         queue.insert(0 if resumed else len(queue), waiter)
         wait_s = RESUME_WAIT_S if resumed else BACKGROUND_WAIT_S if demand.background else self._max_wait_s
         self.offer_room()
+        if is_new:
+            self._drain_flood(demand, line)
         try:
             if resumed or demand.waits:
                 await self._wait(waiter, wait_s)
@@ -106,6 +119,8 @@ class Admission:
             raise
         if waiter.route:
             return waiter.route
+        if waiter.turned_away:
+            raise overloaded("requests arrive faster than they end")
         if waiter.granted.is_set():
             raise (
                 unavailable(f"version {demand.version} was withdrawn mid-answer")
@@ -116,6 +131,8 @@ class Admission:
         if not (resumed or demand.waits):
             raise overloaded("no worker has room now")
         if self._router.can_serve(demand):
+            if is_new:
+                flood.turn_away(self._now_s())
             raise overloaded(f"no worker had room within {wait_s:g} s")
         raise unavailable(f"no worker could take the request within {wait_s:g} s")
 
@@ -136,7 +153,7 @@ class Admission:
                 demand = self._as_allowed(waiter.demand, line)
                 if demand.known_tokens >= shortest_held and not demand.resumed:
                     continue
-                if route := self._router.route(demand):
+                if route := self._route(demand, line):
                     queue.remove(waiter)
                     waiter.route = route
                     waiter.granted.set()
@@ -147,6 +164,28 @@ class Admission:
                     break
                 if servable:
                     shortest_held = demand.known_tokens
+
+    def _route(self, demand: Demand, line: _Line) -> Route | None:
+        if demand.resumed or demand.background:
+            return self._router.route(demand)
+        flood, now_s = self._floods[line.model, line.owner], self._now_s()
+        if route := self._router.route(replace(demand, in_flood=True) if flood.is_on(now_s) else demand):
+            flood.admit(now_s)
+        return route
+
+    def _drain_flood(self, newcomer: Demand, line: _Line) -> None:
+        queue, flood, now_s = self._queues.get(line), self._floods[line.model, line.owner], self._now_s()
+        if not queue:
+            return
+        if not self._router.can_serve(newcomer):
+            flood.note_outage(now_s)
+            return
+        flood.look(now_s, len(queue), now_s - queue[0].since_s)
+        while flood.is_on(now_s) and len(queue) > 1 and not queue[-1].demand.resumed:
+            waiter = queue.pop()
+            waiter.turned_away = True
+            waiter.granted.set()
+            flood.turn_away(now_s)
 
     def _require_a_place(self, owner: str) -> None:
         queues = (queue for line, queue in self._queues.items() if line.owner == owner and not line.background)

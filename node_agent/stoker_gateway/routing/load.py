@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stoker_core.protocol import Availability, Offer, Role
+from stoker_gateway.routing.flood import Pace
 from stoker_gateway.routing.headroom import Pressure, background_slots
 from stoker_gateway.routing.index import PromptKeys, WorkerIndex
 
@@ -48,6 +49,7 @@ class WorkerLoad:
     prompts: list[PromptKeys] = field(default_factory=list)  # that have not given their first token
     background: BackgroundCounts = field(default_factory=BackgroundCounts)
     pressure: Pressure = field(default_factory=Pressure)
+    pace: Pace = field(default_factory=Pace)
     zone: str = ""
     reserved_for: str = ""  # a tenant
 
@@ -88,6 +90,7 @@ class Demand:
     background: bool = False
     waits: bool = True  # for room
     own_only: bool = False  # it may not overflow from its tenant's reserved workers
+    in_flood: bool = False  # others are sure to follow, so no worker needs a backlog to stay busy
 
     @property
     def tenant(self) -> str:

@@ -11,8 +11,20 @@ class _Share:
         self._worker = worker
         self._counts = worker.background if demand.background else worker
         self._held = (0, 0, 0, 0)
+        self._streaming = False
+
+    def stream(self, token_count: int, context_tokens: int, kv_tokens: int) -> None:
+        pace = self._worker.pace
+        pace.tokens += token_count
+        if not self._streaming:
+            self._streaming = True
+            pace.streams += 1
+        self.hold(0, context_tokens, kv_tokens)
 
     def hold(self, prefill_tokens: int, decode_tokens: int, kv_tokens: int) -> None:
+        if self._streaming and not decode_tokens:
+            self._streaming = False
+            self._worker.pace.streams -= 1
         counts, (old_prefill, old_backlog, old_decode, old_kv) = self._counts, self._held
         backlog_tokens = 0 if is_short(self._worker, prefill_tokens) else prefill_tokens
         counts.backlog_tokens += backlog_tokens - old_backlog
@@ -49,7 +61,7 @@ class Route:
             self._on_prefill.hold(0, 0, self._demand.known_tokens)  # only the lease is left
         self._generated += token_count
         context = self._demand.known_tokens + self._generated
-        self._on_decode.hold(0, context, max(context, self._demand.reserved_tokens))
+        self._on_decode.stream(token_count, context, max(context, self._demand.reserved_tokens))
 
     def move_to(self, worker: WorkerLoad) -> None:
         """The decode worker hands the stream on, as a prefill worker would. Any earlier hand-off has ended."""

@@ -23,6 +23,7 @@ class Router:
         self.popularity = Popularity()
         self.ghosts = Ghosts()
         self.workers: list[WorkerLoad] = []
+        self.inter_token_target_s: Callable[[], float | None] = lambda: None
 
     def refused_pairs(self) -> list[str]:
         """One line for each worker that cannot exchange KV with the first of its version, naming the field."""
@@ -57,6 +58,8 @@ class Router:
     def route(self, demand: Demand) -> Route | None:
         """None when there is no room."""
         decoders = [w for w in self._decoders(demand) if demand.resumed or _has_room(w, demand)]
+        if demand.in_flood and (target_s := self.inter_token_target_s()):
+            decoders = [w for w in decoders if w.pace.has_room(self._now_s(), target_s, w.offer.max_running)]
         if not decoders:
             return None
         survey = self._survey(demand)
@@ -148,5 +151,7 @@ def _has_room(worker: WorkerLoad, demand: Demand, kv_tokens: int | None = None) 
 
 def _can_prefill(quote: Quote, demand: Demand) -> bool:
     worker = quote.worker
+    if demand.in_flood and worker.prefill_tokens >= worker.offer.step_tokens:
+        return False
     has_time = worker.backlog_tokens < PREFILL_BACKLOG_STEPS * worker.offer.step_tokens
     return (has_time or is_short(worker, round(quote.work))) and _has_room(worker, demand, demand.known_tokens)
