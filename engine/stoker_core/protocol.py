@@ -1,4 +1,4 @@
-"""What a worker and a gateway say to each other: token ids, never text.
+"""What a worker and a gateway say to each other: token ids, or for another engine's server, its HTTP calls.
 
 One WebSocket carries all of a gateway's requests as MessagePack. Structs travel as maps, so a field with a default can
 be added freely. One that an older worker must not ignore (a grammar, an image) also raises `PROTOCOL_VERSION`.
@@ -29,6 +29,22 @@ class Role(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
     MIXED = "mixed"
+
+
+class Engine(StrEnum):
+    """Other than ours."""
+
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    LLAMA_CPP = "llama.cpp"
+
+
+class HandOff(StrEnum):
+    """How another engine's prefill and decode servers pass KV."""
+
+    NIXL = "nixl"  # vLLM
+    MOONCAKE = "mooncake"  # vLLM
+    SGLANG = "sglang"
 
 
 class Availability(StrEnum):
@@ -185,12 +201,40 @@ class Refusal(StrEnum):
     TOO_LONG = "too_long"
     INVALID = "invalid"
     GRAMMAR = "grammar"  # the client's fault, and the same on every worker; it may come in the middle of an answer
+    LOST = "lost"  # an external worker's server cannot be reached, or broke off its answer
 
 
 class Refused(Struct, frozen=True, tag=True):
     request_id: str
     reason: Refusal
     message: str
+
+
+class Forward(Struct, frozen=True, tag=True):
+    """A POST of JSON to an external worker's server. A `Release` closes its connection."""
+
+    request_id: str
+    path: str  # "/v1/chat/completions" or "/v1/completions"
+    body: bytes
+    headers: dict[str, str] = {}  # the adapter adds the content type and the server's key
+
+
+class Relayed(Struct, frozen=True, tag=True, omit_defaults=True, gc=False):
+    """A piece of the answer to a `Forward`, cut anywhere. If the server is lost, a `Refused` with LOST ends them."""
+
+    request_id: str
+    status: int
+    data: bytes = b""
+    last: bool = False
+
+
+class ExternalOffer(Struct, frozen=True):
+    engine: Engine
+    served_name: str  # that the server wants as `model`
+    hand_off: HandOff | None = None
+    bootstrap: tuple[str, int] | None = None  # a prefill server's host and port, as a decode server reaches it
+    engine_ids: tuple[str, ...] = ()  # of a vLLM prefill server with Mooncake, by data-parallel rank
+    starts: int = 1  # when it changes, the server's cache is empty
 
 
 class Offer(Struct, frozen=True, tag=True):
@@ -211,6 +255,7 @@ class Offer(Struct, frozen=True, tag=True):
     stalled: bool = False
     kv_address: tuple[str, int] | None = None  # where peers pull from
     patching: Patching | None = None  # None if it takes no images
+    external: ExternalOffer | None = None  # then it takes `Forward`, and its `kv_format` is a `nominal_format`
 
 
 class TextFiles(Struct, frozen=True):
@@ -219,6 +264,6 @@ class TextFiles(Struct, frozen=True):
     files: dict[str, str]
 
 
-ToWorker = Submit | Move | Release | Welcome | Resync
-FromWorker = Offer | Outputs | Refused | TrialBegins | CacheChanges
+ToWorker = Submit | Move | Release | Welcome | Resync | Forward
+FromWorker = Offer | Outputs | Refused | TrialBegins | CacheChanges | Relayed
 Client = Callable[[FromWorker], None]  # sends to one gateway, without waiting

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from stoker_core.cache_report import KvReport
 from stoker_core.cost import StepTotals
+from stoker_core.external import ExternalReport
 from stoker_core.parallel.layout import Layout
 from stoker_core.protocol import Availability, Role
 from stoker_core.speculation.settings import SpeculationReport
@@ -99,3 +100,4 @@ class WorkerReport(Struct):
     culprit: str | None = None  # with `stalled_s`: the rank that the others wait for, and why
     background: BackgroundLoad = BackgroundLoad()
     speculation: SpeculationReport | None = None  # None if it was started with no proposer
+    external: ExternalReport | None = None  # None for our own engine

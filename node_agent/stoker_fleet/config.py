@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from stoker_core.launch import KernelChoice, KvDtype, TransportChoice, WireChoice
 from stoker_core.network import http_url, is_loopback
 from stoker_core.parallel.layout import MAX_RANKS, Degree, Layout
-from stoker_core.protocol import Role
+from stoker_core.protocol import HandOff, Role
 from stoker_core.speculation.settings import DraftLength
 from stoker_core.tls import TlsFiles
 from stoker_fleet.operation import AutopilotMode
@@ -32,6 +32,7 @@ Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
 Text = Annotated[str, Meta(min_length=1, max_length=4096)]
 Money = Annotated[float, Meta(ge=0, le=MAX_PRICE)]
 RoutingChoice = Literal["cache", "round_robin"]
+EngineChoice = Literal["stoker", "auto", "vllm", "sglang", "llama.cpp"]  # "auto" is any but ours
 SimulatedGpu = Literal["h100", "a100"]
 
 
@@ -51,6 +52,11 @@ class PriceEntry(Entry, frozen=True):
     cached_input: Money | None = None  # as `input`, unless given
 
 
+class SplitEntry(Entry, frozen=True):
+    to: Text  # another model's name
+    percent: Annotated[float, Meta(ge=0, le=100)]  # of new requests
+
+
 class ModelEntry(Entry, frozen=True, omit_defaults=True):
     source: Text
     name: str = ""  # the source, unless given
@@ -58,6 +64,13 @@ class ModelEntry(Entry, frozen=True, omit_defaults=True):
     price: PriceEntry | None = None
     speculate: Text | None = None  # "ngram", or the source of a draft model or an EAGLE-3 head
     speculate_tokens: DraftLength | None = None  # auto, unless given
+    engine: EngineChoice = "stoker"
+    hand_off: HandOff | None = None  # between another engine's prefill and decode workers
+    split: SplitEntry | None = None
+
+    @property
+    def is_external(self) -> bool:
+        return self.engine != "stoker"
 
 
 class WorkerEntry(Entry, frozen=True, omit_defaults=True):
@@ -79,6 +92,17 @@ class WorkerEntry(Entry, frozen=True, omit_defaults=True):
     ep: Degree = 1
     spans: Annotated[tuple[Id, ...], Meta(max_length=MAX_RANKS)] = ()  # further nodes; each gets as many ranks
     reserved_for: str = ""  # a tenant
+    # The rest are for another engine's server, which has a `url` or a `command`.
+    url: Text | None = None
+    command: Annotated[tuple[Text, ...], Meta(max_length=1024)] = ()
+    environment: Annotated[dict[str, str], Meta(max_length=256)] = {}
+    api_key_file: Text | None = None
+    bootstrap_port: Annotated[int, Meta(ge=1, le=65_535)] | None = None
+    max_running: Annotated[int, Meta(ge=1, le=65_536)] | None = None
+
+    @property
+    def is_external(self) -> bool:
+        return bool(self.url or self.command)
 
     @property
     def layout(self) -> Layout:
@@ -176,6 +200,7 @@ class FleetConfig(Entry, frozen=True, kw_only=True):
     queue: QueueEntry = QueueEntry()
     gpu_hour_price: Money | None = None
     weights_per_s: ByteCount | None = None  # that a node sends to other nodes, and takes from them; 0 is no limit
+    watch_only: bool = False  # `stoker watch` sets it: external workers are read, and never changed or sent a request
     simulation: SimulationEntry | None = None  # with it, every node and worker is simulated
     models: tuple[ModelEntry, ...]
     nodes: Annotated[tuple[NodeEntry, ...], Meta(min_length=1)]

@@ -106,6 +106,7 @@ class WorkerStatus(Struct, frozen=True, gc=False):
     restart_at: float | None = None  # Unix time at which its agent will restart it, if it is still stalled
     zone: str = ""  # its node's
     reserved_for: str = ""  # a tenant
+    external: bool = False  # another engine's server; known even while there is no `report`
 
 
 class GatewayReport(Struct, frozen=True):
