@@ -188,3 +188,4 @@ class NodeStatus(Struct, frozen=True):
     zone: str = ""
     leadership: Leadership | None = None  # in a fleet with a `store`
     fleet_file: FileStamp | None = None  # that its agent runs; a simulated node has none of its own
+    watching_since: float | None = None  # Unix time of its start, under `watch_only`; `traffic` is then its servers' own
