@@ -2,6 +2,7 @@ PYTHON ?= python3
 # Which Mooncake build to install: mooncake (no CUDA), cuda12 or cuda13.
 MOONCAKE ?= mooncake
 GPU_PYTHON ?= 3.12
+MICROMAMBA ?= micromamba
 # Test files that run at once. Fleet tests mostly wait, so three share two cores well.
 TEST_JOBS ?= 3
 
@@ -10,7 +11,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n $(TEST_JOBS) --dist loadfile
 DEMO := $(BIN)/stoker up --traffic agent --kv-device 192MiB --kv-host 384MiB --kv-disk 1GiB
 
-.PHONY: install demo test test-full lint bench peers gpu-deps
+.PHONY: install demo test test-full lint bench peers llama routers gpu-deps
 
 install: .venv/installed
 
@@ -37,8 +38,17 @@ test: .venv/installed-dev
 	$(PIP_INSTALL) --upgrade --no-deps --no-compile --target $(@D) 'triton==3.6.*'
 	@touch $@
 
+llama: .llama/installed
+
+# conda-forge's llama-server, which the tests of external workers run.
+.llama/installed:
+	@command -v $(MICROMAMBA) >/dev/null || { echo "llama-server is installed with micromamba, which is missing: put it on PATH, or set MICROMAMBA" >&2; exit 1; }
+	rm -rf $(@D)
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels -c conda-forge 'llama.cpp >=9222,<10000 cpu_*'
+	@touch $@
+
 # In the order of their names: xdist's own would start the files with one long test last.
-test-full: .venv/installed-dev .triton-3.6/installed
+test-full: .venv/installed-dev .triton-3.6/installed .llama/installed
 	$(PYTEST) -m full --no-loadscope-reorder
 
 lint: .venv/installed-dev
@@ -55,7 +65,14 @@ peers: .peers/installed
 # llama.cpp, compiled for this processor. It takes a C++ compiler and a few minutes.
 .peers/installed: | .venv/installed
 	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF' $(PIP_INSTALL) --upgrade --no-deps \
-		--no-cache-dir --no-binary llama-cpp-python --target $(@D) llama-cpp-python gguf diskcache
+		--no-cache-dir --no-binary llama-cpp-python --target $(@D) llama-cpp-python diskcache
+	@touch $@
+
+routers: .routers/sglang-router/installed .routers/vllm-router/installed
+
+# The peers of benchmarks/external_routing.py, each with its own dependencies.
+.routers/%/installed: | .venv/installed
+	$(PIP_INSTALL) --upgrade --no-compile --target $(@D) $*
 	@touch $@
 
 # What a GPU host with torch, Triton and transformers, but no network, still lacks for benchmarks/gpu.py and its tests.

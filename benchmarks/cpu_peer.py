@@ -20,7 +20,7 @@ from typing import Any
 
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as a worker does
-sys.path.append(str(Path(__file__).parent.parent / ".peers"))
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in (".peers", "tests"))
 
 import psutil
 from tokenizers import Tokenizer
@@ -108,7 +108,8 @@ def agreeing_tokens(engine: Any, prompt: list[int], expected: list[int]) -> int:
 
 
 def compare(model: str, arguments: argparse.Namespace, ceilings: Ceilings, scratch: Path) -> bool:
-    from llama_peer import Settings, write_gguf
+    from llama_peer import Settings
+    from support.gguf_files import write_gguf
 
     checkpoint = open_checkpoint(model)
     tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))

@@ -1,17 +1,12 @@
 """llama.cpp's library as `make peers` compiles it, driven in a bare loop with no server in the way."""
 
 import ctypes
-import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import gguf
 import llama_cpp as llama
 import numpy as np
-from safetensors import safe_open
-
-_IDS_ONLY = "none"  # as the tokenizer's name
 
 
 @dataclass(frozen=True)
@@ -21,42 +16,6 @@ class Settings:
 
     def __str__(self) -> str:
         return f"{self.weights}, flash attention {'on' if self.flash_attention else 'off'}"
-
-
-def write_gguf(folder: Path, weights: str, path: Path) -> None:
-    """A dense Llama checkpoint in llama.cpp's format."""
-    config, kind = json.loads((folder / "config.json").read_text()), gguf.GGMLQuantizationType[weights]
-    heads, kv_heads, layers = (
-        config[f"num_{each}"] for each in ("attention_heads", "key_value_heads", "hidden_layers")
-    )
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model(_IDS_ONLY)
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(layers)
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for shard in sorted(folder.glob("*.safetensors")):
-        with safe_open(shard, "pt") as stored:
-            for name in stored.keys():  # noqa: SIM118 - it is no mapping
-                values = stored.get_tensor(name).float().numpy()
-                if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
-                    # llama.cpp rotates neighbouring dimensions together, not those half a head apart.
-                    values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-                own_name = names.get_name(name, try_suffixes=(".weight",))
-                if values.ndim == 1:
-                    writer.add_tensor(own_name, values)
-                else:
-                    writer.add_tensor(own_name, gguf.quantize(values, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 @llama.llama_log_callback

@@ -96,11 +96,11 @@ def write_tiny_checkpoint(folder, family="llama", *, dtype="bfloat16", seed=0, s
             if name.endswith(("router.weight", "gate.weight", "router.layer.weight")):
                 parameter.normal_(std=0.3)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
-    _write_byte_tokenizer(folder)
+    write_byte_tokenizer(folder)
     return folder
 
 
-def _write_byte_tokenizer(folder):
+def write_byte_tokenizer(folder):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
