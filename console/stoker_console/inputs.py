@@ -19,6 +19,15 @@ def parse_share(typed: str) -> float:
     return share
 
 
+def parse_percent(typed: str) -> float:
+    """The sign is needed, since 1 could mean all or a hundredth."""
+    word = typed.strip()
+    percent = _number(word[:-1]) if word.endswith("%") else math.nan
+    if not 0 <= percent <= 100:
+        raise ValueError(f"{typed!r} is not a share from 0% to 100%, such as 25%")
+    return abs(percent)
+
+
 def parse_seconds(typed: str) -> float:
     seconds = _number(typed)
     if not 1 <= seconds <= _LONGEST_S:

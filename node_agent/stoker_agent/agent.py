@@ -33,6 +33,7 @@ from stoker_agent.queue.duty import QueueDuty
 from stoker_agent.real_machine import RealMachine
 from stoker_agent.recorder.recorder import Recorder
 from stoker_agent.request_desk import RequestDesk
+from stoker_agent.split_control import SplitControl
 from stoker_agent.store import open_store
 from stoker_agent.token_desk import TokenDesk
 from stoker_core.launch import serving
@@ -52,6 +53,7 @@ _DUTIES: tuple[DutyFactory, ...] = (
     Recorder,
     Checkup,
     DraftControl,
+    SplitControl,
 )
 _LEADS_DUTIES: tuple[DutyFactory, ...] = (AccountDesk, QueueDuty)
 

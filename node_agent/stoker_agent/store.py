@@ -23,6 +23,7 @@ from stoker_core.speculation.settings import DraftLength
 from stoker_fleet.control import MAX_EVENTS
 from stoker_fleet.event import Event
 from stoker_fleet.release import Release
+from stoker_fleet.split import Split
 from stoker_fleet.stored import Version
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ _OPTIONAL_TABLES = """
     );
     CREATE TABLE IF NOT EXISTS drafts (model TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS draft_copies (source TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS splits (model TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS actors (event INTEGER PRIMARY KEY, actor TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL);
 """
@@ -101,6 +103,7 @@ class NodeStore:
         self.releases = _read_records(database, "releases", Release)
         self.drafts = _read_records(database, "drafts", ChosenLength)  # by model
         self.draft_copies = _read_records(database, "draft_copies", Version)  # in the model store, by source
+        self.splits = _read_records(database, "splits", Split)  # by model
         self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
         self._settings: str | None = database.execute("SELECT max(settings) FROM settings").fetchone()[0]
 
@@ -165,19 +168,28 @@ class NodeStore:
         self._write("DELETE FROM draft_copies WHERE source = ?", source)
         del self.draft_copies[source]
 
+    def save_split(self, split: Split) -> None:
+        self._write("INSERT OR REPLACE INTO splits VALUES (?, ?)", split.model, msgspec.json.encode(split).decode())
+        self.splits[split.model] = split
+
+    def forget_split(self, model: str) -> None:
+        self._write("DELETE FROM splits WHERE model = ?", model)
+        del self.splits[model]
+
     def raise_epoch(self, epoch: int) -> None:
         self._write("UPDATE fence SET epoch = ?", epoch)
         self.epoch = epoch
 
     def forget_changes(self) -> None:
         """Go back to what the fleet file says. Cordons stay."""
-        for table in ("roles", "sizes", "workers", "releases", "drafts", "draft_copies"):
+        for table in ("roles", "sizes", "workers", "releases", "drafts", "draft_copies", "splits"):
             self._write(f"DELETE FROM {table}")
         self.sizes.clear()
         self.workers.clear()
         self.releases.clear()
         self.drafts.clear()
         self.draft_copies.clear()
+        self.splits.clear()
 
     def availability(self, subject: str) -> Availability:
         """Of a worker or of the node."""

@@ -36,6 +36,8 @@ from stoker_fleet.request_client import RequestClient
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.session import fleet_session as fleet_session
 from stoker_fleet.speculation import DRAFTS_PATH, DraftChange
+from stoker_fleet.split import SPLITS_PATH
+from stoker_fleet.split_view import split_change
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView, refresh_s_for
 
@@ -129,6 +131,14 @@ class FleetClient:
         _, failures = await each(link.post(DRAFTS_PATH, change) for link in self._links.values())
         if failures:
             raise StokerError(f"the draft length has not reached every node: {listed(failures)}")
+
+    async def set_split(self, model: str, to: str, percent: float) -> None:
+        change = split_change(await self.refresh(), model, to, percent, operator_name())
+        _, failures = await each(link.post(SPLITS_PATH, change) for link in self._links.values())
+        if len(failures) == len(self._links):
+            raise StokerError(f"no node has confirmed the split: {listed(failures)}")
+        if failures:
+            raise StokerError(f"gateways follow the new split, but it has not reached every node: {listed(failures)}")
 
     async def device_resizes(self, node_id: str) -> dict[str, DeviceResize]:
         """By worker."""

@@ -20,6 +20,7 @@ from stoker_fleet.operation import LeadStatus
 from stoker_fleet.queue import QueueReport, QueueStatus
 from stoker_fleet.release import Release
 from stoker_fleet.routes import RoutingReport
+from stoker_fleet.split import Split
 from stoker_fleet.stored import StoreStatus
 from stoker_fleet.timeline import RecorderStatus
 from stoker_fleet.tracing import TraceReport
@@ -119,6 +120,7 @@ class GatewayReport(Struct, frozen=True):
     traces: TraceReport = TraceReport()
     queue: QueueReport = QueueReport()  # queued items count in none of the above
     spendings: list[Spending] = []  # the last few, in a fleet with a `store`
+    splits: list[VersionTraffic] = []  # each side's; its `version` is the model that served
 
 
 class GatewayStatus(Struct, frozen=True):
@@ -188,4 +190,7 @@ class NodeStatus(Struct, frozen=True):
     zone: str = ""
     leadership: Leadership | None = None  # in a fleet with a `store`
     fleet_file: FileStamp | None = None  # that its agent runs; a simulated node has none of its own
-    watching_since: float | None = None  # Unix time of its start, under `watch_only`; `traffic` is then its servers' own
+    splits: list[Split] = []
+    watching_since: float | None = (
+        None  # Unix time of its start, under `watch_only`; `traffic` is then its servers' own
+    )

@@ -27,6 +27,8 @@ from stoker_fleet.session import fleet_session
 from stoker_fleet.state import GatewayReport
 from stoker_gateway.backend import RequestError
 from stoker_gateway.browsers import keep_pages_out
+from stoker_gateway.by_model import ByModel
+from stoker_gateway.external.backend import ExternalBackend
 from stoker_gateway.metrics import LoadCollector, MeasuredBackend, PhaseMeter, TrafficLog
 from stoker_gateway.native.backend import NativeBackend
 from stoker_gateway.native.directory import Directory
@@ -39,6 +41,7 @@ from stoker_gateway.openai_api.routes import MAX_BODY_BYTES, add_openai_routes
 from stoker_gateway.openai_api.token_routes import add_token_routes
 from stoker_gateway.queue.service import QueueService
 from stoker_gateway.routing.policies import POLICIES
+from stoker_gateway.splitting import SplitBackend, Splits, SplitVocabulary
 from stoker_gateway.tenants.door import caller_of
 from stoker_gateway.tenants.service import Tenants
 from stoker_gateway.tracing.backend import TracedBackend
@@ -88,9 +91,14 @@ def _build_app(
     tally = Tally(dispatcher.versions)
     traffic = TrafficLog()
     book = RequestBook(spec.node, asyncio.get_running_loop().time, PhaseMeter(models, traffic, registry).count)
-    native = NativeBackend(models, directory, dispatcher, tally)
-    backend = tenants.around(MeasuredBackend(TracedBackend(native, book), traffic, registry))
-    queue = QueueService(spec, session, directory, dispatcher, native, registry)
+    theirs = spec.external or []
+    native = NativeBackend([model for model in models if model not in theirs], directory, dispatcher, tally)
+    external = ExternalBackend(theirs, directory, dispatcher, tally, spec.settings.image_hosts)
+    engines = ByModel(models, [native, external])
+    splits = Splits(spec.node, models, directory, dispatcher.versions)
+    divided = SplitBackend(engines, splits)
+    backend = tenants.around(MeasuredBackend(TracedBackend(divided, book), traffic, registry))
+    queue = QueueService(spec, session, directory, dispatcher, divided, splits, registry)
 
     async def health(_: web.Request) -> web.Response:
         workers = len({worker.id for worker in dispatcher.router.workers if worker.open})
@@ -114,6 +122,7 @@ def _build_app(
             book.report(),
             queue=queue.report(),
             spendings=tenants.sharing.spendings,
+            splits=splits.sides(),
         )
         return json_response(
             GatewayPoll(started_at, time.time(), state, traffic.since(int(since) if since.isdecimal() else 0))
@@ -129,7 +138,7 @@ def _build_app(
     app = web.Application(middlewares=[openai_errors], client_max_size=MAX_BODY_BYTES)
     bound_bodies(app)
     add_openai_routes(app, backend, caller_of, spec.aliases)
-    add_token_routes(app, native, caller_of, models, spec.aliases)
+    add_token_routes(app, SplitVocabulary(engines, splits), caller_of, models, spec.aliases)
     add_workers_ai_routes(app, backend, caller_of, queue.batches, spec.aliases)
     app.middlewares.append(tenants.door.middleware(_AGENT_PATHS))
     app.middlewares.append(keep_pages_out(exempt_paths=(*_AGENT_PATHS, "/health")))

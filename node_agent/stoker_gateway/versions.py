@@ -9,6 +9,11 @@ from stoker_fleet.release import Release
 from stoker_gateway.routing.load import WorkerLoad
 
 
+def point_of(key: bytes, salt: bytes = b"") -> float:
+    """Evenly spread from 0 to just under 1, and the same at every gateway."""
+    return (int.from_bytes(hashlib.blake2b(key, digest_size=8, salt=salt).digest()) >> 11) / 2**53
+
+
 class Versions:
     """One name answers from one version, unless its release names two. With no release, the first to join holds."""
 
@@ -38,8 +43,7 @@ class Versions:
         share = release.canary_share
         if share is None:
             share = open_workers[release.candidate.id] / open_workers.total()
-        point = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) / 2**64
-        return release.candidate.id if point < share else release.current.id
+        return release.candidate.id if point_of(key) < share else release.current.id
 
     def superseded(self, model: str, version: str, tenant: str = "") -> bool:
         """Whether only other versions can take a new request."""

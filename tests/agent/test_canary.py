@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from stoker_agent.lead.canary import early_verdict, side, suspicion, verdict
 from stoker_console.ui.panels.canary import canary_box
 from stoker_core.protocol import Sampling
+from stoker_fleet.canary import early_verdict, side, suspicion, verdict
 from stoker_fleet.operation import CanarySide, Operation, Reload
 from stoker_fleet.view import Targets
 from stoker_gateway.backend import Delta, Placement, Usage

@@ -32,7 +32,7 @@ VIEWERS = {"/v1/status", "/v1/stream", "/v1/routes", "/v1/cache/resizes", "/v1/m
 VIEWERS |= {"/v1/lead/forecast", "/v1/lead/history"}
 # Beside those under /v1/read/. A route that is in none of these must refuse an operator.
 OPERATORS = re.compile(
-    r"/v1/(stop|actions|cache|trial|promote|workers/.*|lead/.*|speculation.*|gateway/drain|simulation/faults"
+    r"/v1/(stop|actions|cache|trial|promote|workers/.*|lead/.*|speculation.*|splits|gateway/drain|simulation/faults"
     r"|requests/cancel|queue/change|keys/(create|revoke|open)|incidents/(triage|test-page)"
     r"|models/(describe|pull|cancel|verify|remove))"
 )

@@ -23,6 +23,7 @@ _MODULES = {  # of each command, in the order of the help
     "role": "role",
     **dict.fromkeys(map(str, Verb), "actions"),
     **dict.fromkeys(("rebalance", "scale", "reload", "rollback", "move"), "changes"),
+    "split": "split",
     **dict.fromkeys(("operations", "cancel"), "operations"),
     "autopilot": "autopilot",
     "promote": "promote",

@@ -8,7 +8,7 @@ from stoker_console.ui.drawing.lines import Line, fit, text
 from stoker_console.ui.drawing.palette import MUTED, STRONG
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import advice_of, lead_problem, model_names, split_of
-from stoker_console.ui.forms import Field, Form
+from stoker_console.ui.forms import Field, Form, split_form
 from stoker_console.ui.key_controls import KeyControls
 from stoker_console.ui.node_controls import NodeControls
 from stoker_console.ui.panels.marks import ROLE_STYLES, split_mark
@@ -19,8 +19,10 @@ from stoker_console.ui.screens.page import Page
 from stoker_console.ui.screens.pick import PickDialog
 from stoker_console.ui.screens.preview import PreviewDialog
 from stoker_core.errors import StokerError
+from stoker_core.external import Ability
 from stoker_core.protocol import Role
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
+from stoker_fleet.abilities import refusal
 from stoker_fleet.agent_link import UnreachableError
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.cache_previews import preview_cache_change
@@ -31,6 +33,7 @@ from stoker_fleet.previews import preview_autopilot, preview_cancellation, previ
 from stoker_fleet.queue import QueueChange, QueueStatus
 from stoker_fleet.queue_previews import preview_queue_change
 from stoker_fleet.speculation import drafting_of, length_words, preview_draft_change
+from stoker_fleet.split_view import preview_split, splits_of
 
 _OPTION_COLUMNS = 66
 _JOBS = {
@@ -50,6 +53,10 @@ class Controls(NodeControls, KeyControls):
     async def change_role(self, worker_id: str) -> None:
         """The worker stays as it was when the dialog opened, so the change is refused if it restarts meanwhile."""
         if not (worker := self._worker(worker_id)):
+            return
+        view = self._source.view()
+        if reason := refusal(view, worker, Ability.ROLE):
+            self.tell(f"Cannot change its role: {reason}", "error")
             return
         options = {role: fit(text(role, ROLE_STYLES[role]), 9) + text(_JOBS[role], MUTED) for role in Role}
         first = Role.DECODE if worker.role is Role.PREFILL else Role.PREFILL
@@ -135,7 +142,7 @@ class Controls(NodeControls, KeyControls):
         rows = {
             each.id: [text(each.id), text(each.role, ROLE_STYLES[each.role]), text(each.state), text(each.model, MUTED)]
             for each in self._source.view().workers
-            if each.model != model
+            if each.model != model and not each.external
         }
         if worker_id := await self._pick(f"Which worker should serve {model}?", rows, "No other model has a worker"):
             await self._propose(Move(model, worker_id))
@@ -178,6 +185,22 @@ class Controls(NodeControls, KeyControls):
             if await self._agrees("Draft length", "Yes, set it", preview):
                 call = self._source.set_draft_length(model, *answer)
                 await self._call(call, f"Done: {preview.summary}", "Cannot set the draft length")
+
+    @in_a_worker
+    async def change_split(self, model: str) -> None:
+        view = self._source.view()
+        if not (others := [name for name in model_names(view) if name != model]):
+            self.tell("This fleet has one model", "warning")
+            return
+        form = split_form(model, others, splits_of(view).get(model))
+        if answer := await self.app.push_screen_wait(FormDialog(form)):
+            try:
+                preview = preview_split(self._source.view(), [model, *others], model, *answer)
+            except StokerError as error:
+                self.tell(f"Cannot split: {error}", "error")
+                return
+            if await self._agrees("Split", "Yes, set it", preview):
+                await self._call(self._source.set_split(model, *answer), f"Done: {preview.summary}", "Split")
 
     async def _change_queue(self, change: QueueChange, reason: str | None = None) -> None:
         preview = preview_queue_change(self._source.view().queue or QueueStatus(), change)

@@ -1,15 +1,16 @@
 """What the console asks for before a reload, a scaling or a change to the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from stoker_console.inputs import parse_seconds, parse_share, parse_source, parse_workers
+from stoker_console.inputs import parse_percent, parse_seconds, parse_share, parse_source, parse_workers
 from stoker_core.cache_report import TierName
 from stoker_core.protocol import Role
 from stoker_fleet.cache_change import CacheChange, CacheVerb
 from stoker_fleet.operation import Change, Reload, Scale
 from stoker_fleet.sizes import parse_size
+from stoker_fleet.split import Split
 from stoker_fleet.state import WorkerStatus
 
 Value = TypeVar("Value")
@@ -71,6 +72,23 @@ def scale_form(model: str, workers_now: int, spare_gpus: int) -> Form[Change]:
         return Scale(model, workers.read(parse_workers), role.read_if_given(_parse_role))
 
     return Form("Scale", f"How many workers for {model}?", [workers, role], change)
+
+
+def split_form(model: str, others: Sequence[str], now: Split | None) -> Form[tuple[str, float]]:
+    """It gives the other model, or "" to end the split, and that model's share."""
+    usual = now.to if now else others[0] if len(others) == 1 else ""
+    share = Field("Share", f"0% to 100%, or off; now {now.words if now else 'off'}")
+    to = Field("To", usual or f"one of {', '.join(others)}")
+
+    def parse_other(typed: str) -> str:
+        if (typed or usual) not in others:
+            raise ValueError(f"give one of {', '.join(others)}")
+        return typed or usual
+
+    def change() -> tuple[str, float]:
+        return ("", 0.0) if share.typed.strip().lower() == "off" else (to.read(parse_other), share.read(parse_percent))
+
+    return Form("Split", f"How much of {model} should another model take?", [share, to], change)
 
 
 def cache_form(verb: CacheVerb, worker: WorkerStatus | None) -> Form[CacheChange]:

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stoker_agent.lead import canary
 from stoker_agent.lead.crew import WATCH_S
 from stoker_agent.lead.placing import Placing, Target, Wanted, fetch, fetch_steps
 from stoker_agent.lead.probing import probe
 from stoker_agent.lead.run import Run, together
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
+from stoker_fleet import canary
 from stoker_fleet.operation import Probe, Step, StepState
 from stoker_fleet.stored import Version
 

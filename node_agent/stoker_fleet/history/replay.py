@@ -87,6 +87,9 @@ class Replay:
     async def set_draft_length(self, model: str, tokens: DraftLength) -> None:
         _refuse()
 
+    async def set_split(self, model: str, to: str, percent: float) -> None:
+        _refuse()
+
     async def preview(self, change: Change) -> Preview:
         _refuse()
 

@@ -5,40 +5,25 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stoker_fleet.histogram import gaps_s
 from stoker_fleet.traffic import MAX_SHAPES, RequestShape, VersionTraffic
-from stoker_gateway.backend import Delta, RequestError
+from stoker_gateway.backend import Delta
 from stoker_gateway.native.flight import Job
+from stoker_gateway.side_meter import SideMeter, metered
 from stoker_gateway.versions import Versions
-
-_NO_ROOM = 429
 
 
 class Progress:
     """One request, on one version."""
 
-    def __init__(self, shape: RequestShape, side: VersionTraffic | None) -> None:
+    def __init__(self, shape: RequestShape, meter: SideMeter) -> None:
         self._shape = shape
-        self._side = side
-        self._last_s = time.monotonic()
+        self._meter = meter
 
     def note(self, delta: Delta) -> None:
-        shape, side = self._shape, self._side
-        if side:
-            now_s = time.monotonic()
-            if shape.output_tokens:
-                for gap_s in gaps_s(now_s - self._last_s, delta.usage.completion_tokens - shape.output_tokens):
-                    side.inter_token.add(gap_s)
-            else:
-                side.ttft.add(now_s - self._last_s)
-            self._last_s = now_s
+        shape = self._shape
         shape.cached_tokens, shape.output_tokens = delta.usage.cached_tokens, delta.usage.completion_tokens
         shape.finished = delta.finish_reason is not None
-        if side and shape.finished:
-            side.completed += 1
-            side.cut_short += delta.finish_reason == "length"
-            side.malformed_calls += delta.malformed_call
-            side.output_tokens += shape.output_tokens
+        self._meter.note(delta)
 
 
 class Tally:
@@ -56,13 +41,8 @@ class Tally:
     @contextmanager
     def attempt(self, job: Job, shape: RequestShape, *, in_canary: bool) -> Iterator[Progress]:
         """A probe of one version is not `in_canary`, or a canary that no client has tried would pass."""
-        side = self._side(job) if in_canary and not job.background else None
-        try:
-            yield Progress(shape, side)
-        except RequestError as error:
-            if side and error.status != _NO_ROOM:
-                side.failed += 1
-            raise
+        with metered(self._side(job) if in_canary and not job.background else None) as meter:
+            yield Progress(shape, meter)
 
     def shapes(self, model: str, since: float) -> list[RequestShape]:
         return [shape for shape in self._shapes.get(model, ()) if shape.at > since]

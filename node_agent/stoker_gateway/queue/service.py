@@ -20,6 +20,7 @@ from stoker_gateway.queue.items import run_item
 from stoker_gateway.queue.pressure import pressures
 from stoker_gateway.queue.puller import Puller
 from stoker_gateway.routing.headroom import Pressure
+from stoker_gateway.splitting import Splits
 
 
 class QueueService(Collector):
@@ -30,10 +31,12 @@ class QueueService(Collector):
         directory: Directory,
         dispatcher: Dispatcher,
         backend: Backend,
+        splits: Splits,
         registry: prometheus_client.CollectorRegistry,
     ) -> None:
         """`backend` must neither measure nor bill: queued work stays out of the latencies, and the lead bills it."""
         self._models, self._directory, self._dispatcher, self._backend = spec.models, directory, dispatcher, backend
+        self._splits = splits
         self._lead = lead_link(spec, session)
         self.batches = LeadBatches(self._lead)
         self._puller = Puller(spec.node, self._pull, self._room, self._run_item)
@@ -51,8 +54,8 @@ class QueueService(Collector):
 
     def report(self) -> QueueReport:
         status, room = self._status, self._dispatcher.router.background_room
-        models = status.models if status else {}
-        return QueueReport(self._puller.held, {model: room(model) for model in models}, self._puller.error)
+        rooms = {model: self._splits.room(model, room) for model in (status.models if status else ())}
+        return QueueReport(self._puller.held, rooms, self._puller.error)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """The fleet's figures are the lead's, so every gateway gives the same, and none while the lead is away."""
@@ -88,7 +91,11 @@ class QueueService(Collector):
         if status.settings.paused_by is not None:
             return {}
         models = (model for model, backlog in status.models.items() if backlog.waiting)
-        return {m: dispatcher.router.background_room(m) for m in models if not dispatcher.admission.has_line(m)}
+        return {model: self._splits.room(model, self._room_unless_awaited) for model in models}
+
+    def _room_unless_awaited(self, model: str) -> int:
+        dispatcher = self._dispatcher
+        return 0 if dispatcher.admission.has_line(model) else dispatcher.router.background_room(model)
 
     async def _pull(self, pull: Pull) -> Grant:
         return await self._lead.ask(PULL_PATH, pull, Grant, LEASE_S / 2)

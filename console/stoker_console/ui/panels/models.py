@@ -18,7 +18,9 @@ from stoker_console.ui.panels.history import operation_box
 from stoker_console.ui.panels.marked import with_marks
 from stoker_console.ui.panels.marks import CHANGING, counted, progress_mark, split_mark
 from stoker_console.ui.panels.operation import operation_mark
+from stoker_console.ui.panels.split import split_box
 from stoker_fleet.operation import ModelStatus, Operation
+from stoker_fleet.split_view import compare, split_with
 from stoker_fleet.view import FleetView, NodeView
 
 _HEAD_ROWS = FRAME_ROWS + 1
@@ -49,6 +51,10 @@ def models_body(
     operation = _last_operation(view, model)
     if operation and is_in_canary(operation):
         return lines + _rollout(view, operation, versions, width, height - len(lines))
+    if split := split_with(view, model):
+        lines += split_box(compare(view, split), width)
+        if height - len(lines) < len(versions) + _HEAD_ROWS + 1:
+            return (lines + versions if height - len(lines) >= len(versions) else lines)[:height]
     lines += versions
 
     nodes = sorted(view.nodes, key=lambda node: not _pulls(node))

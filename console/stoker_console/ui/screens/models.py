@@ -13,17 +13,21 @@ from stoker_console.ui.panels.models import models_body, spare_gpus
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.operation import ModelStatus, Rollback
+from stoker_fleet.split_view import split_with
 
 
 class ModelsScreen(ListScreen[str]):
     TAB = "Models"
-    ALIASES = ("rollout", "canary", "versions")
+    ALIASES = ("rollout", "canary", "versions", "split")
     INCIDENT_KINDS = (IncidentKind.BAD_CANARY,)
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("L", "change_weights", "reload", tooltip="reload the model with new weights", id="model.reload"),
         Binding("B", "change_back", "roll back", tooltip="roll it back to its previous ones", id="model.rollback"),
         Binding("S", "change_size", "scale", tooltip="start or retire its workers", id="model.scale"),
         Binding("M", "change_worker", "move here", tooltip="give it another model's worker", id="model.move"),
+        Binding(
+            "W", "change_split", "split", tooltip="send a share of its requests to another model", id="model.split"
+        ),
     ]
 
     def __init__(self, desk: Desk) -> None:
@@ -75,6 +79,15 @@ class ModelsScreen(ListScreen[str]):
     def action_change_worker(self) -> None:
         if self.selected:
             self.desk.controls.move_to(self.selected)
+
+    def action_change_split(self) -> None:
+        if self.selected:
+            self.desk.controls.change_split(self._split_name(self.selected))
+
+    def _split_name(self, model: str) -> str:
+        """On either side of a split, the key changes the split that is shown."""
+        split = split_with(self.desk.fleet.view, model)
+        return split.model if split else model
 
     def _status(self, model: str | None) -> ModelStatus | None:
         lead = self.desk.fleet.view.lead

@@ -1,4 +1,4 @@
-"""Compares a new version's traffic with the old one's."""
+"""Compares the traffic of a new version, or of the far side of a split, with the old one's."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from stoker_fleet.view import Targets
 
 _MIN_FAILURES = 2
 _FAILURE_MARGIN = 0.02
-_MIN_COMPARED = 5  # answers on each side
+MIN_COMPARED = 5  # answers on each side
 _CUT_SHORT_MARGIN = 0.5
 _MIN_MALFORMED = 3
 _MORE_MALFORMED = (2.0, 0.02)  # times the old share, and so much more: few answers may call a tool at all
@@ -50,7 +50,7 @@ def verdict(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
     """Why the new version should not go on. A slower one may, if it is within the fleet's target."""
     if not new.answered:
         return "it answered no request, so nothing speaks for it"
-    if min(old.answered, new.answered) < _MIN_COMPARED:
+    if min(old.answered, new.answered) < MIN_COMPARED:
         return None
     return _slowness(old, new, targets) or _cut_offs(old, new) or _malformed_calls(old, new)
 
@@ -88,14 +88,14 @@ def _slowness(old: CanarySide, new: CanarySide, targets: Targets) -> str | None:
 
 def _cut_offs(old: CanarySide, new: CanarySide) -> str | None:
     before, after = old.cut_short_share or 0.0, new.cut_short_share or 0.0
-    if min(old.completed, new.completed) >= _MIN_COMPARED and after > before + _CUT_SHORT_MARGIN:
+    if min(old.completed, new.completed) >= MIN_COMPARED and after > before + _CUT_SHORT_MARGIN:
         return f"{after:.0%} of its answers ran into their length limit, against {before:.0%}"
     return None
 
 
 def _malformed_calls(old: CanarySide, new: CanarySide) -> str | None:
     before, after, (factor, margin) = old.malformed_share or 0.0, new.malformed_share or 0.0, _MORE_MALFORMED
-    enough = min(old.completed, new.completed) >= _MIN_COMPARED and new.malformed_calls >= _MIN_MALFORMED
+    enough = min(old.completed, new.completed) >= MIN_COMPARED and new.malformed_calls >= _MIN_MALFORMED
     if enough and after > before * factor + margin:
         return f"{after:.0%} of its answers had a tool call that did not parse, against {before:.0%}"
     return None
