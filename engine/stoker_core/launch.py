@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 LISTENER_FD_VARIABLE = "STOKER_LISTENER_FD"  # the agent binds the port, so the address is known before the start
 FAILURE_FILE_VARIABLE = "STOKER_FAILURE_FILE"  # where a process leaves the one line that says why it gave up
 DUMP_FILE_VARIABLE = "STOKER_DUMP_FILE"  # where it writes its threads' stacks, on `DUMP_SIGNAL`
+PRIVATE_FIELDS_VARIABLE = "STOKER_PRIVATE_FIELDS"  # of its spec, as JSON: every user can read a command line
 FOLLOWER_MODULE = "stoker_engine.ranks.follower"
 DUMP_SIGNAL = signal.SIGWINCH  # ignored by default, so it cannot kill a process that is not listening yet
 
@@ -169,6 +170,7 @@ def run_child(spec_type: type[Spec], serve: Callable[[Spec, socket.socket, str],
     """The whole life of a supervised process: call `serve(spec, listener, token)` until SIGTERM, then exit."""
     set_up_child()
     spec = msgspec.json.decode(sys.argv[1], type=spec_type)
+    spec = msgspec.structs.replace(spec, **msgspec.json.decode(os.environ.pop(PRIVATE_FIELDS_VARIABLE, "{}")))
     listener = socket.socket(fileno=int(os.environ.pop(LISTENER_FD_VARIABLE)))
     listener.set_inheritable(False)
     token = os.environ.pop(TOKEN_VARIABLE)

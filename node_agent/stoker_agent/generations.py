@@ -3,22 +3,18 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
 
 import aiohttp
-from msgspec import UNSET
 from msgspec.structs import replace
 
 from stoker_agent import succession
-from stoker_agent.drafts import Drafts
 from stoker_agent.first_copy import FirstCopy
-from stoker_agent.rank_weights import RankWeights, awaited_on
 from stoker_agent.supervisor import NodeContext, Program, Supervisor
+from stoker_agent.worker_kinds import Spec, Start, WorkerKind
 from stoker_agent.worker_process import WorkerProcess
 from stoker_agent.worker_record import Posting, WorkerRecord
-from stoker_core.cache_report import TierBudget, TierName
-from stoker_core.launch import WorkerSpec
-from stoker_core.protocol import PROTOCOL_VERSION, Availability, Duty, Role
+from stoker_core.cache_report import TierBudget
+from stoker_core.protocol import PROTOCOL_VERSION, Availability, Duty
 from stoker_core.report import WAITING_PHASE, Progress
 from stoker_fleet.cache_change import ResizeStage
 from stoker_fleet.state import Replacement
@@ -27,27 +23,20 @@ from stoker_fleet.stored import Version
 MAX_LEAVING = 2  # with more, the next replacement waits
 
 
-def fixed_settings(spec: WorkerSpec) -> WorkerSpec:
-    """What cannot change without a new process."""
-    # A new neighbour changes the shares, which is no reason to restart a worker that is serving.
-    settings = replace(spec, role=Role.MIXED, peer_index=0, peer_count=1, threads=1, sole_reader=False)
-    return replace(settings, kv_budget=TierBudget())
-
-
 class Generations:
     def __init__(
         self,
-        spec: WorkerSpec,
+        kind: WorkerKind,
         duty: Callable[[], Duty],
         node: NodeContext,
         session: aiohttp.ClientSession,
-        drafts: Drafts | None = None,
+        budget: TierBudget | None = None,
     ) -> None:
         """`duty` is that of whichever process is not leaving."""
-        self._spec = spec
-        self.budget = spec.kv_budget  # for the next process to start
+        self._kind = kind
+        self._spec = kind.spec
+        self.budget = budget or TierBudget()  # for the next process to start
         self.halt: str | None = None  # why none may be started
-        self._drafts = drafts
         self._duty = duty
         self._node = node
         self._session = session
@@ -96,7 +85,7 @@ class Generations:
 
     async def give_draft_length(self) -> None:
         for posting in self._wanted() if self._spec.id in self._node.store.workers else ():
-            tokens = self._drafts.length(posting.model) if self._drafts else None
+            tokens = self._kind.draft_length(posting.model)
             if tokens is not None and (process := self._processes.get(posting.generation)):
                 await process.give_draft_length(tokens)
 
@@ -169,21 +158,8 @@ class Generations:
     async def _supervise(self, generation: int) -> None:
         supervisor = self._processes[generation].supervisor
         if supervisor.process is None:
-            await self._fetch_ahead(self._copies[generation])
+            await self._kind.fetch_ahead(self._copies[generation])
         await supervisor.run()
-
-    async def _fetch_ahead(self, copy: FirstCopy) -> None:
-        """The model, its draft, and both on the worker's other hosts."""
-        await copy.fetch()
-        if self._drafts:
-            await copy.wait_for(partial(self._drafts.awaited, copy.posting.model, self._node.machine.models))
-        query = RankWeights(self._spec.id, copy.posting.model, copy.posting.version or copy.found)
-
-        async def awaited_elsewhere() -> Progress | None:
-            asked = (awaited_on(span, query, self._session) for span in self._spec.spans or ())
-            return next(filter(None, await asyncio.gather(*asked)), None)
-
-        await copy.wait_for(awaited_elsewhere)
 
     def _wanted(self) -> list[Posting]:
         record, pending = self.record, self.record.succession
@@ -194,17 +170,15 @@ class Generations:
         return [*current, *following, *record.leaving]
 
     def _new_process(self, posting: Posting) -> WorkerProcess:
-        settings = fixed_settings(self._spec)
-        if self._drafts and (draft := self._drafts.source(posting.model)):
-            settings = replace(settings, speculate=draft)
         program = Program(
             name=self._spec.id,
-            module="stoker_engine",
+            module=self._kind.module,
             spec=lambda: self._spec_of(posting),
-            settings=(settings, PROTOCOL_VERSION),  # gateways refuse a survivor of any other
+            settings=(self._kind.settings(posting.model), PROTOCOL_VERSION),  # gateways refuse a survivor of another
             host=self._spec.host,
             generation=posting.generation,
             halt=lambda: self.halt,
+            private_fields=self._kind.private_fields,
         )
         self._copies[posting.generation] = FirstCopy(self._node.machine.models, posting)
         return WorkerProcess(program, lambda: self._duty_of(posting.generation), self._node, self._session)
@@ -217,29 +191,26 @@ class Generations:
         stays = generation == record.current.generation and not (record.retiring or makes_room)
         return duty if stays else Duty(duty.role, Availability.RETIRING)
 
-    def _spec_of(self, posting: Posting) -> WorkerSpec:
-        record, pending, duty = self.record, self.record.succession, self._duty_of(posting.generation)
+    def _spec_of(self, posting: Posting) -> Spec:
+        record, pending = self.record, self.record.succession
         version = record.current.version if posting.generation == record.current.generation else posting.version
-        origin = version.source if version else posting.origin
-        folder_of = self._node.machine.models.folder
-        source = (folder_of(version.id) if version else self._copies[posting.generation].folder) or origin
-        return replace(
-            self._drafts.applied(self._spec, posting.model, folder_of) if self._drafts else self._spec,
-            spans=tuple(replace(span, source=origin) for span in self._spec.spans or ()) or UNSET,
+        start = Start(
             model=posting.model,
-            source=source,
-            role=duty.role,
-            availability=duty.availability,
+            source=version.source if version else posting.origin,
+            version=version,
+            copy=self._copies[posting.generation],
+            duty=self._duty_of(posting.generation),
             waits_to_load=pending is not None and pending.posting == posting and not pending.beside,
-            kv_device_bytes=self._device_bytes(posting),
-            kv_budget=self.budget,
+            budget=self.budget,
+            trial_device_bytes=self._trial_device_bytes(posting),
         )
+        return self._kind.spec_for(start)
 
-    def _device_bytes(self, posting: Posting) -> int | None:
+    def _trial_device_bytes(self, posting: Posting) -> int | None:
         """For the process that is starting. A new size gets one try, and is the worker's own only once that serves."""
         record, resize = self.record, self.record.resize
         if resize and resize.stage is ResizeStage.RESTARTING and posting.generation == record.current.generation:
             incarnation = record.earlier_incarnations + self._processes[posting.generation].incarnation
             if incarnation == resize.incarnation + 1:
                 return resize.size_bytes
-        return self._node.store.size(self._spec.id, TierName.DEVICE) or self._spec.kv_device_bytes
+        return None

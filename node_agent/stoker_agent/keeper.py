@@ -1,8 +1,11 @@
 """Sees to it that the model store holds every version that this node runs, or might go back to."""
 
+from collections.abc import Collection
+
 from stoker_agent import drafts, first_copy
 from stoker_agent.machine import ModelStore
 from stoker_agent.store import NodeStore
+from stoker_agent.worker_record import WorkerRecord
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
 from stoker_fleet.stored import Version
@@ -11,7 +14,9 @@ _KEY_PREFIX = "keep-"
 
 
 class Keeper:
-    def __init__(self, node_id: str, store: NodeStore, models: ModelStore) -> None:
+    def __init__(self, node_id: str, store: NodeStore, models: ModelStore, external: Collection[str] = ()) -> None:
+        """The files of the `external` models are their servers' business."""
+        self._external = external
         self._node_id = node_id
         self._store = store
         self._models = models
@@ -34,12 +39,13 @@ class Keeper:
         return next((pull.progress for pull in pulls if not (pull.version or pull.error)), None)
 
     def claim(self) -> None:
-        records = [record for record in self._store.workers.values() if not record.retired]
+        records = self._records()
         postings = [record.current for record in records]
         postings += [record.succession.posting for record in records if record.succession]
         versions = [posting.version for posting in postings]
         for release in self._store.releases.values():  # with no worker here too: its last may just have left
-            versions += [release.current, release.previous, release.candidate]
+            if release.model not in self._external:
+                versions += [release.current, release.previous, release.candidate]
         versions += [version for pair in self._for_guests.values() for version in pair]
         versions += self._store.draft_copies.values()
         needed = {version.id for version in versions if version}
@@ -51,7 +57,7 @@ class Keeper:
     def tend(self) -> None:
         """A worker that first read its source itself did not wait for a copy. The copy follows."""
         self.claim()
-        all_claimed = all(record.current.version or record.retired for record in self._store.workers.values())
+        all_claimed = all(record.current.version for record in self._records())
         for pull in self._models.status().pulls:
             if pull.key.startswith(first_copy.KEY_PREFIX) and (pull.error or (pull.version and all_claimed)):
                 self._models.stop_pull(pull.key)
@@ -63,11 +69,15 @@ class Keeper:
                 self._models.stop_pull(pull.key)
                 if pull.error:
                     self._give_up(pull.key.removeprefix(_KEY_PREFIX), pull.error)
-        for record in self._store.workers.values():
-            if record.current.version and not record.retired:
+        for record in self._records():
+            if record.current.version:
                 self._copy(record.current.version)
         for latest, _ in self._for_guests.values():
             self._copy(latest)
+
+    def _records(self) -> list[WorkerRecord]:
+        serving = (record for record in self._store.workers.values() if not record.retired)
+        return [record for record in serving if record.current.model not in self._external]
 
     def _copy(self, version: Version) -> None:
         if version.id not in self._given_up and self._models.folder(version.id) is None:

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -38,6 +38,7 @@ class Launch:
     failure_file: Path
     dump_file: Path | None = None  # where it writes its stacks when asked
     tls: TlsFiles | None = None
+    private_fields: Mapping[str, object] = field(default_factory=dict)  # of `spec`, kept off the command line
 
 
 class Process(Protocol):

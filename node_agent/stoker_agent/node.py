@@ -21,10 +21,13 @@ from stoker_agent.machine import Hooks, Machine
 from stoker_agent.placement import gateway_spec, guest_specs, has_groups
 from stoker_agent.processes import find_survivors
 from stoker_agent.roster import Roster
+from stoker_agent.server_traffic import ServerTraffic
 from stoker_agent.store import NodeStore
 from stoker_agent.supervisor import NodeContext
+from stoker_agent.worker_kinds import OtherEngine, OwnEngine
 from stoker_agent.workers import POLL_S, ManagedWorker
 from stoker_core.errors import StokerError
+from stoker_core.external import AdapterSpec
 from stoker_core.host import usable_cores
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import Availability
@@ -36,7 +39,8 @@ from stoker_fleet.leadership import Leadership
 from stoker_fleet.operation import LeadStatus
 from stoker_fleet.orders import AddWorker
 from stoker_fleet.queue import QueueStatus
-from stoker_fleet.state import HostStatus, NodeStatus, WorkerStatus
+from stoker_fleet.split import Split
+from stoker_fleet.state import SERVING_STATES, HostStatus, NodeStatus, WorkerStatus
 from stoker_fleet.timeline import RecorderStatus
 
 log = logging.getLogger(__name__)
@@ -65,12 +69,16 @@ class Node:
         gpu_order = self._gpu_order = self.machine.gpu_order() if has_groups(fleet, entry) else ()
         self.roster = Roster(fleet, entry, store, gpu_order)
         self.drafts = Drafts(fleet, store)
-        self.keeper = Keeper(entry.id, store, self.machine.models)
+        external_models = {model.name for model in fleet.models if model.is_external}
+        self.keeper = Keeper(entry.id, store, self.machine.models, external_models)
         guests = guest_specs(fleet, entry, usable_cores(), gpu_order)
         self.guests = Guests(
             entry.id, guests, self._context, self.keeper.keep_for_guest, lambda: self._host().gpus, self.drafts
         )
-        self.workers = {spec.id: self._manage(spec) for spec in self.roster.specs().values()}
+        specs = self.roster.specs() | self.roster.adapter_specs()
+        self.workers = {worker.id: self._manage(specs[worker.id]) for worker in self.roster.entry().workers}
+        counts_at_servers = external_models and not any(node.gateway for node in fleet.nodes)
+        self._server_traffic = ServerTraffic(self.workers, session) if counts_at_servers else None
         spec = gateway_spec(fleet, entry)
         self.gateway = ManagedGateway(spec, self._context, session) if spec else None
         self._cluster_parts = cluster_parts(fleet, entry, self._context, session)
@@ -83,6 +91,8 @@ class Node:
         self.recorder = RecorderStatus()
         self.queue: QueueStatus | None = None
         self.fleet_file: FileStamp | None = None
+        self.splits: list[Split] = []
+        self._watching_since = time.time() if fleet.watch_only else None
         self.is_removed = False  # from the fleet, which is why it stops
         self._trend = TrendKeeper()
         self._group: asyncio.TaskGroup | None = None
@@ -100,6 +110,8 @@ class Node:
                 self._spawn(service.supervisor.run())
                 self._spawn(service.watch())
             self._spawn(self._keep_versions())
+            if self._server_traffic:
+                self._spawn(self._server_traffic.watch())
             if lead:
                 self._spawn(lead())
             await self.stop_wanted.wait()
@@ -139,7 +151,7 @@ class Node:
             replace(worker.status(), zone=self._zone, reserved_for=self._owners.get(worker_id, ""))
             for worker_id, worker in self.workers.items()
         ]
-        host = self._host()
+        host, meter = self._host(), self.gateway or self._server_traffic
         return NodeStatus(
             id=self.id,
             pid=os.getpid(),
@@ -147,7 +159,7 @@ class Node:
             host=host,
             gateway=self.gateway.status() if self.gateway else None,
             workers=workers,
-            traffic=self.gateway.traffic if self.gateway else [],
+            traffic=meter.traffic if meter else [],
             events=list(self.store.events),
             cordoned=self.store.availability(self.id) is not Availability.OPEN,
             spare_devices=self._spare_devices(workers, host.gpus),
@@ -163,6 +175,8 @@ class Node:
             zone=self._zone,
             leadership=self.leadership(),
             fleet_file=self.fleet_file,
+            splits=self.splits,
+            watching_since=self._watching_since,
         )
 
     @property
@@ -173,8 +187,11 @@ class Node:
     def _members(self) -> list[ManagedWorker | ManagedGateway | ManagedPart]:
         return [*self.workers.values(), *self._services]
 
-    def _manage(self, spec: WorkerSpec) -> ManagedWorker:
-        return ManagedWorker(spec, self.id, self._context, self._session, self.drafts)
+    def _manage(self, spec: WorkerSpec | AdapterSpec) -> ManagedWorker:
+        if isinstance(spec, AdapterSpec):
+            return ManagedWorker(OtherEngine(spec, self.store), self.id, self._context, self._session)
+        kind = OwnEngine(spec, self.store, self.machine.models, self._session, self.drafts)
+        return ManagedWorker(kind, self.id, self._context, self._session, spec.kv_budget)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         assert self._group is not None
@@ -199,13 +216,17 @@ class Node:
 
     def _spare_devices(self, workers: list[WorkerStatus], gpus: list[GpuStatus]) -> list[str]:
         """A GPU looks idle while its worker is loading or down."""
-        if any(worker.device is None and not worker.halted for worker in workers):
+        if any(worker.device is None and not worker.halted and self._is_choosing(worker) for worker in workers):
             return []
         taken = {gpu.device for gpu in gpus if gpu.workers or gpu.recovery.needs_a_person}
         taken |= self.guests.devices(sum(gpu.device is not None for gpu in gpus))
         spare = [device for device in self.machine.idle_gpus() if device not in taken]
         near_together = [f"cuda:{number}" for number in self._gpu_order]
         return [device for device in near_together if device in spare] if near_together else spare
+
+    def _is_choosing(self, worker: WorkerStatus) -> bool:
+        """Its device. A server never says which it took, but once it serves, that no longer looks idle."""
+        return self.workers[worker.id].kind.owns_server and not (worker.external and worker.state in SERVING_STATES)
 
     async def _run_worker(self, worker_id: str) -> None:
         await self.workers[worker_id].run()

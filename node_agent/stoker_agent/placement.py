@@ -8,8 +8,10 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from stoker_core.cache_report import TierBudget, TierName
+from stoker_core.external import AdapterSpec
 from stoker_core.host import even_share
 from stoker_core.launch import Span, WorkerSpec
+from stoker_core.protocol import Engine
 from stoker_fleet.config import (
     DEFAULT_DISK_WRITE_BYTES_PER_S,
     ByteCount,
@@ -61,8 +63,17 @@ def with_sizes(node: NodeEntry, size_of: Callable[[str, TierName], int | None]) 
     return replace(node, workers=workers, kv_disk=sized(node.id, TierName.DISK, node.kv_disk))
 
 
+def own_workers(node: NodeEntry) -> list[WorkerEntry]:
+    """Those of our engine. Only they divide a host's cores, GPUs and cache tiers."""
+    return [worker for worker in node.workers if not worker.is_external]
+
+
 def worker_specs(fleet: FleetConfig, node: NodeEntry, cores: int, gpu_order: GpuOrder = ()) -> list[WorkerSpec]:
-    return [_spec(fleet, node, worker, cores, gpu_order) for worker in node.workers]
+    return [_spec(fleet, node, worker, cores, gpu_order) for worker in own_workers(node)]
+
+
+def adapter_specs(fleet: FleetConfig, node: NodeEntry) -> list[AdapterSpec]:
+    return [_adapter_spec(fleet, node, worker) for worker in node.workers if worker.is_external]
 
 
 def guest_specs(fleet: FleetConfig, node: NodeEntry, cores: int, gpu_order: GpuOrder) -> list[WorkerSpec]:
@@ -82,7 +93,7 @@ def _guests(fleet: FleetConfig, node: NodeEntry) -> list[WorkerEntry]:
 def _tenants(fleet: FleetConfig, node: NodeEntry) -> list[tuple[str, WorkerEntry]]:
     """Who has ranks on its host, and through which node."""
     nodes = [other for other in fleet.nodes if host_of(other) == host_of(node)]
-    return [(other.id, worker) for other in nodes for worker in (*other.workers, *_guests(fleet, other))]
+    return [(other.id, worker) for other in nodes for worker in (*own_workers(other), *_guests(fleet, other))]
 
 
 def _first_places(sizes: list[int], gpu_count: int) -> list[int]:
@@ -129,7 +140,7 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
         sole_reader=ranks(other for other in neighbours if other.model == worker.model) == 1,
         threads=worker.threads or sum(shares),
         kv_device_bytes=None if worker.kv_device is None else int(worker.kv_device),
-        kv_budget=tier_budget(node, worker.kv_host, max(1, len(node.workers))),
+        kv_budget=tier_budget(node, worker.kv_host, max(1, len(own_workers(node)))),
         kv_disk_dirs=tuple(map(str, disk_directories(fleet, node))),
         kv_cluster_master=fleet.cluster_cache.master if fleet.cluster_cache else None,
         kv_dtype=worker.kv_dtype,
@@ -141,6 +152,27 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
         layout=layout if layout.ranks > 1 else UNSET,
         spans=tuple(Span(other, urls[other]) for other in worker.spans) or UNSET,
         gpu_order=gpu_order if worker.device == "auto" and list(gpu_order) != sorted(gpu_order) else UNSET,
+    )
+
+
+def _adapter_spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry) -> AdapterSpec:
+    model = next(model for model in fleet.models if model.name == worker.model)
+    return AdapterSpec(
+        id=worker.id,
+        model=model.name,
+        source=model.source,
+        role=worker.role,
+        host=host_and_port(node.url)[0],
+        engine=None if model.engine == "auto" else Engine(model.engine),
+        hand_off=model.hand_off,
+        url=worker.url,
+        command=worker.command,
+        environment=worker.environment,
+        device=worker.device,
+        api_key_file=worker.api_key_file,
+        bootstrap_port=worker.bootstrap_port,
+        max_running=worker.max_running,
+        watch_only=fleet.watch_only,
     )
 
 
@@ -158,4 +190,5 @@ def gateway_spec(fleet: FleetConfig, node: NodeEntry) -> GatewaySpec | None:
         simulated=fleet.simulation is not None,
         elects=True if fleet.store else UNSET,
         inter_token_ms=fleet.targets.inter_token_ms,
+        external=[model.name for model in fleet.models if model.is_external] or UNSET,
     )

@@ -17,7 +17,7 @@ from stoker_agent.telemetry import HostMonitor, boot_id
 from stoker_agent.topology import read_gpu_order
 from stoker_core.auth import TOKEN_VARIABLE
 from stoker_core.errors import StokerError
-from stoker_core.launch import DUMP_FILE_VARIABLE, FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE
+from stoker_core.launch import DUMP_FILE_VARIABLE, FAILURE_FILE_VARIABLE, LISTENER_FD_VARIABLE, PRIVATE_FIELDS_VARIABLE
 from stoker_core.tls import TLS_VARIABLE
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.state import HostStatus
@@ -60,6 +60,7 @@ def start_process(launch: Launch) -> ProcessGroup:
         LISTENER_FD_VARIABLE: str(launch.listener.fileno()),
         FAILURE_FILE_VARIABLE: str(launch.failure_file),
         DUMP_FILE_VARIABLE: str(launch.dump_file or os.devnull),
+        PRIVATE_FIELDS_VARIABLE: msgspec.json.encode(launch.private_fields).decode(),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as NVML counts, so that `cuda:N` is the GPU that the console shows
     }
     with launch.log_file.open("ab") as log_file:

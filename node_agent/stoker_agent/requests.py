@@ -20,7 +20,8 @@ def record_action(node: Node, action: Action) -> None:
     if action.worker:
         workers[action.worker].check_incarnation(action.incarnation)
     if action.verb is Verb.RESTART:
-        for worker in workers.values():
+        able = [worker for worker in workers.values() if worker.kind.owns_server]
+        for worker in able or workers.values():  # a node's restart passes over adopted servers, unless it has no other
             worker.ask_restart(action.drain_s)
     elif action.verb in (Verb.PIN, Verb.UNPIN):
         for worker in workers.values():

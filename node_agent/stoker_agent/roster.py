@@ -2,11 +2,12 @@
 
 from msgspec.structs import replace
 
-from stoker_agent.placement import GpuOrder, tier_budget, with_sizes, worker_specs
+from stoker_agent.placement import GpuOrder, adapter_specs, own_workers, tier_budget, with_sizes, worker_specs
 from stoker_agent.store import NodeStore, Resized
 from stoker_agent.worker_record import Addition, Posting, WorkerRecord
 from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.errors import StokerError
+from stoker_core.external import AdapterSpec
 from stoker_core.host import usable_cores
 from stoker_core.launch import WorkerSpec, gpu_numbers
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
@@ -36,7 +37,11 @@ class Roster:
             raise StokerError(f"the fleet file of {self._entry.id} has no model {model!r}")
         return self.origins[model]
 
+    def adapter_specs(self) -> dict[str, AdapterSpec]:
+        return {spec.id: spec for spec in adapter_specs(self._fleet, self.entry())}
+
     def specs(self) -> dict[str, WorkerSpec]:
+        """Of the workers of our engine."""
         # Retired workers still count, or the others' turns for the `auto` device would shift.
         node = replace(self._entry, workers=tuple(self._entries().values()))
         fleet = replace(self._fleet, nodes=tuple(node if each.id == node.id else each for each in self._fleet.nodes))
@@ -55,7 +60,8 @@ class Roster:
 
     def budgets(self) -> dict[str, TierBudget]:
         node = self.entry()
-        return {worker.id: tier_budget(node, worker.kv_host, len(node.workers)) for worker in node.workers}
+        sharing = own_workers(node)
+        return {worker.id: tier_budget(node, worker.kv_host, len(sharing)) for worker in sharing}
 
     def size(self, subject: str, tier: TierName) -> int | None:
         """Of a worker's tier, or of the node's disk tier. None if nobody has chosen one."""
@@ -90,7 +96,7 @@ class Roster:
 
     def _check_record(self, worker_id: str) -> None:
         record, configured = self._store.workers.get(worker_id), self._configured.get(worker_id, "")
-        known = record and record.configured == configured and record.current.model in self.origins
+        known = record and record_holds(self._fleet, record, configured)
         if record and known and (configured or not record.retired):
             postings = [record.current, *([record.succession.posting] if record.succession else [])]
             if any(self.origins.get(posting.model) != posting.origin for posting in postings):
@@ -109,9 +115,19 @@ class Roster:
         return Posting(model, self.origins[model], release.current if release else None, generation)
 
 
+def record_holds(fleet: FleetConfig, record: WorkerRecord, configured: str) -> bool:
+    """Under a fleet file that gives its worker that model. Commands add, move and retire only our own."""
+    models = {model.name: model for model in fleet.models}
+    if record.configured != configured or record.current.model not in models:
+        return False
+    if any(models[name].is_external for name in (configured, record.current.model) if name):
+        return record.current.model == configured and not (record.addition or record.retiring)
+    return True
+
+
 def entry_for(fleet: FleetConfig, entry: NodeEntry, worker_id: str, addition: Addition) -> WorkerEntry:
     """It takes the settings of the worker that is most like it, so that they can exchange KV."""
-    others = [worker for node in fleet.nodes for worker in node.workers]
+    others = [worker for node in fleet.nodes for worker in own_workers(node)]
     configured = {worker.id for worker in entry.workers}
     gpus = len(gpu_numbers(addition.device))
 

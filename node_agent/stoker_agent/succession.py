@@ -71,7 +71,7 @@ def _fault(succession: Succession, new: WorkerProcess) -> str | None:
     wanted, loaded = succession.posting.version, new.report.version if new.report else None
     if wanted and loaded and loaded != wanted.id:
         return f"it loaded version {loaded}, not {wanted.id}"
-    return new.stall_reason if new.state is State.STALLED else new.supervisor.error
+    return new.stall_reason if new.state is State.STALLED else new.outage or new.supervisor.error
 
 
 def _fail(record: WorkerRecord, succession: Succession, cause: str) -> WorkerRecord:

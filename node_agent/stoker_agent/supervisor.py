@@ -7,9 +7,9 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -65,6 +65,7 @@ class Program:
     generation: int = 0  # several may run at once under one name, and share its log
     halt: Callable[[], str | None] = lambda: None  # why it must not be started, unless an operator asks
     plain_http: bool = False  # even on a fleet with TLS
+    private_fields: Mapping[str, object] = field(default_factory=dict)  # of its spec, kept off the command line
 
 
 @dataclass(frozen=True)
@@ -181,9 +182,8 @@ class Supervisor:
             secure = self._node.tls is not None and not program.plain_http
             mark = self._record_start(http_url(program.host, listener.getsockname()[1], secure))
             files = (self._log_file, self._failure_file, self._dump_file)
-            process = self._node.machine.start(
-                Launch(program.module, program.spec(), listener, self._node.token, mark, *files, self._node.tls)
-            )
+            launch = Launch(program.module, program.spec(), listener, self._node.token, mark, *files, self._node.tls)
+            process = self._node.machine.start(replace(launch, private_fields=program.private_fields))
         self._journal(f"started process {process.pid}")
         return process
 

@@ -75,6 +75,8 @@ class WorkerProcess:
         if not self.supervisor.process.alive:
             return State.DOWN
         report = self.report
+        if self.outage:
+            return State.DOWN
         if report is None or report.loading:
             return State.STALLED if self._silent_s() > _SILENT_WHILE_LOADING_S or self._is_stuck() else State.LOADING
         if report.stalled_s or self._silent_s() > SILENT_AFTER_S:
@@ -83,6 +85,15 @@ class WorkerProcess:
             return State.READY
         emptying = report.availability is Availability.DRAINING and _has_work(report)
         return State.DRAINING if emptying or report.availability is Availability.RETIRING else State.CORDONED
+
+    @property
+    def is_silent(self) -> bool:
+        return self._silent_s() > SILENT_AFTER_S
+
+    @property
+    def outage(self) -> str | None:
+        """Why an external server cannot serve, though its adapter answers."""
+        return _outage(self.report) if self.report and not self.is_silent else None
 
     @property
     def unneeded(self) -> bool:
@@ -165,9 +176,11 @@ class WorkerProcess:
         if before is None or before.loading:
             self._history.clear()
             self._cache.lose_track()
-            if not report.loading:
-                self._ready_s = now_s
-                self._node.store.journal(self._worker_id, f"ready as {report.role}")
+        if _outage(report) and not (before and _outage(before)):
+            self._node.store.journal(self._worker_id, f"down: {_outage(report)}")
+        if _serves(report) and not (before and _serves(before)):
+            self._ready_s = now_s
+            self._node.store.journal(self._worker_id, f"ready as {report.role}")
         if before is None or _outline(before) != _outline(report):
             self._node.on_change()
         if before is None or before.loading != report.loading:
@@ -207,10 +220,18 @@ def _stage_idle_shares(then: WorkerReport, now: WorkerReport, span_s: float) -> 
     return tuple(round(min(1.0, max(0.0, 1 - (late.busy_s - early.busy_s) / span_s)), 3) for early, late in firsts)
 
 
+def _outage(report: WorkerReport) -> str | None:
+    return report.external.outage if report.external else None
+
+
+def _serves(report: WorkerReport) -> bool:
+    return not (report.loading or _outage(report))
+
+
 def _has_work(report: WorkerReport) -> bool:
     return bool(report.running or report.queued or report.kv.leases)
 
 
 def _outline(report: WorkerReport) -> object:
     """The part that readers should hear of at once."""
-    return report.loading, report.role, report.availability, report.gateways
+    return report.loading, report.role, report.availability, report.gateways, _outage(report)

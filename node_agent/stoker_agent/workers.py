@@ -10,13 +10,14 @@ import aiohttp
 from msgspec.structs import replace
 
 from stoker_agent import succession
-from stoker_agent.drafts import Drafts
 from stoker_agent.generations import Generations
 from stoker_agent.store import PendingRestart
 from stoker_agent.supervisor import NodeContext
+from stoker_agent.worker_kinds import WorkerKind
 from stoker_agent.worker_process import WorkerProcess
+from stoker_core.cache_report import TierBudget
 from stoker_core.errors import StokerError
-from stoker_core.launch import WorkerSpec, each_device
+from stoker_core.launch import each_device
 from stoker_core.protocol import Availability, Duty, Role
 from stoker_core.report import WorkerReport
 from stoker_fleet.config import AGENT_ID
@@ -36,20 +37,22 @@ RESTART_CORDONED_AFTER_S = 900.0  # a cordon keeps a stalled process for whoever
 class ManagedWorker:
     def __init__(
         self,
-        spec: WorkerSpec,
+        kind: WorkerKind,
         node_id: str,
         node: NodeContext,
         session: aiohttp.ClientSession,
-        drafts: Drafts | None = None,
+        budget: TierBudget | None = None,
     ) -> None:
         """The store must have its record."""
-        self._spec = spec
+        self.kind = kind
+        spec = self._spec = kind.spec
         self._node_id = node_id
         self._node = node
         self._role = node.store.role(spec.id, spec.role)
         self._device = None if spec.device == "auto" else spec.device
-        self.generations = Generations(spec, self._duty, node, session, drafts)
+        self.generations = Generations(kind, self._duty, node, session, budget)
         self._wake = asyncio.Event()
+        self._was_stalled = False
         self._stalled_since_s: float | None = None
         self._stalled_at = 0.0  # the same, as Unix time
         self._replaced_incarnation = 0
@@ -84,7 +87,7 @@ class ManagedWorker:
 
     def devices_among(self, gpu_count: int) -> list[str]:
         """Where it runs, or would by the worker's own rule if it has yet to say."""
-        return each_device(self._device) or [f"cuda:{number}" for number in self._spec.gpus_among(gpu_count)]
+        return each_device(self._device) or [f"cuda:{number}" for number in self.kind.gpus_among(gpu_count)]
 
     @property
     def started_at(self) -> float:
@@ -105,6 +108,7 @@ class ManagedWorker:
             raise StokerError(f"{self._spec.id} has restarted since; look again and repeat the change")
 
     def ask_restart(self, drain_s: float) -> None:
+        self._refuse("be restarted", self.kind.restart_refusal())
         if incarnation := self._incarnation():
             self._node.store.set_pending_restart(self._spec.id, PendingRestart(incarnation, time.time() + drain_s))
             self._wake.set()
@@ -114,6 +118,8 @@ class ManagedWorker:
         pin = self.generations.record.pin
         if role is self._role:
             return
+        shown = self.generations.shown
+        self._refuse(f"become {role}", self.kind.role_refusal(role, shown.report if shown else None))
         if actor != AUTOPILOT:
             self.set_pin(pin or Pin.MOVED)
         elif pin:
@@ -128,6 +134,7 @@ class ManagedWorker:
     def assign(self, order: Assign, origin: str) -> None:
         if self.generations.record.retiring:
             raise StokerError(f"{self._spec.id} is retiring")
+        self._refuse("be reloaded", self.kind.reload_refusal())
         self.generations.save(succession.assign(self.generations.record, order, origin))
         self._wake.set()
 
@@ -155,11 +162,16 @@ class ManagedWorker:
             added_by=record.addition.actor if record.addition else None,
             device=self._device,
             restart_at=self._stalled_at + self._patience_s() if self._stalled_since_s else None,
+            external=self.kind.is_external,
         )
         status = _with_process(status, shown) if shown else status
         if status.report is None and (progress := self.generations.fetching):
             status = replace(status, report=WorkerReport(self._role, loading=progress))
         return replace(status, halted=True, error=halt) if (halt := self.generations.halt) else status
+
+    def _refuse(self, change: str, reason: str | None) -> None:
+        if reason:
+            raise StokerError(f"{self._spec.id} cannot {change}: {reason}")
 
     def _is_changing(self) -> bool:
         """Worth watching closely."""
@@ -171,13 +183,18 @@ class ManagedWorker:
         if not process.incarnation or self._incarnation() == self._replaced_incarnation:
             return
         state, now_s = process.state, time.monotonic()
-        if state is State.STALLED and self._stalled_since_s is None:
+        # An adopted server is never restarted, but an adapter that has stopped answering is.
+        stuck = (state is State.STALLED or process.outage) and (self.kind.owns_server or process.is_silent)
+        if state is State.STALLED and not self._was_stalled:
             self._node.store.journal(self._spec.id, f"stalled: {process.stall_reason}")
+        self._was_stalled = state is State.STALLED
+        if stuck and self._stalled_since_s is None:
             self._stalled_since_s, self._stalled_at = now_s, time.time()
             self._node.on_change()
-            await process.save_stacks()
+            if state is State.STALLED:
+                await process.save_stacks()
             self._node.on_change()
-        self._stalled_since_s = self._stalled_since_s if state is State.STALLED else None
+        self._stalled_since_s = self._stalled_since_s if stuck else None
         if restart := self._pending_restart():
             report = process.report
             not_told_yet = state in SERVING_STATES and report and not report.availability.sheds_streams
@@ -192,6 +209,7 @@ class ManagedWorker:
             return
         self._node.store.journal(self._spec.id, f"restarting {reason}", actor)
         self._replaced_incarnation, self._stalled_since_s = self._incarnation(), None
+        self._was_stalled = False
         await process.supervisor.restart()
 
     def _patience_s(self) -> float:
@@ -231,8 +249,8 @@ def _with_process(status: WorkerStatus, shown: WorkerProcess) -> WorkerStatus:
         pid=process.pid if process else None,
         restarts=max(0, shown.incarnation - 1),
         crashes=shown.supervisor.crashes,
-        error={State.DOWN: shown.supervisor.error, State.STALLED: shown.stall_reason}.get(state),
-        memory_bytes=_resident_bytes(report) or (process.memory_bytes if process else None),
+        error={State.DOWN: shown.outage or shown.supervisor.error, State.STALLED: shown.stall_reason}.get(state),
+        memory_bytes=_resident_bytes(report) or (process.memory_bytes if process and not status.external else None),
         report=report,
         rates=shown.rates,
         stacks_file=str(stacks_file) if (stacks_file := shown.supervisor.stacks.file) else None,

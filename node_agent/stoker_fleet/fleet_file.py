@@ -21,12 +21,14 @@ from stoker_core.mooncake import LENDING_UNIT_BYTES
 from stoker_core.network import http_url, is_loopback
 from stoker_core.speculation.settings import NGRAM
 from stoker_core.tls import TlsFiles
-from stoker_fleet import config
+from stoker_fleet import config, external_entries
 from stoker_fleet.config import FLEET_FILE_VERSION, ByteCount, FleetConfig, ModelEntry, NodeEntry, WebhookEntry
 from stoker_fleet.exposure import check_exposure, is_secure
 from stoker_fleet.fleet_file_errors import explain, line_of
+from stoker_fleet.hiding import fingerprint
 from stoker_fleet.sizes import parse_size
 from stoker_fleet.speculation import names_ngram
+from stoker_fleet.split import check_splits
 from stoker_fleet.store_url import check_store
 from stoker_fleet.webhook_urls import PAGERDUTY_URL, check_queue, check_url, check_webhook, masked, webhook_name
 from stoker_fleet.zones import with_checked_places
@@ -36,7 +38,12 @@ FILE_NAME = "fleet.toml"
 _MAX_FILE_BYTES = 4 * 2**20
 _MIN_SECRET_LENGTH = 16
 _KEYWORD_KEYS = {"role", "transport", "device", "kernels", "kv_dtype", "mode", "gpus", "wire", "routing"}
-_KEYWORD_KEYS |= {"format", "min_severity", "speculate_tokens"}
+_KEYWORD_KEYS |= {"format", "min_severity", "speculate_tokens", "hand_off"}
+_OWN_TIDYING = {
+    "engine": external_entries.tidy_engine,
+    "command": external_entries.tidy_command,
+    "environment": external_entries.tidy_environment,
+}
 _SECRET_KEYS = {
     "store",
     "url",
@@ -81,7 +88,10 @@ def parse_fleet(text: str, path: Path) -> FleetConfig:
         check_store(fleet.store, fleet.store_password_file)
         fleet = _complete(fleet, path.absolute().parent)
         _check_references(fleet)
+        splits = {model.name: model.split.to for model in fleet.models if model.split}
+        check_splits(splits, [model.name for model in fleet.models])
         fleet = with_checked_places(fleet)
+        fleet = external_entries.with_checked_servers(fleet)
         _check_prices(fleet)
         _check_layouts(fleet)
         _check_speculation(fleet)
@@ -97,10 +107,15 @@ def parse_fleet(text: str, path: Path) -> FleetConfig:
 
 
 def as_plain_data(fleet: FleetConfig) -> Any:
-    """For showing: a webhook's URL is cut after its host."""
+    """For showing: a webhook's URL is cut after its host, and a server's environment is hidden."""
+
+    def shown(node: NodeEntry) -> NodeEntry:
+        workers = (external_entries.with_secrets_hidden(worker, fingerprint) for worker in node.workers)
+        return replace(node, workers=tuple(workers))
+
     webhooks = tuple(replace(each, url=each.url and masked(each.url)) for each in fleet.webhooks)
     queue = replace(fleet.queue, webhook_url=fleet.queue.webhook_url and masked(fleet.queue.webhook_url))
-    return _builtins(replace(fleet, webhooks=webhooks, queue=queue))
+    return _builtins(replace(fleet, webhooks=webhooks, queue=queue, nodes=tuple(map(shown, fleet.nodes))))
 
 
 def _builtins(fleet: FleetConfig) -> Any:
@@ -173,6 +188,8 @@ def read_fleet_text(path: Path) -> str:
 
 def _tidy(value: Any, key: str) -> Any:
     """Letter case in keys and keywords, and spaces around values, carry no meaning."""
+    if key in _OWN_TIDYING:
+        return _OWN_TIDYING[key](value)
     if isinstance(value, dict):
         names = [name.strip().lower().replace("-", "_") for name in value]
         _check_unique("key", names)
@@ -213,7 +230,9 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
 
     def complete_model(model: ModelEntry) -> ModelEntry:
         draft = model.speculate and (NGRAM if names_ngram(model.speculate) else located(model.speculate))
-        return replace(model, source=located(model.source), name=model.name or model.source, speculate=draft)
+        is_file = model.is_external and (folder / model.source).is_file()
+        source = absolute(model.source) if is_file else located(model.source)
+        return replace(model, source=source, name=model.name or model.source, speculate=draft)
 
     def complete_node(node: NodeEntry) -> NodeEntry:
         if gateway := node.gateway:
@@ -221,7 +240,7 @@ def _complete(fleet: FleetConfig, folder: Path) -> FleetConfig:
             gateway = replace(gateway, url=canonical(gateway.url), api_keys_file=keys_file)
         workers = tuple(
             replace(worker, model=worker.model or only_model, device=worker.device.replace(" ", ""))
-            for worker in node.workers
+            for worker in (external_entries.completed(each, absolute) for each in node.workers)
         )
         disk_dirs = tuple(map(absolute, node.kv_disk_dirs))
         return replace(node, url=canonical(node.url), gateway=gateway, workers=workers, kv_disk_dirs=disk_dirs)
@@ -317,7 +336,7 @@ def _check_speculation(fleet: FleetConfig) -> None:
 def _check_layouts(fleet: FleetConfig) -> None:
     for node in fleet.nodes:
         for worker in node.workers:
-            if problem := _layout_problem(fleet, node, worker):
+            if not worker.is_external and (problem := _layout_problem(fleet, node, worker)):
                 raise ValueError(f"worker {worker.id}: {problem}")
 
 
@@ -377,5 +396,6 @@ def _check_unique(what: str, values: list[str]) -> None:
 
 def _without_none(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_none(item) for key, item in value.items() if item not in (None, {}, "")}
+        kept = {key: item for key, item in value.items() if item not in (None, {}, "")}
+        return {key: item if key == "environment" else _without_none(item) for key, item in kept.items()}
     return [_without_none(item) for item in value] if isinstance(value, list) else value

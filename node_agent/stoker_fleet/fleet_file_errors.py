@@ -9,6 +9,7 @@ import msgspec
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
 from stoker_core.tls import TlsFiles
 from stoker_fleet import config
+from stoker_fleet.external_entries import EXTERNAL_KEYS
 from stoker_fleet.view import Targets
 
 _TABLES: dict[str, type[msgspec.Struct]] = {
@@ -22,6 +23,7 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "history": config.HistoryEntry,
     "queue": config.QueueEntry,
     "price": config.PriceEntry,
+    "split": config.SplitEntry,
     "models": config.ModelEntry,
     "nodes": config.NodeEntry,
     "gateway": config.GatewayEntry,
@@ -29,6 +31,12 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
 }
 _HINTS = {
     "role": "prefill, decode or mixed",
+    "engine": "stoker, vllm, sglang, llama.cpp or auto",
+    "hand_off": "nixl or mooncake with vLLM, or sglang",
+    "command": 'a list of words, or one string, such as "llama-server -m {source} --port {port} --metrics"',
+    "environment": 'a table of up to 256 variables, such as { HF_HOME = "/data/hf" }',
+    "split": '{ to = "another-model", percent = 10 }',
+    "percent": "a number from 0 to 100, without quotes or a % sign",
     "mode": "off, advise or act",
     "gpus": "a list of h100 and a100",
     "transport": "auto, mooncake or tcp",
@@ -37,7 +45,7 @@ _HINTS = {
     "kv_disk_dirs": 'a list of up to 64 folders, such as ["/mnt/nvme0", "/mnt/nvme1"]',
     "device": "auto, cpu or cuda:N, or cuda:N,M for several ranks",
     "kernels": "auto, reference, cpu, cpu_bf16 or triton",
-    **dict.fromkeys(("graphs", "overlap", "require_key"), "true or false, without quotes"),
+    **dict.fromkeys(("graphs", "overlap", "require_key", "watch_only"), "true or false, without quotes"),
     "speculate": '"ngram", or the folder or Hugging Face id of a draft model or an EAGLE-3 head',
     "speculate_tokens": f'"auto" or a whole number from 0 to {MAX_DRAFT_TOKENS}, without quotes',
     "kv_dtype": "float32, float16, bfloat16 or float8",
@@ -70,7 +78,18 @@ _HOMES = {  # of keys that are easy to put in the wrong table
         "at the top, above every table",
     ),
     "zone": "under [[nodes]], above that node's workers",
-    "reserved_for": "under [[nodes.workers]]",
+    **dict.fromkeys(("reserved_for", *set(EXTERNAL_KEYS) - {"url"}), "under [[nodes.workers]]"),
+    **dict.fromkeys(("engine", "hand_off", "split"), "under [[models]]"),
+    "api_key": "in a file of its own, which a worker's api_key_file or a gateway's api_keys_file names",
+    "watch_only": "at the top, above every table",
+}
+_OTHER_NAMES = {
+    "env": ("environment",),
+    "cmd": ("command",),
+    "args": ("command",),
+    "base_url": ("url",),
+    "api_key_file": ("api_keys_file",),
+    "api_keys_file": ("api_key_file",),
 }
 
 
@@ -81,7 +100,7 @@ def line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
         return ""
     *above, line = text.split("\n")[: int(place[1])]
     table = next((each for each in reversed(above) if each.lstrip().startswith("[")), "")
-    may_be_secret = re.search("webhook|store|postgres", (table + line).lower())
+    may_be_secret = re.search("webhook|store|postgres|environment|api.key|hf.token|://.*@", (table + line).lower())
     if may_be_secret and not line.lstrip().startswith("["):
         key = re.match(r"(\s*\w{1,20}\s*=)?", line)
         assert key is not None
@@ -92,12 +111,14 @@ def line_of(error: tomllib.TOMLDecodeError, text: str) -> str:
 def explain(error: msgspec.ValidationError) -> str:
     problem, _, place = str(error).partition(" - at `$.")
     place = place.removesuffix("`")
-    leaf = re.sub(r"\[\d+\]", "", place).rpartition(".")[2] or "$"
+    leaf = re.sub(r"\[(\d+|\.\.\.)\]", "", place).rpartition(".")[2] or "$"
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem):
         known = _TABLES[leaf].__struct_fields__
         close = difflib.get_close_matches(unknown[1], known, n=1)
         hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
-        if unknown[1] in _HOMES:
+        if meant := next((key for key in _OTHER_NAMES.get(unknown[1], ()) if key in known), None):
+            hint = f"did you mean {meant!r}?"
+        elif unknown[1] in _HOMES:
             hint = f"it belongs {_HOMES[unknown[1]]}"
         problem = f"unknown key {unknown[1]!r}; {hint}"
     elif leaf in _HINTS:

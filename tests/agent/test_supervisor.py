@@ -18,6 +18,7 @@ from stoker_agent.processes import find_survivors
 from stoker_agent.real_machine import start_process
 from stoker_agent.store import NodeBusyError, open_store
 from stoker_agent.supervisor import Backoff, NodeContext, Program, Supervisor
+from stoker_agent.worker_kinds import OwnEngine
 from stoker_agent.worker_record import Posting, WorkerRecord
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
@@ -111,7 +112,7 @@ async def test_an_upgraded_agent_replaces_a_worker_that_its_gateway_would_refuse
         monkeypatch.setattr(generations_module, "PROTOCOL_VERSION", version)
         spec = WorkerSpec("worker", "model", "source", Role.MIXED, "127.0.0.1")
         context = NodeContext(tmp_path, store, "token", lambda: None, SimpleNamespace(models=None))
-        return generations_module.Generations(spec, None, context, None).supervisors[0]
+        return generations_module.Generations(OwnEngine(spec, store, None, None), None, context, None).supervisors[0]
 
     with open_store(tmp_path) as store:
         store.workers["worker"] = WorkerRecord("model", Posting("model", "source"))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from stoker_agent.cache.capacity import nodes_beside, shortage
-from stoker_agent.placement import disk_directories, tier_budget
+from stoker_agent.placement import disk_directories, own_workers, tier_budget
 from stoker_console.cli.common import JsonOption, complain, print_json, say
 from stoker_console.formatting import size
 from stoker_fleet.config import FleetConfig, NodeEntry, host_of
@@ -68,7 +68,7 @@ def _node_plan(config: FleetConfig, node: NodeEntry) -> list[str]:
     if sized := [worker.kv_host for worker in node.workers if worker.kv_host]:
         lines.append(f"host tiers of {size(sum(sized))} in all, for {_counted(len(sized), 'worker')}")
     if node.kv_disk:
-        workers = max(1, len(node.workers))
+        workers = max(1, len(own_workers(node)))
         whole, share = tier_budget(node, None, 1), tier_budget(node, None, workers)
         each = f", {size(share.disk_bytes)} for each of {workers} workers" if workers > 1 else ""
         rate = f"up to {size(whole.disk_write_bytes_per_s)}/s" if whole.disk_write_bytes_per_s else "any rate"

@@ -59,9 +59,11 @@ def node_text(node_id: str, host: str, port: int, gateway_port: int | None, work
 
 def shared_files(fleet: FleetConfig, node_id: str) -> list[Path]:
     """Those that the node needs, and that are the same on every host."""
-    gateway = next(node.gateway for node in fleet.nodes if node.id == node_id)
+    node = next(each for each in fleet.nodes if each.id == node_id)
+    gateway = node.gateway
     paths = [fleet.token_file, fleet.tls.ca_file if fleet.tls else None, gateway.api_keys_file if gateway else None]
     paths += [fleet.store_password_file or None, fleet.queue.webhook_key_file]
+    paths += [worker.api_key_file for worker in node.workers]
     paths += [path for webhook in fleet.webhooks for path in (webhook.url_file, webhook.key_file)]
     return [Path(path) for path in dict.fromkeys(paths) if path]
 

@@ -70,6 +70,10 @@ class CacheControl:
         worker_ids = [worker_id for worker_id in node.workers if change.covers(node.id, worker_id)]
         if not worker_ids and not change.covers(node.id):
             raise StokerError(f"{node.id} has no {change.target!r}")
+        own_ids = [worker_id for worker_id in worker_ids if not node.worker(worker_id).kind.is_external]
+        if worker_ids and not own_ids and (change.target or self._serves_only_externally()):
+            raise StokerError(f"the cache of {', '.join(worker_ids)} is another engine's, and cannot be changed here")
+        worker_ids = own_ids
         if change.verb is CacheVerb.RESIZE:
             await self._resize(order, worker_ids)
         elif not order.check_only:
@@ -101,6 +105,9 @@ class CacheControl:
                 node.roster.resize(subject, tier, size_bytes)
         self._journal(order, f"resize of the {tier} tier to {about_size(size_bytes)}")
         await self._give_budgets()
+
+    def _serves_only_externally(self) -> bool:
+        return all(model.is_external for model in self._fleet.models)
 
     def _fleet_as_resized(self, sizes: Mapping[TierName, Mapping[str, int]] | None = None) -> FleetConfig:
         """With this node as it now is, and then with `sizes` for any worker or node."""

@@ -26,10 +26,10 @@ async def reclaim(node: Node, session: aiohttp.ClientSession, action: Action) ->
         (worker_id, process)
         for worker_id in ([action.worker] if action.worker else node.workers)
         for process in node.worker(worker_id).generations.processes
-        if process.state in SERVING_STATES
+        if process.state in SERVING_STATES and not node.worker(worker_id).kind.is_external
     ]
     if not processes:
-        raise StokerError(f"nothing is serving on {subject}, so it holds no KV")
+        raise StokerError(f"nothing is serving on {subject} with Stoker's own engine, so it holds no KV to reclaim")
 
     async def reclaim_on(worker_id: str, process: WorkerProcess) -> str | None:
         try:

@@ -13,7 +13,8 @@ from stoker_agent.store import NodeStore
 from stoker_core.errors import StokerError
 from stoker_fleet.config import ByteCount, FleetConfig, QueueEntry, WebhookEntry
 from stoker_fleet.event import FLEET_FILE
-from stoker_fleet.history.secrecy import Scrubber, fingerprint
+from stoker_fleet.hiding import fingerprint
+from stoker_fleet.history.secrecy import Scrubber
 from stoker_fleet.sizes import spell_size
 
 log = logging.getLogger(__name__)

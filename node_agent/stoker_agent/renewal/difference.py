@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stoker_agent.generations import fixed_settings
-from stoker_agent.placement import GpuOrder, gateway_spec, worker_specs
-from stoker_agent.roster import entry_for
+from stoker_agent.placement import GpuOrder, adapter_specs, gateway_spec, worker_specs
+from stoker_agent.roster import entry_for, record_holds
+from stoker_agent.worker_kinds import Spec, fixed_settings
 from stoker_agent.worker_record import WorkerRecord
 from stoker_core.errors import StokerError
 from stoker_core.host import usable_cores
@@ -70,7 +70,7 @@ def _worker_settings(fleet: FleetConfig, node_id: str, records: Records, gpu_ord
     kept = {
         worker: record
         for worker, record in records.items()
-        if record.configured == (entries[worker].model if worker in entries else "") and record.current.model in models
+        if record_holds(fleet, record, entries[worker].model if worker in entries else "")
     }
     for worker, record in kept.items():
         if record.addition:
@@ -78,9 +78,10 @@ def _worker_settings(fleet: FleetConfig, node_id: str, records: Records, gpu_ord
             entries[worker] = replace(entry_for(fleet, node, worker, record.addition), model=model)
     node = replace(node, workers=tuple(entries.values()))
     fleet = replace(fleet, nodes=tuple(node if each.id == node_id else each for each in fleet.nodes))
+    specs: list[Spec] = [*worker_specs(fleet, node, usable_cores(), gpu_order), *adapter_specs(fleet, node)]
     return {
         spec.id: (fixed_settings(spec), models[kept[spec.id].current.model if spec.id in kept else spec.model])
-        for spec in worker_specs(fleet, node, usable_cores(), gpu_order)
+        for spec in specs
         if not (spec.id in kept and kept[spec.id].retired)
     }
 

@@ -103,6 +103,8 @@ def _check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
         read_fleet_text(Path(fleet.store_password_file))
     if node.gateway and node.gateway.api_keys_file:
         read_secrets(node.gateway.api_keys_file)
+    for key_file in {worker.api_key_file for worker in node.workers if worker.api_key_file}:
+        read_fleet_text(Path(key_file))
     if fleet.tls:
         client_context(fleet.tls.ca_file)
         server_context(fleet.tls)

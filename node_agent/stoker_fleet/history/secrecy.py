@@ -2,7 +2,6 @@
 
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +13,12 @@ from msgspec.structs import replace
 from stoker_core.auth import readonly_token
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
+from stoker_fleet.external_entries import secrets_in
 from stoker_fleet.fleet_file import as_plain_data, read_fleet_text, read_token
+from stoker_fleet.hiding import HIDDEN
 from stoker_fleet.history.frames import decode, inflate, pack
 from stoker_fleet.timeline import TimelineEntry
 
-HIDDEN = "[hidden]"
 _SHORTEST_SECRET_CHARS = 8
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _PLAIN_PATH = re.compile(r"[a-z_]{,24}")  # such as "incidents": hiding that word everywhere would garble the frames
@@ -39,6 +39,7 @@ def secrets_of(fleet: FleetConfig) -> list[str]:
     """Those that this host can read."""
     found = [os.environ.get(name, "") for name in _SECRET_VARIABLES] + [hook.url or "" for hook in fleet.webhooks]
     found.append(fleet.queue.webhook_url or "")
+    found += [secret for node in fleet.nodes for worker in node.workers for secret in secrets_in(worker)]
     for file in set(_secret_files(as_plain_data(fleet))):
         with suppress(OSError, ValueError, StokerError):
             if Path(file).is_file():
@@ -85,11 +86,6 @@ class Scrubber:
 
     def _key(self, key: str) -> str:
         return key if key.isidentifier() and key not in self._secrets else self.text(key)
-
-
-def fingerprint(secret: str) -> str:
-    """Enough to tell that it changed, and too little to test a guess against."""
-    return f"{HIDDEN} {zlib.crc32(secret.encode()) & 0xFFFF:04x}"
 
 
 def _secret_files(settings: Any) -> Iterator[str]:

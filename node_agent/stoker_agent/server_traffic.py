@@ -1,0 +1,51 @@
+"""In a fleet with no gateway, a node's traffic is what its external servers count."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+import aiohttp
+import msgspec
+
+from stoker_agent.worker_process import POLL_TIMEOUT_S
+from stoker_agent.workers import POLL_S, ManagedWorker
+from stoker_fleet.agent_link import LINK_ERRORS
+from stoker_fleet.control import recent_traffic
+from stoker_fleet.traffic import TrafficSample
+
+
+class ServerTraffic:
+    def __init__(self, workers: Mapping[str, ManagedWorker], session: aiohttp.ClientSession) -> None:
+        self._workers = workers
+        self._session = session
+        self._by_worker = defaultdict[str, list[TrafficSample]](list)
+        self.traffic: list[TrafficSample] = []  # oldest first
+
+    async def watch(self) -> None:
+        while True:
+            await self.poll()
+            await asyncio.sleep(POLL_S)
+
+    async def poll(self) -> None:
+        processes = {key: each.generations.shown for key, each in self._workers.items() if each.kind.is_external}
+        urls = {key: process.url for key, process in processes.items() if process and process.url}
+        news = await asyncio.gather(*(self._read(worker_id, url) for worker_id, url in urls.items()))
+        now = time.time()
+        for worker_id, samples in zip(urls, news, strict=True):
+            self._by_worker[worker_id] = recent_traffic(self._by_worker[worker_id] + samples, now)
+        parts: dict[int, list[TrafficSample]] = {sample.second: [] for samples in news for sample in samples}
+        for sample in (each for samples in self._by_worker.values() for each in samples if each.second in parts):
+            parts[sample.second].append(sample)
+        merged = [TrafficSample.merged(samples) for samples in parts.values()]
+        self.traffic = sorted(recent_traffic(self.traffic + merged, now), key=lambda sample: sample.second)
+
+    async def _read(self, worker_id: str, url: str) -> list[TrafficSample]:
+        known = self._by_worker[worker_id]
+        query = {"since": known[-1].second if known else 0}
+        try:
+            async with asyncio.timeout(POLL_TIMEOUT_S), self._session.get(f"{url}/v1/traffic", params=query) as reply:
+                reply.raise_for_status()
+                return msgspec.json.decode(await reply.read(), type=list[TrafficSample])
+        except LINK_ERRORS:
+            return []
