@@ -257,6 +257,11 @@ class Offer(Struct, frozen=True, tag=True):
     patching: Patching | None = None  # None if it takes no images
     external: ExternalOffer | None = None  # then it takes `Forward`, and its `kv_format` is a `nominal_format`
 
+    @property
+    def needs_partner(self) -> bool:
+        """It can do only the job of its role."""
+        return self.external is not None and self.external.hand_off is HandOff.SGLANG
+
 
 class TextFiles(Struct, frozen=True):
     """The files that a gateway needs to turn a model's text into tokens and back, by name."""

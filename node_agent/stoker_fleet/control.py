@@ -53,6 +53,7 @@ class GatewaySpec(Struct, frozen=True):
     simulated: bool = False  # its workers
     elects: bool | UnsetType = UNSET  # any agent may lead, and `lead` is only the first to ask
     inter_token_ms: float | None = None  # the fleet's target
+    external: list[str] | UnsetType = UNSET  # those of `models` that other engines serve
 
 
 class GatewayPoll(Struct, frozen=True):

@@ -135,6 +135,7 @@ class GenerationRequest:
     waits: bool = True  # for room, if there is none
     choice: int = 0  # which of several answers to one prompt it is; only the first pays for the prompt
     schema: Schema | None = None  # the answer's text is JSON that follows it
+    seeded: bool = False  # the client chose `sampling.seed`
 
     @property
     def cache_tenant(self) -> str:
@@ -162,7 +163,7 @@ class Placement:
 
     prefill: str
     decode: str
-    record: RouteRecord | None = field(default=None, compare=False)  # why; only with the first token
+    record: RouteRecord | None = field(default=None, compare=False)  # why; in one delta only
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 @dataclass(frozen=True)
 class Delta:
     text: str  # may be empty, while a character or a possible stop string is incomplete
-    usage: Usage  # so far
+    usage: Usage  # so far. Another engine may tell a count late, but none ever falls
     placement: Placement
     logprobs: tuple[TokenLogprob, ...] = ()
     finish_reason: FinishReason | None = None  # on the last delta, and only there

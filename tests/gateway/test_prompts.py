@@ -49,7 +49,9 @@ async def test_long_prompts_neither_delay_nor_crowd_out_a_short_one(model, monke
 
 async def test_queued_prompts_do_not_crowd_out_a_clients(model, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_WAITING", 1)
-    backend = NativeBackend(["m"], SimpleNamespace(choose=lambda *_: model, is_closed_to=lambda *_: False), None, None)
+    backend = NativeBackend(
+        ["m"], SimpleNamespace(choose=lambda *_: model, require_open_to=lambda *_: None), None, None
+    )
 
     def first_token(prompt, *, background):
         return anext(backend.generate(GenerationRequest("id", "m", prompt, Sampling(), 5000, background=background)))

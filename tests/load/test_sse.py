@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from stoker_console.load.sse import MAX_EVENT_BYTES, Event, EventParser
+from stoker_core.sse import MAX_EVENT_BYTES, Event, EventParser
 
 TEXTS = ["", " ", "a", "data: x", ":", '{"a": 1}', "é漢🙂", "\u2028\x85\x0b\x0c", "[DONE]"]
 

@@ -5,9 +5,9 @@ import pytest
 from stoker_console.load.open_loop import Outcome
 from stoker_console.load.reply import Failure, Reply, ReplyReader
 from stoker_console.load.schedule import Phase
-from stoker_console.load.sse import Event
 from stoker_console.load.summary import Goals, Percentiles, summarize
 from stoker_console.load.table import caveats, table
+from stoker_core.sse import Event
 
 GOALS = Goals(ttft_ms=1000, inter_token_ms=250)
 

@@ -15,9 +15,9 @@ from aiohttp.http import HttpProcessingError
 
 from stoker_console.load.reply import Failure, Reply, ReplyReader, server_failure
 from stoker_console.load.schedule import Request
-from stoker_console.load.sse import EventParser
 from stoker_core.auth import bearer
 from stoker_core.errors import StokerError
+from stoker_core.sse import EventParser
 from stoker_core.tls import client_context
 
 _KEEP_ALIVE_S = 2.0  # less than servers allow, or a request could be lost on a connection that they are closing

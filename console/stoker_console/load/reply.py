@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stoker_console.load.sse import Event
+from stoker_core.sse import Event
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 

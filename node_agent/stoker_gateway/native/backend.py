@@ -77,9 +77,8 @@ class NativeBackend:
         if name not in self._names:
             raise unknown_model(name, self._names)
         tenant = request.cache_tenant if request else tenant
-        if request and self._directory.is_closed_to(name, tenant):
-            message = "Every worker of this model is reserved for another tenant."
-            raise RequestError(403, message, code="model_reserved", param="model")
+        if request:
+            self._directory.require_open_to(name, tenant)
         if request and request.version is not None:
             if pinned := self._directory.version(name, request.version, tenant):
                 return pinned

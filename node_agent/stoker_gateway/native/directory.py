@@ -15,6 +15,7 @@ from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.control import GatewaySpec
 from stoker_fleet.state import SERVING_STATES, NodeStatus, WorkerStatus
 from stoker_fleet.view import refresh_s_for
+from stoker_gateway.backend import RequestError
 from stoker_gateway.images.reader import ImageReader
 from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.routing.load import Place
@@ -115,6 +116,11 @@ class Directory:
         """Whether every worker of the model, in whatever state, is reserved for another."""
         return name in self._only_for and tenant not in self._only_for[name]
 
+    def require_open_to(self, name: str, tenant: str) -> None:
+        if self.is_closed_to(name, tenant):
+            message = "Every worker of this model is reserved for another tenant."
+            raise RequestError(403, message, code="model_reserved", param="model")
+
     def version(self, name: str, version: str, tenant: str = "") -> ServedModel | None:
         """None unless a worker that is open to the tenant has it."""
         offers = (worker.offer for worker in self._dispatcher.router.workers if worker.open and worker.takes(tenant))
@@ -198,6 +204,8 @@ class Directory:
     async def _learn_model(self, url: str, offer: Offer) -> None:
         if conflict := self._dispatcher.conflict(offer):
             raise StokerError(conflict)
+        if offer.external:
+            return
         if known := self._models.get(offer.model, {}).get(offer.version):
             known.note(offer)
             return

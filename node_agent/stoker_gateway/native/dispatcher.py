@@ -7,12 +7,23 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
 
-from stoker_core.protocol import Availability, Finish, Offer, Output, Refusal, Submit, Ticket, ToWorker, Welcome
+from stoker_core.protocol import (
+    Availability,
+    Finish,
+    Forward,
+    Offer,
+    Output,
+    Refusal,
+    Submit,
+    Ticket,
+    ToWorker,
+    Welcome,
+)
 from stoker_fleet.routes import RouteRecord
 from stoker_gateway.backend import Placement, RequestError
 from stoker_gateway.native.admission import Admission, overloaded, unavailable
 from stoker_gateway.native.flight import Flight, Job, Tokens
-from stoker_gateway.native.link import Leg, LegError, WorkerLink
+from stoker_gateway.native.link import Leg, LegError, Piece, WorkerLink
 from stoker_gateway.routing.index import WorkerIndex
 from stoker_gateway.routing.ledger import RouteLedger
 from stoker_gateway.routing.load import Place, WorkerLoad, wants_to_leave
@@ -68,6 +79,8 @@ class Dispatcher:
         return worker, link
 
     def update(self, worker: WorkerLoad, offer: Offer) -> None:
+        if offer.external and worker.offer.external and offer.external.starts != worker.offer.external.starts:
+            worker.index.clear()
         was_open, worker.offer = worker.open, offer
         if worker.open and not was_open:
             worker.returned_s = self._now_s()
@@ -108,26 +121,33 @@ class Dispatcher:
                 route = await self.admission.admit(flight.demand())
                 if not flight.legs:
                     stack.enter_context(self._counted(job))
-                self.active += not job.background
-                try:
-                    async with AsyncExitStack() as trial, aclosing(self._follow(flight, route)) as stream:
-                        if tried := flight.on_trial:
-                            if job.background:
-                                await trial.enter_async_context(self._background_trial)
-                            await trial.enter_async_context(self._trial)
-                        async for tokens in stream:
-                            if tried and not flight.on_trial:
-                                await trial.aclose()
-                            yield tokens
-                    return
-                except LegError as error:
-                    log.warning("%s: after %d tokens, %s", job.id, len(flight.output), error)
-                    job.trace.retry(error.summary)
-                    self._judge(flight, route, error)
-                finally:
-                    self.active -= not job.background
-                    route.release()
-                    self.reconsider()
+                with self.carrying(route):
+                    try:
+                        async with AsyncExitStack() as trial, aclosing(self._follow(flight, route)) as stream:
+                            if tried := flight.on_trial:
+                                if job.background:
+                                    await trial.enter_async_context(self._background_trial)
+                                await trial.enter_async_context(self._trial)
+                            async for tokens in stream:
+                                if tried and not flight.on_trial:
+                                    await trial.aclose()
+                                yield tokens
+                        return
+                    except LegError as error:
+                        log.warning("%s: after %d tokens, %s", job.id, len(flight.output), error)
+                        job.trace.retry(error.summary)
+                        self._judge(flight, route, error)
+
+    @contextmanager
+    def carrying(self, route: Route) -> Iterator[None]:
+        """Releases the route at its end."""
+        self.active += not route.demand.background
+        try:
+            yield
+        finally:
+            self.active -= not route.demand.background
+            route.release()
+            self.reconsider()
 
     @contextmanager
     def _counted(self, job: Job) -> Iterator[None]:
@@ -187,7 +207,7 @@ class Dispatcher:
                 if tokens.finish:
                     return
 
-    def _hand_off(self, flight: Flight, route: Route, ticket: Ticket) -> Leg:
+    def _hand_off(self, flight: Flight, route: Route, ticket: Ticket) -> Leg[Output]:
         same_kv, trace = route.prefill.offer.kv_format == route.decode.offer.kv_format, flight.job.trace
         leg = self._open(route.decode, flight.submit(route, ticket=ticket if same_kv else None))
         trace.hand_off(route.prefill.id, route.decode.id, pulls=same_kv)
@@ -207,7 +227,7 @@ class Dispatcher:
             if refuge and refuge is not route.prefill:
                 route.redirect(refuge)
 
-    def _start_move(self, flight: Flight, route: Route, leg: Leg) -> bool:
+    def _start_move(self, flight: Flight, route: Route, leg: Leg[Output]) -> bool:
         worker = route.decode
         leaves = worker.offer.availability.sheds_streams if flight.job.background else wants_to_leave(worker)
         refuge = self.router.refuge(flight.demand(), worker) if leaves else None
@@ -217,12 +237,18 @@ class Dispatcher:
             leg.move()
         return refuge is not None
 
-    def _open(self, worker: WorkerLoad, request: Submit) -> Leg:
+    def _open(self, worker: WorkerLoad, request: Submit) -> Leg[Output]:
+        inbox: asyncio.Queue[Output | LegError] = asyncio.Queue()
+        return self.forward(worker, request, inbox)
+
+    def forward(
+        self, worker: WorkerLoad, request: Submit | Forward, inbox: asyncio.Queue[Piece | LegError]
+    ) -> Leg[Piece]:
         """If the worker has gone since it was chosen, the leg fails when it is read, like any other."""
         if worker in self._links and not worker.offer.stalled:
-            return self._links[worker].open(request)
+            return self._links[worker].open(request, inbox)
         nowhere = WorkerLink(worker.id, lambda _: None, worker.index)
-        leg = nowhere.open(request)
+        leg = nowhere.open(request, inbox)
         nowhere.abandon()
         return leg
 

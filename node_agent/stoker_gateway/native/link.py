@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Generic, Self, TypeVar
 
 from stoker_core.protocol import (
     CacheChanges,
+    Forward,
     Move,
     Output,
     Outputs,
     Pull,
+    Refusal,
     Refused,
+    Relayed,
     Release,
     Resync,
     Submit,
@@ -18,6 +21,8 @@ from stoker_core.protocol import (
     TrialBegins,
 )
 from stoker_gateway.routing.index import WorkerIndex
+
+Piece = TypeVar("Piece", Output, Relayed)
 
 
 class LegError(Exception):
@@ -28,20 +33,21 @@ class LegError(Exception):
         self.worker_id = worker_id
         self.refused = refused
         self.alone = alone  # its trial had begun
-        self.summary = f"{worker_id} " + (f"refused it ({refused.reason})" if refused else "was lost")
+        is_lost = refused is None or refused.reason is Refusal.LOST
+        self.summary = f"{worker_id} " + (f"refused it ({refused.reason})" if refused and not is_lost else "was lost")
 
 
-class Leg:
+class Leg(Generic[Piece]):
     """One worker's part of a request. Closing it stops the work and drops any lease."""
 
-    def __init__(self, link: "WorkerLink", request_id: str) -> None:
+    def __init__(self, link: "WorkerLink", request_id: str, inbox: asyncio.Queue[Piece | LegError]) -> None:
         self._link = link
         self._request_id = request_id
         self.alone = False
         self.on_pull: Callable[[Pull], None] = lambda _: None  # at once, however slowly the client reads
-        self.inbox: asyncio.Queue[Output | LegError] = asyncio.Queue()  # bounded by the request's max_tokens
+        self.inbox: asyncio.Queue[Piece | LegError] = inbox  # bounded by the request's max_tokens
 
-    async def next(self) -> Output:
+    async def next(self) -> Piece:
         item = await self.inbox.get()
         if isinstance(item, LegError):
             raise item
@@ -65,10 +71,10 @@ class WorkerLink:
         self._worker_id = worker_id
         self._index = index
         self._send = send
-        self._legs: dict[str, Leg] = {}  # those for which the worker still holds something
+        self._legs: dict[str, Leg[Any]] = {}  # those for which the worker still holds something
 
-    def open(self, request: Submit) -> Leg:
-        leg = self._legs[request.request_id] = Leg(self, request.request_id)
+    def open(self, request: Submit | Forward, inbox: asyncio.Queue[Piece | LegError]) -> Leg[Piece]:
+        leg = self._legs[request.request_id] = Leg(self, request.request_id, inbox)
         self._send(request)
         return leg
 
@@ -79,7 +85,11 @@ class WorkerLink:
         if self._legs.pop(request_id, None):
             self._send(Release(request_id))
 
-    def receive(self, message: Outputs | Refused | TrialBegins | CacheChanges) -> None:
+    def receive(self, message: Outputs | Refused | TrialBegins | CacheChanges | Relayed) -> None:
+        if isinstance(message, Relayed):
+            if leg := (self._legs.pop if message.last else self._legs.get)(message.request_id, None):
+                leg.inbox.put_nowait(message)
+            return
         if isinstance(message, CacheChanges):
             if not self._index.apply(message):
                 self._send(Resync())

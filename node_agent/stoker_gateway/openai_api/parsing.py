@@ -91,6 +91,7 @@ def _call(
         session=session,
         waits=not (isinstance(body.options, dict) and body.options.get("rejectIfBusy") is True),
         schema=read_format(body.response_format),
+        seeded=body.seed is not None,
     )
     client_params = {"prompt": "messages"} if isinstance(prompt, Chat) else {}
     if body.max_completion_tokens is not None:

@@ -14,6 +14,8 @@ from stoker_core.scheduling.hashing import extend_chain, root_name
 
 MAX_BLOCKS_PER_WORKER = 4_000_000
 MAX_GHOSTS = 1_000_000
+# Servers keep more than their pool, in RAM or by sharing. A stale guess costs less than a forgotten prefix.
+_ASSUMED_POOLS = 4
 _IN_MEMORY = PLACES[TierName.DEVICE] | PLACES[TierName.HOST]
 _WIDENING = (PLACES[TierName.DEVICE], _IN_MEMORY, _IN_MEMORY | PLACES[TierName.DISK])
 
@@ -93,6 +95,18 @@ class WorkerIndex:
                 known[key] = places
         self._ghosts.add(gone)
         return in_step
+
+    def assume(self, keys: Keys, pool_blocks: int) -> None:
+        """For a worker that tells nothing: it has what it was last sent, and forgets tails before heads."""
+        known = self._places
+        for key in reversed(keys):
+            known.pop(key, None)
+            known[key] = PLACES[TierName.DEVICE]
+        most_blocks = min(_ASSUMED_POOLS * pool_blocks, MAX_BLOCKS_PER_WORKER - 1)
+        if len(known) > most_blocks:  # an eighth at once, since a dict is slow to find its first key after deletions
+            self._ghosts.add(gone := list(islice(known, len(known) - most_blocks * 7 // 8)))
+            for key in gone:
+                del known[key]
 
     def clear(self) -> None:
         self._ghosts.add(reversed(self._places))

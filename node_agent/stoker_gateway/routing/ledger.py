@@ -31,7 +31,7 @@ class RouteLedger:
 
     def record(self, request_id: str, demand: Demand, route: Route, cached_tokens: int, at: float) -> RouteRecord:
         """At the first token."""
-        quote, runner_up, reason = route.choice
+        quote = route.choice.quote
         kv_format, prompt = quote.worker.offer.kv_format, demand.prompt
         keys, size = prompt.under(kv_format), kv_format.block_size
         own = max(cached_tokens, quote.reach.disk)
@@ -41,13 +41,34 @@ class RouteLedger:
         if cached_tokens:
             reused = keys[: cached_tokens // size]
             self._router.popularity.note_hit(demand.model, reused, cached_tokens, prompt.token_ids, at)
+        return self._enter(request_id, route, len(prompt.token_ids), cached_tokens, misses, at)
+
+    def record_estimate(
+        self, request_id: str, route: Route, prompt_tokens: int, cached_tokens: int, at: float
+    ) -> RouteRecord:
+        """Of a prompt that was routed by an estimate of its tokens, once its server has counted them."""
+        quote, demand = route.choice.quote, route.demand
+        scale = prompt_tokens / demand.known_tokens
+        size = quote.worker.offer.kv_format.block_size
+        if blocks := min(cached_tokens * demand.known_tokens // max(1, prompt_tokens), demand.known_tokens - 1) // size:
+            keys = demand.prompt.under(quote.worker.offer.kv_format)[:blocks]
+            self._router.popularity.note_hit(demand.model, keys, blocks * size, demand.prompt.token_ids, at)
+        own = min(prompt_tokens, max(cached_tokens, int(quote.reach.disk * scale)))
+        held = min(prompt_tokens, max(own, int(quote.held_tokens * scale)))
+        misses = Misses(new=prompt_tokens - held, evicted=own - cached_tokens, routed_away=held - own)
+        return self._enter(request_id, route, prompt_tokens, cached_tokens, misses, at)
+
+    def _enter(
+        self, request_id: str, route: Route, prompt_tokens: int, cached_tokens: int, misses: Misses, at: float
+    ) -> RouteRecord:
+        quote, runner_up, reason = route.choice
         self._reasons[reason] += 1
         self._misses[quote.worker.id].add(misses)
         record = RouteRecord(
             request_id=request_id,
             at=at,
-            model=demand.model,
-            prompt_tokens=len(prompt.token_ids),
+            model=route.demand.model,
+            prompt_tokens=prompt_tokens,
             cached_tokens=cached_tokens,
             misses=misses,
             reason=reason,

@@ -48,7 +48,7 @@ class Quote(NamedTuple):
 
     def as_bid(self) -> Bid:
         device, host, disk = self.reach
-        pulled = self.held_tokens - disk
+        pulled = 0 if self.worker.offer.external else self.held_tokens - disk
         peer = self.holder.id if self.holder and pulled else None
         return Bid(self.worker.id, round(self.cost), round(self.load), device, host - device, disk - host, pulled, peer)
 
@@ -126,6 +126,8 @@ class Survey:
     def _work_to_prefill(self, worker: WorkerLoad, holder: WorkerLoad | None, shared_tokens: int) -> float:
         """What it is computing for another request is free here, since that is counted in its load."""
         (device, host, disk), soon = self._reach[worker], self._soon[worker]
+        if worker.offer.external:  # it pulls from no peer
+            return self._demand.known_tokens - max(soon, shared_tokens)
         held = max(soon, self._reach[holder].disk) if holder else soon
         peer_cost = FAR_PEER_COST if holder and holder.zone != worker.zone else PEER_COST
         stages = ((device, 0.0), (host, HOST_COST), (disk, DISK_COST), (soon, 0.0), (held, peer_cost))

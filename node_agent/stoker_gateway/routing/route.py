@@ -40,7 +40,7 @@ class Route:
         self.choice = choice  # of the worker that computes the prompt
         self.prefill = prefill = choice.quote.worker
         self.decode = decode
-        self._demand = demand
+        self.demand = demand
         self._generated = 0
         self._on_prefill, self._on_decode = _Share(prefill, demand), _Share(decode, demand)
         self._computing = None if demand.background else prefill  # no request should count on a queued prompt
@@ -58,21 +58,21 @@ class Route:
     def advance(self, token_count: int) -> None:
         self._end_prompt()
         if self.split and not self._generated:
-            self._on_prefill.hold(0, 0, self._demand.known_tokens)  # only the lease is left
+            self._on_prefill.hold(0, 0, self.demand.known_tokens)  # only the lease is left
         self._generated += token_count
-        context = self._demand.known_tokens + self._generated
-        self._on_decode.stream(token_count, context, max(context, self._demand.reserved_tokens))
+        context = self.demand.known_tokens + self._generated
+        self._on_decode.stream(token_count, context, max(context, self.demand.reserved_tokens))
 
     def move_to(self, worker: WorkerLoad) -> None:
         """The decode worker hands the stream on, as a prefill worker would. Any earlier hand-off has ended."""
         self.prefill, self._on_prefill = self.decode, self._on_decode
-        self.decode, self._on_decode = worker, _Share(worker, self._demand)
+        self.decode, self._on_decode = worker, _Share(worker, self.demand)
         self.advance(0)
 
     def redirect(self, worker: WorkerLoad) -> None:
         """Hand off to another worker than the one that was chosen."""
         self._on_decode.hold(0, 0, 0)
-        self.decode, self._on_decode = worker, _Share(worker, self._demand)
+        self.decode, self._on_decode = worker, _Share(worker, self.demand)
         self.advance(0)
 
     def handed_off(self) -> None:
@@ -85,5 +85,5 @@ class Route:
 
     def _end_prompt(self) -> None:
         if self._computing:
-            self._computing.prompts.remove(self._demand.prompt)
+            self._computing.prompts.remove(self.demand.prompt)
             self._computing = None

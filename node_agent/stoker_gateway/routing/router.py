@@ -73,7 +73,8 @@ class Router:
                 else:
                     prefillers = [w for w in self._prefillers(demand, decode) if not one_zone or w.zone == decode.zone]
                     able = self._able(survey.to_prefill(prefillers), demand)
-                    if not able and decode.reserved_for:  # its tenant does not wait for the shared prefill pool
+                    # Its tenant does not wait for the shared prefill pool.
+                    if not able and decode.reserved_for and not decode.offer.needs_partner:
                         able = self._able(survey.to_prefill([decode]), demand)
                 if able and (able[0].worker is decode or not one_pool):
                     if not demand.background:
@@ -122,6 +123,9 @@ class Router:
         """With nobody in the decode pool who can take it, the prefill pool does both jobs."""
         eligible = self._eligible(demand, demand.known_tokens + demand.output_tokens)
         workers = [worker for worker in eligible if worker.open] or (eligible if demand.resumed else [])
+        if workers and workers[0].offer.needs_partner:
+            has_partner = any(worker.offer.role is Role.PREFILL for worker in workers)
+            return [worker for worker in workers if has_partner and worker.offer.role is Role.DECODE]
         if demand.background:  # it fills whichever pool is idle
             return workers
         return [worker for worker in workers if worker.offer.role is not Role.PREFILL] or workers

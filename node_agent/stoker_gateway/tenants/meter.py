@@ -29,17 +29,17 @@ class MeteredBackend:
             self._use_of(request).limited_requests += 1
 
     async def _metered(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        prompt_is_due, output_tokens = request.choice == 0, 0
+        is_first, counted = True, Usage(0, 0, 0)
         async with aclosing(self._inner.generate(request)) as deltas:
             async for delta in deltas:
                 use, usage = self._use_of(request), delta.usage
-                if prompt_is_due:
-                    use.requests += 1
-                    use.affinity_requests += request.session is not None
-                    use.input_tokens += usage.prompt_tokens
-                    use.cached_tokens += usage.cached_tokens
-                use.output_tokens += usage.completion_tokens - output_tokens
-                prompt_is_due, output_tokens = False, usage.completion_tokens
+                if request.choice == 0:
+                    use.requests += is_first
+                    use.affinity_requests += is_first and request.session is not None
+                    use.input_tokens += usage.prompt_tokens - counted.prompt_tokens
+                    use.cached_tokens += usage.cached_tokens - counted.cached_tokens
+                use.output_tokens += usage.completion_tokens - counted.completion_tokens
+                is_first, counted = False, usage
                 yield delta
 
     def _use_of(self, request: GenerationRequest) -> Use:

@@ -35,8 +35,9 @@ class TracedBackend:
                 if waited_s > live.longest_wait_s:
                     live.longest_wait_s = waited_s
                 live.output_tokens, live.waiting_since_s = delta.usage.completion_tokens, None
+                live.cached_tokens = delta.usage.cached_tokens
                 if live.ttft_s is None:
-                    live.ttft_s, live.cached_tokens = waited_s, delta.usage.cached_tokens
+                    live.ttft_s = waited_s
                     book.count_computed(live.tenant, delta.usage.prompt_tokens - live.cached_tokens)
                 if delta.finish_reason:
                     book.close(live, Outcome.COMPLETED, None)

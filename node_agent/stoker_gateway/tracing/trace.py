@@ -66,6 +66,11 @@ class Trace:
             self._begin(Phase.DECODE, span.worker)
         self._count(Phase.QUEUE, Phase.PREFILL, Phase.TRANSFER)
 
+    def first_token_from(self, worker: str) -> None:
+        """In place of `hear_worker`, for servers that tell nothing of their queue or transfer."""
+        self._begin(Phase.DECODE, worker)
+        self._count(Phase.QUEUE, Phase.PREFILL)
+
     def move(self, why: str) -> None:
         self._why_moving = why
 
