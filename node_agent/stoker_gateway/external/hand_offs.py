@@ -50,7 +50,10 @@ async def _mooncake(legs: Legs, route: Route, body: Body) -> Begun:
     to_prefill = {"do_remote_decode": True, "do_remote_prefill": False, **transfer}
     to_decode = {"do_remote_decode": False, "do_remote_prefill": True, **transfer}
     to_decode |= {"remote_bootstrap_addr": http_url(*_bootstrap(route)), "remote_engine_id": server.engine_ids[rank]}
-    prefill = legs.call(route.prefill, _prompt_only(route, body, to_prefill), {"X-data-parallel-rank": str(rank)})
+    # It keeps the KV only if its answer ends by its length.
+    unstoppable = {name: value for name, value in body.items() if name != "stop"} | {"ignore_eos": True}
+    headers = {"X-data-parallel-rank": str(rank)}
+    prefill = legs.call(route.prefill, _prompt_only(route, unstoppable, to_prefill), headers)
     reply = legs.call(route.decode, body | {"kv_transfer_params": to_decode})
     return Begun(reply, _cached_tokens(await legs.whole(prefill)))
 
