@@ -12,9 +12,9 @@ _GROWTH = 2 ** (1 / 8)  # a percentile is within 4.5% of the true value
 class Histogram(Struct, array_like=True):
     counts: dict[int, int] = {}  # bucket i holds (_SMALLEST_S * _GROWTH ** (i - 1), _SMALLEST_S * _GROWTH ** i]
 
-    def add(self, seconds: float) -> None:
+    def add(self, seconds: float, count: int = 1) -> None:
         bucket = math.ceil(math.log(max(seconds, _SMALLEST_S) / _SMALLEST_S, _GROWTH))
-        self.counts[bucket] = self.counts.get(bucket, 0) + 1
+        self.counts[bucket] = self.counts.get(bucket, 0) + count
 
     @property
     def total(self) -> int:

@@ -1,0 +1,1 @@
+"""What differs between engines: one module for each, behind `base.Driver`."""
