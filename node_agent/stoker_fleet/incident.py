@@ -33,6 +33,9 @@ class IncidentKind(StrEnum):
     BAD_CANARY = "bad_canary"
     GPU_FAULT = "gpu_fault"
     QUEUE_BACKLOG = "queue_backlog"
+    SERVER_DOWN = "server_down"
+    LONG_QUEUE = "long_queue"
+    MISSED_TARGET = "missed_target"
 
 
 class Severity(StrEnum):

@@ -3,7 +3,11 @@
 import shlex
 from collections.abc import Sequence
 
+from stoker_core.errors import StokerError
+from stoker_core.external import Ability
 from stoker_core.protocol import Role
+from stoker_fleet import known
+from stoker_fleet.abilities import ONLY_WATCHED, refusal
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.operation import AutopilotMode, Operation, OperationState, Rebalance, Scale
 from stoker_fleet.preview import Preview
@@ -27,22 +31,31 @@ _AUTOPILOT_EFFECTS = {
 
 
 def preview_role_change(fleet: FleetView, worker: WorkerStatus, role: Role) -> Preview:
+    """Raises `StokerError` if the worker cannot change its role."""
     command = shlex.join(["stoker", "role", worker.id, role.value])
     if role is worker.role:
         return Preview(f"{worker.id} is already {role}", [], None, command)
+    if reason := refusal(fleet, worker, Ability.ROLE):
+        raise StokerError(reason)
 
     before = {each: len(fleet.pool(worker.model, each)) for each in Role}
     after = dict(before)
     if worker.state is State.READY:
         after[worker.role] -= 1
         after[role] += 1
-    running = worker.report.running if worker.report else 0
-    effects = [
-        f"Pools: {describe_pools(before)} → {describe_pools(after)}",
-        _running(running, "move with their KV if there is room" if role is Role.PREFILL else "finish in place"),
-        "Weights and cache are kept",
-    ]
+    effects = [f"Pools: {describe_pools(before)} → {describe_pools(after)}", *_role_effects(worker, role)]
     return Preview(f"{worker.id}: {worker.role} → {role}", effects, empty_pool_warning(after), command)
+
+
+def _role_effects(worker: WorkerStatus, role: Role) -> list[str]:
+    if worker.external:
+        return [
+            _running(known.running(worker.report), "finish in place first, and it takes no new ones meanwhile"),
+            "Its server then switches roles if it can, and else is launched anew; its cache may be lost",
+        ]
+    running = worker.report.running if worker.report else 0
+    fate = "move with their KV if there is room" if role is Role.PREFILL else "finish in place"
+    return [_running(running, fate), "Weights and cache are kept"]
 
 
 def subjects_by_name(fleet: FleetView) -> dict[str, Subject]:
@@ -57,7 +70,8 @@ def plan_action(fleet: FleetView, verb: Verb, node_id: str, worker: WorkerStatus
 
 
 def plan_actions(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> tuple[list[Action], Preview]:
-    """All at once, so the capacity left is what remains without any of them."""
+    """All at once, so the capacity left is what remains without any of them. Raises `StokerError` if one cannot."""
+    subjects = _able(fleet, verb, subjects)
     whole_nodes = {node_id for node_id, worker in subjects if worker is None}
     by_name = {w.id if w else node_id: (node_id, w) for node_id, w in subjects if not (w and node_id in whole_nodes)}
     targets = [each for each in fleet.workers if each.id in by_name or each.node in whole_nodes]
@@ -94,6 +108,20 @@ def plan_actions(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> t
     return actions, Preview(summary, effects, warning, shlex.join(["stoker", verb.value, *by_name]), name_to_type)
 
 
+def _able(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> list[Subject]:
+    """A node stands for those of its workers that the verb applies to."""
+    if fleet.watch_only:
+        raise StokerError(ONLY_WATCHED)
+    able: list[Subject] = []
+    for node_id, named in subjects:
+        workers = [named] if named else [each for each in fleet.workers if each.node == node_id]
+        reasons = {each.id: reason for each in workers if (reason := refusal(fleet, each, verb))}
+        if reasons and len(reasons) == len(workers):
+            raise StokerError(reasons[workers[0].id])
+        able += [(node_id, each) for each in workers if each.id not in reasons] if reasons else [(node_id, named)]
+    return able
+
+
 def stranded_model(fleet: FleetView, targets: Sequence[WorkerStatus]) -> str | None:
     """One that only `targets` serve."""
     served = {other.model for other in _others_ready(fleet, targets)}
@@ -105,11 +133,36 @@ def _others_ready(fleet: FleetView, targets: Sequence[WorkerStatus]) -> list[Wor
     ids, models = {each.id for each in targets}, {each.model for each in targets}
     gateways = [node.status.gateway for node in fleet.nodes if node.status and not node.stale]
     routed = {worker_id for each in gateways if each and each.report for worker_id in each.report.workers}
-    known = (each for node in fleet.nodes for each in node.workers if not node.stale or each.id in routed)
-    return [each for each in known if each.model in models and each.state is State.READY and each.id not in ids]
+    heard = (each for node in fleet.nodes for each in node.workers if not node.stale or each.id in routed)
+    return [each for each in heard if each.model in models and each.state is State.READY and each.id not in ids]
 
 
 def _effects(verb: Verb, targets: list[WorkerStatus], stranded: str | None, drains: bool) -> list[str]:
+    ours, servers = [each for each in targets if not each.external], [each for each in targets if each.external]
+    if not servers or verb not in DISRUPTIVE_VERBS:
+        return _native_effects(verb, targets, stranded, drains)
+    if not ours:
+        return _server_effects(verb, servers, drains)
+    apart = f"On {_some([each.id for each in servers])}: "
+    theirs = [apart + line for line in _server_effects(verb, servers, drains)]
+    return _native_effects(verb, ours, stranded, drains) + theirs
+
+
+def _server_effects(verb: Verb, servers: list[WorkerStatus], drains: bool) -> list[str]:
+    """Another engine cannot hand a stream on."""
+    running = known.total(read(each.report) for each in servers for read in (known.running, known.queued))
+    it = "Each" if len(servers) > 1 else "It"
+    if verb is Verb.RESTART:
+        fate = f"get {RESTART_DRAIN_S:g} s to finish in place, and then end" if drains else "end"
+        return [_running(running, f"{fate} in an error"), f"{it} is launched anew, and its cache is lost"]
+    return [
+        f"{it} gets no new requests from the gateways until it is uncordoned",
+        _running(running, "finish in place"),
+        "The server keeps running, and still answers whoever calls it directly",
+    ]
+
+
+def _native_effects(verb: Verb, targets: list[WorkerStatus], stranded: str | None, drains: bool) -> list[str]:
     reports = [each.report for each in targets if each.report]
     running = sum(report.running + report.queued for report in reports)
     it = "Each" if len(targets) > 1 else "It"
@@ -172,8 +225,8 @@ def advised_command(change: Rebalance | Scale, among_several_models: bool) -> st
     return shlex.join(["stoker", *words, *(["--name", change.model] if among_several_models else [])])
 
 
-def _running(count: int, fate: str) -> str:
-    return f"Running requests ({count}) {fate}"
+def _running(count: int | None, fate: str) -> str:
+    return f"Running requests ({'n/a' if count is None else count}) {fate}"
 
 
 def describe_pools(sizes: dict[Role, int]) -> str:

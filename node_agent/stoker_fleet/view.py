@@ -74,6 +74,11 @@ class FleetView:
     def gateways(self) -> list[GatewayStatus]:
         return [status.gateway for status in self._statuses if status.gateway]
 
+    @cached_property
+    def watch_only(self) -> bool:
+        """Its servers are only read. It has no gateway, and `traffic` is what they count themselves."""
+        return any(status.watching_since is not None for status in self._statuses)
+
     @property
     def traffic(self) -> list[TrafficSample]:
         """Every gateway's samples of the last `HISTORY_S`, in no order."""
@@ -164,6 +169,9 @@ class FleetSource(Protocol):
 
     async def set_draft_length(self, model: str, tokens: DraftLength) -> None:
         """Returns once the nodes have recorded it. Raises `StokerError` to name those that have not."""
+
+    async def set_split(self, model: str, to: str, percent: float) -> None:
+        """With no `to` it is off. Returns once the nodes have recorded it; raises `StokerError` to name the rest."""
 
     async def routes(self, query: RoutesQuery) -> list[RouteRecord]:
         """Of every gateway that answers, oldest first. Raises `StokerError` if none does."""

@@ -198,7 +198,8 @@ FAULTS = {
 
 
 def test_every_kind_that_the_lead_finds_has_a_fault_here():
-    assert {kind for kind, *_ in FAULTS.values()} == set(IncidentKind) - {IncidentKind.LEAD_DOWN}
+    of_servers = {"server_down", "long_queue", "missed_target"}  # in test_servers.py
+    assert {kind for kind, *_ in FAULTS.values()} == set(IncidentKind) - {IncidentKind.LEAD_DOWN} - of_servers
 
 
 def test_every_kind_links_to_its_heading_in_the_runbook():

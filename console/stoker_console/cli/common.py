@@ -2,9 +2,11 @@
 
 import difflib
 import json
+import math
 import shlex
 import signal
 import sys
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
@@ -80,6 +82,22 @@ def _checked_size(text: str) -> ByteCount:
         return ByteCount(parse_size(text))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
+
+
+def target_option(latency: str) -> object:
+    return typer.Option(metavar="MS", callback=_checked_target, help=f"The fleet's p90 target for {latency}.")
+
+
+def _checked_target(target_ms: float | None) -> float | None:
+    if target_ms is not None and not 0 < target_ms < math.inf:
+        raise typer.BadParameter("it must be above 0")
+    return target_ms
+
+
+def checked_text(text: str, option: str) -> str:
+    if not text.strip() or any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise typer.BadParameter("it must be UTF-8 text, not empty and with no control characters", param_hint=option)
+    return text
 
 
 def fleet_of(context: typer.Context, given: Path | None) -> FleetConfig:

@@ -12,13 +12,14 @@ from stoker_console.cli.cache_summary import cluster_cache_problems
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.cli.speculation import speculation_json
-from stoker_console.formatting import UNKNOWN, duration, size
+from stoker_console.formatting import UNKNOWN, duration, percent, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.fleet_files import file_problem
 from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
 from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
+from stoker_fleet import known
 from stoker_fleet.client import read_fleet
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
@@ -45,6 +46,7 @@ def status_json(view: FleetView) -> dict[str, Any]:
         "incidents": view.open_incidents,
         "autopilot": view.lead.autopilot if view.lead else None,
         "simulated": is_simulated(view),
+        "watch_only": view.watch_only,
         "warnings": _warnings(view),
     }
 
@@ -80,6 +82,8 @@ def _worker_json(worker: WorkerStatus) -> dict[str, Any]:
     report = worker.report or WorkerReport(worker.role)
     figures = msgspec.structs.asdict(report)
     del figures["warnings"]
+    if worker.external:
+        figures = _server_json(worker, figures)
     return figures | {
         "id": worker.id,
         "node": worker.node,
@@ -98,7 +102,31 @@ def _worker_json(worker: WorkerStatus) -> dict[str, Any]:
         "stacks_file": worker.stacks_file,
         "stage_idle_shares": worker.rates.stage_idle_shares if worker.rates else (),
         "speculation": speculation_json(report.speculation),
+        "cached_tokens": known.cached_tokens(_current_report(worker)),
     }
+
+
+def _server_json(worker: WorkerStatus, figures: dict[str, Any]) -> dict[str, Any]:
+    """The same fields, with null for whatever its engine does not report."""
+    report = _current_report(worker)
+    kept = {name: figures[name] for name in ("loading", "availability", "stalled_s", "gateways", "external")}
+    return (
+        dict.fromkeys(figures)
+        | kept
+        | {
+            "running": known.running(report),
+            "queued": known.queued(report),
+            "prefilled_tokens": known.prefilled_tokens(report),
+            "generated_tokens": known.generated_tokens(report),
+            "preemptions": known.preemptions(report),
+        }
+    )
+
+
+def _current_report(worker: WorkerStatus) -> WorkerReport | None:
+    """An adapter still reports while its server is down, but only the last figures that it read."""
+    report = worker.report
+    return None if report is None or report.loading or (worker.external and worker.state is State.DOWN) else report
 
 
 def _warnings(view: FleetView) -> list[str]:
@@ -123,21 +151,22 @@ def _print_status(view: FleetView) -> None:
     output = Output()
     reachable = sum(node.status is not None for node in view.nodes)
     models = ", ".join(dict.fromkeys(worker.model for worker in view.workers))
+    verb = "watching" if view.watch_only else "serving"
     output.label_if_simulated(view)
-    output.say(f"{view.name}: {reachable} of {len(view.nodes)} nodes answer; serving {models or 'nothing'}")
+    output.say(f"{view.name}: {reachable} of {len(view.nodes)} nodes answer; {verb} {models or 'nothing'}")
     if lead := view.acting_lead:
         output.say(f"{lead.lead} leads, in epoch {lead.epoch}")
     for gateway in view.gateways:
         output.say(f"gateway {gateway.url} is {gateway.state}")
     output.say(*_zones(view), *_wires(view), *_cluster_cache(view))
-    for model in view.lead.models if view.lead else ():
+    for model in view.lead.models if view.lead and not view.watch_only else ():
         versions = {"current": model.current, "candidate": model.candidate, "previous": model.previous}
         listed = [f"{label} {each.id} ({each.source})" for label, each in versions.items() if each]
         output.say(f"model {model.name}: {', '.join(listed) or 'not loaded yet'}")
     for operation in running_operations(view):
         steps = f"{finished_steps(operation)} of {len(operation.steps)} steps"
         output.say(f"operation #{operation.id} is {operation.state}, {steps}: {operation.summary}")
-    if view.lead:
+    if view.lead and not view.watch_only:
         output.say(*autopilot_lines(view, view.lead))
 
     headings = ["WORKER", "NODE", "ROLE", "STATE", "VERSION", "RUN", "QUEUE", "PREFILLED", "GENERATED", "KV USED", ""]
@@ -172,7 +201,7 @@ def _wires(view: FleetView) -> list[str]:
     """What each worker's transport really uses."""
     users: dict[str, list[str]] = {}
     for worker in view.workers:
-        if (report := worker.report) and report.transport:
+        if (report := known.native(worker.report)) and report.transport:
             wire = f" ({report.wire})" if report.wire not in (None, report.transport) else ""
             users.setdefault(report.transport + wire, []).append(worker.id)
     return [f"KV moves over {wire}{' for ' + ', '.join(ids) if len(users) > 1 else ''}" for wire, ids in users.items()]
@@ -188,10 +217,14 @@ def _cluster_cache(view: FleetView) -> list[str]:
 
 def _worker_cells(worker: WorkerStatus) -> list[str]:
     figures = [UNKNOWN] * 5
-    if (report := worker.report) and not report.loading:
-        counts = (report.running, report.queued, report.prefilled_tokens, report.generated_tokens)
-        figures = [*(f"{count:,}" for count in counts), size(report.kv.tiers.device.used_bytes)]
-    notes = [worker.pin, "retiring" if worker.retiring else None, "restarts halted" if worker.halted else None]
+    if report := _current_report(worker):
+        counts = (
+            read(report) for read in (known.running, known.queued, known.prefilled_tokens, known.generated_tokens)
+        )
+        kv = percent(known.kv_share(report)) if worker.external else size(report.kv.tiers.device.used_bytes)
+        figures = [*(UNKNOWN if count is None else f"{count:,}" for count in counts), kv]
+    server = " at ".join(filter(None, (known.engine_words(worker), known.server_url(worker))))
+    notes = [server, worker.pin, "retiring" if worker.retiring else None, "restarts halted" if worker.halted else None]
     notes.append(worker.reserved_for and f"reserved for {worker.reserved_for}")
     if replacement := worker.replacement:
         how = f"failed: {replacement.error}" if replacement.error else replacement.progress.phase

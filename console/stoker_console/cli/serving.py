@@ -46,7 +46,7 @@ async def serve(fleet: LocalFleet, serving: Serving) -> None:
             running.add_done_callback(lambda _: stop.set())
         try:
             unattended = serving.headless or serving.duration_s is not None
-            await (_serve_unattended if unattended else _serve_on_screen)(fleet, client, stop, serving)
+            await (_serve_unattended if unattended else serve_on_screen)(fleet, client, stop, serving)
         finally:
             if running:
                 running.cancel()
@@ -54,12 +54,13 @@ async def serve(fleet: LocalFleet, serving: Serving) -> None:
                     await running
 
 
-async def _serve_on_screen(fleet: LocalFleet, client: FleetClient, stop: asyncio.Event, serving: Serving) -> None:
+async def serve_on_screen(fleet: LocalFleet, client: FleetClient, stop: asyncio.Event, serving: Serving) -> None:
     from stoker_console.ui.app import ConsoleApp
 
     looks = checked_looks(serving.theme, serving.ascii)
+    owns = not fleet.config.watch_only  # else quitting stops nothing that serves
     async with Connections(client, fleet.file) as connections:
-        app = ConsoleApp(client, note=serving.note, owns_fleet=True, looks=looks, connections=connections)
+        app = ConsoleApp(client, note=serving.note, owns_fleet=owns, looks=looks, connections=connections)
         await show_console(app, stop)
 
 

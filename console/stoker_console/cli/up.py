@@ -1,11 +1,9 @@
 """`stoker up`."""
 
 import asyncio
-import math
 import os
 import signal
 import sys
-import unicodedata
 from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
@@ -24,9 +22,11 @@ from stoker_console.cli.common import (
     StepTokensOption,
     TpOption,
     accept_signals,
+    checked_text,
     has_terminal,
     layout_of,
     size_option,
+    target_option,
 )
 from stoker_console.cli.console import (
     AsciiOption,
@@ -99,7 +99,7 @@ class Routing(StrEnum):
 
 def _checked_address(text: str) -> str:
     try:
-        return canonical_address(_checked_text(text, "--kv-cluster-master").strip())
+        return canonical_address(checked_text(text, "--kv-cluster-master").strip())
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
 
@@ -114,10 +114,6 @@ def _checked_url(text: str) -> str:
 
 def _count_option(role: str) -> object:
     return typer.Option(min=0, max=_MAX_SIMULATED_WORKERS, metavar="N", help=f"How many {role} workers.")
-
-
-def _target_option(latency: str) -> object:
-    return typer.Option(metavar="MS", callback=_checked_target, help=f"The fleet's p90 target for {latency}.")
 
 
 def _price_option(of_what: str) -> object:
@@ -138,12 +134,6 @@ def _token_prices(read: float | None, written: float | None, cached: float | Non
     if (cached or 0) > read:
         raise typer.BadParameter("it is above --input-price", param_hint="--cached-price")
     return PriceEntry(read, written, cached)
-
-
-def _checked_target(target_ms: float | None) -> float | None:
-    if target_ms is not None and not 0 < target_ms < math.inf:
-        raise typer.BadParameter("it must be above 0")
-    return target_ms
 
 
 def up(
@@ -182,8 +172,8 @@ def up(
     ] = Kernels.AUTO,
     step_tokens: StepTokensOption = None,
     traffic: Annotated[Profile | None, typer.Option(case_sensitive=False, help="Built-in load.")] = None,
-    ttft_ms: Annotated[float | None, _target_option("time to first token")] = None,
-    inter_token_ms: Annotated[float | None, _target_option("inter-token latency")] = None,
+    ttft_ms: Annotated[float | None, target_option("time to first token")] = None,
+    inter_token_ms: Annotated[float | None, target_option("inter-token latency")] = None,
     autopilot: Annotated[
         AutopilotMode, typer.Option(case_sensitive=False, help="Whether it may change roles to hold the targets.")
     ] = AutopilotMode.ADVISE,
@@ -239,8 +229,8 @@ def up(
     if simulation and layout.ranks > 1:
         raise typer.BadParameter("layouts are not simulated: leave out --tp, --pp and --ep", param_hint="--simulate")
     options = LocalOptions(
-        source=_checked_text(model, "--model"),
-        name=_checked_text(name or model, "--name"),
+        source=checked_text(model, "--model"),
+        name=checked_text(name or model, "--name"),
         roles=_roles({Role.PREFILL: prefill, Role.DECODE: decode, Role.MIXED: mixed}, simulate),
         transport=transport.value,
         wire=wire.value,
@@ -249,8 +239,8 @@ def up(
         step_tokens=step_tokens,
         port=port,
         max_wait_s=max_wait,
-        image_hosts=tuple(_checked_text(host, "--image-host") for host in image_host or ()),
-        state_dir=expand_home(_checked_text(str(state_dir or default_state_dir()), "--state-dir")).absolute(),
+        image_hosts=tuple(checked_text(host, "--image-host") for host in image_host or ()),
+        state_dir=expand_home(checked_text(str(state_dir or default_state_dir()), "--state-dir")).absolute(),
         targets=Targets(ttft_ms or targets.ttft_ms, inter_token_ms or targets.inter_token_ms),
         autopilot=autopilot,
         simulation=simulation,
@@ -326,7 +316,7 @@ def _simulation(workers: int | None, gpus: str | None, slowdown: float | None) -
 def _proposer(typed: str | None, simulated: bool) -> str | None:
     if typed is None:
         return None
-    if names_ngram(_checked_text(typed, "--speculate")):
+    if names_ngram(checked_text(typed, "--speculate")):
         return NGRAM
     if simulated:
         raise typer.BadParameter("a draft model or EAGLE-3 head is not simulated; use ngram", param_hint="--speculate")
@@ -360,12 +350,6 @@ def _roles(counts: dict[Role, int | None], simulated: int | None) -> list[Role]:
     if not simulated and max(map(roles.count, Role)) > _MAX_WORKERS:
         raise typer.BadParameter(f"without --simulate, each is at most {_MAX_WORKERS}", param_hint=_ROLE_OPTIONS)
     return roles
-
-
-def _checked_text(text: str, option: str) -> str:
-    if not text.strip() or any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
-        raise typer.BadParameter("it must be UTF-8 text, not empty and with no control characters", param_hint=option)
-    return text
 
 
 def _check_cache(cache: CacheOptions, simulated: bool) -> None:

@@ -4,10 +4,11 @@ import asyncio
 import fcntl
 import os
 import secrets
+import shlex
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,9 +48,8 @@ from stoker_fleet.view import Targets
 
 DEFAULT_PORT = 8000
 _HOST = "127.0.0.1"
-_TOKEN_FILE = "local.token"
+TOKEN_FILE = "local.token"
 _LOCK_FILE = "up.lock"
-_COMMENT = "Written by `stoker up`, which replaces it at each start."
 
 
 @dataclass(frozen=True)
@@ -98,13 +98,30 @@ class LocalOptions:
 class LocalFleet:
     file: Path
     config: FleetConfig
-    gateway_url: str
+
+    @property
+    def gateway_url(self) -> str:
+        """Empty if it has none."""
+        return next((node.gateway.url for node in self.config.nodes if node.gateway), "")
 
 
 @contextmanager
 def claim_local_fleet(options: LocalOptions) -> Iterator[LocalFleet]:
-    """Take the state directory and the ports, and write the fleet file."""
-    directory, file = options.state_dir, options.state_dir / FILE_NAME
+    def describe(stack: ExitStack) -> FleetConfig:
+        gateway_url = http_url(_HOST, _reserve_gateway_port(stack, options.port))
+        agent_urls = [reserve_url(stack, 0) for _ in _workers_by_node(options)]
+        return _describe(options, gateway_url, agent_urls, _cluster_cache(stack, options.cache))
+
+    with claim_state_dir(options.state_dir, "up", describe) as fleet:
+        yield fleet
+
+
+@contextmanager
+def claim_state_dir(
+    directory: Path, command: str, describe: Callable[[ExitStack], FleetConfig]
+) -> Iterator[LocalFleet]:
+    """Take the directory for `stoker COMMAND`, and write the fleet file. `describe` reserves its ports on the stack."""
+    file = directory / FILE_NAME
     with ExitStack() as stack:
         try:
             directory.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -112,25 +129,32 @@ def claim_local_fleet(options: LocalOptions) -> Iterator[LocalFleet]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             lock.truncate(0)
             print(os.getpid(), file=lock, flush=True)
-            _refuse_foreign_file(file)
+            _refuse_foreign_file(file, command)
             _stop_earlier_fleet(directory)
-            gateway_url = http_url(_HOST, _reserve_gateway_port(stack, options.port))
-            agent_urls = [http_url(_HOST, _reserve_port(stack, 0)) for _ in _workers_by_node(options)]
-            cluster = _cluster_cache(stack, options.cache)
-            _write_token(directory / _TOKEN_FILE)
-            save_fleet(_describe(options, gateway_url, agent_urls, cluster), file, _COMMENT)
+            described = describe(stack)
+            _write_token(directory / TOKEN_FILE)
+            save_fleet(described, file, file_comment(command))
         except BlockingIOError:
-            message = f"a fleet is already running from {directory}; use `stoker down`, or another --state-dir"
+            down = "stoker down" if command == "up" else shlex.join(["stoker", "down", "--fleet", str(file)])
+            message = f"a fleet is already running from {directory}; use `{down}`, or another --state-dir"
             raise StokerError(message) from None
         except OSError as error:
             raise StokerError(f"cannot use the state directory {directory}: {error.strerror}") from error
-        yield LocalFleet(file, load_fleet(file), gateway_url)
+        yield LocalFleet(file, load_fleet(file))
+
+
+def file_comment(command: str) -> str:
+    return f"Written by `stoker {command}`, which replaces it at each start."
+
+
+def reserve_url(stack: ExitStack, port: int) -> str:
+    return http_url(_HOST, _reserve_port(stack, port))
 
 
 def owner_pid(fleet: FleetConfig) -> int | None:
-    """The `stoker up` that runs this fleet, if one does."""
+    """The `stoker up` or `stoker watch` that runs this fleet, if one does."""
     token_file = Path(fleet.token_file)
-    if token_file.name != _TOKEN_FILE:
+    if token_file.name != TOKEN_FILE:
         return None
     with suppress(OSError, ValueError), token_file.with_name(_LOCK_FILE).open() as lock:
         try:
@@ -149,9 +173,10 @@ def _stop_earlier_fleet(directory: Path) -> None:
             abandon_operations(node, time.time())
 
 
-def _refuse_foreign_file(file: Path) -> None:
-    if file.exists() and _COMMENT.encode() not in file.read_bytes().partition(b"\n")[0]:
-        raise StokerError(f"{file} was not written by `stoker up`, which would replace it; choose another --state-dir")
+def _refuse_foreign_file(file: Path, command: str) -> None:
+    if file.exists() and file_comment(command).encode() not in file.read_bytes().partition(b"\n")[0]:
+        problem = f"{file} was not written by `stoker {command}`, which would replace it"
+        raise StokerError(f"{problem}; choose another --state-dir")
 
 
 def _reserve_gateway_port(stack: ExitStack, port: int | None) -> int:
@@ -217,7 +242,7 @@ def _describe(
     return FleetConfig(
         version=FLEET_FILE_VERSION,
         name="simulated" if options.simulation else "local",
-        token_file=_TOKEN_FILE,
+        token_file=TOKEN_FILE,
         state_dir=".",
         transport=options.transport,
         wire=options.wire,

@@ -172,8 +172,8 @@ class ConsoleApp(HabitsApp):
         if self.shown:
             bindings = [each for each in (*HabitsApp.BINDINGS, *self.BINDINGS) if isinstance(each, Binding)]
             shared = [each for each in bindings if each.action != ("leave" if self._owns_fleet else "stop_fleet")]
-            readonly = self.desk.session.readonly
-            self.push_screen(HelpScreen(type(self.shown), SCREENS, shared, self.list_commands(), readonly))
+            readonly, watch_only = self.desk.session.readonly, self.desk.fleet.view.watch_only
+            self.push_screen(HelpScreen(type(self.shown), SCREENS, shared, self.list_commands(), readonly, watch_only))
 
     def action_leave(self) -> None:
         self.exit()

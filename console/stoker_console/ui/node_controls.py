@@ -51,7 +51,11 @@ class NodeControls(Asking):
             await self._act(view, action.verb, subjects, reason)
 
     async def _act(self, view: FleetView, verb: Verb, subjects: list[Subject], reason: str | None = None) -> None:
-        actions, preview = plan_actions(view, verb, subjects)
+        try:
+            actions, preview = plan_actions(view, verb, subjects)
+        except StokerError as error:
+            self.tell(f"Cannot {verb}: {error}", "error")
+            return
         if verb in DISRUPTIVE_VERBS and not preview.name_to_type:
             names = {action.worker or action.node for action in actions}
             targets = [worker for worker in view.workers if worker.id in names or worker.node in names]

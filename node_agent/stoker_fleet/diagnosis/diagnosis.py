@@ -16,6 +16,7 @@ from stoker_fleet.diagnosis.memory import Memory
 from stoker_fleet.diagnosis.processes import crash_loops, gateways_down, lost_nodes, stalled_workers
 from stoker_fleet.diagnosis.queue import queue_backlogs
 from stoker_fleet.diagnosis.scene import Scene
+from stoker_fleet.diagnosis.servers import full_servers, long_queues, missed_targets, servers_down, stalled_servers
 from stoker_fleet.diagnosis.shift import traffic_shifts
 from stoker_fleet.diagnosis.transfers import slow_transfers
 from stoker_fleet.incident import Incident
@@ -39,6 +40,11 @@ class Rule:
     needs_traffic: bool = False
 
 
+def _either(*finds: Callable[[Scene], Iterable[Finding]]) -> Callable[[Scene], Iterable[Finding]]:
+    """For a kind that our own workers and external ones show in different ways."""
+    return lambda scene: [finding for find in finds for finding in find(scene)]
+
+
 RULES = sorted(
     (
         Rule(Kind.LOST_NODE, lost_nodes, 5.0),
@@ -48,10 +54,13 @@ RULES = sorted(
         Rule(Kind.LEAKED_LEASES, leaked_leases, 5.0),
         Rule(Kind.FULL_DISK, full_disks, 10.0),
         Rule(Kind.CRASH_LOOP, crash_loops, 5.0),
-        Rule(Kind.STALLED_WORKER, stalled_workers, 5.0),
+        Rule(Kind.STALLED_WORKER, _either(stalled_workers, stalled_servers), 5.0),
+        Rule(Kind.SERVER_DOWN, servers_down, 5.0),
+        Rule(Kind.LONG_QUEUE, long_queues, 30.0),
+        Rule(Kind.MISSED_TARGET, missed_targets, 30.0, needs_traffic=True),
         Rule(Kind.SLOW_TRANSFER, slow_transfers, 5.0, needs_traffic=True),
         Rule(Kind.TRAFFIC_SHIFT, traffic_shifts, 15.0, needs_traffic=True),
-        Rule(Kind.KV_PRESSURE, kv_pressure, 30.0, needs_traffic=True),
+        Rule(Kind.KV_PRESSURE, _either(kv_pressure, full_servers), 30.0, needs_traffic=True),
         Rule(Kind.HIT_RATE_COLLAPSE, hit_rate_collapse, 30.0, needs_traffic=True),
         Rule(Kind.QUEUE_BACKLOG, queue_backlogs, 30.0),
     ),
@@ -181,6 +190,6 @@ def _blind_spots(scene: Scene, incident: Incident) -> Iterator[str]:
     if incident.kind in (Kind.BAD_CANARY, Kind.QUEUE_BACKLOG) and scene.view.lead_id:
         nodes.add(scene.view.lead_id)
     yield from nodes - scene.nodes.keys() - scene.leaving
-    if incident.kind in (Kind.STALLED_WORKER, Kind.CRASH_LOOP, Kind.FULL_DISK):
+    if incident.kind in (Kind.STALLED_WORKER, Kind.CRASH_LOOP, Kind.FULL_DISK, Kind.SERVER_DOWN):
         workers = (scene.workers[each] for each in incident.workers if each in scene.workers)
         yield from (worker.id for worker in workers if worker.state not in SERVING_STATES and not worker.retiring)

@@ -14,6 +14,7 @@ _MOST_LISTED = 6
 _PLURALS = {
     Kind.STALLED_WORKER: "workers are STALLED",
     Kind.CRASH_LOOP: "workers are in a restart loop",
+    Kind.SERVER_DOWN: "servers are down",
     Kind.LOST_NODE: "nodes do not answer",
     Kind.GATEWAY_DOWN: "gateways are down",
     Kind.LEAKED_LEASES: "nodes have leaked KV blocks",
@@ -21,16 +22,19 @@ _PLURALS = {
     Kind.SLOW_TRANSFER: "places have slow or failing KV transfers",
     Kind.GPU_FAULT: "nodes have GPU faults",
 }
-_LOST_CAPACITY = (Kind.LOST_NODE, Kind.GPU_FAULT, Kind.CRASH_LOOP, Kind.STALLED_WORKER)
+_LOST_CAPACITY = (Kind.LOST_NODE, Kind.GPU_FAULT, Kind.CRASH_LOOP, Kind.STALLED_WORKER, Kind.SERVER_DOWN)
 # For each symptom, what may cause it, the likeliest first. No kind is among the causes of its own causes.
 _ON_THE_SAME_WORKERS = {
     Kind.CRASH_LOOP: (Kind.LOST_NODE, Kind.GPU_FAULT, Kind.BAD_CANARY),
-    Kind.STALLED_WORKER: (Kind.LOST_NODE, Kind.GPU_FAULT, Kind.BAD_CANARY, Kind.CRASH_LOOP),
+    Kind.STALLED_WORKER: (Kind.LOST_NODE, Kind.GPU_FAULT, Kind.BAD_CANARY, Kind.CRASH_LOOP, Kind.SERVER_DOWN),
+    Kind.SERVER_DOWN: (Kind.LOST_NODE, Kind.GPU_FAULT, Kind.BAD_CANARY, Kind.CRASH_LOOP),
     Kind.SLOW_TRANSFER: _LOST_CAPACITY,
 }
 _ANYWHERE_IN_THE_MODEL = {
     Kind.KV_PRESSURE: (Kind.LEAKED_LEASES, *_LOST_CAPACITY, Kind.TRAFFIC_SHIFT, Kind.SLOW_TRANSFER),
     Kind.TRAFFIC_SHIFT: _LOST_CAPACITY,
+    Kind.LONG_QUEUE: (*_LOST_CAPACITY, Kind.KV_PRESSURE),
+    Kind.MISSED_TARGET: (*_LOST_CAPACITY, Kind.KV_PRESSURE, Kind.LONG_QUEUE),
     Kind.QUEUE_BACKLOG: (Kind.GATEWAY_DOWN, *_LOST_CAPACITY),
     Kind.HIT_RATE_COLLAPSE: (
         Kind.FULL_DISK,
@@ -53,7 +57,7 @@ def explains(scene: Scene, cause: Finding | Incident, symptom: Finding | Inciden
         return not scene.gateways if cause.kind is Kind.GATEWAY_DOWN else scene.is_unserved(symptom.scope)
     hit = set(cause.workers)
     models = {worker.model for worker in scene.view.workers if worker.id in hit}
-    return bool(models) if symptom.kind is Kind.HIT_RATE_COLLAPSE else symptom.scope in models
+    return bool(models) if symptom.kind in (Kind.HIT_RATE_COLLAPSE, Kind.MISSED_TARGET) else symptom.scope in models
 
 
 def causes_first(kind: Kind) -> int:

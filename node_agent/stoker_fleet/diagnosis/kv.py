@@ -27,7 +27,7 @@ def held_share(workers: list[WorkerStatus]) -> float:
 
 
 def kv_pressure(scene: Scene) -> Iterator[Finding]:
-    for model, pools in scene.pools.items():
+    for model, pools in scene.native_pools.items():
         share, role = max((held_share(workers), role) for role, workers in pools.items())
         if share < (_RELIEVED_SHARE if scene.is_open(IncidentKind.KV_PRESSURE, model) else _FULL_SHARE):
             continue

@@ -24,7 +24,7 @@ _GATEWAY_OUT_S = 10.0
 
 def stalled_workers(scene: Scene) -> Iterator[Finding]:
     for worker in scene.workers.values():
-        if worker.state is not State.STALLED or worker.retiring:
+        if worker.state is not State.STALLED or worker.retiring or worker.external:
             continue
         report = worker.report
         hangs = report is not None and bool(report.stalled_s)

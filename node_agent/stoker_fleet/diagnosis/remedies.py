@@ -1,5 +1,6 @@
 """Fixes, each with the command that does the same."""
 
+from stoker_fleet.abilities import is_external, refusal
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.diagnosis.words import command
@@ -7,6 +8,17 @@ from stoker_fleet.incident import Remedy
 from stoker_fleet.operation import Rebalance, Rollback, Scale
 from stoker_fleet.previews import advised_command
 from stoker_fleet.state import WorkerStatus
+
+
+def if_supported(scene: Scene, remedy: Remedy) -> Remedy:
+    """A fix that would be refused is left to a person, with no key and no command."""
+    view, action, change = scene.view, remedy.action, remedy.change
+    if action:
+        workers = [each for each in view.workers if each.node == action.node and action.worker in (None, each.id)]
+        refused = bool(workers) and all(refusal(view, each, action.verb) for each in workers)
+    else:
+        refused = isinstance(change, Scale) and is_external(view, change.model)
+    return Remedy(remedy.text) if refused or (remedy.has_fix and view.watch_only) else remedy
 
 
 def on_worker(text: str, verb: Verb, worker: WorkerStatus) -> Remedy:

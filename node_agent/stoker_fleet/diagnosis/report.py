@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.grouping import gravest
+from stoker_fleet.diagnosis.remedies import if_supported
 from stoker_fleet.diagnosis.scene import CAPACITY_LEFT, UNHARMED, Scene
 from stoker_fleet.event import Event
 from stoker_fleet.incident import TRIAGE_PREFIX, Incident
@@ -34,7 +35,7 @@ def updated(scene: Scene, incident: Incident, finding: Finding, symptoms: Sequen
         subject=finding.subject,
         summary=_clipped(finding.summary),
         cause=_clipped(finding.cause),
-        remedy=finding.remedy,
+        remedy=if_supported(scene, finding.remedy),
         evidence=[_clipped(line) for line in (*evidence, *_earlier(scene, incident, finding))],
         impact=_clipped(scene.impact(finding.workers)),
         workers=finding.workers[:_MOST_WORKERS],

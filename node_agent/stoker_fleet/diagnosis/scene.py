@@ -52,6 +52,17 @@ class Scene:
         return pools
 
     @cached_property
+    def servers(self) -> list[WorkerStatus]:
+        """The external workers."""
+        return [worker for worker in self.workers.values() if worker.external and not worker.retiring]
+
+    @cached_property
+    def native_pools(self) -> dict[str, dict[Role, list[WorkerStatus]]]:
+        """Those of `pools` that our own engine serves."""
+        external = {worker.model for worker in self.servers}
+        return {model: pools for model, pools in self.pools.items() if model not in external}
+
+    @cached_property
     def node_of(self) -> dict[str, str]:
         """By the id of any worker or node, heard or not."""
         return {node.id: node.id for node in self.view.nodes} | {w.id: w.node for w in self.view.workers}
@@ -116,7 +127,9 @@ class Scene:
     def impact(self, worker_ids: Iterable[str]) -> str:
         affected = set(worker_ids)
         models = list(dict.fromkeys(w.model for w in self.view.workers if w.id in affected))
-        if not self.gateways:
+        if self.view.watch_only:
+            hurt = "; ".join(self.harm) or f"{UNHARMED}request passes through Stoker, so clients' errors are unknown"
+        elif not self.gateways:
             hurt = f"{UNHARMED}gateway reports, so what clients see is unknown"
         else:
             hurt = "; ".join(self.harm) or f"{UNHARMED}request failed or was turned away in {RECENT_S:g} s"

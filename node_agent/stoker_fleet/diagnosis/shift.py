@@ -23,7 +23,7 @@ _ADVISED_S, _UNADVISED_S = 2.0, 20.0  # advice has been confirmed by the autopil
 
 def traffic_shifts(scene: Scene) -> Iterator[Finding]:
     """A shift alone is no incident: someone must be hurt, and another split must help."""
-    for model, pools in scene.pools.items():
+    for model, pools in scene.native_pools.items():
         work = scene.recent_work(model)
         if (now := _ratio(work)) is None or (before := _ratio_before_shift(scene, model, now)) is None:
             continue

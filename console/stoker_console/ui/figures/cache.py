@@ -13,6 +13,7 @@ from stoker_console.ui.figures.warnings import FleetWarning, warnings_of
 from stoker_console.ui.figures.workers import Worker
 from stoker_core.cache_report import KvReport, TierName
 from stoker_fleet.cache_history import SAMPLE_S, CacheSample, TierSample
+from stoker_fleet.known import native
 from stoker_fleet.routes import HotPrefix, Misses, RoutingReport
 from stoker_fleet.state import ClusterProcess, State
 from stoker_fleet.view import NodeView
@@ -63,12 +64,16 @@ class CacheFigures:
         self.fleet, self.worker = fleet, worker
         self._settled = {} if settled is None else settled
         self.workers = [worker] if worker else fleet.workers
-        self._rates = [rates for each in self.workers if (rates := each.rates) and rates.cache]
+        self._rates = [rates for each in self.workers if (rates := each.native_rates) and rates.cache]
         self.reporting = len(self._rates)
         self.now = _over_workers([rates.cache for rates in self._rates if rates.cache])
         self.tiers = [name for name in TierName if tier_of(self.now, name)]
         self.sources: list[Source] = [*self.tiers, PEERS] if self.now else []
         self._series: dict[int, list[CacheSample | None]] = {}
+
+    @property
+    def all_external(self) -> bool:
+        return self.worker.status.external if self.worker else self.fleet.all_external
 
     @cached_property
     def ownership(self) -> cache_health.Ownership | None:
@@ -89,7 +94,7 @@ class CacheFigures:
 
     @cached_property
     def reports(self) -> list[KvReport]:
-        return [report.kv for each in self.workers if (report := each.report)]
+        return [report.kv for each in self.workers if (report := native(each.report))]
 
     @cached_property
     def troubles(self) -> dict[TierName, tuple[int, int]]:

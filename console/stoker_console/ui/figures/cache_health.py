@@ -8,6 +8,7 @@ from msgspec import Struct
 from stoker_console.formatting import count, duration, size
 from stoker_console.ui.figures.workers import Worker, searched_words
 from stoker_core.cache_report import LeaseReport
+from stoker_fleet.known import native
 from stoker_fleet.view import FleetView
 
 _LONGEST_NAME_CHARS = 40
@@ -45,7 +46,7 @@ class TopWriter(Struct, frozen=True):
 
 
 def ownership(workers: Sequence[Worker]) -> Ownership | None:
-    tiers = [report.kv.tiers.device for worker in workers if (report := worker.report)]
+    tiers = [report.kv.tiers.device for worker in workers if (report := native(worker.report))]
     if not (capacity_bytes := sum(tier.capacity_bytes for tier in tiers)):
         return None
     active, leased = sum(tier.active_bytes for tier in tiers), sum(tier.leased_bytes for tier in tiers)

@@ -31,6 +31,15 @@ class FleetFigures:
         return list_workers(self.view)
 
     @cached_property
+    def servers(self) -> list[Worker]:
+        """The external workers."""
+        return [worker for worker in self.workers if worker.status.external]
+
+    @property
+    def all_external(self) -> bool:
+        return 0 < len(self.servers) == len(self.workers)
+
+    @cached_property
     def pools(self) -> dict[Role, Pool]:
         return {role: sum_pool(self.workers, role) for role in Role}
 
@@ -61,5 +70,5 @@ class FleetFigures:
 
     @cached_property
     def wires(self) -> list[str]:
-        reports = (worker.report for worker in self.view.workers)
+        reports = (worker.report for worker in self.view.workers if not worker.external)
         return sorted({wire for report in reports if report and (wire := report.wire or report.transport)})

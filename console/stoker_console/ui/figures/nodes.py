@@ -43,7 +43,7 @@ def gpu_memory(gpu: GpuStatus, workers: Sequence[WorkerStatus]) -> MemorySplit |
 
 def worker_memory(worker: WorkerStatus) -> MemorySplit | None:
     """Of its RAM, where KV takes a page only once it is written."""
-    if worker.memory_bytes is None:
+    if worker.memory_bytes is None or worker.external:
         return None
     if (report := worker.report) is None:
         return MemorySplit(0, 0, worker.memory_bytes)

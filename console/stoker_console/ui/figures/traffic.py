@@ -5,8 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+from stoker_core.external import Figure
+from stoker_fleet import known
 from stoker_fleet.histogram import Histogram
-from stoker_fleet.state import State
+from stoker_fleet.state import SERVING_STATES, NodeStatus, State
 from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 from stoker_fleet.view import FleetView
@@ -15,6 +17,8 @@ WINDOW_S = 60
 
 _SHORTEST_CHART_S = 15
 _WIDEST_BAR_COLUMNS = 4
+_HEARD_STATES = (*SERVING_STATES, State.STALLED)
+_READING_LAG_S = 2  # an adapter reads its server each second, and its agent reads it as often
 
 
 class Period:
@@ -77,33 +81,45 @@ class TimeScale:
 
 
 class Traffic:
-    """Every gateway's complete seconds, which are `start_s <= second < end_s`."""
+    """The complete seconds of every gateway, or else of the watched servers, which are `start_s <= second < end_s`."""
 
     def __init__(self, view: FleetView) -> None:
-        gateways = [
-            (node, node.status, node.status.gateway) for node in view.nodes if node.status and node.status.gateway
-        ]
-        live = [(status, gateway) for node, status, gateway in gateways if not node.stale]
+        self.watched = view.watch_only
+        sources = [(node, s) for node in view.nodes if (s := node.status) and (s.gateway or self.watched)]
+        live = [status for node, status in sources if not node.stale]
         # Seconds that a node has not reported yet are unknown, not idle, so time ends where the reports do.
         if live:
-            heard_until = min(gateway.reported_at or status.at for status, gateway in live)
+            heard_until = min(map(_heard_until, live))
         else:
-            heard_until = max((status.at for _, status, _ in gateways), default=view.at)
+            heard_until = max((status.at for _, status in sources), default=view.at)
         self.end_s = math.floor(min(view.at, heard_until))
 
         self._samples: dict[int, list[TrafficSample]] = defaultdict(list)
         for sample in view.traffic:
             self._samples[sample.second].append(sample)
         # Samples outlive a gateway's restart, so they may be older than any start.
-        starts = [math.floor(gateway.started_at) for _, _, gateway in gateways if gateway.started_at is not None]
+        starts = [math.floor(at) for _, status in sources if (at := _started_at(status)) is not None]
         self.start_s = max(min([self.end_s, *starts, *self._samples]), self.end_s - HISTORY_S)
 
-        self.stale_for_s = None if live else min((node.age_s or 0.0 for node, _, _ in gateways), default=None)
-        self.partial = 0 < len(live) < len(gateways)
-        reports = [gateway.report for _, gateway in live if gateway.report and gateway.state is not State.DOWN]
+        self.stale_for_s = None if live else min((node.age_s or 0.0 for node, _ in sources), default=None)
+        self.partial = 0 < len(live) < len(sources)
+        gateways = [status.gateway for status in live if status.gateway]
+        reports = [gateway.report for gateway in gateways if gateway.report and gateway.state is not State.DOWN]
         self.active = sum(report.active for report in reports) if reports else None
         self.waiting = sum(report.waiting for report in reports) if reports else None
         self.window = self._period(self.end_s - WINDOW_S, self.end_s)
+        self._servers = [worker.report for worker in view.workers if self.watched and worker.state in _HEARD_STATES]
+        if self.watched and live:
+            self.active = known.total(map(known.running, self._servers))
+
+    def knows(self, figure: Figure) -> bool:
+        """Gateways measure every figure. With none, it takes a server that reports it."""
+        return not self.watched or any(known.knows(report, figure) for report in self._servers)
+
+    def coverage(self, figure: Figure) -> str | None:
+        """Words for a figure that some servers do not report."""
+        reporting = sum(known.knows(report, figure) for report in self._servers)
+        return f"{reporting} of {len(self._servers)} servers" if 0 < reporting < len(self._servers) else None
 
     @cached_property
     def earlier(self) -> Period:
@@ -134,6 +150,14 @@ class Traffic:
         seconds = range(max(start_s, self.start_s), min(end_s, self.end_s))
         samples = [sample for second in seconds for sample in self._samples.get(second, ())]
         return Period(len(seconds), samples)
+
+
+def _heard_until(status: NodeStatus) -> float:
+    return status.gateway.reported_at or status.at if status.gateway else status.at - _READING_LAG_S
+
+
+def _started_at(status: NodeStatus) -> float | None:
+    return status.gateway.started_at if status.gateway else status.watching_since
 
 
 def _merged(histograms: list[Histogram]) -> Histogram:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker_core.cache_report import KvReport
+from stoker_core.external import Figure
 from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
+from stoker_fleet import known
 from stoker_fleet.state import Replacement, State, WorkerRates, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
@@ -34,6 +35,34 @@ class Worker:
         self.report, self.rates = (status.report, status.rates) if self.reporting else (None, None)
 
     @property
+    def native_rates(self) -> WorkerRates | None:
+        """For what only our own engine measures."""
+        return None if self.status.external else self.rates
+
+    @property
+    def busy_share(self) -> float | None:
+        return rates.busy_share if (rates := self.native_rates) else None
+
+    @property
+    def prompt_tokens_per_s(self) -> float | None:
+        rates = self.rates
+        return rates.prefill_tokens_per_s if rates and self._knows(Figure.PROMPT_TOKENS) else None
+
+    @property
+    def output_tokens_per_s(self) -> float | None:
+        rates = self.rates
+        return rates.output_tokens_per_s if rates and self._knows(Figure.GENERATED_TOKENS) else None
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """Prompt tokens computed plus tokens generated, since a worker of any role may do both."""
+        prompt, output = self.prompt_tokens_per_s, self.output_tokens_per_s
+        return None if prompt is None or output is None else prompt + output
+
+    def _knows(self, figure: Figure) -> bool:
+        return not self.status.external or known.knows(self.report, figure)
+
+    @property
     def identity(self) -> tuple[str, int]:
         return self.status.id, self.status.incarnation
 
@@ -56,7 +85,7 @@ class KvShares:
 
 @dataclass(frozen=True)
 class Pool:
-    """Sums over the members that are reporting; None when none is."""
+    """Sums over the members that report each figure; None when none does."""
 
     role: Role
     size: int
@@ -79,7 +108,8 @@ def searched_words(worker: Worker) -> str:
     state = "stale" if worker.node.stale else status.state
     flags = {"halted": status.halted, "retiring": status.retiring, "cordoned": status.cordoned}
     words = (status.id, status.node, status.model, status.version, status.role, state, status.pin, status.error)
-    return " ".join(filter(None, (*words, *(flag for flag, is_set in flags.items() if is_set))))
+    server = (known.engine_words(status), known.server_url(status))
+    return " ".join(filter(None, (*words, *server, *(flag for flag, is_set in flags.items() if is_set))))
 
 
 def _most_first(figure: Callable[[Worker], float | None]) -> Callable[[Worker], float]:
@@ -88,47 +118,47 @@ def _most_first(figure: Callable[[Worker], float | None]) -> Callable[[Worker], 
 
 
 SORTS: dict[str, Callable[[Worker], Any]] = {
-    "busy": _most_first(lambda worker: worker.rates.busy_share if worker.rates else None),
-    "queue": _most_first(lambda worker: worker.report.queued if worker.report else None),
-    "KV": _most_first(lambda w: w.report.kv.held_blocks / max(w.report.kv.total_blocks, 1) if w.report else None),
-    "tok/s": _most_first(lambda worker: tokens_per_s(worker.rates) if worker.rates else None),
+    "busy": _most_first(lambda worker: worker.busy_share),
+    "queue": _most_first(lambda worker: known.queued(worker.report)),
+    "KV": _most_first(lambda worker: known.kv_share(worker.report)),
+    "tok/s": _most_first(lambda worker: worker.tokens_per_s),
     "restarts": _most_first(lambda worker: worker.status.restarts),
     "state": lambda worker: (worker.ready, _STATES_WORST_FIRST.index(worker.status.state)),
     "role": lambda worker: list(Role).index(worker.status.role),
 }
 
 
-def tokens_per_s(rates: WorkerRates) -> float:
-    """Prompt tokens computed plus tokens generated, since a worker of any role may do both."""
-    return rates.prefill_tokens_per_s + rates.output_tokens_per_s
-
-
-def kv_shares(reports: Sequence[KvReport]) -> KvShares | None:
-    total_blocks = sum(kv.total_blocks for kv in reports)
+def kv_shares(reports: Sequence[WorkerReport]) -> KvShares | None:
+    """Other engines give a share and often no size, so where there is one, each worker counts alike."""
+    if any(report.external for report in reports):
+        shares = [share for report in reports if (share := known.kv_share(report)) is not None]
+        return KvShares(sum(shares) / len(shares), 0.0) if shares else None
+    pools = [report.kv for report in reports]
+    total_blocks = sum(kv.total_blocks for kv in pools)
     if not total_blocks:
         return None
-    held_blocks, reusable_blocks = sum(kv.held_blocks for kv in reports), sum(kv.reusable_blocks for kv in reports)
+    held_blocks, reusable_blocks = sum(kv.held_blocks for kv in pools), sum(kv.reusable_blocks for kv in pools)
     return KvShares(held_blocks / total_blocks, reusable_blocks / total_blocks)
 
 
 def sum_pool(workers: Sequence[Worker], role: Role) -> Pool:
     members = [worker for worker in workers if worker.status.role is role]
     reports = [report for worker in members if (report := worker.report)]
-    rates = [rate for worker in members if (rate := worker.rates)]
+    rates = [rate for worker in members if (rate := worker.native_rates)]
     return Pool(
         role=role,
         size=len(members),
         ready=sum(worker.ready for worker in members),
         stale=sum(worker.node.stale for worker in members),
         busy_share=sum(rate.busy_share for rate in rates) / len(rates) if rates else None,
-        running=sum(report.running for report in reports) if reports else None,
-        queued=sum(report.queued for report in reports) if reports else None,
-        tokens_per_s=sum(map(tokens_per_s, rates)) if rates else None,
-        kv=kv_shares([report.kv for report in reports]),
+        running=known.total(map(known.running, reports)),
+        queued=known.total(map(known.queued, reports)),
+        tokens_per_s=known.total(worker.tokens_per_s for worker in members),
+        kv=kv_shares(reports),
     )
 
 
 def kv_flow_bytes_per_s(workers: Sequence[Worker]) -> float | None:
     """Counted where it arrives, so that no byte counts twice."""
-    rates = [rate for worker in workers if (rate := worker.rates)]
+    rates = [rate for worker in workers if (rate := worker.native_rates)]
     return sum(rate.received_bytes_per_s for rate in rates) if rates else None

@@ -122,6 +122,8 @@ def _verdict(fleet: FleetFigures, width: int) -> Line:
         return joined([text(f"▲ {hurts[0]}", WARNING), *(text(each, WARNING) for each in hurts[1:])], width)
     ready, total = sum(pool.ready for pool in fleet.pools.values()), len(fleet.workers)
     serving = text(f"{ready:,} of {counted(total, 'worker')} ready", MUTED)
+    if fleet.view.watch_only and ready:  # its servers do not say whether their clients met errors
+        return joined([text("● All is well", GOOD + STRONG), serving], width)
     if not ready or not any(gateway.state is State.READY for gateway in fleet.view.gateways):
         return joined([text("○ Not serving", WARNING), serving, text("no gateway ready" * bool(ready), MUTED)], width)
     window, targets = fleet.traffic.window, fleet.view.targets
@@ -139,7 +141,7 @@ def _at_rest(view: FleetView, width: int) -> list[Line]:
         for each in closed[:TOP_INCIDENTS]
         if (closed_at := each.closed_at)
     ]
-    if view.lead and not view.open_incidents and _watched(view):
+    if view.lead and not view.open_incidents and _watched(view) and not view.watch_only:
         lines.append(text(f"  autopilot: {view.lead.autopilot}", MUTED))
     return lines
 

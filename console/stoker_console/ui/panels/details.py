@@ -1,6 +1,6 @@
 """All that is known of one worker, at three sizes: a caption, a box, and a page."""
 
-from stoker_console.formatting import UNKNOWN, count, short_version, size
+from stoker_console.formatting import UNKNOWN, count, percent, short_version, size
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, box
 from stoker_console.ui.drawing.lines import Line, beside, clip, fit, joined, space, text, width_of, wrapped
 from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT, WARNING
@@ -8,30 +8,42 @@ from stoker_console.ui.figures.warnings import worker_warnings
 from stoker_console.ui.figures.workers import Worker
 from stoker_console.ui.panels.marks import CHANGING, ROLE_STYLES, counted, stale_mark, state_mark, tier_fill
 from stoker_console.ui.panels.ranks import parallel_facts, rank_lines
-from stoker_core.cache_report import KvReport, TierName, TierReport
+from stoker_core.cache_report import TierName, TierReport
+from stoker_fleet import known
 from stoker_fleet.state import Pin
 
 DETAILS_ROWS = 6
 
 _Group = list[tuple[str, str | None]]  # four labelled values
 _WIDEST_GROUP_COLUMNS = 36
+_WIDEST_SERVER_COLUMNS = 60  # for a URL
 
 
 def details_caption(worker: Worker, width: int) -> Line:
     status, report = worker.status, worker.status.report
-    facts = [
-        *_changes(worker),
-        report and report.layout and str(report.layout),
-        report and report.device,
-        report and report.kernels and f"{report.kernels} kernels",
-        report and report.threads and counted(report.threads, "thread"),
-        status.pid and f"pid {status.pid}",
-        worker.node.status and counted(status.restarts, "restart"),
-        report and f"{count(report.prefilled_tokens)} prefilled",
-        report and f"{count(report.generated_tokens)} generated",
-    ]
+    facts = (
+        _server_facts(worker)
+        if status.external
+        else [
+            *_changes(worker),
+            report and report.layout and str(report.layout),
+            report and report.device,
+            report and report.kernels and f"{report.kernels} kernels",
+            report and report.threads and counted(report.threads, "thread"),
+            status.pid and f"pid {status.pid}",
+            worker.node.status and counted(status.restarts, "restart"),
+            report and f"{count(report.prefilled_tokens)} prefilled",
+            report and f"{count(report.generated_tokens)} generated",
+        ]
+    )
     name = clip(text(status.id, BRAND), width // 3)
     return joined([name, _age(worker), *(text(fact, MUTED) for fact in facts if isinstance(fact, str))], width)
+
+
+def _server_facts(worker: Worker) -> list[str | None]:
+    status = worker.status
+    restarts = counted(known.restarts(status), "restart")
+    return [*_changes(worker), known.engine_words(status), known.server_url(status), restarts]
 
 
 def details_box(worker: Worker | None, width: int) -> list[Line]:
@@ -91,15 +103,15 @@ def _problems(worker: Worker) -> list[tuple[str, bool]]:
 def _grids(worker: Worker, width: int) -> list[list[Line]]:
     """The groups side by side, in as many bands as they need."""
     bands: list[list[list[Line]]] = [[]]
-    free = width
-    for group in _groups(worker):
+    free, widest = width, min(width, _WIDEST_SERVER_COLUMNS) if worker.status.external else _WIDEST_GROUP_COLUMNS
+    for group in _server_groups(worker) if worker.status.external else _groups(worker):
         label_width = max(len(label) for label, _ in group) + 1
         rows = [
-            fit(text(label, MUTED), label_width) + text(value or UNKNOWN, TEXT if value else MUTED)
+            fit(text(label, MUTED), label_width) + text(value or UNKNOWN, TEXT if value and value != UNKNOWN else MUTED)
             for label, value in group
         ]
         # Room for a counter to grow, so that the columns stay put.
-        columns = min(max(label_width + 7, *map(width_of, rows)), _WIDEST_GROUP_COLUMNS)
+        columns = min(max(label_width + 7, *map(width_of, rows)), widest)
         if bands[-1] and columns > free:
             bands.append([])
             free = width
@@ -108,12 +120,45 @@ def _grids(worker: Worker, width: int) -> list[list[Line]]:
     return [[row[:-1] for row in beside(*band)] for band in bands]
 
 
-def _hit_tokens(kv: KvReport) -> int:
-    return sum(kv.tiers[name].hit_tokens for name in TierName) + kv.peers.hit_tokens
-
-
 def _fill(tier: TierReport) -> str:
     return tier_fill(tier) + (f" of {size(tier.capacity_bytes)}" if tier.capacity_bytes else "")
+
+
+def _server_groups(worker: Worker) -> list[_Group]:
+    status, report = worker.status, worker.report
+    server = status.report.external if status.report else None
+    return [
+        [
+            ("engine", server.engine if server else None),
+            ("version", server.engine_version if server else None),
+            ("url", server.url if server else None),
+            ("serves", server.served_name if server else None),
+        ],
+        [
+            ("running", count(known.running(report))),
+            ("queued", count(known.queued(report))),
+            ("KV in use", percent(known.kv_share(report))),
+            ("restarts", str(known.restarts(status)) if worker.node.status else None),
+        ],
+        [
+            ("prefilled", count(known.prefilled_tokens(report))),
+            ("generated", count(known.generated_tokens(report))),
+            ("cache hits", count(known.cached_tokens(report))),
+            ("preemptions", count(known.preemptions(report))),
+        ],
+        [
+            ("prompt tok/s", count(worker.prompt_tokens_per_s)),
+            ("output tok/s", count(worker.output_tokens_per_s)),
+            ("server", ("launched" if server.launched else "adopted") if server else None),
+            ("its pid", str(server.pid) if server and server.pid else None),
+        ],
+        [
+            ("model", status.model),
+            ("hand-off", server.hand_off if server else None),
+            ("node", status.node),
+            ("adapter's pid", str(status.pid) if status.pid else None),
+        ],
+    ]
 
 
 def _groups(worker: Worker) -> list[_Group]:
@@ -136,7 +181,7 @@ def _groups(worker: Worker) -> list[_Group]:
         [
             ("prefilled", count(report.prefilled_tokens) if report else None),
             ("generated", count(report.generated_tokens) if report else None),
-            ("cache hits", count(_hit_tokens(kv)) if kv else None),
+            ("cache hits", count(known.cached_tokens(report)) if kv else None),
             ("preemptions", count(report.preemptions) if report else None),
         ],
         [

@@ -50,11 +50,11 @@ def _cell(workers: Sequence[Worker]) -> tuple[str, Style]:
     if not worker.ready:
         mark = state_mark(worker)[0]
         return mark.text[0], (mark.style or TEXT) + STRONG
-    if worker.rates is None:
+    if (busy_share := worker.busy_share) is None:
         return "·", MUTED
-    level = max(0, min(int(worker.rates.busy_share * len(_LOADS)), len(_LOADS) - 1))
+    level = max(0, min(int(busy_share * len(_LOADS)), len(_LOADS) - 1))
     return _LOADS[level], _SHADES[worker.status.role]
 
 
 def _notability(worker: Worker) -> tuple[bool, bool, float]:
-    return worker.failing, not worker.ready, worker.rates.busy_share if worker.rates else 0.0
+    return worker.failing, not worker.ready, worker.busy_share or 0.0

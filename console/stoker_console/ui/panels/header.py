@@ -41,6 +41,7 @@ def header(fleet: FleetFigures, session: Session, width: int, height: int) -> li
     name = clip(text(session.context or view.name, STRONG), width // 4)
     simulated = text(" SIMULATED ", SIMULATED) + space() if fleet.simulated else []
     transport = clip(text("KV over ", MUTED) + text(", ".join(fleet.wires) or UNKNOWN), max(24, width // 4))
+    transport = [] if fleet.all_external else transport
     gateway, clock = clip(_gateway(view), width // 2), text(f"{utc_clock(view.at)} UTC", MUTED)
     if session.screens:
         second = _tabs(session, width - (width_of(clock) + 3 if width >= _CLOCK_FROM_COLUMNS else 0))
@@ -131,6 +132,8 @@ def _listed(parts: list[Line]) -> Line:
 
 def _gateway(view: FleetView, brief: bool = False) -> Line:
     gateways = sorted(view.gateways, key=lambda gateway: gateway.state is not State.READY)
+    if view.watch_only:
+        return text("watching only", BRAND)
     if not gateways:
         return [] if brief else text("gateway ", MUTED) + text(UNKNOWN)
     first = gateways[0]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
-from stoker_console.formatting import UNKNOWN, count, duration, percent
+from stoker_console.formatting import count, duration, percent
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
 from stoker_console.ui.drawing.lines import Line, beside, clip, fit, fit_centre, joined, text, window, wrapped
 from stoker_console.ui.drawing.palette import BRAND, GOOD, MUTED, STRONG, WARNING
@@ -16,6 +16,7 @@ from stoker_console.ui.panels.logs import last_rows
 from stoker_console.ui.panels.marks import counted, role_mark, state_mark, utc_moment
 from stoker_fleet.incident import Incident, IncidentKind
 from stoker_fleet.incident_text import can_be_applied, kind_name
+from stoker_fleet.known import kv_share, queued, running
 from stoker_fleet.view import FleetView
 
 _TWO_COLUMNS_FROM = 140
@@ -29,6 +30,8 @@ _WATCHED = {
     "Queue": (IncidentKind.QUEUE_BACKLOG,),
     "Cache": (IncidentKind.HIT_RATE_COLLAPSE, IncidentKind.FULL_DISK),
 }
+_OF_SERVERS = {"Servers": (IncidentKind.SERVER_DOWN, IncidentKind.LONG_QUEUE, IncidentKind.MISSED_TARGET)}
+_WHEN_ONLY_WATCHING = _OF_SERVERS | {"Work": (IncidentKind.STALLED_WORKER, IncidentKind.KV_PRESSURE)}
 
 
 @dataclass(frozen=True)
@@ -134,10 +137,9 @@ def _key(key: str, meaning: str) -> Line:
 def _worker_table(workers: Sequence[Worker], width: int) -> list[Line]:
     def row(worker: Worker) -> list[Line]:
         report = None if worker.node.stale else worker.status.report
-        figures = [UNKNOWN] * 3
-        if report:
-            held = report.kv.held_blocks / report.kv.total_blocks if report.kv.total_blocks else None
-            figures = [count(report.running), count(report.queued), percent(held)]
+        if worker.status.external:  # one that is down still has a report: its adapter's
+            report = worker.report
+        figures = [count(running(report)), count(queued(report)), percent(kv_share(report))]
         named = [text(worker.status.id), text(worker.status.node, MUTED), role_mark(worker), state_mark(worker)]
         return named + [text(figure) for figure in figures]
 
@@ -157,9 +159,10 @@ def _calm(view: FleetView, width: int, height: int) -> list[Line]:
         verdict = text("? No incident is known", WARNING + STRONG)
         detail = f"{len(stale)} of {counted(len(view.nodes), 'agent')} cannot be heard"
         detail += f", for {duration(max(ages_s))} now." if ages_s else "."
-    watched = [
-        [text(area, MUTED), joined([text(kind_name(k)) for k in kinds], width)] for area, kinds in _WATCHED.items()
-    ]
+    areas = _WATCHED | _OF_SERVERS if any(worker.external for worker in view.workers) else _WATCHED
+    if view.watch_only:
+        areas = _WHEN_ONLY_WATCHING
+    watched = [[text(area, MUTED), joined([text(kind_name(k)) for k in kinds], width)] for area, kinds in areas.items()]
     rows = [[], *table(["", ""], watched, width)[1:]]
     lines = [fit_centre(line, width) for line in (verdict, [], *wrapped(detail, width, MUTED), *rows)]
     return [[]] * max(0, (height - FRAME_ROWS - len(lines)) // 2) + lines

@@ -7,13 +7,13 @@ from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, bottom_ed
 from stoker_console.ui.drawing.lines import Line, beside, text
 from stoker_console.ui.drawing.palette import MUTED
 from stoker_console.ui.figures.fleet import FleetFigures
-from stoker_console.ui.figures.workers import Worker
+from stoker_console.ui.figures.workers import Pool, Worker
 from stoker_console.ui.panels.attention import TOP_INCIDENTS, attention_box, attention_rows, events_box
 from stoker_console.ui.panels.details import DETAILS_ROWS, details_box, details_caption
 from stoker_console.ui.panels.fleet_map import map_box
 from stoker_console.ui.panels.header import Session
 from stoker_console.ui.panels.hosts import host_rows_wanted, hosts_box
-from stoker_console.ui.panels.pools import mixed_line, pipeline
+from stoker_console.ui.panels.pools import pipeline, pool_line
 from stoker_console.ui.panels.traffic import traffic_tiles
 from stoker_console.ui.panels.workers import WorkerRows
 from stoker_core.protocol import Role
@@ -56,9 +56,10 @@ def screen_layout(fleet: FleetFigures, width: int, height: int) -> Layout:
     # In order of need: a small terminal runs out early in this list.
     grow("attention", FRAME_ROWS + 1)
     grow("tiles", 6)
-    grow("pipeline", 4)
+    phases = not fleet.view.watch_only  # only a gateway times them
+    grow("pipeline", 4 * phases)
     grow("attention", FRAME_ROWS + min(len(fleet.view.open_incidents), TOP_INCIDENTS))
-    grow("mixed", int(bool(fleet.pools[Role.MIXED].size and rows["pipeline"])))
+    grow("mixed", len(_lined_pools(fleet)) * bool(rows["pipeline"] or not phases))
     grow("workers", min(workers, 2))
     grow("pipeline", 5 * bool(rows["pipeline"]))
     grow("attention", min(attention, FRAME_ROWS + 2))
@@ -69,7 +70,7 @@ def screen_layout(fleet: FleetFigures, width: int, height: int) -> Layout:
     grow("attention", min(max(attention, 5 * (width >= _EVENTS_FROM_COLUMNS)), height // 6))
     if height >= 30:
         grow("tiles", height // 4)
-        grow("pipeline", max(7, height // 6 + 1))
+        grow("pipeline", max(7, height // 6 + 1) * phases)
         grow("details", DETAILS_ROWS)
     grow("workers", workers)
     for share in (4, 3):  # what is left makes the charts taller, each in its turn
@@ -82,8 +83,14 @@ def screen_layout(fleet: FleetFigures, width: int, height: int) -> Layout:
 
 def printed_layout(fleet: FleetFigures, width: int) -> Layout:
     """As tall as it takes to list every worker, incident and warning."""
-    mixed = int(bool(fleet.pools[Role.MIXED].size))
-    return Layout(width, 8, 5, mixed, attention_rows(fleet, width, printed=True), max(len(fleet.workers), 1))
+    phases, attention = 5 * (not fleet.view.watch_only), attention_rows(fleet, width, printed=True)
+    return Layout(width, 8, phases, len(_lined_pools(fleet)), attention, max(len(fleet.workers), 1))
+
+
+def _lined_pools(fleet: FleetFigures) -> list[Pool]:
+    """Those that have no box in the pipeline."""
+    roles = list(Role) if fleet.view.watch_only else [Role.MIXED]
+    return [fleet.pools[role] for role in roles if fleet.pools[role].size]
 
 
 class Overview:
@@ -138,7 +145,7 @@ def _above_workers(fleet: FleetFigures, session: Session, layout: Layout) -> lis
     if layout.pipeline:
         lines += pipeline(fleet, width, layout.pipeline)
     if layout.mixed:
-        lines.append(mixed_line(fleet.pools[Role.MIXED], width))
+        lines += [pool_line(pool, width) for pool in _lined_pools(fleet)]
     if not (rows := layout.attention):
         return lines
     if width < _EVENTS_FROM_COLUMNS or session.printed:

@@ -58,9 +58,9 @@ def pipeline(fleet: FleetFigures, width: int, height: int) -> list[Line]:
     return beside(*blocks[1:])
 
 
-def mixed_line(pool: Pool, width: int) -> Line:
-    """Mixed workers do both jobs, so they run under the whole pipeline."""
-    title = space(2) + text("Mixed ", ROLE_STYLES[Role.MIXED] + STRONG) + _sizes(pool)[0] + space(2)
+def pool_line(pool: Pool, width: int) -> Line:
+    """For mixed workers, which do both jobs and so run under the whole pipeline; or for any, where there is none."""
+    title = space(2) + text(f"{pool.role.capitalize()} ", ROLE_STYLES[pool.role] + STRONG) + _sizes(pool)[0] + space(2)
     gauges = [gauge + space(2) for gauge in _gauges(pool, max(14, width // 4 - 2))]
     left = title + gauges[0] + gauges[1]
     return fit(left + joined(_activity(pool), width - width_of(left) - 1), width)

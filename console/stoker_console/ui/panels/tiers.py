@@ -5,13 +5,25 @@ from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.bars import meter
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
 from stoker_console.ui.drawing.chart import Bar, chart
-from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, space, text, widest_that_fits, width_of
+from stoker_console.ui.drawing.lines import (
+    Line,
+    figure,
+    fit,
+    fit_centre,
+    fit_right,
+    space,
+    text,
+    widest_that_fits,
+    width_of,
+)
 from stoker_console.ui.drawing.palette import BAD, MUTED, STRONG, TEXT
 from stoker_console.ui.figures.cache import PEERS, CacheFigures, fill_share, hit_share, tier_of
 from stoker_console.ui.figures.fleet import FleetFigures
+from stoker_console.ui.figures.workers import kv_shares
 from stoker_console.ui.panels.cache.marks import source_style
 from stoker_console.ui.panels.tile import bars_of
 from stoker_core.cache_report import TierName
+from stoker_core.external import Figure
 from stoker_fleet.cache_history import CacheSample
 
 _MOST_WORKERS_FOR_A_MINUTE = 32  # a larger fleet has hits enough in its last seconds, and far more history to add up
@@ -21,6 +33,8 @@ _SMOOTHING_S = 5
 
 def tiers_tile(fleet: FleetFigures, width: int, height: int) -> list[Line]:
     inner, rows = width - FRAME_COLUMNS, height - FRAME_ROWS
+    if fleet.all_external:
+        return _servers_tile(fleet, width, height)
     cache = CacheFigures(fleet)
     hits = (cache.recent if len(fleet.workers) <= _MOST_WORKERS_FOR_A_MINUTE else None) or cache.now
     body = [_tier(cache, name, hits, inner) for name in TierName]
@@ -37,9 +51,32 @@ def tiers_tile(fleet: FleetFigures, width: int, height: int) -> list[Line]:
         body += chart(bars, rows - len(body), 1.0, palette.GREY if stale else palette.GREEN, None)
         bottom = ([], text("hit rate", MUTED))
     share = hit_share(hits) if cache.now or fleet.traffic.stale_for_s else fleet.traffic.window.cache_hit_share
-    total = figure(percent(share), "hits", MUTED if share is None else STRONG)
+    return box(body, width, height, _top(share, inner), bottom)
+
+
+def _top(hits: float | None, width: int) -> tuple[Line, Line]:
+    total = figure(percent(hits), "hits", MUTED if hits is None else STRONG)
     titles = [text(title, palette.accent(palette.GREEN) + STRONG) for title in ("Prefix cache", "Cache")]
-    return box(body, width, height, (widest_that_fits(titles, inner - width_of(total) - 2), total), bottom)
+    return widest_that_fits(titles, width - width_of(total) - 2), total
+
+
+def _servers_tile(fleet: FleetFigures, width: int, height: int) -> list[Line]:
+    """Other engines show no tiers. Their hit rate would be too low unless every one of them counts its hits."""
+    inner, rows, traffic = width - FRAME_COLUMNS, height - FRAME_ROWS - 1, fleet.traffic
+    kv = kv_shares([report for worker in fleet.workers if (report := worker.report)])
+    held, style = kv.held if kv else None, source_style(TierName.DEVICE)
+    gauge = text("KV ", MUTED) + meter(held, max(0, inner - 8), style) + fit_right(text(percent(held), STRONG), 5)
+    if traffic.watched:
+        counted = traffic.knows(Figure.CACHED_TOKENS) and not traffic.coverage(Figure.CACHED_TOKENS)
+    else:  # a gateway learns of hits only from answers, which may never mention them
+        counted = any(sample.cached_tokens for sample in fleet.view.traffic)
+    bars = bars_of(traffic, lambda period: Bar(period.cache_hit_share if counted else None), inner, _SMOOTHING_S)
+    plot = chart(bars, rows, 1.0, palette.GREEN if traffic.stale_for_s is None else palette.GREY, None)
+    top = _top(traffic.window.cache_hit_share if counted else None, inner)
+    if not counted and rows > 1:
+        why = "not from all" if traffic.coverage(Figure.CACHED_TOKENS) else "not reported"
+        plot[(rows - 1) // 2] = fit_centre(text(why, MUTED), inner)
+    return box([gauge, *plot], width, height, top, ([], text("hit rate", MUTED)))
 
 
 def _tier(cache: CacheFigures, name: TierName, hits: CacheSample | None, width: int) -> Line:

@@ -51,6 +51,7 @@ class Tile:
     verdicts: Sequence[Line] = ([],)
     footnotes: Sequence[Line] = ([],)
     alarming: bool = False
+    unreported: bool = False  # no server gives what the bars would show
 
 
 def draw_tile(tile: Tile, traffic: Traffic, width: int, height: int) -> list[Line]:
@@ -83,7 +84,7 @@ def bars_of(traffic: Traffic, bar: Callable[[Period], Bar], columns: int, smooth
 
 def _plot(tile: Tile, traffic: Traffic, columns: int, rows: int, *, has_axis: bool) -> list[Line]:
     stale = traffic.stale_for_s is not None
-    bars = bars_of(traffic, tile.bar, columns, tile.smoothing_s)
+    bars = [Bar(None)] * columns if tile.unreported else bars_of(traffic, tile.bar, columns, tile.smoothing_s)
     values = [bar.value for bar in bars if bar.value is not None]
     ceiling = round_ceiling(_HEADROOM * max(values, default=0.0))
     # A target far above the data would flatten the bars, so it is drawn only once they come near it.
@@ -91,7 +92,8 @@ def _plot(tile: Tile, traffic: Traffic, columns: int, rows: int, *, has_axis: bo
     ceiling = round_ceiling(max(ceiling, mark or 0.0))
     plot = chart(bars, rows, ceiling, GREY if stale else tile.gradient, mark)
     if not values and rows > 1:
-        plot[(rows - 1) // 2] = fit_centre(text("no data" if stale else "no data yet", MUTED), columns)
+        why = "not reported" if tile.unreported else "no data" if stale else "no data yet"
+        plot[(rows - 1) // 2] = fit_centre(text(why, MUTED), columns)
     return beside(axis(rows, ceiling, tile.scale_label if any(values) else lambda _: ""), plot) if has_axis else plot
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rich.style import Style
 
-from stoker_console.formatting import count, duration, percent
+from stoker_console.formatting import UNKNOWN, count, duration, percent
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.chart import Bar
 from stoker_console.ui.drawing.lines import Line, beside, split_width, text
@@ -14,6 +14,7 @@ from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.traffic import Period, Traffic
 from stoker_console.ui.panels.tiers import tiers_tile
 from stoker_console.ui.panels.tile import Stat, Tile, draw_tile
+from stoker_core.external import Figure
 from stoker_fleet.histogram import Histogram
 
 _FIVE_TILES_FROM_COLUMNS = 118
@@ -26,7 +27,9 @@ def traffic_tiles(fleet: FleetFigures, width: int, height: int) -> list[Line]:
     ttft = _latency(("Time to first token", "TTFT"), lambda each: each.ttft, traffic, targets.ttft_ms, palette.AMBER)
     titles = ("Inter-token latency", "Inter-token", "ITL")
     inter_token = _latency(titles, lambda each: each.inter_token, traffic, targets.inter_token_ms, palette.BLUE)
-    requests, throughput = _requests(traffic), _throughput(traffic)
+    ttft, inter_token = _as_known(ttft, traffic, Figure.TTFT), _as_known(inter_token, traffic, Figure.INTER_TOKEN)
+    requests = _as_known(_requests(traffic), traffic, Figure.ENDINGS)
+    throughput = _as_known(_throughput(traffic), traffic, Figure.GENERATED_TOKENS)
 
     def row(tiles: Sequence[Tile], weights: Sequence[int], rows: int) -> list[Line]:
         """A weight beyond the tiles is the cache's."""
@@ -39,7 +42,7 @@ def traffic_tiles(fleet: FleetFigures, width: int, height: int) -> list[Line]:
         return upper + row((requests, throughput), (1, 1, 1), height // 2)
     if width >= _FIVE_TILES_FROM_COLUMNS:
         return row((ttft, inter_token, requests, throughput), (25, 25, 25, 21, 25), height)
-    return row((ttft, inter_token, _errors(traffic)), (21, 21, 16, 22), height)
+    return row((ttft, inter_token, throughput if traffic.watched else _errors(traffic)), (21, 21, 16, 22), height)
 
 
 def complaints(fleet: FleetFigures) -> list[str]:
@@ -64,6 +67,16 @@ def against_target(latency_s: float | None, target_s: float | None) -> Style:
     if latency_s > target_s:
         return BAD
     return WARNING if latency_s > _NEAR_TARGET_SHARE * target_s else GOOD
+
+
+def _as_known(tile: Tile, traffic: Traffic, figure: Figure) -> Tile:
+    if not traffic.knows(figure):
+        headline = replace(tile.headline, value=UNKNOWN)
+        return replace(tile, headline=headline, verdicts=[[]], footnotes=[[]], unreported=True)
+    coverage = traffic.coverage(figure)
+    if coverage is None or tile.alarming:
+        return tile
+    return replace(tile, footnotes=[text(coverage, WARNING), text("partial", WARNING)])
 
 
 def _latency(
@@ -101,18 +114,17 @@ def _latency(
 def _requests(traffic: Traffic) -> Tile:
     window = traffic.window
     amounts = {"rejected": window.total.rejected, "failed": window.total.failed}
-    stats = [
-        Stat(label, count(each if window.seconds else None), BAD if each else TEXT) for label, each in amounts.items()
-    ]
+    counted = window.seconds and not traffic.watched  # a server does not count what its clients saw go wrong
+    stats = [Stat(label, count(each if counted else None), BAD if each else TEXT) for label, each in amounts.items()]
     share, rate = percent(window.error_share), count(window.per_s(window.ended))
     if window.errors:
         verdicts = [text(f"▲ {share}{words}", BAD + STRONG) for words in (" errors", "")]
     else:
-        verdicts = [text(words, GOOD) for words in ("● no errors", "● ok")] if window.ended else [[]]
+        verdicts = [text(words, GOOD) for words in ("● no errors", "● ok")] if window.ended and counted else [[]]
     return Tile(
         ("Requests",),
         Stat("a second", rate),
-        [*stats, Stat("cancelled", count(window.total.cancelled if window.seconds else None))],
+        [*stats, Stat("cancelled", count(window.total.cancelled if counted else None))],
         palette.VIOLET,
         "requests/s",
         lambda period: Bar(period.per_s(period.ended), alarming=period.errors > 0),
@@ -138,10 +150,12 @@ def _errors(traffic: Traffic) -> Tile:
 
 def _throughput(traffic: Traffic) -> Tile:
     window = traffic.window
-    output = count(window.per_s(window.total.output_tokens))
+    output = count(window.per_s(window.total.output_tokens) if traffic.knows(Figure.GENERATED_TOKENS) else None)
     stats = [
         Stat("output", output),
-        Stat("prompt", count(window.per_s(window.total.prompt_tokens))),
+        Stat(
+            "prompt", count(window.per_s(window.total.prompt_tokens) if traffic.knows(Figure.PROMPT_TOKENS) else None)
+        ),
         Stat("streams", count(traffic.active)),
     ]
     return Tile(

@@ -12,7 +12,7 @@ from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, framed, top_edge
 from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, joined, restyled, space, text, width_of
 from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, SELECTED, STRONG, TEXT, WARNING, pressure
 from stoker_console.ui.figures.fleet import FleetFigures
-from stoker_console.ui.figures.workers import Worker, kv_shares, tokens_per_s
+from stoker_console.ui.figures.workers import Worker, kv_shares
 from stoker_console.ui.panels.marks import (
     CHANGING,
     PIN_MARKS,
@@ -23,6 +23,7 @@ from stoker_console.ui.panels.marks import (
     tier_fill,
 )
 from stoker_core.report import Progress, WorkerReport
+from stoker_fleet import known
 from stoker_fleet.state import State, WorkerRates
 
 MARK = "*"
@@ -42,31 +43,36 @@ class _Column:
         return fit_right(line, self.width) if self.numeric else fit(line, self.width)
 
 
+def _figure(value: str) -> Line:
+    return text(value, MUTED if value == UNKNOWN else TEXT)
+
+
 def _reported(value: Callable[[WorkerReport], str]) -> Callable[[Worker], Line]:
-    return lambda worker: text(value(worker.report)) if worker.report else text(UNKNOWN, MUTED)
+    return lambda worker: _figure(value(report) if (report := known.native(worker.report)) else UNKNOWN)
 
 
 def _rated(value: Callable[[WorkerRates], str]) -> Callable[[Worker], Line]:
-    return lambda worker: text(value(worker.rates)) if worker.rates else text(UNKNOWN, MUTED)
+    return lambda worker: _figure(value(rates) if (rates := worker.native_rates) else UNKNOWN)
 
 
 def _queued(worker: Worker) -> Line:
-    cell = _reported(lambda report: count(report.queued))(worker)
-    return restyled(cell, WARNING) if worker.report and worker.report.queued else cell
+    queued = known.queued(worker.report)
+    return text(count(queued), WARNING) if queued else _figure(count(queued))
 
 
 def _busy_meter(worker: Worker) -> Line:
-    return meter(worker.rates.busy_share if worker.rates else None, 10, ROLE_STYLES[worker.status.role])
+    return meter(worker.busy_share, 10, ROLE_STYLES[worker.status.role])
 
 
 def _restarts(worker: Worker) -> Line:
-    return text(count(worker.status.restarts), WARNING if worker.status.restarts else TEXT)
+    restarts = known.restarts(worker.status)
+    return text(count(restarts), WARNING if restarts else TEXT)
 
 
 _FIGURES = (
-    _Column("RUN", 3, _reported(lambda report: count(report.running))),
+    _Column("RUN", 3, lambda worker: _figure(count(known.running(worker.report)))),
     _Column("QUEUE", 5, _queued),
-    _Column("TOK/S", 5, _rated(lambda rates: count(tokens_per_s(rates)))),
+    _Column("TOK/S", 5, lambda worker: _figure(count(worker.tokens_per_s))),
     _Column("BUSY", 4, _rated(lambda rates: percent(rates.busy_share))),
     _Column("", 10, _busy_meter, optional=True),
     _Column("KV SIZE", 7, _reported(lambda report: size(report.kv.tiers.device.capacity_bytes or None)), optional=True),
@@ -74,9 +80,16 @@ _FIGURES = (
     _Column("DISK", 4, _reported(lambda report: tier_fill(report.kv.tiers.disk)), optional=True),
     _Column("KV IN/S", 7, _rated(lambda rates: size(round(rates.received_bytes_per_s))), optional=True),
     _Column("KV OUT/S", 8, _rated(lambda rates: size(round(rates.sent_bytes_per_s))), optional=True),
-    _Column("RAM", 7, lambda worker: text(size(worker.status.memory_bytes)), optional=True),
+    _Column("RAM", 7, lambda worker: text(size(known.memory_bytes(worker.status))), optional=True),
     _Column("RESTARTS", 8, _restarts, optional=True),
     _Column("DEVICE", 6, _reported(lambda report: report.device or UNKNOWN), optional=True),
+)
+_SERVER_FIGURES = (  # where every worker is external, and most of the above would be n/a
+    *_FIGURES[:3],
+    _Column("PROMPT/S", 8, lambda worker: _figure(count(worker.prompt_tokens_per_s)), optional=True),
+    _Column("OUTPUT/S", 8, lambda worker: _figure(count(worker.output_tokens_per_s)), optional=True),
+    _Column("PREEMPTED", 9, lambda worker: _figure(count(known.preemptions(worker.report))), optional=True),
+    _Column("RESTARTS", 8, _restarts, optional=True),
 )
 
 
@@ -84,11 +97,13 @@ class WorkerRows:
     def __init__(self, fleet: FleetFigures, width: int) -> None:
         self._workers = fleet.workers
         self.width = width
+        self._shows_reusable = not fleet.all_external
         self._gap = 1 if width < 100 else 2
         self._identity = _identity_columns(fleet, width)
-        self._figures = [column for column in _FIGURES if not column.optional]
+        figures = _SERVER_FIGURES if fleet.all_external else _FIGURES
+        self._figures = [column for column in figures if not column.optional]
         self._rest_width = width - FRAME_COLUMNS - self._total_width(self._identity)
-        for column in _FIGURES[len(self._figures) :]:
+        for column in figures[len(self._figures) :]:
             if self._rest_width - self._total_width([*self._figures, column]) < _SHORTEST_KV_BAR_COLUMNS:
                 break
             self._figures.append(column)
@@ -116,7 +131,11 @@ class WorkerRows:
 
     def _head(self) -> list[Line]:
         """The top edge and the column headings."""
-        legend = [figure(SOLID, "held"), figure(HOLLOW, "reusable"), figure(EMPTY, "free")]
+        legend = [
+            figure(SOLID, "held"),
+            figure(HOLLOW, "reusable") if self._shows_reusable else [],
+            figure(EMPTY, "free"),
+        ]
         headings = self._cells([*self._identity, *self._figures], lambda column: text(column.heading, MUTED))
         headings += fit(text("KV CACHE", MUTED), self._kv_width - 4) + text("HELD", MUTED)
         return [top_edge((self._title(), joined(legend, self.width, "  ")), self.width), framed(headings, self.width)]
@@ -150,7 +169,7 @@ class WorkerRows:
         return sum(column.width + self._gap for column in columns)
 
     def _kv_bar(self, worker: Worker) -> Line:
-        kv = kv_shares([worker.report.kv]) if worker.report else None
+        kv = kv_shares([worker.report]) if worker.report else None
         if kv is None:
             return text(UNKNOWN, MUTED)
         style = pressure(kv.held) if kv.crowded else ROLE_STYLES[worker.status.role]
@@ -180,11 +199,26 @@ def _identity_columns(fleet: FleetFigures, width: int) -> list[_Column]:
         _Column("ROLE", 9 if any(worker.status.pin for worker in fleet.workers) else 7, role_mark, numeric=False),
         _Column("STATE", 10, state_mark, numeric=False),
     ]
-    if width >= 100 and len({worker.status.version for worker in fleet.workers} - {None}) > 1:
+    if fleet.view.watch_only:  # its one node is where the console runs, not where the servers do
+        columns[:2] = [named("WORKER", lambda worker: worker.status.id, width // 4)]
+    if fleet.servers and (width >= 110 or fleet.view.watch_only):
+        columns.insert(-2, named("ENGINE", lambda worker: _engine(worker, width), 18))
+    if fleet.all_external and width >= 160:
+        columns.insert(-2, named("URL", lambda worker: known.server_url(worker.status) or UNKNOWN, width // 6))
+    if (
+        width >= 100
+        and not fleet.view.watch_only
+        and len({worker.status.version for worker in fleet.workers} - {None}) > 1
+    ):
         columns.insert(2, named("VERSION", lambda worker: short_version(worker.status.version), 8))
     if len(fleet.models) > 1 and width >= 110:
         columns.insert(2, named("MODEL", lambda worker: worker.status.model, width // 8))
     return columns
+
+
+def _engine(worker: Worker, width: int) -> str:
+    words = (known.engine_words(worker.status) or UNKNOWN) if worker.status.external else "stoker"
+    return words if width >= 120 else words.partition(" ")[0]
 
 
 def _replacement(worker: Worker, width: int) -> Line:

@@ -31,6 +31,7 @@ _PAGE_ROWS = 10
 _LISTING_INCIDENTS = ("Fleet", "Incidents")  # so they need none in their ticker
 _ALWAYS_SHOWN = ("app.help", "app.quit", "app.stop_fleet")
 _ALL_ROWS = 1_000_000
+_TRIAGE_ACTIONS = ("change_owner", "change_silence", "change_notes", "change_by_test_page")
 
 
 @dataclass
@@ -49,6 +50,11 @@ class Desk:
 def changes_the_fleet(action: str) -> bool:
     """Read-only mode removes these actions' keys, from every screen and from the help."""
     return action.startswith("change_")
+
+
+def is_offered(action: str, *, readonly: bool, watch_only: bool) -> bool:
+    """Where servers are only watched, incidents can still be handled."""
+    return not changes_the_fleet(action) or not (readonly or (watch_only and action not in _TRIAGE_ACTIONS))
 
 
 class FleetScreen(Screen[None]):
@@ -136,7 +142,14 @@ class FleetScreen(Screen[None]):
         self.redraw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return not (self.desk.session.readonly and changes_the_fleet(action))
+        desk = self.desk
+        if not is_offered(action, readonly=desk.session.readonly, watch_only=desk.fleet.view.watch_only):
+            return False
+        return not (desk.fleet.servers and changes_the_fleet(action)) or self.supports(action, parameters)
+
+    def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Whether the selection can take this change. Asked only in a fleet with external workers."""
+        return True
 
     def action_change_as_advised(self) -> None:
         if incident := self.incident_at_hand():
@@ -207,6 +220,8 @@ class ListScreen(FleetScreen, Generic[Key]):
     def action_move(self, rows: int) -> None:
         self._settle(rows)
         self.draw()
+        if self.desk.fleet.servers:  # whose keys differ from row to row
+            self.draw_footer()
 
     def _settle(self, rows: int) -> int:
         """When the selected row has gone, the one that took its place is selected."""

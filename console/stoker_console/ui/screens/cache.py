@@ -110,6 +110,10 @@ class CacheScreen(ListScreen[str]):
         ours = (each for each in self.desk.fleet.view.open_incidents if each.kind in self.INCIDENT_KINDS)
         return next((each for each in ours if names & {each.subject, *each.workers}), super().incident_at_hand())
 
+    def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
+        """Another engine keeps its own cache."""
+        return action not in ("change_cache", "change_reclaim") or not self._shown().all_external
+
     def body(self, index: int, width: int, height: int) -> list[Line]:
         scene = CacheScene(self._fleet(), self._shown(), index, self._requests, self._prefers_prefixes, self._rows)
         return cache_body(scene, width, height)

@@ -12,7 +12,7 @@ from stoker_console.ui.figures.traffic import WINDOW_S
 from stoker_console.ui.keys import keys_of
 from stoker_console.ui.panels.cache.marks import DOWN, LEASED, UP
 from stoker_console.ui.panels.header import NUMBERED_SCREENS
-from stoker_console.ui.screens.base import FleetScreen, changes_the_fleet
+from stoker_console.ui.screens.base import FleetScreen, is_offered
 from stoker_console.ui.screens.page import Page
 
 _NARROWEST_COLUMN = 56
@@ -45,10 +45,11 @@ class HelpScreen(Page):
         shared: Sequence[Binding],
         commands: Sequence[Command],
         readonly: bool,
+        watch_only: bool = False,
     ) -> None:
         def described(bindings: Iterable[Binding]) -> list[tuple[str, str]]:
-            offered = [each for each in bindings if each.tooltip and not (readonly and changes_the_fleet(each.action))]
-            return [(keys_of(each), each.tooltip) for each in offered]
+            offered = [each for each in bindings if is_offered(each.action, readonly=readonly, watch_only=watch_only)]
+            return [(keys_of(each), each.tooltip) for each in offered if each.tooltip]
 
         def own_keys(screen: type[FleetScreen], title: str) -> Section:
             return title, described(each for each in screen.described_bindings() if each not in common)
@@ -67,6 +68,8 @@ class HelpScreen(Page):
             ("Reading it", _READING),
         ]
         promise = "Actions are off." if readonly else "No key changes the fleet before you confirm its preview."
+        if watch_only:
+            promise = "These servers are only watched: no key changes them."
         super().__init__("Help", lambda width: [text(promise, MUTED), [], *_columns(sections, width)], _WIDEST_COLUMNS)
 
 

@@ -11,6 +11,7 @@ from stoker_console.ui.panels.nodes.layout import nodes_body
 from stoker_console.ui.panels.nodes.page import node_page
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_console.ui.screens.page import Page
+from stoker_fleet.abilities import refusal
 from stoker_fleet.action import Verb
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.view import NodeView
@@ -49,6 +50,13 @@ class NodesScreen(ListScreen[str]):
 
     def text_to_copy(self) -> str | None:
         return " ".join(self._marked()) or self.selected
+
+    def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
+        view = self.desk.fleet.view
+        workers = [worker for worker in view.workers if worker.node in (self._marked() or [self.selected])]
+        if action != "change_state" or not workers:
+            return True
+        return not all(refusal(view, worker, Verb(str(parameters[0]))) for worker in workers)
 
     def action_describe(self) -> None:
         if opened := next((node for node in self._shown if node.id == self.selected), None):

@@ -14,6 +14,8 @@ from stoker_console.ui.panels.details import details_page
 from stoker_console.ui.panels.overview import Overview, screen_layout
 from stoker_console.ui.screens.base import FOOTER_ROWS, Desk, ListScreen
 from stoker_console.ui.screens.page import Page
+from stoker_core.external import Ability
+from stoker_fleet.abilities import refusal
 from stoker_fleet.action import Verb
 
 _RESORT_S = 10.0
@@ -80,6 +82,16 @@ class OverviewScreen(ListScreen[str]):
 
     def text_to_copy(self) -> str | None:
         return self.selected
+
+    def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
+        worker, view = self._worker(), self.desk.fleet.view
+        if worker is None:
+            return True
+        if action == "change_state":  # marked workers are judged by their preview
+            return bool(self._listing.marks) or not refusal(view, worker.status, Verb(str(parameters[0])))
+        if action == "change_role":
+            return not refusal(view, worker.status, Ability.ROLE)
+        return not (action == "change_model" and worker.status.external)
 
     def on_click(self, event: events.Click) -> None:
         if self._overview is None:

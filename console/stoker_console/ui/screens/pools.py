@@ -12,6 +12,8 @@ from stoker_console.ui.panels.forecast import Choice, list_choices
 from stoker_console.ui.panels.rebalance import Outlook, rebalance_body
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_core.errors import StokerError
+from stoker_core.external import Ability
+from stoker_fleet.abilities import model_refusal
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.operation import Rebalance
 from stoker_fleet.previews import advised_command
@@ -63,6 +65,9 @@ class PoolsScreen(ListScreen[Split]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return len(self.desk.fleet.models) > 1 if action == "next_model" else super().check_action(action, parameters)
+
+    def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "change_split" or not model_refusal(self.desk.fleet.view, self._outlook().model, Ability.ROLE)
 
     def row_keys(self) -> list[Split]:
         choices = self._shown = self._listing.arrange(self._choices())

@@ -13,6 +13,7 @@ from stoker_console.ui.panels.cache.lists import (
     requests_box,
     workers_box,
 )
+from stoker_console.ui.panels.cache.servers import servers_box
 from stoker_console.ui.panels.cache.summary import SHORT_SUMMARY_ROWS, TALL_SUMMARY_ROWS, misses_box, summary_box
 from stoker_console.ui.panels.cache.tiers import (
     SHORTEST_TIER_ROWS,
@@ -45,6 +46,8 @@ class CacheScene:
 def cache_body(scene: CacheScene, width: int, height: int) -> list[Line]:
     lines = _warnings(scene.shown, width, max(1, height // _ROWS_PER_WARNING))
     height -= len(lines)
+    if scene.shown.all_external:
+        return lines + _servers(scene, width, height)
     return lines + (_wide if width >= _SIDE_FROM_COLUMNS else _narrow)(scene, width, height)
 
 
@@ -53,6 +56,13 @@ def _warnings(cache: CacheFigures, width: int, rows: int) -> list[Line]:
     if hidden := len(cache.warnings) - len(lines):
         lines[-1] = spread(space() + warning_line(cache.warnings[rows - 1]), text(f"+{hidden} more: e ", MUTED), width)
     return lines
+
+
+def _servers(scene: CacheScene, width: int, height: int) -> list[Line]:
+    rows = max(_SHORTEST_LIST_ROWS, min(LIST_FRAME_ROWS + len(scene.rows.workers), height - _USUAL_LIST_ROWS))
+    if not scene.fleet.routing or height - rows < _SHORTEST_LIST_ROWS:
+        return servers_box(scene.fleet, scene.rows, scene.selected, width, height)
+    return servers_box(scene.fleet, scene.rows, scene.selected, width, rows) + _one_list(scene, width, height - rows)
 
 
 def _narrow(scene: CacheScene, width: int, height: int) -> list[Line]:

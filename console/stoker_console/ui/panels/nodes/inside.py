@@ -13,6 +13,7 @@ from stoker_console.ui.panels.marks import ROLE_STYLES, counted, stale_mark, sta
 from stoker_console.ui.panels.nodes import cells
 from stoker_console.ui.panels.nodes.cells import Column, value
 from stoker_fleet.gpu import GpuStatus
+from stoker_fleet.known import memory_bytes
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import NodeView
 
@@ -139,13 +140,13 @@ def _health(gpu: GpuStatus, width: int) -> Line:
 
 
 def _worker_columns(node: NodeView, width: int) -> list[Column[WorkerStatus]]:
-    largest_bytes = max((worker.memory_bytes or 0 for worker in node.workers), default=0)
+    largest_bytes = max((memory_bytes(worker) or 0 for worker in node.workers), default=0)
 
     def bar(worker: WorkerStatus, room: int) -> Line:
         return cells.memory_bar(figures.worker_memory(worker), largest_bytes, room)
 
     def busy(worker: WorkerStatus, room: int) -> Line:
-        return cells.gauge(worker.rates.busy_share if worker.rates else None, room)
+        return cells.gauge(worker.rates.busy_share if worker.rates and not worker.external else None, room)
 
     names = [worker.id for worker in node.workers]
     return [
@@ -156,6 +157,6 @@ def _worker_columns(node: NodeView, width: int) -> list[Column[WorkerStatus]]:
         Column("PID", 8, lambda worker, _: text(str(worker.pid or UNKNOWN), MUTED), right=True, from_columns=110),
         Column("BUSY", 19 if width >= 150 else 4, busy, right=width < 150),
         Column("RAM", 8, bar, grows=1),
-        Column("USED", 8, lambda worker, _: value(size(worker.memory_bytes)), right=True),
+        Column("USED", 8, lambda worker, _: value(size(memory_bytes(worker))), right=True),
         *cells.memory_columns(figures.worker_memory, from_columns=110),
     ]
