@@ -12,6 +12,7 @@ from stoker_core.host import usable_cores
 from stoker_core.launch import WorkerSpec, gpu_numbers
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.orders import AddWorker
+from stoker_fleet.stored import Version
 
 
 class Roster:
@@ -22,9 +23,10 @@ class Roster:
         self._store = store
         self._gpu_order = gpu_order
         self.origins = {model.name: model.source for model in fleet.models}
+        self._external = {model.name for model in fleet.models if model.is_external}
         self._configured = {worker.id: worker.model for worker in entry.workers}
         for release in list(store.releases.values()):
-            if self.origins.get(release.model) != release.origin:
+            if not self._holds(release.model, release.origin, release.current):
                 store.forget_release(release.model)
         for worker_id in {**self._configured, **store.workers}:
             self._check_record(worker_id)
@@ -99,7 +101,7 @@ class Roster:
         known = record and record_holds(self._fleet, record, configured)
         if record and known and (configured or not record.retired):
             postings = [record.current, *([record.succession.posting] if record.succession else [])]
-            if any(self.origins.get(posting.model) != posting.origin for posting in postings):
+            if any(not self._holds(posting.model, posting.origin, posting.version) for posting in postings):
                 current = self._fresh_posting(record.current.model, record.generations)
                 renewed = replace(record, current=current, succession=None, failure=None)
                 self._store.save_worker(worker_id, replace(renewed, generations=current.generation + 1))
@@ -108,6 +110,11 @@ class Roster:
             self._store.save_worker(worker_id, WorkerRecord(configured, current, generations=current.generation + 1))
         else:
             self._store.forget_worker(worker_id)
+
+    def _holds(self, model: str, origin: str, version: Version | None) -> bool:
+        """Whether the fleet file still gives the model that source, and that kind of engine."""
+        same_kind = version is None or version.is_external == (model in self._external)
+        return self.origins.get(model) == origin and same_kind
 
     def _fresh_posting(self, model: str, generation: int) -> Posting:
         """With a generation not used before, so that no survivor is taken for it."""

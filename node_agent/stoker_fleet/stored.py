@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from stoker_core.external import external_version
 from stoker_core.report import Progress
 
 
@@ -11,6 +12,11 @@ class Version(Struct, frozen=True):
     id: str  # a hash of their content
     source: str  # where they came from; it may hold other files by now
     weight_bytes: int = 0
+
+    @property
+    def is_external(self) -> bool:
+        """Another engine reads it, and no store holds it."""
+        return self.id == external_version(self.source)
 
 
 class StoredVersion(Struct, frozen=True):

@@ -187,7 +187,7 @@ async def _wait_for_budgets(client: FleetClient, change: CacheChange) -> None:
 def _without_budget(view: FleetView, change: CacheChange) -> list[str]:
     behind = []
     for node in nodes_touched(view, change):
-        for worker in node.workers:
+        for worker in (each for each in node.workers if not each.external):
             if worker.report and worker.state in SERVING_STATES and change.covers(node.id, worker.id):
                 budget = worker.report.kv.budget
                 size_bytes = budget.host_bytes if change.tier is TierName.HOST else budget.node_disk_bytes

@@ -15,6 +15,7 @@ from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.doctor.gpus import check_gpus, cuda_of_torch
 from stoker_console.doctor.network import check_ports, check_rdma, nodes_here
 from stoker_console.doctor.security import check_certificates, check_exposure
+from stoker_console.doctor.servers import check_servers
 from stoker_console.doctor.software import check_compiler, check_mooncake, check_webhooks
 from stoker_core.errors import StokerError
 from stoker_core.tls import client_context
@@ -36,6 +37,7 @@ async def examine(fleet: FleetConfig | None, timed: bool) -> AsyncIterator[Findi
         "compiler": check_compiler,
         "RDMA": lambda: check_rdma(_SYSFS, fleet, resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]),
         "Mooncake": lambda: check_mooncake(fleet),
+        "servers": lambda: check_servers(nodes),
         "webhooks": lambda: check_webhooks(fleet),
         "exposure": lambda: check_exposure(fleet),
         "TLS": lambda: check_certificates(fleet, nodes),

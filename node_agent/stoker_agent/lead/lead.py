@@ -9,6 +9,7 @@ from typing import assert_never
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import serving_draft
 from stoker_agent.lead.election import Term
+from stoker_agent.lead.external_rules import check_change
 from stoker_agent.lead.ledger import Ledger
 from stoker_agent.lead.operations import Journal, Operations
 from stoker_agent.lead.pilot import Pilot
@@ -187,6 +188,7 @@ class Lead:
     async def _propose(self, change: Change, actor: str) -> Proposal:
         await self._check(change.model)
         crew = self._crew
+        check_change(crew, change)
         if isinstance(change, Rollback) and (under_way := self._operations.rollout(change.model)):
             return propose_withdrawal(crew, change, *under_way)
         self._operations.check_free([change.model])

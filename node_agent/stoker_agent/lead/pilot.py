@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from stoker_agent.lead.external_rules import is_external
 from stoker_agent.lead.helm import Helm
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
@@ -16,7 +17,7 @@ from stoker_fleet.operation import AUTOPILOT, Advice, AutopilotMode, OperationSt
 from stoker_fleet.planning.autopilot import Autopilot, Room, Verdict
 from stoker_fleet.planning.hardware import survey
 from stoker_fleet.planning.roles import assign, dividable
-from stoker_fleet.planning.splits import Situation, forecast
+from stoker_fleet.planning.splits import NOT_FORECAST, Situation, forecast
 from stoker_fleet.planning.workload import HISTORY_S
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, Targets
@@ -79,6 +80,8 @@ class Pilot:
         if self._helm.mode is AutopilotMode.OFF:
             autopilot.forget()
             return Verdict()
+        if is_external(self._config, model):
+            return Verdict(note=NOT_FORECAST)
         if self._config.targets == Targets():
             return Verdict(note=_NO_TARGETS)
         view = self._helm.view()

@@ -43,9 +43,15 @@ class Wanted(Struct):
     def of(cls, version: Version) -> "Wanted":
         return cls(version.source, version.id, version.weight_bytes)
 
+    @property
+    def external(self) -> Version | None:
+        """Its version, if that is for another engine, which fetches for itself."""
+        version = Version(self.version_id or "", self.source)
+        return version if version.is_external else None
 
-def fetch_steps(nodes: Iterable[str]) -> list[Step]:
-    return [Step(node_id, FETCH) for node_id in dict.fromkeys(nodes)]
+
+def fetch_steps(nodes: Iterable[str], wanted: Wanted) -> list[Step]:
+    return [] if wanted.external else [Step(node_id, FETCH) for node_id in dict.fromkeys(nodes)]
 
 
 def lacks_folder(source: str, error: str) -> bool:
@@ -54,6 +60,8 @@ def lacks_folder(source: str, error: str) -> bool:
 
 async def fetch(run: Run, nodes: Iterable[str], wanted: Wanted) -> Version:
     """A node that lacks the folder waits for another to settle the version, and then takes that from its peers."""
+    if external := wanted.external:
+        return external
     node_ids, settled = list(dict.fromkeys(nodes)), asyncio.Event()
     trying = set(node_ids)
 

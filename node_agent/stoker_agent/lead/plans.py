@@ -1,5 +1,6 @@
 """The smaller operations, as the lead stores them: what to do, and how to take it back."""
 
+import asyncio
 from functools import partial
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ from stoker_fleet.state import SERVING_STATES, NodeStatus, State
 from stoker_fleet.stored import Version
 
 _RETIRE = "retire"
+ROLE_PATIENCE_S = 900.0  # for another engine's server, which drains and may have to load again
 
 
 class RoleMove(Struct, frozen=True):
@@ -37,12 +39,31 @@ class Reshuffle(Struct, tag=True):
         return [Step(move.worker, move.text) for move in self.moves]
 
     async def carry_out(self, run: Run) -> None:
-        _require_all(await together(self._set(run, move, move.text, move.new) for move in self.moves))
+        _require_all(
+            await together(run.step(move.worker, move.text, partial(self._go, run, move)) for move in self.moves)
+        )
 
     async def undo(self, run: Run) -> None:
         reached = {step.subject for step in run.operation.steps if step.state is not StepState.FAILED}
+        reached |= {worker.id for worker in run.crew.view().workers if worker.external}  # it may fail after its order
         moves = [move for move in self.moves if move.worker in reached]
         await together(self._set(run, move, f"go back to {move.old}", move.old) for move in moves)
+
+    async def _go(self, run: Run, move: RoleMove, step: Step) -> None:
+        def arrived(status: NodeStatus) -> bool | None:
+            worker = worker_of(status, move.worker)
+            if worker is None or not worker.external or (worker.role is move.new and worker.state in SERVING_STATES):
+                return True
+            if worker.state is State.DOWN:
+                raise StokerError(worker.error or "its server ended")
+            run.show(step, (worker.report and worker.report.loading) or Progress("draining"))
+            return None
+
+        await run.order(move.node, SetRole(move.worker, move.new))
+        try:
+            await asyncio.wait_for(run.crew.until(move.node, arrived), ROLE_PATIENCE_S)
+        except TimeoutError:
+            raise StokerError(f"its server was not {move.new} after {ROLE_PATIENCE_S:g} s") from None
 
     async def _set(self, run: Run, move: RoleMove, text: str, role: Role) -> bool:
         return await run.step(move.worker, text, lambda _: run.order(move.node, SetRole(move.worker, role)))
@@ -65,7 +86,10 @@ class Growth(Struct, tag=True):
     seats: list[Seat]
 
     def steps(self) -> list[Step]:
-        return [*fetch_steps(seat.node for seat in self.seats), *(Step(seat.worker, seat.text) for seat in self.seats)]
+        return [
+            *fetch_steps((seat.node for seat in self.seats), self.wanted),
+            *(Step(seat.worker, seat.text) for seat in self.seats),
+        ]
 
     async def carry_out(self, run: Run) -> None:
         version = await fetch(run, (seat.node for seat in self.seats), self.wanted)
@@ -128,7 +152,7 @@ class Reassignment(Struct, tag=True):
 
     def steps(self) -> list[Step]:
         nodes = (target.node for target in self.targets)
-        return [*fetch_steps(nodes), *(Step(target.worker, target.text) for target in self.targets)]
+        return [*fetch_steps(nodes, self.wanted), *(Step(target.worker, target.text) for target in self.targets)]
 
     async def carry_out(self, run: Run) -> None:
         if self.former:

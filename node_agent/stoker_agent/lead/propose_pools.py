@@ -5,6 +5,7 @@ from itertools import count
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import draft_effects
+from stoker_agent.lead.external_rules import check_roles, is_external
 from stoker_agent.lead.fit import UNDRAFTED, Drafted, load_s
 from stoker_agent.lead.plans import Growth, Reshuffle, RoleMove, Seat, Shrinkage
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
@@ -21,6 +22,10 @@ MAX_CPU_WORKERS = 64  # of a node
 
 
 def propose_rebalance(crew: Crew, change: Rebalance, roles: dict[str, Role]) -> Proposal:
+    fate = "finish in place or move; weights and cache are kept"
+    if is_external(crew.config, change.model):
+        check_roles(crew, change.model, roles)
+        fate = "finish first; then each server switches its role, or is relaunched"
     workers = [worker for worker in crew.workers(change.model) if worker.state is State.READY]
     moving = [worker for worker in workers if worker.id in roles]
     before, after = pool_sizes([w.role for w in workers]), pool_sizes([roles.get(w.id, w.role) for w in workers])
@@ -31,7 +36,7 @@ def propose_rebalance(crew: Crew, change: Rebalance, roles: dict[str, Role]) -> 
             f"{text}: the cheapest to move, now {', '.join(m.worker for m in plan.moves if m.text == text)}"
             for text in dict.fromkeys(m.text for m in plan.moves)
         ),
-        f"Their running requests ({running(moving)}) finish in place or move; weights and cache are kept",
+        f"Their running requests ({running(moving)}) {fate}",
     ]
     summary = (
         f"Rebalance {change.model} to {describe_pools(after)}"

@@ -5,12 +5,14 @@ import shlex
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import ask_draft_needs, draft_effects, require_no_overlap, serving_draft
+from stoker_agent.lead.external_rules import check_reloadable, check_restorable, describe_swaps
 from stoker_agent.lead.fit import UNDRAFTED, Drafted, fit, gib, load_s
 from stoker_agent.lead.placing import Target, Wanted, lacks_folder
 from stoker_agent.lead.plans import Reassignment, Withdrawal
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
 from stoker_agent.lead.rollout import Rollout, Trial
 from stoker_core.errors import StokerError
+from stoker_core.external import external_version
 from stoker_core.protocol import Role
 from stoker_fleet.operation import Move, Operation, Reload, Rollback
 from stoker_fleet.preview import Preview
@@ -20,25 +22,40 @@ from stoker_fleet.stored import SourceFacts, Version
 
 _DESCRIBE_TIMEOUT_S = 55.0
 _DEFAULTS = Reload("", "")
+_BROKEN = (State.DOWN, State.STALLED)
 
 
 async def propose_reload(crew: Crew, change: Reload) -> Proposal:
-    _serving_version(crew, change.model)
+    old = _serving_version(crew, change.model)
     release, in_use = crew.release(change.model), {worker.version for worker in crew.workers(change.model)}
     if release and len(in_use.intersection(release.version_ids)) > 1:
         raise StokerError(f"a rollout has left {change.model} on two versions; run `stoker rollback` first")
-    facts = await _describe(crew, crew.workers(change.model), change.source)
-    wanted = Wanted(facts.source, None, facts.weight_bytes)
-    draft = await ask_draft_needs(crew, change.model, wanted, crew.workers(change.model))
-    drafted = Drafted(draft, draft)
+    wanted, drafted, fetching = await (_look_at_external if old.is_external else _look_at_source)(crew, change, old)
     plan = _rollout(crew, change.model, wanted, change, drafted)
     words = ["reload", change.source]
     words += ["--canary", f"{change.canary_share * 100:g}%"] if change.canary_share else []
     words += ["--canary-for", f"{change.canary_s:g}"] if change.canary_s != _DEFAULTS.canary_s else []
     words += ["--swap"] if change.swap else []
-    fetching = f"Each node first fetches and checks {gib(facts.weight_bytes)} of {facts.family} weights"
     summary = f"Reload {change.model} from {change.source}"
     return _rollout_proposal(crew, plan, summary, fetching, words, drafted)
+
+
+async def _look_at_source(crew: Crew, change: Reload, old: Version) -> tuple[Wanted, Drafted, str]:
+    """With the first line of the preview."""
+    facts = await _describe(crew, crew.workers(change.model), change.source)
+    wanted = Wanted(facts.source, None, facts.weight_bytes)
+    draft = await ask_draft_needs(crew, change.model, wanted, crew.workers(change.model))
+    fetching = f"Each node first fetches and checks {gib(facts.weight_bytes)} of {facts.family} weights"
+    return wanted, Drafted(draft, draft), fetching
+
+
+async def _look_at_external(crew: Crew, change: Reload, old: Version) -> tuple[Wanted, Drafted, str]:
+    check_reloadable(crew, change.model)
+    check_restorable(crew, change.model, old)
+    if change.source == old.source and all(worker.version == old.id for worker in crew.workers(change.model)):
+        remedy = "another engine's version is its source's name, so give new weights a new path"
+        raise StokerError(f"{change.model} already serves {change.source}: {remedy}")
+    return Wanted(change.source, external_version(change.source)), UNDRAFTED, describe_swaps(crew, change.model)
 
 
 def propose_rollback(crew: Crew, change: Rollback, drafted: Drafted = UNDRAFTED) -> Proposal:
@@ -152,7 +169,10 @@ def _rollout(crew: Crew, model: str, wanted: Wanted, change: Reload, drafted: Dr
     old, workers, release = _serving_version(crew, model), crew.workers(model), crew.release(model)
     first = _canaries(workers, change.canary_share) if change.canary_share else []
     ordered = [*_alternating(first), *_alternating([worker for worker in workers if worker not in first])]
-    targets = fit(crew.config, crew.view(), ordered, wanted.weight_bytes, swap=change.swap, drafted=drafted)
+    if wanted.external:
+        targets = [Target(each.id, each.node, beside=False, broken=each.state in _BROKEN) for each in ordered]
+    else:
+        targets = fit(crew.config, crew.view(), ordered, wanted.weight_bytes, swap=change.swap, drafted=drafted)
     trial = Trial(len(first), change.canary_share, change.canary_s) if change.canary_share else None
     return Rollout(model, old, release.previous if release else None, wanted, targets, change.drain_s, trial)
 
@@ -190,7 +210,7 @@ def _rollout_proposal(
         effects.append(
             f"Canary: {counted(plan.trial.workers, 'worker')} with {share * 100:g}% of requests for {duration_s:g} s"
         )
-    if (seconds := load_s(workers, plan.wanted.weight_bytes, drafted)) is not None:
+    if not plan.wanted.external and (seconds := load_s(workers, plan.wanted.weight_bytes, drafted)) is not None:
         turns = max(1, math.ceil(swaps / plan.swaps_at_once))
         effects.append(
             f"Predicted load time: {seconds:.0f} s a worker, {turns * seconds:.0f} s in all"
@@ -215,7 +235,7 @@ def _rollout_warning(crew: Crew, plan: Rollout, workers: list[WorkerStatus]) -> 
     if broken := [target.worker for target in plan.targets if target.broken]:
         warnings.append(f"Not serving, so left behind if they fail: {', '.join(broken)}")
     stores = {node.id: {each.version.id for each in node.status.store.versions} for node in nodes if node.status}
-    for version_id in filter(None, (plan.old.id, plan.wanted.version_id)):
+    for version_id in () if plan.wanted.external else filter(None, (plan.old.id, plan.wanted.version_id)):
         if bare := [node_id for node_id, held in stores.items() if version_id not in held]:
             warnings.append(f"Version {version_id} would have to come from its source again on: {', '.join(bare)}")
     return ". ".join(warnings) or None

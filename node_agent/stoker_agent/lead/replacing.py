@@ -26,7 +26,7 @@ class Replacer:
             if not worker.drained:
                 self._begun.pop(worker.id, None)
                 self._refused.discard(worker.id)
-            elif worker.halted and not worker.retiring and self._is_due(worker):
+            elif worker.halted and not (worker.retiring or worker.external) and self._is_due(worker):
                 self._replace(worker)
         if self._begun != self._ledger.settings.replacements:
             with suppress(StokerError):  # it is tried again at the next look

@@ -50,7 +50,7 @@ class Rollout(Struct, tag=True):
         steps = [Step(target.worker, target.text) for target in self.targets]
         if self.trial:
             steps.insert(self.trial.workers, Step(self.model, _CANARY))
-        return [*fetch_steps(target.node for target in self.targets), *steps]
+        return [*fetch_steps((target.node for target in self.targets), self.wanted), *steps]
 
     async def carry_out(self, run: Run) -> None:
         new = await fetch(run, (target.node for target in self.targets), self.wanted)

@@ -19,6 +19,7 @@ from stoker_fleet.traffic import RequestShape
 from stoker_fleet.view import Targets
 
 MAX_SPLITS = 64  # a larger fleet's are evenly spaced
+NOT_FORECAST = "Another engine serves it, and reports no step times to forecast from."
 _FEW_REQUESTS = 30
 _FAR_BEYOND = 4
 _LATELY_S = 3.0
@@ -41,6 +42,8 @@ class Situation:
     @property
     def lack(self) -> str | None:
         """Why nothing can be predicted."""
+        if any(worker.external for worker in self.everyone):
+            return NOT_FORECAST
         if not self.workers:
             return "No worker is ready."
         if self.load is None:
@@ -135,6 +138,6 @@ def _caveats(situation: Situation, load: Workload, best: Outlook) -> Iterator[st
 def _pool_load(workers: Sequence[WorkerStatus]) -> dict[Role, float]:
     shares = defaultdict(list)
     for worker in workers:
-        if worker.rates:
+        if worker.rates and not worker.external:
             shares[worker.role].append(worker.rates.foreground_share)
     return {role: fmean(shares[role]) for role in Role if role in shares}
