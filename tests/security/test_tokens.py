@@ -42,7 +42,10 @@ async def admitted_by(config, secret):
 
 async def test_a_token_is_named_in_the_audit_rotated_and_revoked_with_the_lead_down(config, tokens, tmp_path):
     async with simulating(config), connect(config) as owner:
-        first = (await tokens("create", "ops", "--role", "Operator"))["token"]
+        assert await tokens("create", "ops", "--dry-run") == {"name": "ops", "dry_run": True}
+        first = (await tokens("create", "ops", "--role", "Operator", "--yes"))["token"]
+        for verb in ("rotate", "revoke"):
+            assert (await tokens(verb, "ops", "--dry-run"))["dry_run"]
         assert await admitted_by(config, first) == ["node-0", "node-1"]
         with pytest.raises(StokerError, match="has a token already"):
             await tokens("create", "OPS")

@@ -2,12 +2,13 @@
 
 import re
 import time
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 from msgspec.structs import replace
 
 from stoker_console.cli.common import (
+    DryRunOption,
     FleetOption,
     Globals,
     JsonOption,
@@ -63,6 +64,8 @@ def create(
     context: typer.Context,
     name: NameArgument,
     role: Annotated[TokenRole, typer.Option(case_sensitive=False, help="A viewer changes nothing.")] = TokenRole.VIEWER,
+    dry_run: DryRunOption = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="As for other commands; this one never asks.")] = False,
     fleet: FleetOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -72,6 +75,8 @@ def create(
     config = fleet_of(context, fleet)
     if _in_force(_known(config), name):
         raise StokerError(f"{name} has a token already; `stoker tokens rotate {name}` replaces it")
+    if dry_run:
+        _end_dry_run(f"{name} would get a token as {role}.", name, as_json)
     _issue(config, name, role, [], as_json)
 
 
@@ -79,13 +84,14 @@ def create(
 def rotate(
     context: typer.Context,
     name: NameArgument,
+    dry_run: DryRunOption = False,
     yes: YesOption = False,
     fleet: FleetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Revoke a token, and print its successor."""
     config = fleet_of(context, fleet)
-    revoked = _revocations(config, name, yes)
+    revoked = _revocations(config, name, dry_run, yes, as_json)
     _issue(config, revoked[-1].name, revoked[-1].role, revoked, as_json)
 
 
@@ -93,13 +99,14 @@ def rotate(
 def revoke(
     context: typer.Context,
     name: NameArgument,
+    dry_run: DryRunOption = False,
     yes: YesOption = False,
     fleet: FleetOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """End a token, and the connections that use it."""
     config = fleet_of(context, fleet)
-    _spread(config, _revocations(config, name, yes))
+    _spread(config, _revocations(config, name, dry_run, yes, as_json))
     print_json({"name": name, "revoked": True}) if as_json else print(f"The token of {name} is revoked.")
 
 
@@ -108,12 +115,22 @@ def _in_force(known: list[NamedToken], name: str) -> list[NamedToken]:
     return [token for token in known if token.name.lower() == name.lower() and token.revoked_at is None]
 
 
-def _revocations(config: FleetConfig, name: str, yes: bool) -> list[NamedToken]:
+def _revocations(config: FleetConfig, name: str, dry_run: bool, yes: bool, as_json: bool) -> list[NamedToken]:
     if not (found := _in_force(_known(config), name)):
         raise StokerError(f"{name!r} has no token in force; `stoker tokens` lists them")
-    say([f"The {found[-1].role} token of {name} will stop working at once."], as_json=True)
+    effect = f"The {found[-1].role} token of {name} will stop working at once."
+    if dry_run:
+        _end_dry_run(effect, name, as_json)
+    say([effect], as_json=True)
     confirm(yes)
     return [replace(token, revoked_at=time.time()) for token in found]
+
+
+def _end_dry_run(effect: str, name: str, as_json: bool) -> NoReturn:
+    say([effect], as_json)
+    if as_json:
+        print_json({"name": name, "dry_run": True})
+    raise typer.Exit
 
 
 def _issue(config: FleetConfig, name: str, role: TokenRole, revoked: list[NamedToken], as_json: bool) -> None:
