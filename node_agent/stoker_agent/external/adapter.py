@@ -263,6 +263,8 @@ class Adapter:
             engine=profile.engine if profile else None,
             engine_version=profile.version if profile else None,
             served_name=profile.served_name if profile else None,
+            role_refusal=self._roles.warning,
+            weights=profile.source if profile else None,
             hand_off=spec.hand_off,
             known=monitor.meter.known,
             abilities=frozenset(each for each, has in abilities.items() if has and not spec.watch_only),

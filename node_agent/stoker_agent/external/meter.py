@@ -24,28 +24,29 @@ class Meter:
         self.warning: str | None = None
         self._on_progress = on_progress
         self._source: tuple[Server, Driver] | None = None
-        self._was_gone = False
+        self._was_there = self._was_gone = False
         self._wanted = asyncio.Event()
         self._read = asyncio.Event()
 
     async def follow(self, server: Server, driver: Driver) -> None:
         """Waits briefly for a reading, so that a worker is first shown with its figures."""
-        if self._was_gone and self.warning:  # with no counters to ask, assume that it started anew
+        if self._was_gone and not self.odometer.has_read:  # with no counters to ask, assume that it started anew
             self.restart()
-        self._source = (server, driver)
+        self._source, self._was_there = (server, driver), True
         self._read.clear()
         self._wanted.set()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._read.wait(), _FIRST_READING_S)
+            async with asyncio.timeout(_FIRST_READING_S):
+                await self._read.wait()
 
     def lose(self, gone: bool) -> None:
-        self._was_gone |= gone and (bool(self.known) or self.warning is not None)
+        self._was_gone |= gone and self._was_there
         self._source = None
         self.levels = Levels(kv_tokens=self.levels.kv_tokens)
 
     def restart(self) -> None:
         self.odometer.restart()
-        self._was_gone = False
+        self._was_there = self._was_gone = False
 
     async def run(self) -> None:
         while True:
@@ -53,7 +54,8 @@ class Meter:
             if source := self._source:
                 await self._read_from(source)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), READ_EVERY_S)
+                async with asyncio.timeout(READ_EVERY_S):
+                    await self._wanted.wait()
 
     async def _read_from(self, source: tuple[Server, Driver]) -> None:
         server, driver = source

@@ -83,6 +83,10 @@ class Odometer:
         self._last: dict[Series, float | None] | None = None  # None until there is a page to count from
         self._started: str | None = None
 
+    @property
+    def has_read(self) -> bool:
+        return self._last is not None
+
     def restart(self) -> None:
         self.starts += 1
         self._started = None
@@ -120,7 +124,7 @@ class Odometer:
         if page.started and self._started:
             return page.started != self._started
         moved = [key for key, value in (self._last or {}).items() if value]
-        return was_gone and bool(moved) and not any(key in now for key in moved)
+        return was_gone and not any(key in now for key in moved)
 
 
 def _whole(key: Series) -> Series:

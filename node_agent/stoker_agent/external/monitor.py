@@ -10,6 +10,7 @@ from stoker_agent.external.health import Pulse
 from stoker_agent.external.meter import Meter
 from stoker_agent.external.recognition import DRIVERS, identify
 from stoker_agent.external.server import Loading, Server, ServerError, Silent, Unfit, Unreachable
+from stoker_core.errors import StokerError
 from stoker_core.external import AdapterSpec
 from stoker_core.network import http_url, is_loopback
 from stoker_core.protocol import Engine, HandOff, Role
@@ -75,7 +76,8 @@ class Monitor:
         await asyncio.sleep(_CHECK_WHILE_OUT_S)
         if self.ready or (self.outage and not self.has_served):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), CHECK_EVERY_S - _CHECK_WHILE_OUT_S)
+                async with asyncio.timeout(CHECK_EVERY_S - _CHECK_WHILE_OUT_S):
+                    await self._wake.wait()
         self._wake.clear()
 
     async def check(self) -> None:
@@ -100,13 +102,15 @@ class Monitor:
 
     async def _check(self) -> None:
         assert self.server
-        if self.driver and self._introduced and self.starts == self.meter.odometer.starts:
+        if self.driver and self.profile and self._introduced and self.starts == self.meter.odometer.starts:
             await self.driver.check(self.server)
-        else:
-            await self._introduce(self.server)
+            if not await self.driver.has_changed(self.server, self.profile):
+                self.engine_ids = await self._ask_engine_ids(self.server)  # a restart may leave no other trace
+                return
+        await self._introduce(self.server)
 
     async def _introduce(self, server: Server) -> None:
-        """After any outage or restart, since another server may have taken its place."""
+        """After any outage, restart or change, since another server may have taken its place."""
         spec = self._spec
         expected = spec.engine or (_HAND_OFF_ENGINES[spec.hand_off] if spec.hand_off else None)
         profile = await identify(server, expected)
@@ -117,6 +121,8 @@ class Monitor:
             log.info("asking its server to load %s", spec.source)
             await driver.update_weights(server, spec.source)
             profile = await identify(server, expected)  # SGLang renames its model
+            if profile.source != spec.source:
+                raise StokerError(f"{server.url} accepted {spec.source}, but says that it has {profile.source}")
         self.profile, self.role = profile, profile.role or self.role
         await self.meter.follow(server, driver)
         starts = self.meter.odometer.starts

@@ -52,15 +52,19 @@ class RoleChanger:
     async def step(self, wanted: Role, open_calls: int) -> None:
         """Called after each check of the server, so about once a second."""
         monitor, now_s = self._monitor, self._now_s()
-        if wanted is monitor.role or self._spec.watch_only:
-            self._began_s = self._failed = self.warning = None
-        elif not monitor.ready or self.outage or self._failed_lately(wanted):
+        if not monitor.ready or self.outage or self._spec.watch_only:
             self._began_s = None
+        elif wanted is monitor.role:
+            self._began_s = self._failed = self.warning = None
+        elif self._failed_lately(wanted):
+            self._began_s = None
+            self.warning = self.warning or f"it was launched as {wanted}, but its server says that it is {monitor.role}"
         elif not (self._can_switch(wanted) or self._relaunch):
             self._began_s, self.warning = None, f"it stays {monitor.role}: its server cannot be made {wanted} from here"
         elif self._began_s is None:
             log.info("draining, to become %s", wanted)
             self._began_s = self._worked_s = now_s
+            self.warning = None
         else:
             overdue = now_s - self._began_s >= DRAIN_S
             if open_calls:

@@ -97,6 +97,10 @@ class Driver(ABC):
         if (answer := await server.ask("/health")).status != 200:
             raise ServerError(server.complaint("/health", answer))
 
+    async def has_changed(self, server: Server, profile: Profile) -> bool:
+        """Whether it has taken other weights or another role without a restart."""
+        return False
+
     async def switch_role(self, server: Server, role: Role) -> Switch:
         return Switch(f"{self.engine} cannot change its role while it runs")
 

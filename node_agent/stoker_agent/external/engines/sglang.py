@@ -48,7 +48,6 @@ class Sglang(Driver):
         started = await server.read_json("/server_info", "/get_server_info")
         current = await server.read_json("/model_info", "/get_model_info")
         state = dig(started, "internal_states", 0)
-        modes = (dig(each, "disaggregation_mode") for each in (state, current, started))  # the last misses a switch
         ranks = positive(dig(started, "dp_size")) or 1
         slots = positive(dig(state, "effective_max_running_requests_per_dp"))
         return Profile(
@@ -56,7 +55,7 @@ class Sglang(Driver):
             name,
             version=server.text(dig(started, "version")),
             source=exact_name(dig(current, "model_path")),
-            role=next((_ROLES.get(mode) for mode in modes if isinstance(mode, str)), None),
+            role=_role_in(current) or _role_in(state) or _role_in(started),  # the last misses a switch
             context_tokens=positive(dig(card, "max_model_len")) or positive(dig(started, "context_length")),
             kv_tokens=positive(ranks * (positive(dig(started, "max_total_num_tokens")) or 0)),
             max_running=positive(ranks * slots if slots else dig(started, "max_running_requests")),
@@ -64,6 +63,10 @@ class Sglang(Driver):
             bootstrap_port=positive(dig(started, "disaggregation_bootstrap_port"), 65_535),
             switches_role=dig(started, "enable_pd_role_switch") is True,
         )
+
+    async def has_changed(self, server: Server, profile: Profile) -> bool:
+        current = await server.read_json("/model_info", "/get_model_info")
+        return exact_name(dig(current, "model_path")) != profile.source or _role_in(current) not in (None, profile.role)
 
     def levels(self, page: Page) -> Levels:
         queues = [count for name in _QUEUES if (count := _total(page, name)) is not None]
@@ -118,6 +121,10 @@ class Sglang(Driver):
             raise StokerError(f"the update to {source} did not finish: {error}") from None
         if dig(answer.json, "success") is not True:
             raise StokerError(f"{server.url} refused {source}: {server.message(answer) or f'HTTP {answer.status}'}")
+
+
+def _role_in(info: object) -> Role | None:
+    return _ROLES.get(exact_name(dig(info, "disaggregation_mode")) or "")
 
 
 def _by_replica(page: Page, name: str) -> list[float]:
