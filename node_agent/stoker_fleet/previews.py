@@ -11,6 +11,7 @@ from stoker_fleet.abilities import ONLY_WATCHED, refusal
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.operation import AutopilotMode, Operation, OperationState, Rebalance, Scale
 from stoker_fleet.preview import Preview
+from stoker_fleet.split_view import takers_of
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
@@ -86,7 +87,9 @@ def plan_actions(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> t
         sizes = {role: sum(other.role is role for other in others) for role in Role}
         effects.append(f"Capacity {'meanwhile' if verb is Verb.RESTART else 'left'}: {describe_pools(sizes)}")
         warning = empty_pool_warning(sizes)
-        if stranded and verb is Verb.RESTART:
+        if stranded and (stand_in := _stand_in(fleet, targets)):
+            warning = f"{stand_in} will take all new requests for {stranded}"
+        elif stranded and verb is Verb.RESTART:
             warning = f"No other worker serves {stranded}, so its requests will wait"
         elif stranded:
             warning, name_to_type = f"No worker will be left to serve {stranded}", stranded
@@ -126,6 +129,13 @@ def stranded_model(fleet: FleetView, targets: Sequence[WorkerStatus]) -> str | N
     """One that only `targets` serve."""
     served = {other.model for other in _others_ready(fleet, targets)}
     return next((each.model for each in targets if each.state is State.READY and each.model not in served), None)
+
+
+def _stand_in(fleet: FleetView, targets: Sequence[WorkerStatus]) -> str | None:
+    """The far side of a split, if the targets are of one model and that side serves on."""
+    models = {each.model for each in targets}
+    takers = set(takers_of(fleet, *models)) - models if len(models) == 1 else set()
+    return next((each.model for each in fleet.workers if each.model in takers and each.state is State.READY), None)
 
 
 def _others_ready(fleet: FleetView, targets: Sequence[WorkerStatus]) -> list[WorkerStatus]:

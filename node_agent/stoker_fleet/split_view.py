@@ -8,6 +8,7 @@ from typing import Literal
 
 from stoker_core.errors import StokerError
 from stoker_fleet import canary
+from stoker_fleet.abilities import ONLY_WATCHED
 from stoker_fleet.operation import CanarySide
 from stoker_fleet.preview import Preview
 from stoker_fleet.split import Split, SplitChange, latest_splits, split_problem
@@ -49,6 +50,12 @@ def split_with(view: FleetView, model: str) -> Split | None:
     return next((split for split in splits_of(view).values() if model in (split.model, split.to)), None)
 
 
+def takers_of(view: FleetView, model: str) -> list[str]:
+    """The models whose workers may answer for that name."""
+    split = splits_of(view).get(model)
+    return list(split.shares) if split else [model]
+
+
 def compare(view: FleetView, split: Split) -> Comparison:
     """The canary's rules judge it, but only as advice: nothing is undone."""
     reports = (gateway.report for gateway in view.gateways if gateway.report)
@@ -68,6 +75,8 @@ def compare(view: FleetView, split: Split) -> Comparison:
 
 def preview_split(view: FleetView, models: Collection[str], model: str, to: str, percent: float) -> Preview:
     """With no `to` it is switched off. Raises `StokerError` for a split that cannot be."""
+    if view.watch_only:
+        raise StokerError(ONLY_WATCHED)
     splits = splits_of(view)
     if problem := split_problem(model, to, models, {name: each.to for name, each in splits.items()}):
         raise StokerError(problem)

@@ -12,6 +12,10 @@ from stoker_console.ui.drawing.lines import width_of
 from stoker_console.ui.panels.split import split_box
 from stoker_core.external import ExternalReport
 from stoker_core.protocol import Engine, Role
+from stoker_fleet.action import Verb
+from stoker_fleet.diagnosis.memory import Memory
+from stoker_fleet.diagnosis.scene import Scene
+from stoker_fleet.previews import plan_actions
 from stoker_fleet.split import Split
 from stoker_fleet.split_view import compare, preview_split, splits_of
 from stoker_fleet.state import GatewayReport
@@ -80,6 +84,18 @@ def test_a_preview_warns_of_more_for_a_bad_side_and_of_a_side_with_no_worker():
     assert warning("chat-new", 5) is warning("", 0) is None
     assert warning("empty", 50) == "empty has no ready worker, so the other side takes its share"
     assert warning("empty", 100) == "empty has no ready worker, so requests for chat will fail"
+
+
+def test_a_name_is_not_stranded_while_the_far_side_serves_it():
+    theirs, ours = FAILING.workers
+    _, preview = plan_actions(FAILING, Verb.DRAIN, [(theirs.node, theirs)])
+    assert (preview.warning, preview.name_to_type) == ("chat-new will take all new requests for chat", None)
+    assert plan_actions(FAILING, Verb.DRAIN, [(ours.node, ours)])[1].name_to_type == "chat-new"
+    (node,) = FAILING.nodes
+    for percent, unserved in ((0, True), (25, False)):
+        status = replace(node.status, workers=[ours], splits=[replace(SPLIT, percent=percent)])
+        view = views.fleet(replace_view(node, status=status, workers=(ours,)))
+        assert Scene(view, Memory()).is_unserved("chat") is unserved
 
 
 async def test_both_sides_are_shown_and_a_share_is_checked_and_previewed():

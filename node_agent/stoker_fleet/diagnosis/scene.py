@@ -10,6 +10,7 @@ from stoker_fleet.diagnosis.words import counted, duration
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.operation import Advice, LeadStatus, ModelStatus
 from stoker_fleet.previews import describe_pools
+from stoker_fleet.split_view import takers_of
 from stoker_fleet.state import GatewayReport, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample
 from stoker_fleet.view import FleetView
@@ -139,7 +140,7 @@ class Scene:
         return hurt + (CAPACITY_LEFT + "; ".join(left) if left else "")
 
     def is_unserved(self, model: str) -> bool:
-        return not any(self._sizes(model).values())
+        return not any(any(self._sizes(taker).values()) for taker in takers_of(self.view, model))
 
     def _sizes(self, model: str) -> dict[Role, int]:
         """A worker serves on without its agent, for as long as a gateway is connected to it."""
