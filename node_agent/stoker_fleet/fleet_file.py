@@ -124,8 +124,12 @@ def _builtins(fleet: FleetConfig) -> Any:
 
 def save_fleet(fleet: FleetConfig, path: Path, comment: str) -> None:
     draft = path.with_suffix(".tmp")
-    draft.write_text(f"# {comment}\n{tomli_w.dumps(_without_none(_builtins(fleet)))}", "utf-8")
+    draft.write_text(fleet_text(fleet, comment), "utf-8")
     draft.replace(path)
+
+
+def fleet_text(fleet: FleetConfig, comment: str) -> str:
+    return f"# {comment}\n{tomli_w.dumps(_without_none(_builtins(fleet)))}"
 
 
 def read_secrets(path: str) -> list[str]:

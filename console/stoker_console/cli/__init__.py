@@ -17,6 +17,7 @@ from stoker_fleet.fleet_file import FleetFileError
 
 _MODULES = {  # of each command, in the order of the help
     "up": "up",
+    "watch": "watch",
     "console": "console",
     "status": "read",
     **{name: name for name in ("incidents", "requests", "transfers", "logs", "history", "export", "prompt")},

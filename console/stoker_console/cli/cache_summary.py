@@ -80,10 +80,11 @@ def summarize(view: FleetView, target: str | None) -> CacheSummary:
         sum(gateway.resyncs for gateway in gateways),
     )
     listed = [each for each in list_workers(view) if target in (None, each.node.id, each.status.id)]
+    ours = [worker for worker in workers if not worker.external]
     return CacheSummary(
         target,
         _totals(workers, gateways),
-        [WorkerFigures(**asdict(_totals([w], gateways)), id=w.id, node=w.node, state=w.state) for w in workers],
+        [WorkerFigures(**asdict(_totals([w], gateways)), id=w.id, node=w.node, state=w.state) for w in ours],
         _hot_prefixes(view, {worker.id for worker in workers} if target else None),
         routing,
         is_simulated(view),
@@ -101,7 +102,7 @@ def cluster_cache_problems(view: FleetView) -> list[str]:
 
 
 def _totals(workers: list[WorkerStatus], gateways: list[RoutingReport]) -> Totals:
-    reports = [worker.report.kv for worker in workers if worker.report]
+    reports = [worker.report.kv for worker in workers if worker.report and not worker.external]
     prompt_tokens = sum(kv.prompt_tokens for kv in reports)
     tiers = {name: _tier(name, reports, prompt_tokens) for name in TierName}
     peers = PeerReport(*(sum(getattr(kv.peers, key) for kv in reports) for key in PeerReport.__struct_fields__))
@@ -147,7 +148,9 @@ def _warnings(view: FleetView, workers: list[WorkerStatus]) -> list[str]:
     lines = [f"{node.id} at {node.url}: {node.error}" for node in view.nodes if node.error and node.id in nodes]
     silent = {node.id for node in view.nodes if node.error}
     for worker in workers:
-        if worker.report and not worker.report.loading:
+        if worker.external:
+            lines.append(f"{worker.id} is another engine's server, with no tiers; `stoker status` has its KV use")
+        elif worker.report and not worker.report.loading:
             lines += [f"{worker.id}: {w}" for name in TierName if (w := worker.report.kv.tiers[name].warning)]
         elif worker.node not in silent:
             lines.append(f"{worker.id} is {worker.state}, so it has no figures")

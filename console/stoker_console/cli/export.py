@@ -12,7 +12,7 @@ import typer
 from stoker_console.cli.common import FleetOption, JsonOption, print_json
 from stoker_console.cli.history import BundleOption, SinceOption, UntilOption, opened_past, stretch_of
 from stoker_console.cli.output import Output
-from stoker_console.formatting import size
+from stoker_console.formatting import UNKNOWN, size
 from stoker_console.ui.panels.marks import counted
 from stoker_core.errors import StokerError
 from stoker_fleet.history import export as exporting
@@ -50,7 +50,9 @@ def export(
         print_json(dataclasses.asdict(done) | {"bundle": str(done.bundle), "timeline": str(done.timeline)})
         return
     impact = done.impact
-    requests = f"{counted(impact.requests, 'request')}, {impact.failed:,} failed, {impact.rejected:,} rejected"
+    failed, rejected = (UNKNOWN if each is None else f"{each:,}" for each in (impact.failed, impact.rejected))
+    ended = f"{UNKNOWN} requests" if impact.requests is None else counted(impact.requests, "request")
+    requests = f"{ended}, {failed} failed, {rejected} rejected"
     Output().say(
         f"Wrote {done.bundle} ({size(done.bundle_bytes)}) and {done.timeline}",
         f"  {utc_range(done.since, done.until)}: {counted(len(done.incidents), 'incident')}; {requests}",

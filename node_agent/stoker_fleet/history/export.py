@@ -49,6 +49,7 @@ class _Gathered:
     incidents: dict[str, Incident] = field(default_factory=dict)
     last: Frame | None = None
     simulated: bool = False
+    watch_only: bool = False
 
 
 def export_paths(file: Path) -> tuple[Path, Path]:
@@ -91,7 +92,9 @@ async def export(
             raise StokerError(f"nothing was recorded from {utc_range(since, until)}")
         samples = await asyncio.to_thread(lambda: [decode(row.sample, TrafficSample) for row in traffic])
         incidents = _incidents(gathered, entries, since, until)
-        story = Story(last.name, since, until, last.targets, gathered.simulated, entries, incidents, samples)
+        story = Story(
+            last.name, since, until, last.targets, gathered.simulated, entries, incidents, samples, gathered.watch_only
+        )
         report = await asyncio.to_thread(markdown, story, paths[0].name)
         alerts = (entry.at for entry in entries if entry.kind is EntryKind.ALERT)
         opens_at = min(opens_at or next(alerts, until), gathered.frames[-1][0])
@@ -182,6 +185,7 @@ def _add_frame(archive: zipfile.ZipFile, scrubber: Scrubber, moment: Moment, run
     gathered.last = unpack(packed, Frame)
     for status in sorted((node.status for node in nodes_of(gathered.last) if node.status), key=lambda each: each.at):
         gathered.simulated |= status.host.simulated
+        gathered.watch_only |= status.watching_since is not None
         for incident in status.incidents:
             known = gathered.incidents.get(incident.id)
             gathered.incidents[incident.id] = (

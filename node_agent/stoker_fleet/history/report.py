@@ -41,11 +41,12 @@ class Story:
     entries: Sequence[TimelineEntry]  # oldest first
     incidents: Sequence[Incident]  # each as it last stood, oldest first
     traffic: Sequence[TrafficSample]  # oldest first
+    watch_only: bool = False
 
     def impact(self, since: float, until: float) -> Impact:
         since, until = max(since, self.since), min(until, self.until)
         first, end = (bisect_left(self.traffic, at, key=lambda sample: sample.second) for at in (int(since), until))
-        return impact_of(self.traffic[first:end], self.targets)
+        return impact_of(self.traffic[first:end], self.targets, self.watch_only)
 
 
 def markdown(story: Story, bundle_name: str) -> str:
@@ -85,7 +86,7 @@ def _impact_cells(impact: Impact) -> list[str]:
     counts = impact.requests, impact.completed, impact.failed, impact.rejected, impact.cancelled
     slow = "n/a" if impact.slow_first_tokens is None else f"{impact.slow_first_tokens:,}"
     latencies = ["n/a" if s is None else f"{s * 1000:,.0f} ms" for s in (impact.ttft_p90_s, impact.inter_token_p90_s)]
-    return [*(f"{count:,}" for count in counts), slow, *latencies]
+    return [*("n/a" if count is None else f"{count:,}" for count in counts), slow, *latencies]
 
 
 def _incident_section(story: Story, incident: Incident) -> list[str]:

@@ -114,8 +114,10 @@ def _latency(
 def _requests(traffic: Traffic) -> Tile:
     window = traffic.window
     amounts = {"rejected": window.total.rejected, "failed": window.total.failed}
-    counted = window.seconds and not traffic.watched  # a server does not count what its clients saw go wrong
-    stats = [Stat(label, count(each if counted else None), BAD if each else TEXT) for label, each in amounts.items()]
+    counted = window.seconds and not traffic.watched  # a server misses much of what goes wrong for its clients
+    stats = [
+        Stat(label, count(each if counted or each else None), BAD if each else TEXT) for label, each in amounts.items()
+    ]
     share, rate = percent(window.error_share), count(window.per_s(window.ended))
     if window.errors:
         verdicts = [text(f"▲ {share}{words}", BAD + STRONG) for words in (" errors", "")]

@@ -11,6 +11,8 @@ from stoker_console.ui.listing import Listing
 from stoker_console.ui.panels.canary import is_in_canary
 from stoker_console.ui.panels.models import models_body, spare_gpus
 from stoker_console.ui.screens.base import Desk, ListScreen
+from stoker_core.external import Ability
+from stoker_fleet.abilities import is_external, model_refusal
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.operation import ModelStatus, Rollback
 from stoker_fleet.split_view import split_with
@@ -60,6 +62,12 @@ class ModelsScreen(ListScreen[str]):
     def body(self, index: int, width: int, height: int) -> list[Line]:
         marked = [at for at, model in enumerate(self._models) if self._listing.is_marked(model)]
         return models_body(self.desk.fleet, self._models, index, marked, width, height)
+
+    def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
+        view, model = self.desk.fleet.view, self.selected or ""
+        if action in ("change_weights", "change_back"):
+            return not model_refusal(view, model, Ability.RELOAD)
+        return action not in ("change_size", "change_worker") or not is_external(view, model)
 
     def action_change_weights(self) -> None:
         if self.selected:

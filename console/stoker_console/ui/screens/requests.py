@@ -233,6 +233,8 @@ class RequestsScreen(ListScreen[str]):
     def _why_empty(self) -> list[str]:
         if self._known:
             return [f"None of {counted(len(self._known), 'request')} matches the filter"]
+        if self.desk.fleet.view.watch_only:
+            return ["Requests are not known", "Only a gateway sees them: `stoker watch --port PORT` starts one"]
         if self.desk.session.replay:
             return ["No such request was recorded at this moment"]
         if self._polled.error:

@@ -1,0 +1,126 @@
+"""`stoker watch`, as a user runs it, on stand-in servers."""
+
+import json
+import random
+import re
+import select
+import socket
+import subprocess
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from stoker_console.local.watching import MAX_SERVERS, server_urls, worker_ids
+from support.fleet import DEADLINE_S, Family, Fleet, eventually, stoker
+from support.stand_ins import Sglang, Vllm
+
+pytestmark = pytest.mark.timeout(240)
+
+
+@contextmanager
+def watching(state_dir, *arguments):
+    """It must stop cleanly, and leave nothing behind."""
+    with Family() as family:
+        process = family.start("watch", "--headless", "--state-dir", state_dir, *arguments, stdout=subprocess.PIPE)
+        assert select.select([process.stdout], [], [], DEADLINE_S)[0]
+        word, _, url = process.stdout.readline().strip().partition(" ")
+        assert word == "ready"
+        yield Fleet(state_dir / "fleet.toml", family, url, process)
+        process.terminate()
+        process.communicate(timeout=DEADLINE_S)
+        assert (process.returncode, family.members()) == (0, [])
+
+
+@pytest.fixture
+def closed_address():
+    with socket.socket() as bound:  # and not listening
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
+
+
+def id_of(server):
+    return f"localhost-{server.url.rpartition(':')[2]}"
+
+
+def test_one_server_may_be_written_in_many_ways():
+    typed = ["localhost:80/", "HTTP://127.0.0.1/v1/", "gpu:8000/v1,http://GPU:8000/metrics", "https://gpu:8000"]
+    assert server_urls(typed) == ["http://127.0.0.1", "http://gpu:8000", "https://gpu:8000"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        (["ftp://gpu"], "not of the form"),
+        (["gpu:99999"], "not of the form"),
+        (["http://ana:hunter2@gpu"], "--api-key-file"),
+        (["gpu\x1b[31m"], "control characters"),
+        ([","], "not 0"),
+        ([f"gpu-{n}" for n in range(MAX_SERVERS + 1)], f"1 to {MAX_SERVERS} URLs"),
+    ],
+)
+def test_bad_urls_are_refused_with_their_cause(typed, cause):
+    with pytest.raises(ValueError, match=cause) as raised:
+        server_urls(typed)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_any_urls_get_ids_that_are_valid_and_distinct():
+    chance = random.Random(11)
+    hosts, paths = ["a", "a-80", "[::1]", "模型", "_", "x" * 200, "y" + "x" * 200], ["", "/a", "/-a", "/" + "p" * 99]
+    for _ in range(200):
+        typed = [chance.choice(["", "https://"]) + f"{chance.choice(hosts)}:80{chance.choice(paths)}" for _ in range(9)]
+        ids = worker_ids(server_urls(typed))
+        assert len(set(ids)) == len(ids)
+        assert all(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", each) for each in ids)
+
+
+def test_with_no_usable_server_it_says_why_and_writes_nothing(tmp_path, closed_address):
+    with Vllm(api_key="a-secret-key") as locked:
+        done = stoker("watch", closed_address, locked.url, "--state-dir", tmp_path / "state")
+    assert done.returncode == 1
+    assert re.fullmatch(r"stoker: nothing to watch: .*connection refused; .*needs an API key.*\n", done.stderr)
+    assert not (tmp_path / "state").exists()
+
+
+@pytest.mark.full
+def test_once_prints_each_server_and_leaves_the_folder_of_up_alone(tmp_path, closed_address):
+    (tmp_path / "key").write_text("a-secret-key\n")
+    ups = tmp_path / "stoker" / "fleet.toml"
+    ups.parent.mkdir()
+    ups.write_text(written := "# Written by `stoker up`, which replaces it at each start.\n")
+    with Vllm(api_key="a-secret-key") as vllm, Sglang(role="prefill") as sglang, Family() as family:
+        arguments = ["watch", vllm.url + "/v1", sglang.url, closed_address, "--api-key-file", tmp_path / "key"]
+        done = stoker(*arguments, env=family.env | {"XDG_STATE_HOME": str(tmp_path)})
+        refused = stoker(*arguments, "--state-dir", ups.parent)
+        assert (done.returncode, family.members(), vllm.legs, sglang.legs) == (0, [], [], [])
+    assert re.search(rf"{id_of(vllm)} .* vllm .* ready +0 +0 +0 ", done.stdout)
+    assert re.search(rf"{id_of(sglang)} .* sglang .* prefill .* ready", done.stdout)
+    assert re.search(r"down +cannot reach", done.stdout)
+    assert "was not written by `stoker watch`" in refused.stderr
+    assert ups.read_text() == written
+
+
+@pytest.mark.full
+def test_a_late_server_joins_its_model_and_the_history_outlasts_the_run(tmp_path):
+    with Vllm(served_name="chat") as first, Vllm(served_name="code") as late:
+        late.stop()
+        with watching(tmp_path, first.url, late.url) as fleet:
+            (incident,) = eventually(lambda: fleet.status()["incidents"], "an incident")
+            assert (incident["kind"], incident["subject"]) == ("server_down", id_of(late))
+            assert "only watches" in fleet.run("cordon", id_of(first), "--yes").stderr
+
+        with watching(tmp_path, first.url, late.url, "--port", 0) as fleet:
+            entries = json.loads(fleet.run("history", "--json").stdout)["entries"]
+            assert any(f"{id_of(late)} is down" in entry["text"] for entry in entries)
+            late.start()
+
+            def answer():
+                try:
+                    return fleet.client.completions.create(model="code", prompt="hello", max_tokens=3)
+                except openai.APIError:
+                    return None
+
+            assert eventually(answer, "the late server's model").usage.completion_tokens == 3
+            assert fleet.workers()[id_of(late)]["model"] == "code"
+        assert (first.legs, first.departures, late.departures) == ([], [], [])
