@@ -1,7 +1,6 @@
 """A split as a client sees it: both sides compared, and what a change would do."""
 
 import shlex
-import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
@@ -95,7 +94,7 @@ def preview_split(view: FleetView, models: Collection[str], model: str, to: str,
 def split_change(view: FleetView, model: str, to: str, percent: float, actor: str) -> SplitChange:
     """The clock puts it after any change that only an absent node has; the count, after one by a clock that is fast."""
     serials = (split.serial for node in view.nodes if node.status for split in node.status.splits)
-    return SplitChange(model, to, percent, max(time.time_ns() // 10**6, max(serials, default=0) + 1), actor)
+    return SplitChange(model, to, percent, max(int(view.at * 1000), max(serials, default=0) + 1), actor)
 
 
 def _warnings(view: FleetView, now: Split | None, wanted: Split) -> list[str]:
