@@ -55,6 +55,7 @@ class ExternalReport(Struct, frozen=True):
     kv_share: float | None = None  # in use, from 0 to 1
     starts: int = 1  # of the server, as far as its counters and its process show
     pid: int | None = None  # of a launched one
+    role_refusal: str | None = None  # why it keeps another role than the one that it is told to have
     weights: str | None = None  # the path that a server which can update them has loaded
 
 

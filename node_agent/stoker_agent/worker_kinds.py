@@ -21,11 +21,11 @@ from stoker_core.launch import WorkerSpec, gpu_numbers
 from stoker_core.protocol import Duty, Role
 from stoker_core.report import Progress, WorkerReport
 from stoker_core.speculation.settings import DraftLength
+from stoker_fleet.abilities import ONLY_WATCHED
 from stoker_fleet.external_entries import role_problem
 from stoker_fleet.stored import Version
 
 Spec = WorkerSpec | AdapterSpec
-WATCH_ONLY = "this fleet only watches its servers"
 
 
 @dataclass(frozen=True)
@@ -195,11 +195,15 @@ class OtherEngine:
         return gpu_numbers(self.spec.device)
 
     def restart_refusal(self) -> str | None:
+        if self.spec.watch_only:
+            return ONLY_WATCHED
         return None if self.owns_server else "its server was adopted by URL, so restart that where it runs"
 
     def role_refusal(self, role: Role, report: WorkerReport | None) -> str | None:
         if self.spec.watch_only:
-            return WATCH_ONLY
+            return ONLY_WATCHED
+        if report and report.role is role:  # calling a change off asks nothing of the server
+            return None
         if problem := role_problem(self.spec.engine or "auto", self.spec.hand_off, role):
             return problem
         if report is None or report.external is None:
@@ -211,4 +215,4 @@ class OtherEngine:
         return "its server was adopted by URL, and has no role switch"
 
     def reload_refusal(self) -> str | None:
-        return WATCH_ONLY if self.spec.watch_only else None
+        return ONLY_WATCHED if self.spec.watch_only else None

@@ -35,6 +35,7 @@ class WorkerProcess:
         self._session = session
         self.supervisor = Supervisor(program, node)
         self._polling = asyncio.Lock()
+        self._told: Duty | None = None
         self._heard_pid: int | None = None
         self._heard_s = 0.0
         self._unanswered = False  # its last poll
@@ -129,8 +130,12 @@ class WorkerProcess:
                 return
             try:
                 report = await self._call("GET", f"{url}/v1/report")
-                if Duty(report.role, report.availability) != self._duty():
-                    report = await self._call("PUT", f"{url}/v1/duty", msgspec.json.encode(self._duty()))
+                duty = self._duty()
+                # An adapter reports its server's role, which hides a change that it has yet to make.
+                if Duty(report.role, report.availability) != duty or (report.external and self._told != duty):
+                    self._told = None
+                    report = await self._call("PUT", f"{url}/v1/duty", msgspec.json.encode(duty))
+                    self._told = duty
             except LINK_ERRORS:
                 self._unanswered = True
                 return

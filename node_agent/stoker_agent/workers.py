@@ -184,15 +184,14 @@ class ManagedWorker:
             return
         state, now_s = process.state, time.monotonic()
         # An adopted server is never restarted, but an adapter that has stopped answering is.
-        stuck = (state is State.STALLED or process.outage) and (self.kind.owns_server or process.is_silent)
+        stuck = state is State.STALLED and (self.kind.owns_server or process.is_silent)
         if state is State.STALLED and not self._was_stalled:
             self._node.store.journal(self._spec.id, f"stalled: {process.stall_reason}")
         self._was_stalled = state is State.STALLED
         if stuck and self._stalled_since_s is None:
             self._stalled_since_s, self._stalled_at = now_s, time.time()
             self._node.on_change()
-            if state is State.STALLED:
-                await process.save_stacks()
+            await process.save_stacks()
             self._node.on_change()
         self._stalled_since_s = self._stalled_since_s if stuck else None
         if restart := self._pending_restart():

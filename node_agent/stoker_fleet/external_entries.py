@@ -14,7 +14,7 @@ from stoker_core.network import is_loopback
 from stoker_core.protocol import HandOff, Role
 from stoker_fleet.config import WILDCARD_HOSTS, FleetConfig, ModelEntry, NodeEntry, WorkerEntry, host_of
 
-PLACEHOLDERS = ("source", "port", "role", "kv_role", "bootstrap_port")
+PLACEHOLDERS = ("source", "host", "port", "role", "kv_role", "bootstrap_port")
 EXTERNAL_KEYS = ("url", "command", "environment", "api_key_file", "bootstrap_port", "max_running")
 _COMMON_KEYS = ("id", "role", "model", "device", "reserved_for")
 _PLACEHOLDER = re.compile(r"(?<!\{)\{([A-Za-z][\w-]*)\}|(?<=\$)\{(\w+)\}")  # not JSON's braces, nor a template's
@@ -100,6 +100,8 @@ def role_problem(engine: str, hand_off: HandOff | None, role: Role) -> str | Non
         return None
     if engine == "llama.cpp":
         return "llama.cpp cannot hand a request from one server to another, so its workers are mixed"
+    if engine == "sglang":
+        return "SGLang hands off only if the fleet file gives its workers the prefill and decode roles"
     choices = " or ".join(f'"{each}"' for each in _HAND_OFFS[engine])
     return f"the {role} role needs hand_off = {choices} under its [[models]]"
 

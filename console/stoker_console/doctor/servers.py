@@ -3,12 +3,11 @@
 import os
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
 
+from stoker_agent.external.server import read_key
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_core.errors import StokerError
 from stoker_fleet.config import NodeEntry, WorkerEntry
-from stoker_fleet.fleet_file import read_fleet_text
 
 
 def check_servers(nodes: list[NodeEntry]) -> Iterator[Finding]:
@@ -17,7 +16,7 @@ def check_servers(nodes: list[NodeEntry]) -> Iterator[Finding]:
             yield _check_program(worker)
         if worker.api_key_file:
             try:
-                read_fleet_text(Path(worker.api_key_file))
+                read_key(worker.api_key_file)
             except StokerError as error:
                 yield Finding("servers", Verdict.FAILED, f"{worker.id}: {error}", "copy its api_key_file to this host")
 

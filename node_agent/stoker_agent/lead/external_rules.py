@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from stoker_agent.lead.crew import Crew
-from stoker_agent.worker_kinds import WATCH_ONLY
 from stoker_core.errors import StokerError
 from stoker_core.external import Ability
 from stoker_core.protocol import HandOff, Role
+from stoker_fleet.abilities import ONLY_WATCHED
 from stoker_fleet.config import FleetConfig, WorkerEntry
 from stoker_fleet.external_entries import placeholders_in, role_problem, workers_of
 from stoker_fleet.operation import Change, Move, Scale
@@ -19,7 +19,7 @@ _BY_FILE = "change its workers in the fleet file, and run `stoker apply`"
 def check_change(crew: Crew, change: Change) -> None:
     fleet = crew.config
     if fleet.watch_only:
-        raise StokerError(f"{WATCH_ONLY}, so it takes no {change.kind}")
+        raise StokerError(ONLY_WATCHED)
     models = [change.model]
     if isinstance(change, Move):
         models += [worker.model for worker in crew.view().workers if worker.id == change.worker]

@@ -56,6 +56,8 @@ class Reshuffle(Struct, tag=True):
                 return True
             if worker.state is State.DOWN:
                 raise StokerError(worker.error or "its server ended")
+            if worker.report and worker.report.external and worker.report.external.role_refusal:
+                raise StokerError(worker.report.external.role_refusal)
             run.show(step, (worker.report and worker.report.loading) or Progress("draining"))
             return None
 

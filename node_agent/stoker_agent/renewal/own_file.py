@@ -12,6 +12,7 @@ from pathlib import Path
 
 from stoker_agent.access import check_bound_address
 from stoker_agent.cache.capacity import shortage
+from stoker_agent.external.server import read_key
 from stoker_agent.renewal.difference import entry_of
 from stoker_core.errors import StokerError
 from stoker_core.network import listen
@@ -103,8 +104,8 @@ def _check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
         read_fleet_text(Path(fleet.store_password_file))
     if node.gateway and node.gateway.api_keys_file:
         read_secrets(node.gateway.api_keys_file)
-    for key_file in {worker.api_key_file for worker in node.workers if worker.api_key_file}:
-        read_fleet_text(Path(key_file))
+    for worker in node.workers:
+        read_key(worker.api_key_file)
     if fleet.tls:
         client_context(fleet.tls.ca_file)
         server_context(fleet.tls)
