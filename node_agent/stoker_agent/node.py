@@ -92,7 +92,7 @@ class Node:
         self.queue: QueueStatus | None = None
         self.fleet_file: FileStamp | None = None
         self.splits: list[Split] = []
-        self._watching_since = time.time() if fleet.watch_only else None
+        self._watched = self._server_traffic if fleet.watch_only else None
         self.is_removed = False  # from the fleet, which is why it stops
         self._trend = TrendKeeper()
         self._group: asyncio.TaskGroup | None = None
@@ -176,7 +176,7 @@ class Node:
             leadership=self.leadership(),
             fleet_file=self.fleet_file,
             splits=self.splits,
-            watching_since=self._watching_since,
+            watching_since=self._watched.since if self._watched else None,
         )
 
     @property

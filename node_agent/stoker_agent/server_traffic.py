@@ -21,6 +21,8 @@ class ServerTraffic:
         self._session = session
         self._by_worker = defaultdict[str, list[TrafficSample]](list)
         self.traffic: list[TrafficSample] = []  # oldest first
+        self.since = time.time()  # of the first reading; the seconds before it are unknown, not idle
+        self._has_read = False
 
     async def watch(self) -> None:
         while True:
@@ -32,6 +34,9 @@ class ServerTraffic:
         urls = {key: process.url for key, process in processes.items() if process and process.url}
         news = await asyncio.gather(*(self._read(worker_id, url) for worker_id, url in urls.items()))
         now = time.time()
+        if not self._has_read:
+            reports = (process.report for process in processes.values() if process)
+            self.since, self._has_read = now, any(each and each.external and each.external.known for each in reports)
         for worker_id, samples in zip(urls, news, strict=True):
             self._by_worker[worker_id] = recent_traffic(self._by_worker[worker_id] + samples, now)
         parts: dict[int, list[TrafficSample]] = {sample.second: [] for samples in news for sample in samples}

@@ -191,6 +191,4 @@ class NodeStatus(Struct, frozen=True):
     leadership: Leadership | None = None  # in a fleet with a `store`
     fleet_file: FileStamp | None = None  # that its agent runs; a simulated node has none of its own
     splits: list[Split] = []
-    watching_since: float | None = (
-        None  # Unix time of its start, under `watch_only`; `traffic` is then its servers' own
-    )
+    watching_since: float | None = None  # under `watch_only`: the Unix time from which servers' `traffic` is known

@@ -13,6 +13,7 @@ from stoker_core.protocol import Role
 from stoker_fleet.action import Verb
 from stoker_fleet.history.archive import Moment
 from stoker_fleet.history.frames import pack_view
+from stoker_fleet.history.impact import Impact, impact_of
 from stoker_fleet.history.scene import view_of
 from stoker_fleet.previews import plan_action, preview_role_change
 from stoker_fleet.view import Targets
@@ -43,7 +44,9 @@ async def test_watched_servers():
         operator.assert_screen_is("watch_cache")
         await operator.burst("1CDRrPMaA?", sees="only watched")
         assert "cordon" not in operator.screen()
-        await operator.burst("\x1b", sees="Workers")
+        await operator.burst("\x1b8", sees="That takes a gateway")
+        await operator.burst(":try\n", sees="Watching only: no prompt can be sent")
+        await operator.burst("1", sees="Workers")
         await operator.pilot.resize_terminal(200, 50)
         await operator.sees("Events")
         operator.assert_screen_is("watch")
@@ -90,6 +93,8 @@ def test_status_has_null_for_what_is_not_reported():
 def test_a_recording_remembers_what_was_not_reported():
     view = servers.watched(servers.llama(), servers.silent())
     assert first_screen(view_of(Moment(at=NOW, frame=pack_view(view)[0]))) == first_screen(view)
+    only_tokens = [views.sample(NOW, output_tokens=40)]
+    assert impact_of(only_tokens, Targets(ttft_ms=1000), watch_only=True) == Impact(*[None] * 8)
 
 
 @pytest.mark.parametrize("fleet", [servers.watched, servers.routed])

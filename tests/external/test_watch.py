@@ -3,33 +3,17 @@
 import json
 import random
 import re
-import select
 import socket
-import subprocess
-from contextlib import contextmanager
 
 import openai
 import pytest
 
 from stoker_console.local.watching import MAX_SERVERS, server_urls, worker_ids
-from support.fleet import DEADLINE_S, Family, Fleet, eventually, stoker
+from support.fleet import Family, eventually, stoker
 from support.stand_ins import Sglang, Vllm
+from support.watching import id_of, watching
 
 pytestmark = pytest.mark.timeout(240)
-
-
-@contextmanager
-def watching(state_dir, *arguments):
-    """It must stop cleanly, and leave nothing behind."""
-    with Family() as family:
-        process = family.start("watch", "--headless", "--state-dir", state_dir, *arguments, stdout=subprocess.PIPE)
-        assert select.select([process.stdout], [], [], DEADLINE_S)[0]
-        word, _, url = process.stdout.readline().strip().partition(" ")
-        assert word == "ready"
-        yield Fleet(state_dir / "fleet.toml", family, url, process)
-        process.terminate()
-        process.communicate(timeout=DEADLINE_S)
-        assert (process.returncode, family.members()) == (0, [])
 
 
 @pytest.fixture
@@ -37,10 +21,6 @@ def closed_address():
     with socket.socket() as bound:  # and not listening
         bound.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{bound.getsockname()[1]}"
-
-
-def id_of(server):
-    return f"localhost-{server.url.rpartition(':')[2]}"
 
 
 def test_one_server_may_be_written_in_many_ways():
@@ -113,6 +93,7 @@ def test_a_late_server_joins_its_model_and_the_history_outlasts_the_run(tmp_path
         with watching(tmp_path, first.url, late.url, "--port", 0) as fleet:
             entries = json.loads(fleet.run("history", "--json").stdout)["entries"]
             assert any(f"{id_of(late)} is down" in entry["text"] for entry in entries)
+            assert not any("url changed" in entry["text"] for entry in entries)
             late.start()
 
             def answer():

@@ -22,6 +22,7 @@ class Serving:
     duration_s: float | None
     theme: str | None
     ascii: bool
+    hint: str | None = None  # for the header
 
     @property
     def draws(self) -> bool:
@@ -29,7 +30,7 @@ class Serving:
 
     @property
     def note(self) -> str | None:
-        return f"built-in {self.traffic} traffic" if self.traffic else None
+        return f"built-in {self.traffic} traffic" if self.traffic else self.hint
 
 
 async def serve(fleet: LocalFleet, serving: Serving) -> None:

@@ -27,7 +27,7 @@ from stoker_core.errors import StokerError
 from stoker_core.external import Figure
 from stoker_core.host import expand_home
 from stoker_fleet.client import FleetClient, connect
-from stoker_fleet.fleet_file import default_state_dir
+from stoker_fleet.fleet_file import FLEET_VARIABLE, default_state_dir
 from stoker_fleet.known import knows
 from stoker_fleet.state import State
 from stoker_fleet.view import FleetView, Targets
@@ -74,7 +74,8 @@ def watch(
     for problem in filter(None, (each.problem for each in sightings)):
         complain(f"warning: {problem}; it is picked up once it serves")
     with claim_watched_fleet(sightings, options) as fleet:
-        asyncio.run(_run(fleet, Serving(None, headless, None, theme, ascii), once))
+        hint = f"{FLEET_VARIABLE}={shlex.quote(str(fleet.file))}"
+        asyncio.run(_run(fleet, Serving(None, headless, None, theme, ascii, hint), once))
 
 
 def _absolute(path: Path, option: str) -> Path:

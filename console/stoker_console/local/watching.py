@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import re
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -25,9 +25,10 @@ from stoker_fleet.config import (
     ModelEntry,
     NodeEntry,
     WorkerEntry,
+    host_and_port,
 )
 from stoker_fleet.external_entries import server_url
-from stoker_fleet.fleet_file import fleet_text
+from stoker_fleet.fleet_file import FILE_NAME, fleet_text, load_fleet
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.renewal import Renewal
 from stoker_fleet.renewal_client import Renewer
@@ -114,7 +115,7 @@ def claim_watched_fleet(sightings: Sequence[Sighting], options: WatchOptions) ->
             autopilot=AutopilotEntry(AutopilotMode.OFF),
             watch_only=gateway is None,
             models=_models(workers),
-            nodes=(NodeEntry(_NODE_ID, reserve_url(stack, 0), gateway, workers),),
+            nodes=(NodeEntry(_NODE_ID, _agent_url(stack, options.state_dir), gateway, workers),),
         )
 
     return claim_state_dir(options.state_dir, _COMMAND, describe)
@@ -160,6 +161,13 @@ async def _apply(client: FleetClient, config: FleetConfig) -> bool:
     except StokerError:  # also if some other server is down; the next try then finds nothing left to do
         return False
     return True
+
+
+def _agent_url(stack: ExitStack, state_dir: Path) -> str:
+    """The last run's if it is free, or every start would go on record as a change to the fleet."""
+    with suppress(StokerError):
+        return reserve_url(stack, host_and_port(load_fleet(state_dir / FILE_NAME).nodes[0].url)[1])
+    return reserve_url(stack, 0)
 
 
 def _address(url: str) -> tuple[str, str, int, str]:

@@ -26,7 +26,7 @@ def render_once(
     session = replace(session or Session(note), printed=True, screen="Fleet")
     lines = [
         *header(fleet, session, columns, HEADER_ROWS),
-        *ticker(view, session, columns),
+        *([] if view.watch_only else ticker(view, session, columns)),
         *Overview(fleet, session, printed_layout(fleet, columns)).lines(fleet.workers),
         *hosts_and_events(fleet, columns),
     ]

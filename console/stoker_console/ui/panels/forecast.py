@@ -12,6 +12,7 @@ from stoker_console.ui.figures.lead import Split
 from stoker_console.ui.panels.marks import ROLE_STYLES, split_mark
 from stoker_core.protocol import Role
 from stoker_fleet.forecast import Forecast, SplitForecast
+from stoker_fleet.planning.splits import NOT_FORECAST
 from stoker_fleet.view import Targets
 
 _SHAPES = {Role.PREFILL: SOLID, Role.DECODE: HOLLOW, Role.MIXED: "▣"}
@@ -42,8 +43,9 @@ def list_choices(forecast: Forecast | None, now: Split) -> list[Choice]:
 
 
 def traffic_lines(forecast: Forecast, width: int) -> list[Line]:
+    unmeasured = forecast.caveat == NOT_FORECAST and not forecast.requests_per_s
     figures = [
-        figure(count(forecast.requests_per_s), "requests/s", STRONG),
+        figure(count(None if unmeasured else forecast.requests_per_s), "requests/s", STRONG),
         figure(ratio(forecast.input_output_ratio), "input:output tokens", STRONG),
     ]
     together = joined(figures, 2 * width)

@@ -22,7 +22,8 @@ from stoker_fleet.view import FleetView
 _TWO_COLUMNS_FROM = 140
 _STORY_ROWS = 14  # what an incident usually needs, with its frame
 _FEWEST_LOG_ROWS = 7
-_WATCHED = {
+_Areas = dict[str, tuple[IncidentKind, ...]]
+_WATCHED: _Areas = {
     "Workers": (IncidentKind.STALLED_WORKER, IncidentKind.CRASH_LOOP, IncidentKind.GPU_FAULT),
     "Nodes": (IncidentKind.LOST_NODE, IncidentKind.LEAD_DOWN, IncidentKind.GATEWAY_DOWN),
     "Traffic": (IncidentKind.TRAFFIC_SHIFT, IncidentKind.SLOW_TRANSFER, IncidentKind.BAD_CANARY),
@@ -30,7 +31,7 @@ _WATCHED = {
     "Queue": (IncidentKind.QUEUE_BACKLOG,),
     "Cache": (IncidentKind.HIT_RATE_COLLAPSE, IncidentKind.FULL_DISK),
 }
-_OF_SERVERS = {"Servers": (IncidentKind.SERVER_DOWN, IncidentKind.LONG_QUEUE, IncidentKind.MISSED_TARGET)}
+_OF_SERVERS: _Areas = {"Servers": (IncidentKind.SERVER_DOWN, IncidentKind.LONG_QUEUE, IncidentKind.MISSED_TARGET)}
 _WHEN_ONLY_WATCHING = _OF_SERVERS | {"Work": (IncidentKind.STALLED_WORKER, IncidentKind.KV_PRESSURE)}
 
 

@@ -118,7 +118,7 @@ def _versions(fleet: FleetFigures, model: str, width: int) -> list[Line]:
             meter(running[version.id] / max(running.total(), 1), width // 9, style)
             + fit_right(text(str(running[version.id])), 1 + len(str(running.total()))),
             text(size(version.weight_bytes or None)),
-            text(f"{stored[version.id]}/{len(nodes)}"),
+            text(UNKNOWN if version.is_external else f"{stored[version.id]}/{len(nodes)}"),
             _tail(version.source, width - width // 9 - 44),
         ]
         for stage, version, style in stages

@@ -29,6 +29,7 @@ from stoker_fleet.cache_history import CacheSample
 _MOST_WORKERS_FOR_A_MINUTE = 32  # a larger fleet has hits enough in its last seconds, and far more history to add up
 _SIZES_FROM_COLUMNS = 32
 _SMOOTHING_S = 5
+_ONLY_SOME = ("only some servers count hits", "on Cache, by server", "see Cache")
 
 
 def tiers_tile(fleet: FleetFigures, width: int, height: int) -> list[Line]:
@@ -74,8 +75,8 @@ def _servers_tile(fleet: FleetFigures, width: int, height: int) -> list[Line]:
     plot = chart(bars, rows, 1.0, palette.GREEN if traffic.stale_for_s is None else palette.GREY, None)
     top = _top(traffic.window.cache_hit_share if counted else None, inner)
     if not counted and rows > 1:
-        why = "not from all" if traffic.coverage(Figure.CACHED_TOKENS) else "not reported"
-        plot[(rows - 1) // 2] = fit_centre(text(why, MUTED), inner)
+        why = _ONLY_SOME if traffic.coverage(Figure.CACHED_TOKENS) else ("not reported",)
+        plot[(rows - 1) // 2] = fit_centre(widest_that_fits([text(each, MUTED) for each in why], inner), inner)
     return box([gauge, *plot], width, height, top, ([], text("hit rate", MUTED)))
 
 

@@ -27,6 +27,7 @@ from stoker_fleet.view import FleetSource
 Key = TypeVar("Key")
 
 FOOTER_ROWS = 1
+NEEDS_A_GATEWAY = "That takes a gateway, which `stoker watch --port PORT` starts"
 _PAGE_ROWS = 10
 _LISTING_INCIDENTS = ("Fleet", "Incidents")  # so they need none in their ticker
 _ALWAYS_SHOWN = ("app.help", "app.quit", "app.stop_fleet")

@@ -47,6 +47,9 @@ EVIDENCE_TABS = {
     IncidentKind.BAD_CANARY: "Models",
     IncidentKind.GPU_FAULT: "Nodes",
     IncidentKind.QUEUE_BACKLOG: "Queue",
+    IncidentKind.SERVER_DOWN: "Fleet",
+    IncidentKind.LONG_QUEUE: "Fleet",
+    IncidentKind.MISSED_TARGET: "Fleet",
 }
 _SORTS: dict[str, Callable[[Incident], object]] = {
     "newest": lambda incident: -incident.opened_at,

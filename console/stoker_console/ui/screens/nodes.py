@@ -53,7 +53,7 @@ class NodesScreen(ListScreen[str]):
 
     def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
         view = self.desk.fleet.view
-        workers = [worker for worker in view.workers if worker.node in (self._marked() or [self.selected])]
+        workers = [worker for worker in view.workers if worker.node in (self._marked() or [self.selected or ""])]
         if action != "change_state" or not workers:
             return True
         return not all(refusal(view, worker, Verb(str(parameters[0]))) for worker in workers)

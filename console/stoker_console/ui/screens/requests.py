@@ -24,7 +24,7 @@ from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.panels.requests.table import empty_box, requests_box
 from stoker_console.ui.panels.requests.timeline import SUSPECTS_ROWS, suspects_box, timeline_box, timeline_rows
 from stoker_console.ui.polled import Polled
-from stoker_console.ui.screens.base import Desk, ListScreen
+from stoker_console.ui.screens.base import NEEDS_A_GATEWAY, Desk, ListScreen
 from stoker_core.errors import StokerError
 from stoker_fleet.agents import each, listed
 from stoker_fleet.sources import RequestSource
@@ -219,6 +219,8 @@ class RequestsScreen(ListScreen[str]):
 
     def _warning(self) -> Line:
         polled = self._polled
+        if self.desk.fleet.view.watch_only:
+            return []
         if self.desk.session.replay:
             return text(f"recorded: only the slowest of {WINDOW_S} s", MUTED)
         if polled.value is None:
@@ -234,7 +236,7 @@ class RequestsScreen(ListScreen[str]):
         if self._known:
             return [f"None of {counted(len(self._known), 'request')} matches the filter"]
         if self.desk.fleet.view.watch_only:
-            return ["Requests are not known", "Only a gateway sees them: `stoker watch --port PORT` starts one"]
+            return ["Requests are not known", NEEDS_A_GATEWAY]
         if self.desk.session.replay:
             return ["No such request was recorded at this moment"]
         if self._polled.error:

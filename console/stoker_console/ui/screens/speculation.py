@@ -45,6 +45,9 @@ class SpeculationScreen(ListScreen[str]):
         marked = [at for at, row in enumerate(self._rows) if self._listing.is_marked(row)]
         return speculation_body(self.desk.fleet.view, self._rows, index, marked, width, height)
 
+    def supports(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "change_length" or not any(w.external for w, _ in self._rows if w.id == self.selected)
+
     def action_change_length(self) -> None:
         if model := next((worker.model for worker, _ in self._rows if worker.id == self.selected), None):
             self.desk.controls.change_draft_length(model)

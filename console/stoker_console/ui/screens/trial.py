@@ -63,7 +63,7 @@ class TrialScreen(ListScreen[str]):
         yield self._box
 
     def on_screen_resume(self) -> None:
-        if self._attempt is None and not self.desk.session.readonly:
+        if self._attempt is None and self.check_action("change_type", ()):
             self.action_change_type()
 
     def text_to_copy(self) -> str | None:
@@ -81,9 +81,9 @@ class TrialScreen(ListScreen[str]):
 
     def draw(self) -> None:
         self._redraw_due = False
-        readonly = self.desk.session.readonly
-        self._box.disabled = readonly
-        self._box.placeholder = "Read-only: no prompt can be sent" if readonly else "Type a prompt; Enter sends it"
+        off = "Read-only" if self.desk.session.readonly else "Watching only" if self.desk.fleet.view.watch_only else ""
+        self._box.disabled = bool(off)
+        self._box.placeholder = f"{off}: no prompt can be sent" if off else "Type a prompt; Enter sends it"
         if (attempt := self._attempt) and attempt.request_id and not self._has_final_record():
             self._polled.keep_fresh((attempt.request_id, attempt.ending), partial(self._find, attempt.request_id))
             self._record = next(iter(self._polled.value or ()), self._record)

@@ -14,7 +14,7 @@ from stoker_console.ui.listing import Listing
 from stoker_console.ui.panels.requests.table import empty_box
 from stoker_console.ui.panels.usage import SUMMARY_ROWS, account_box, accounts_box, summary_box
 from stoker_console.ui.polled import Polled
-from stoker_console.ui.screens.base import Desk, ListScreen
+from stoker_console.ui.screens.base import NEEDS_A_GATEWAY, Desk, ListScreen
 from stoker_fleet.api_keys import ApiKey, KeyList
 from stoker_fleet.usage_report import Grouping, UsageQuery, UsageReport
 
@@ -83,6 +83,8 @@ class UsageScreen(ListScreen[Identity]):
 
     def body(self, index: int, width: int, height: int) -> list[Line]:
         title = text(f"Usage, last {self._range}", STRONG)
+        if self.desk.fleet.view.watch_only:
+            return empty_box(["Usage is not known", NEEDS_A_GATEWAY], width, height, (title, []))
         if self._polled.value is None:
             return empty_box(self._why_empty(), width, height, (title, []))
         lines = summary_box(self._polled.value[0], width, (title, self._caveat()))

@@ -25,7 +25,7 @@ def servers_box(fleet: CacheFigures, listed: WorkerRows, selected: int, width: i
     cells = [_row(listed.workers[index], fleet.workers, inner) for index in shown]
     heading, *drawn = table(list(_HEADINGS), cells, inner, right=range(3, len(_HEADINGS)))
     rows[shown.start : shown.stop] = drawn
-    top = (text("KV cache", STRONG), text("tokens count from each server's start", MUTED))
+    top = (text("KV cache", STRONG), text("counted since Stoker began to read each", MUTED))
     return list_box([heading, *rows], selected, width, height, top, text(f"{UNKNOWN}: not reported", MUTED))
 
 
