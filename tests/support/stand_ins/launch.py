@@ -15,6 +15,7 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["vllm", "sglang"])
+    parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, required=True)
     parser.add_argument("--model", default="weights-1")
     parser.add_argument("--served-model-name")
@@ -29,6 +30,7 @@ def main():
         "model": flags.model,
         "served_name": flags.served_model_name,
         "role": KV_ROLES.get(flags.role, flags.role),
+        "host": flags.host,
         "port": flags.port,
         "bootstrap_port": flags.bootstrap_port,
         "api_key": flags.api_key,

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 import time
 import uuid
@@ -16,7 +17,6 @@ from prometheus_client import generate_latest
 from support.stand_ins.fields import DepartureError, check_fields, require
 from support.stand_ins.model import CONTEXT_TOKENS, PrefixCache, called_tool, generate, prompt_tokens
 
-HOST = "127.0.0.1"
 KV_TOKENS = 65536
 
 
@@ -72,20 +72,28 @@ class StandIn:
     reasoning_field: str
 
     def __init__(
-        self, model="weights-1", served_name=None, role="both", port=0, bootstrap_port=0, api_key=None, meet_s=30
+        self,
+        model="weights-1",
+        served_name=None,
+        role="both",
+        port=0,
+        bootstrap_port=0,
+        api_key=None,
+        meet_s=30,
+        host="127.0.0.1",
     ):
         self.weights, self.served_name, self.role = model, served_name or model, role
-        self.port, self.bootstrap_port, self.api_key = port, bootstrap_port, api_key
+        self.host, self.port, self.bootstrap_port, self.api_key = host, port, bootstrap_port, api_key
         self.meet_s = meet_s  # how long a leg waits for the other
         self.reports_cached = True  # each engine needs a flag for it
         self.reasoning_tokens = 0  # how many of a chat answer's first tokens are reasoning
         self.faults = Faults()
-        self.departures, self.legs = [], []
+        self.departures, self.legs, self._engine_ids = [], [], []
         self._loop = None
 
     @property
     def url(self):
-        return f"http://{HOST}:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     @property
     def open_legs(self):
@@ -94,6 +102,7 @@ class StandIn:
     def start(self):
         """After `stop`, it comes back on the same ports as a new process would: with no cache and no counts."""
         self.engine_id, self.cache = str(uuid.uuid4()), PrefixCache()
+        self._engine_ids.append(self.engine_id)
         self._offers = defaultdict(lambda: self._loop.create_future())
         self.reset_counters()
         self._loop = asyncio.new_event_loop()
@@ -127,7 +136,7 @@ class StandIn:
         self._runners = [web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1) for app in (front, side)]
         for runner, port in zip(self._runners, (self.port, self.bootstrap_port), strict=True):
             await runner.setup()
-            await web.TCPSite(runner, HOST, port).start()
+            await web.TCPSite(runner, self.host, port).start()
         self.port, self.bootstrap_port = (runner.addresses[0][1] for runner in self._runners)
 
     async def _drop_all(self):
@@ -194,19 +203,19 @@ class StandIn:
         again = taken.done()
         if not again:
             taken.set_result(None)
-        return web.json_response({"leg": asdict(leg), "engine_id": self.engine_id, "again": again})
+        return web.json_response({"leg": asdict(leg), "engine_ids": self._engine_ids, "again": again})
 
     async def pull(self, host, port, key):
-        """The prefill leg that `key` names, and its server's engine id."""
-        require(host in (HOST, "localhost"), f"it was told to dial {host}")
+        """The prefill leg that `key` names, and the engine ids that its server has had."""
+        require(re.fullmatch(r"localhost|127(\.\d+){3}", str(host)), f"it was told to dial {host}")
         try:
             async with aiohttp.ClientSession() as session:
-                answer = await self.meet(session.post(f"http://{HOST}:{port}/pull", json={"key": key}))
+                answer = await self.meet(session.post(f"http://{host}:{port}/pull", json={"key": key}))
                 given = await answer.json()
         except aiohttp.ClientError:
             raise EngineError(500, "KV transfer failed") from None
         require(not given["again"], f"{key} was used before")
-        return Leg(**given["leg"]), given["engine_id"]
+        return Leg(**given["leg"]), given["engine_ids"]
 
     async def meet(self, other_leg):
         try:
@@ -244,7 +253,7 @@ class StandIn:
         if limit > room:
             raise EngineError(400, f"This model's maximum context length is {CONTEXT_TOKENS} tokens.")
         leg.prompt_tokens, leg.cached_tokens = len(tokens), self.cache.take(tokens, body.get("cache_salt"))
-        pieces, finish = generate(self.weights, body, 1 if self.role == "prefill" else limit)
+        pieces, finish = generate(self.weights, body, 1 if (self.engine, self.role) == ("sglang", "prefill") else limit)
         steps = self._steps(request, leg, pieces, finish)
         if body.get("stream"):
             return await self._stream(request, leg, steps)

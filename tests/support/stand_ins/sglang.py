@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from support.stand_ins.fields import SGLANG_FIELDS, check_fields, require
 from support.stand_ins.model import CONTEXT_TOKENS, PrefixCache
-from support.stand_ins.server import HOST, KV_TOKENS, StandIn
+from support.stand_ins.server import KV_TOKENS, StandIn
 
 _ROOM_FIELDS = {"bootstrap_host", "bootstrap_port", "bootstrap_room"}
 _SWITCH_FIELDS = {
@@ -49,6 +49,7 @@ class Sglang(StandIn):
                 graphs = {"decode_cuda_graph_bs": [], "decode_cuda_graph_memory_gb": 0.0}
             info = {
                 "version": "1.0.1",
+                "host": self.host,
                 "context_length": None,
                 "max_running_requests": None,
                 "max_total_num_tokens": KV_TOKENS,
@@ -117,8 +118,8 @@ class Sglang(StandIn):
             require(not _ROOM_FIELDS & body.keys(), "bootstrap fields went to a plain server")
             return
         require(body.keys() >= _ROOM_FIELDS, "Disaggregated request received without bootstrap room id")
-        require(body["bootstrap_host"] in (HOST, "localhost"), f"bootstrap_host is {body['bootstrap_host']}")
         if self.role == "prefill":
+            require(body["bootstrap_host"] in (self.host, "localhost"), "bootstrap_host is not the prefill server's")
             require(body["bootstrap_port"] == self.bootstrap_port, "bootstrap_port is not the prefill server's")
 
     async def hand_off(self, leg, _):

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from support.stand_ins.fields import VLLM_FIELDS, check_fields, require
 from support.stand_ins.model import BLOCK_TOKENS
-from support.stand_ins.server import HOST, KV_TOKENS, EngineError, StandIn
+from support.stand_ins.server import KV_TOKENS, EngineError, StandIn
 
 _TO_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
 _NIXL_TO_PREFILL = _TO_PREFILL | dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port"))
@@ -45,7 +45,7 @@ class Vllm(StandIn):
 
     def bootstrap_routes(self):
         async def query(_):
-            address = f"tcp://{HOST}:{self.bootstrap_port}"
+            address = f"tcp://{self.host}:{self.bootstrap_port}"
             return web.json_response({"0": {"engine_id": self.engine_id, "worker_addr": {"0": {"0": address}}}})
 
         return [web.get("/query", query)] if (self.connector, self.role) == ("mooncake", "prefill") else []
@@ -65,8 +65,7 @@ class Vllm(StandIn):
         if body.get("model", self.served_name) != self.served_name:
             self.departures.append(f"{leg.path}: the model is {body['model']}")
             raise EngineError(404, f"The model `{body['model']}` does not exist.")
-        if params is None:  # either side can serve a request whole, though a router should not ask a prefill one to
-            require(self.role != "prefill", "a prefill server got no kv_transfer_params")
+        if params is None:  # either side can serve a request whole
             return
         require(self.connector and self.role != "both", "kv_transfer_params went to a plain server")
         require(leg.headers.get("x-request-id"), "X-Request-Id is missing")
@@ -111,7 +110,7 @@ class Vllm(StandIn):
             "remote_block_ids": [list(range(1, 2 + leg.prompt_tokens // BLOCK_TOKENS))],
             "remote_engine_id": self.engine_id,
             "remote_request_id": leg.id,
-            "remote_host": HOST,
+            "remote_host": self.host,
             "remote_port": self.bootstrap_port,
             "tp_size": 1,
             "dcp_size": 1,
@@ -137,8 +136,10 @@ class Vllm(StandIn):
             require(
                 address.scheme == "http" and address.port and not address.path, f"the address is {address.geturl()}"
             )
-            prefill, engine_id = await self.pull(address.hostname, address.port, params["transfer_id"])
-            require(params["remote_engine_id"] == engine_id, "remote_engine_id is not the prefill server's present one")
+            prefill, engine_ids = await self.pull(address.hostname, address.port, params["transfer_id"])
+            require(params["remote_engine_id"] in engine_ids, "remote_engine_id was never the prefill server's")
+            if params["remote_engine_id"] != engine_ids[-1]:  # no caller can know of a restart at once
+                raise EngineError(500, "remote engine_id not found from bootstrap server")
         require(prefill.path == leg.path, "the legs took different routes")
         require(prefill.headers["x-request-id"] == leg.headers["x-request-id"], "the legs' X-Request-Id differ")
         for name in (prefill.body.keys() | leg.body.keys()) - _MAY_DIFFER:
