@@ -8,7 +8,7 @@ import safetensors
 
 
 def write_gguf(folder, weights, path, with_text=False):
-    """`weights` is "F32", "F16" or "BF16". Without text it has no tokenizer or template, and takes only token ids."""
+    """`weights` is a type such as "F16" or "Q8_0". Without text it has no tokenizer, and takes only token ids."""
     config, kind = json.loads((folder / "config.json").read_text()), gguf.GGMLQuantizationType[weights]
     heads, kv_heads, layers = (
         config[f"num_{each}"] for each in ("attention_heads", "key_value_heads", "hidden_layers")

@@ -20,7 +20,7 @@ def free_url(host):
 
 
 @contextmanager
-def own_fleet(folder, models, workers_by_node, env=None, model_settings=None, other_models=()):
+def own_fleet(folder, models, workers_by_node, env=None, model_settings=None, other_models=(), gateway=None):
     """Node n serves `models[n]`, or the only one, as "model"."""
     subnet = f"127.{7 + os.getpid() % 200}.7"
     (folder / "token").write_text("the-token-of-this-test")
@@ -33,7 +33,7 @@ def own_fleet(folder, models, workers_by_node, env=None, model_settings=None, ot
         }
         for index, workers in enumerate(workers_by_node)
     ]
-    nodes[0]["gateway"] = {"url": free_url(f"{subnet}.1"), "api_keys_file": "keys"}
+    nodes[0]["gateway"] = {"url": free_url(f"{subnet}.1"), "api_keys_file": "keys"} | (gateway or {})
     with Family(env) as family:
         fleet = Fleet(folder / "node-0.toml", family, nodes[0]["gateway"]["url"], api_key=API_KEY)
 
