@@ -49,6 +49,7 @@ def read(data, chance, cached_tokens=None):
         size = chance.choice([1, 2, 7, 300])
         reply.feed(Relayed("r", 200, data[:size]))
         data = data[size:]
+    reply.feed(Relayed("r", 200, last=True))
     deltas += filter(None, map(answer.take, reply.chunks))
     if reply.error:
         raise reply.error

@@ -6,9 +6,7 @@ from dataclasses import replace
 import msgspec
 
 from stoker_gateway.backend import CallPiece, Delta, FinishReason, Placement, TokenLogprob, Usage
-from stoker_gateway.external.chunks import CallChunk, Choice, Chunk, Logprobs, ServerError, Token
-
-_FINISH_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length", "tool_calls": "tool_calls"}
+from stoker_gateway.external.chunks import FINISH_REASONS, CallChunk, Chunk, Logprobs, ServerError, Token
 
 
 class Answer:
@@ -22,15 +20,12 @@ class Answer:
         self._usage = Usage(0, 0, 0)
         self._pieces = 0  # each has at least one token
         self._calls: dict[int, list[str]] = {}  # the pieces of their arguments, by the server's index
-        self._finish_reason: FinishReason | None = None
+        self._finish_reason: FinishReason = "stop"
 
     def take(self, chunk: Chunk) -> Delta | None:
         """None if it says nothing. The finish is held back, since the usage follows it."""
-        choice = chunk.choices[0] if chunk.choices else Choice()
-        if reason := choice.finish_reason:
-            if reason not in _FINISH_REASONS:
-                raise ServerError("gave the request up")
-            self._finish_reason = _FINISH_REASONS[reason]
+        choice = chunk.choice
+        self._finish_reason = FINISH_REASONS.get(choice.finish_reason or "", self._finish_reason)
         said = choice.delta
         text = choice.text or (said and said.content) or ""
         reasoning = (said and (said.reasoning_content or said.reasoning)) or ""
@@ -44,8 +39,6 @@ class Answer:
         return Delta(text, self._usage, self._placement, logprobs, reasoning=reasoning, calls=calls)
 
     def end(self) -> Delta:
-        if self._finish_reason is None:
-            raise ServerError("cut its answer short")
         reason = "tool_calls" if self._calls and self._finish_reason == "stop" else self._finish_reason
         malformed = reason != "length" and not all(_parses("".join(pieces)) for pieces in self._calls.values())
         return Delta("", self._usage, self._placement, finish_reason=reason, malformed_call=malformed)

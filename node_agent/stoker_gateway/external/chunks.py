@@ -5,6 +5,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from stoker_gateway.backend import FinishReason
+
+FINISH_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length", "tool_calls": "tool_calls"}
 Count = Annotated[int, Meta(ge=0, le=2**31)]
 _MAX_MESSAGE_CHARS = 1000
 
@@ -86,6 +89,10 @@ class Chunk(Struct):
     error: Any = None
     object: Any = None  # "error", where the error's fields are the chunk's own
 
+    @property
+    def choice(self) -> Choice:
+        return self.choices[0] if self.choices else Choice()
+
 
 _DECODER = msgspec.json.Decoder(Chunk)
 
@@ -93,11 +100,11 @@ _DECODER = msgspec.json.Decoder(Chunk)
 class ServerError(Exception):
     """A server refused a request, or gave no sound answer. Only `detail` may quote the prompt."""
 
-    def __init__(self, what: str, status: int = 502, detail: str = "") -> None:
+    def __init__(self, what: str, status: int = 502, detail: str = "", worker_id: str = "") -> None:
         super().__init__(what)
         self.status = status
         self.detail = detail
-        self.worker_id = ""
+        self.worker_id = worker_id
 
 
 def read_chunk(data: bytes) -> Chunk:

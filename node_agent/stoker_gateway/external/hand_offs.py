@@ -55,7 +55,10 @@ async def _mooncake(legs: Legs, route: Route, body: Body) -> Begun:
     headers = {"X-data-parallel-rank": str(rank)}
     prefill = legs.call(route.prefill, _prompt_only(route, unstoppable, to_prefill), headers)
     reply = legs.call(route.decode, body | {"kv_transfer_params": to_decode})
-    return Begun(reply, _cached_tokens(await legs.whole(prefill)))
+    prefilled = await legs.whole(prefill)
+    if prefilled.choice.finish_reason != "length":
+        raise ServerError("kept no KV to hand over", worker_id=route.prefill.id)
+    return Begun(reply, _cached_tokens(prefilled))
 
 
 async def _sglang(legs: Legs, route: Route, body: Body) -> Begun:
@@ -97,6 +100,4 @@ def _bootstrap(route: Route) -> tuple[str, int]:
 
 
 def _no_bootstrap(route: Route) -> ServerError:
-    error = ServerError("has no bootstrap server that answers")
-    error.worker_id = route.prefill.id
-    return error
+    return ServerError("has no bootstrap server that answers", worker_id=route.prefill.id)

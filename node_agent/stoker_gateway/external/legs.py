@@ -10,7 +10,7 @@ import msgspec
 from stoker_core.protocol import Forward, Relayed
 from stoker_core.sse import EventParser
 from stoker_gateway.external.bodies import Body
-from stoker_gateway.external.chunks import Chunk, ServerError, read_chunk, read_error
+from stoker_gateway.external.chunks import FINISH_REASONS, Chunk, ServerError, read_chunk, read_error
 from stoker_gateway.native.link import Leg, LegError
 from stoker_gateway.routing.load import WorkerLoad
 
@@ -22,6 +22,8 @@ Opener = Callable[[WorkerLoad, Forward, Inbox], Leg[Relayed]]
 
 
 class Reply:
+    """It ends with a finish reason, or has an `error`."""
+
     def __init__(self, worker_id: str, streamed: bool) -> None:
         self.worker_id = worker_id
         self.chunks: deque[Chunk] = deque()
@@ -29,6 +31,7 @@ class Reply:
         self.error: ServerError | None = None  # it comes after `chunks`
         self._events = EventParser() if streamed else None
         self._whole = bytearray()
+        self._finished = False
 
     def feed(self, piece: Relayed) -> None:
         if self.ended:
@@ -38,6 +41,9 @@ class Reply:
                 self._feed_stream(self._events, piece)
             else:
                 self._feed_whole(piece)
+            if piece.last and not self._finished:
+                raise ServerError("cut its answer short")
+            self.ended = piece.last
         except ServerError as error:
             error.worker_id, self.error, self.ended = self.worker_id, error, True
 
@@ -48,8 +54,7 @@ class Reply:
             raise ServerError(f"sent too much at once: {error}") from None
         for event in events:
             if event.data.strip() != _DONE:
-                self.chunks.append(read_chunk(event.data))
-        self.ended = piece.last
+                self._take(read_chunk(event.data))
 
     def _feed_whole(self, piece: Relayed) -> None:
         self._whole += piece.data
@@ -58,8 +63,14 @@ class Reply:
         if piece.last and piece.status != 200:
             raise read_error(bytes(self._whole), piece.status)
         if piece.last:
-            self.chunks.append(read_chunk(bytes(self._whole)))
-            self.ended = True
+            self._take(read_chunk(bytes(self._whole)))
+
+    def _take(self, chunk: Chunk) -> None:
+        if reason := chunk.choice.finish_reason:
+            if reason not in FINISH_REASONS:  # such as "abort", after which the usage follows as if all were well
+                raise ServerError("gave the request up")
+            self._finished = True
+        self.chunks.append(chunk)
 
 
 class Legs:
