@@ -41,9 +41,12 @@ def preview_cache_change(view: FleetView, change: CacheChange) -> Preview:
         raise StokerError(f"there is no worker or node {change.target!r}")
     if all(node.error or node.status is None for node in nodes):
         raise StokerError(f"cannot reach {nodes[0].id} at {nodes[0].url}: {nodes[0].error or 'it has not answered'}")
+    covered = [worker for node in nodes for worker in node.workers if change.covers(node.id, worker.id)]
+    if covered and all(worker.external for worker in covered):
+        raise StokerError(f"the cache of {_names([each.id for each in covered])} is another engine's to change")
     workers = [each for each in _serving(nodes) if change.covers(each.status.node, each.status.id)]
     known = {each.status.id for each in workers}
-    silent = [w.id for n in nodes if not n.error for w in n.workers if change.covers(n.id, w.id) and w.id not in known]
+    silent = [w.id for n in nodes if not n.error for w in _own(n) if change.covers(n.id, w.id) and w.id not in known]
     unreachable = [node.id for node in nodes if node.error]
     warnings = [f"Left out, because the agent cannot be reached: {_names(unreachable)}"] if unreachable else []
 
@@ -72,14 +75,18 @@ def sizes_after(view: FleetView, change: CacheChange) -> dict[str, int]:
     if change.tier is TierName.DISK:
         return {worker.node: budget.node_disk_bytes for worker, budget in budgets} | {node.id: size for node in nodes}
     sizes = {worker.id: budget.host_bytes for worker, budget in budgets if budget.host_bytes is not None}
-    return sizes | {worker.id: size for node in nodes for worker in node.workers if change.covers(node.id, worker.id)}
+    return sizes | {worker.id: size for node in nodes for worker in _own(node) if change.covers(node.id, worker.id)}
+
+
+def _own(node: NodeView) -> list[WorkerStatus]:
+    return [worker for worker in node.workers if not worker.external]
 
 
 def _serving(nodes: list[NodeView]) -> list[_Serving]:
     return [
-        _Serving(worker, worker.report, node.status.host, len(node.workers))
+        _Serving(worker, worker.report, node.status.host, len(_own(node)))
         for node in nodes
-        for worker in node.workers
+        for worker in _own(node)
         if node.status and not node.error and worker.report and worker.state in SERVING_STATES
     ]
 
@@ -109,14 +116,14 @@ def _resize(view: FleetView, change: CacheChange, workers: list[_Serving]) -> tu
     assert tier is not None and size is not None
     nodes = [node for node in nodes_touched(view, change) if not node.error]
     if tier is TierName.DISK:
-        if not change.covers(nodes[0].id) and len(nodes[0].workers) > 1:
+        if not change.covers(nodes[0].id) and len(_own(nodes[0])) > 1:
             raise StokerError(f"the disk tier has one cap for all workers of a node: name {nodes[0].id}, not {subject}")
         before = [each.kv.budget.node_disk_bytes for each in workers]
         count, unit = len(nodes), "node"
         keep = [size // each.neighbours for each in workers]
     else:
         before = [each.kv.tiers[tier].capacity_bytes for each in workers]
-        count, unit = sum(change.covers(node.id, worker.id) for node in nodes for worker in node.workers), "worker"
+        count, unit = sum(change.covers(node.id, worker.id) for node in nodes for worker in _own(node)), "worker"
         keep = [0 if change.restarts else size] * len(workers)
     if not count:
         raise StokerError(f"{subject} has no worker")
@@ -234,7 +241,7 @@ def _check_host_fit(view: FleetView, change: CacheChange) -> None:
     now = {each.status.id: each.kv.tiers.host.capacity_bytes for each in _serving(list(view.nodes))}
     hosts = {node.status.host.hostname: node.status.host for node in nodes_touched(view, change) if node.status}
     for hostname, host in hosts.items():
-        ids = [w.id for n in view.nodes if n.status and n.status.host.hostname == hostname for w in n.workers]
+        ids = [w.id for n in view.nodes if n.status and n.status.host.hostname == hostname for w in _own(n)]
         total = sum(sizes.get(each, 0) for each in ids)
         if not host.simulated and total > max(host.memory_total_bytes, sum(now.get(each, 0) for each in ids)):
             raise StokerError(

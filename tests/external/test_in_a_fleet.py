@@ -18,8 +18,11 @@ from stoker_agent.store import open_store
 from stoker_agent.supervisor import NodeContext
 from stoker_agent.worker_kinds import OtherEngine
 from stoker_agent.worker_record import Posting, WorkerRecord
+from stoker_core.errors import StokerError
 from stoker_core.external import AdapterSpec, external_version
 from stoker_core.protocol import Role
+from stoker_fleet.cache_change import CacheChange, CacheVerb
+from stoker_fleet.cache_previews import preview_cache_change
 from stoker_fleet.client import read_fleet
 from stoker_fleet.fleet_file import load_fleet
 from stoker_fleet.session import fleet_session
@@ -131,6 +134,8 @@ def test_what_a_server_cannot_take_is_refused_with_the_reason(fleet):
     assert "no KV to reclaim" in refusal(fleet, "/v1/actions", action | {"verb": "reclaim"})
     flush = {"change": {"verb": "flush", "target": "adopted"}, "actor": "a test"}
     assert "another engine's" in refusal(fleet, "/v1/cache", flush)
+    with pytest.raises(StokerError, match="another engine's"):
+        preview_cache_change(view(fleet), CacheChange(CacheVerb.FLUSH))
     assert "needs hand_off" in refusal(fleet, "/v1/workers/launched/role", {"role": "prefill"})
     assert "prefill or decode" in refusal(fleet, "/v1/workers/s0/role", {"role": "mixed"})
     assert "only SGLang updates" in of_change(kind="reload", model="plain", source="weights-2")
