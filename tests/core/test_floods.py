@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from stoker_core.protocol import Role
+from stoker_gateway.routing.load import Demand
 from support.simulator import now_s, simulate
 
 
@@ -98,5 +99,36 @@ def test_in_a_flood_batches_keep_to_the_inter_token_target():
         assert await gap_s(world) < 0.9 * full_s
         world.dispatcher.router.inter_token_target_s = lambda: 1e-6
         assert await gap_s(world)  # a target that nothing meets does not stop the fleet
+
+    simulate(scenario)
+
+
+def test_a_flood_ends_once_the_fleet_keeps_up():
+    async def scenario(world):
+        await world.add(Role.MIXED)
+        await arrivals(world, 60, 18, max_tokens=2)
+        flood = await arrivals(world, 60, 5, max_tokens=2)
+        await world.finish()
+        per_s = 0.6 * len(served(flood)) / 5
+        await arrivals(world, per_s, 15, max_tokens=2)
+        calm = await arrivals(world, per_s, 15, max_tokens=2)
+        await world.finish()
+        assert len(served(flood)) < len(flood) / 2 and len(served(calm)) == len(calm)
+
+    simulate(scenario)
+
+
+def test_in_a_flood_queued_streams_take_no_room_from_a_request():
+    async def scenario(world):
+        await world.add(Role.MIXED, kv_blocks=512)
+        router = world.dispatcher.router
+        router.inter_token_target_s = lambda: 1e-6
+        queued = [world.send(world.prompt(4), max_tokens=100, background=True) for _ in range(4)]
+        while not all(call.token_times_s for call in queued):
+            await asyncio.sleep(0.01)
+        route = router.route(Demand("toy", "toy", 4, 4, in_flood=True))
+        assert route
+        route.release()
+        await world.finish()
 
     simulate(scenario)

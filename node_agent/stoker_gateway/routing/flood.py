@@ -35,7 +35,7 @@ class _Second:
 
 
 class Flood:
-    """Of one line. It lasts until nobody has been turned away for `WINDOW_S`."""
+    """Of one line. It lasts until, for `WINDOW_S`, nobody has been turned away while arrivals were in excess."""
 
     def __init__(self, max_wait_s: float) -> None:
         self._max_wait_s = max_wait_s
@@ -58,7 +58,9 @@ class Flood:
     def turn_away(self, now_s: float) -> None:
         """One ran out of time, or was refused because of the flood."""
         arrived, admitted = self._recent(now_s)
-        if self.is_on(now_s) or (arrived > _EXCESS * admitted > 0 and now_s - self._outage_s > WINDOW_S):
+        has_pace = admitted > 0 and now_s - self._outage_s > WINDOW_S
+        # With no line to wait in, some are refused at any load, and must not keep the flood going.
+        if arrived > _EXCESS * admitted and (has_pace or self.is_on(now_s)):
             self._until_s = now_s + WINDOW_S
 
     def look(self, now_s: float, waiting: int, oldest_waited_s: float) -> None:

@@ -1,5 +1,6 @@
 """A request's workers, and its load on them as it advances."""
 
+from stoker_gateway.routing.flood import Pace
 from stoker_gateway.routing.load import Demand, WorkerLoad, is_short
 from stoker_gateway.routing.policies import Choice
 
@@ -11,20 +12,20 @@ class _Share:
         self._worker = worker
         self._counts = worker.background if demand.background else worker
         self._held = (0, 0, 0, 0)
+        self._pace = Pace() if demand.background else worker.pace  # queued streams give way, so they fill nothing
         self._streaming = False
 
     def stream(self, token_count: int, context_tokens: int, kv_tokens: int) -> None:
-        pace = self._worker.pace
-        pace.tokens += token_count
+        self._pace.tokens += token_count
         if not self._streaming:
             self._streaming = True
-            pace.streams += 1
+            self._pace.streams += 1
         self.hold(0, context_tokens, kv_tokens)
 
     def hold(self, prefill_tokens: int, decode_tokens: int, kv_tokens: int) -> None:
         if self._streaming and not decode_tokens:
             self._streaming = False
-            self._worker.pace.streams -= 1
+            self._pace.streams -= 1
         counts, (old_prefill, old_backlog, old_decode, old_kv) = self._counts, self._held
         backlog_tokens = 0 if is_short(self._worker, prefill_tokens) else prefill_tokens
         counts.backlog_tokens += backlog_tokens - old_backlog
