@@ -18,7 +18,7 @@ from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
 from stoker_fleet.cache_change import CacheChange, CacheVerb
 from stoker_fleet.cache_history import CacheSample, TierSample
-from support import cache_views
+from support import cache_views, server_views
 from support import fleet_views as views
 from support.fleet_views import NOW
 from support.keyboard import console
@@ -189,6 +189,13 @@ def test_the_command_line_has_the_same_facts(capsys):
         assert fact in printed
     assert summary.total.tiers[DISK].full and summary.total.tiers[DISK].volume_free_bytes == 8192
     assert not summarize(view, "w-0").ownership.ownerless_bytes
+
+
+def test_other_engines_servers_have_no_totals(capsys):
+    view = server_views.routed(server_views.server())
+    summary = summarize(view, None)
+    print_summary(view, summary)
+    assert summary.total is None and "another engine's server" in capsys.readouterr().out
 
 
 async def test_selecting_a_worker_narrows_the_screen_and_its_pages():

@@ -57,7 +57,7 @@ class Routing(Struct):
 
 class CacheSummary(Struct):
     target: str | None
-    total: Totals
+    total: Totals | None  # None if every worker is another engine's
     workers: list[WorkerFigures]
     hot_prefixes: list[HotPrefix]
     routing: Routing
@@ -83,7 +83,7 @@ def summarize(view: FleetView, target: str | None) -> CacheSummary:
     ours = [worker for worker in workers if not worker.external]
     return CacheSummary(
         target,
-        _totals(workers, gateways),
+        None if workers and not ours else _totals(ours, gateways),
         [WorkerFigures(**asdict(_totals([w], gateways)), id=w.id, node=w.node, state=w.state) for w in ours],
         _hot_prefixes(view, {worker.id for worker in workers} if target else None),
         routing,
@@ -102,7 +102,7 @@ def cluster_cache_problems(view: FleetView) -> list[str]:
 
 
 def _totals(workers: list[WorkerStatus], gateways: list[RoutingReport]) -> Totals:
-    reports = [worker.report.kv for worker in workers if worker.report and not worker.external]
+    reports = [worker.report.kv for worker in workers if worker.report]
     prompt_tokens = sum(kv.prompt_tokens for kv in reports)
     tiers = {name: _tier(name, reports, prompt_tokens) for name in TierName}
     peers = PeerReport(*(sum(getattr(kv.peers, key) for kv in reports) for key in PeerReport.__struct_fields__))
@@ -182,7 +182,7 @@ def _health(summary: CacheSummary) -> list[str]:
 def print_summary(view: FleetView, summary: CacheSummary) -> None:
     output, total = Output(), summary.total
     output.label_if_simulated(view)
-    if not total.tiers[TierName.DEVICE].capacity_bytes:
+    if total is None or not total.tiers[TierName.DEVICE].capacity_bytes:
         output.say(f"{summary.target or view.name}: no worker is reporting", *(f"! {w}" for w in summary.warnings))
         return
     served = f"{_share(total.hit_rate)} of {total.prompt_tokens:,} prompt tokens came from the cache"
