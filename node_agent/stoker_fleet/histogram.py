@@ -7,6 +7,7 @@ from msgspec import Struct
 
 _SMALLEST_S = 1e-4
 _GROWTH = 2 ** (1 / 8)  # a percentile is within 4.5% of the true value
+_MOST_GAPS = 1024  # another engine's count may leap by any amount
 
 
 class Histogram(Struct, array_like=True):
@@ -46,4 +47,4 @@ class Histogram(Struct, array_like=True):
 
 def gaps_s(wait_s: float, tokens: int) -> list[float]:
     """Tokens that arrive together share the wait for them."""
-    return [wait_s] if tokens <= 1 else [wait_s / tokens] * tokens
+    return [wait_s] if tokens <= 1 else [wait_s / tokens] * min(tokens, _MOST_GAPS)

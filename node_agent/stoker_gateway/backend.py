@@ -190,6 +190,7 @@ class Delta:
     calls: tuple[CallPiece, ...] = ()
     malformed_call: bool = False  # on the last delta: the model ended by itself, and a call of its does not parse
     choice: int = 0
+    provisional: bool = False  # another engine may yet tell more of the prompt's counts
 
 
 def joined_calls(pieces: Sequence[CallPiece]) -> tuple[CallPiece, ...]:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
+from functools import partial
 
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -16,15 +17,15 @@ from stoker_fleet.histogram import gaps_s
 from stoker_fleet.routes import Misses
 from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
-from stoker_gateway.backend import Backend, Delta, GenerationRequest, Usage
+from stoker_gateway.backend import Backend, Delta, GenerationRequest
 from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.prompt_count import PromptCount
 from stoker_gateway.tracing.backend import outcome_of
 
 log = logging.getLogger(__name__)
 
 _LATENCY_BUCKETS_S = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.35, 0.5, 1, 2, 3.5, 5, 10, 20, 60)
 _OUTCOMES = ("completed", "cancelled", "rejected", "failed", "invalid")
-_NOTHING = Usage(0, 0, 0)
 
 
 class TrafficLog:
@@ -91,47 +92,44 @@ class MeasuredBackend:
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         model = request.model if request.model in self.models() else ""  # clients must not mint label values
         output_tokens, inter_token = self._output_tokens.labels(model), self._inter_token.labels(model)
-        outcome, counted, last_s = "cancelled", _NOTHING, time.monotonic()
-        first = _NOTHING
+        outcome, counted, last_s = "cancelled", 0, time.monotonic()
+        started, prompt = False, PromptCount(partial(self._count_prompt, model))
         try:
             async with aclosing(self._inner.generate(request)) as deltas:
                 async for delta in deltas:
                     sample, now_s = self.traffic.now(), time.monotonic()
-                    usage = delta.usage
-                    new_tokens = usage.completion_tokens - counted.completion_tokens
-                    if counted is _NOTHING:
+                    new_tokens = delta.usage.completion_tokens - counted
+                    if not started:
                         sample.ttft.add(now_s - last_s)
                         self._ttft.labels(model).observe(now_s - last_s)
+                        started, last_s = True, now_s
                     elif new_tokens:
                         for gap_s in gaps_s(now_s - last_s, new_tokens):
                             sample.inter_token.add(gap_s)
                             inter_token.observe(gap_s)
-                    if counted is _NOTHING or delta.finish_reason:
-                        self._count_prompt(model, delta, first)
-                        first = usage
+                        last_s = now_s
+                    prompt.note(delta)
                     sample.output_tokens += new_tokens
                     output_tokens.inc(new_tokens)
-                    counted, last_s = usage, now_s
+                    counted += new_tokens
                     if delta.finish_reason:
                         outcome = "completed"
                     yield delta
         except Exception as error:
-            outcome = outcome_of(error, started=counted is not _NOTHING).value
+            outcome = outcome_of(error, started=started).value
             if outcome == "failed":
-                log.warning("%s failed after %d tokens: %s", request.id, counted.completion_tokens, error)
+                log.warning("%s failed after %d tokens: %s", request.id, counted, error)
             raise
         finally:
+            prompt.settle()
             self._count_ending(model, outcome)
 
-    def _count_prompt(self, model: str, delta: Delta, counted: Usage) -> None:
-        """At the first token, and at the end for what another engine has told only since."""
+    def _count_prompt(self, model: str, delta: Delta) -> None:
         sample, usage = self.traffic.now(), delta.usage
-        prompt_tokens = usage.prompt_tokens - counted.prompt_tokens
-        cached_tokens = usage.cached_tokens - counted.cached_tokens
-        sample.prompt_tokens += prompt_tokens
-        sample.cached_tokens += cached_tokens
-        self._prompt_tokens.labels(model).inc(prompt_tokens)
-        self._cached_tokens.labels(model).inc(cached_tokens)
+        sample.prompt_tokens += usage.prompt_tokens
+        sample.cached_tokens += usage.cached_tokens
+        self._prompt_tokens.labels(model).inc(usage.prompt_tokens)
+        self._cached_tokens.labels(model).inc(usage.cached_tokens)
         if record := delta.placement.record:
             sample.misses.add(record.misses)
             for cause, tokens in msgspec.structs.asdict(record.misses).items():

@@ -18,7 +18,8 @@ class Answer:
         self._top_logprobs = top_logprobs
         self._cached_tokens = cached_tokens
         self._usage = Usage(0, 0, 0)
-        self._pieces = 0  # each has at least one token
+        self._pieces = 0  # they stand in for tokens until the server counts, though one token may make several
+        self._is_counted = False
         self._calls: dict[int, list[str]] = {}  # the pieces of their arguments, by the server's index
         self._finish_reason: FinishReason = "stop"
 
@@ -36,7 +37,7 @@ class Answer:
         self._count(chunk)
         if not says:
             return None
-        return Delta(text, self._usage, self._placement, logprobs, reasoning=reasoning, calls=calls)
+        return Delta(text, self._usage, self._placement, logprobs, reasoning=reasoning, calls=calls, provisional=True)
 
     def end(self) -> Delta:
         reason = "tool_calls" if self._calls and self._finish_reason == "stop" else self._finish_reason
@@ -54,10 +55,11 @@ class Answer:
             reasoning = (details and details.reasoning_tokens) or counts.reasoning_tokens
         prompt = max(prompt, usage.prompt_tokens)
         cached = cached if self._cached_tokens is None else self._cached_tokens
+        self._is_counted |= output > 0
         self._usage = Usage(
             prompt,
             min(prompt, max(cached, usage.cached_tokens)),
-            max(output if output > 0 else self._pieces, usage.completion_tokens),
+            max(output if self._is_counted else self._pieces, usage.completion_tokens),
             reasoning or usage.reasoning_tokens,
         )
 

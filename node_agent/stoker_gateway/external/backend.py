@@ -11,7 +11,7 @@ from dataclasses import replace
 from stoker_core.protocol import Refusal
 from stoker_gateway.backend import Chat, Delta, GenerationRequest, Placement, RequestError
 from stoker_gateway.external.answer import Answer
-from stoker_gateway.external.bodies import Body, body_for, path_for
+from stoker_gateway.external.bodies import Body, body_for, path_for, require_sendable
 from stoker_gateway.external.chunks import ServerError
 from stoker_gateway.external.hand_offs import begin, server_of
 from stoker_gateway.external.legs import Legs
@@ -60,6 +60,7 @@ class ExternalBackend:
         self._directory.require_open_to(request.model, request.cache_tenant)
         images = request.prompt.images if isinstance(request.prompt, Chat) else ()
         fetched = await Fetcher(self._image_hosts).fetch([image for image in images if not is_inline(image)])
+        require_sendable(request, fetched)
         shape = None
         for _ in range(_MAX_VERSIONS_TRIED):
             job = await self._job(request)
@@ -89,7 +90,7 @@ class ExternalBackend:
         version = request.version or self._dispatcher.versions.choose(name, key.encode(errors="replace"), tenant) or ""
         workers = (worker for worker in self._dispatcher.router.workers if worker.takes(tenant))
         offers = [worker.offer for worker in workers if (worker.offer.model, worker.offer.version) == (name, version)]
-        room_tokens = min((offer.kv_tokens for offer in offers), default=2)
+        room_tokens = min((min(offer.kv_tokens, offer.context_tokens) for offer in offers), default=2)
         output_tokens = min(request.max_tokens or RESERVED_OUTPUT_TOKENS, RESERVED_OUTPUT_TOKENS, room_tokens // 2)
         kv_format = offers[0].kv_format if offers else None
         work = self._threads.submit(outline, request.prompt, tenant, room_tokens - output_tokens, kv_format)

@@ -4,14 +4,44 @@ import base64
 from collections.abc import Mapping
 from typing import Any
 
-from stoker_core.protocol import Engine, ExternalOffer
-from stoker_gateway.backend import BareText, Chat, GenerationRequest, ImageUrl, Schema, Tool, Tools
+import msgspec
+
+from stoker_core.protocol import MAX_MESSAGE_BYTES, Engine, ExternalOffer
+from stoker_gateway.backend import BareText, Chat, GenerationRequest, ImageUrl, RequestError, Schema, Tool, Tools
 from stoker_gateway.chat.thinking import SWITCHES
+from stoker_gateway.openai_api.decoding import invalid
+from stoker_gateway.openai_api.tools import check_nesting
 from stoker_gateway.openai_api.unsupported import unsupported
 
 Body = dict[str, Any]
 
 _LLAMA_SEEDS = 2**32 - 1  # the last one means "random"
+_MAX_BODY_BYTES = MAX_MESSAGE_BYTES - 2**20  # a larger message would end the connection, and every stream on it
+_SERVERS_OWN_VARIABLES = ("chat_template", "tokenize")  # an engine takes these as orders, not as variables
+
+
+def require_sendable(request: GenerationRequest, fetched: Mapping[str, bytes]) -> None:
+    prompt = request.prompt
+    if prompt == []:
+        raise RequestError(400, "The prompt is empty.", param="prompt")
+    if isinstance(prompt, Chat):
+        check_nesting(prompt.template_variables, "chat_template_kwargs")
+        for name in _SERVERS_OWN_VARIABLES:
+            if name in prompt.template_variables:
+                raise invalid(f"chat_template_kwargs.{name}", "the server sets this variable")
+        _require_fit(sum(len(fetched.get(image.url, b"")) for image in prompt.images) * 4 // 3)  # before it is built
+
+
+def encoded(body: Body) -> bytes:
+    data = msgspec.json.encode(body)
+    _require_fit(len(data))
+    return data
+
+
+def _require_fit(body_bytes: int) -> None:
+    if body_bytes > _MAX_BODY_BYTES:
+        message = f"With its images in base64, the request is over {_MAX_BODY_BYTES >> 20} MiB."
+        raise RequestError(413, message, code="request_too_large")
 
 
 def path_for(request: GenerationRequest) -> str:

@@ -9,6 +9,7 @@ from stoker_gateway.backend import FinishReason
 
 FINISH_REASONS: dict[str, FinishReason] = {"stop": "stop", "length": "length", "tool_calls": "tool_calls"}
 Count = Annotated[int, Meta(ge=0, le=2**31)]
+_Timed = Annotated[int, Meta(le=2**31)]
 _MAX_MESSAGE_CHARS = 1000
 
 
@@ -41,7 +42,7 @@ class Logprobs(Struct):
     content: list[Token] | None = None  # in a chat, and in every answer of llama.cpp
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
-    top_logprobs: list[dict[str, float] | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
 
 
 class Choice(Struct):
@@ -74,9 +75,9 @@ class Counts(Struct):
 class Timings(Struct):
     """llama.cpp's. It gives -1 for what it has yet to count."""
 
-    cache_n: int = 0
-    prompt_n: int = 0  # computed
-    predicted_n: int = 0
+    cache_n: _Timed = 0
+    prompt_n: _Timed = 0  # computed
+    predicted_n: _Timed = 0
 
 
 class Chunk(Struct):

@@ -5,11 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
-import msgspec
-
 from stoker_core.protocol import Forward, Relayed
 from stoker_core.sse import EventParser
-from stoker_gateway.external.bodies import Body
+from stoker_gateway.external.bodies import Body, encoded
 from stoker_gateway.external.chunks import FINISH_REASONS, Chunk, ServerError, read_chunk, read_error
 from stoker_gateway.native.link import Leg, LegError
 from stoker_gateway.routing.load import WorkerLoad
@@ -94,9 +92,7 @@ class Legs:
 
     def call(self, worker: WorkerLoad, body: Body, headers: dict[str, str] | None = None) -> Reply:
         leg_id, headers = f"{self.request_id}/{len(self._legs)}", {"X-Request-Id": self.request_id} | (headers or {})
-        self._legs.append(
-            self._opener(worker, Forward(leg_id, self._path, msgspec.json.encode(body), headers), self._inbox)
-        )
+        self._legs.append(self._opener(worker, Forward(leg_id, self._path, encoded(body), headers), self._inbox))
         self._replies[leg_id] = Reply(worker.id, streamed=body["stream"])
         return self._replies[leg_id]
 

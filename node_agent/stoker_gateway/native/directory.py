@@ -103,8 +103,11 @@ class Directory:
     async def settle(self, name: str) -> None:
         """Waits for a new gateway to meet the model's workers. It may be back before a load balancer missed it."""
         clock = asyncio.get_running_loop().time
-        while clock() < self._settled_at_s and name not in self._models and self._expects_worker_of(name):
+        while clock() < self._settled_at_s and not self._has_met(name) and self._expects_worker_of(name):
             await asyncio.sleep(_SETTLING_POLL_S)
+
+    def _has_met(self, name: str) -> bool:
+        return any(worker.offer.model == name for worker in self._dispatcher.router.workers)
 
     def _expects_worker_of(self, name: str) -> bool:
         if not all(agent.status or agent.error for agent in self._agents):

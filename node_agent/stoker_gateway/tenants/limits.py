@@ -73,7 +73,7 @@ class LimitedBackend:
         self, allowances: dict[str, Allowance], request: GenerationRequest
     ) -> AsyncGenerator[Delta, None]:
         """A guess at the prompt is held until its length is known, or a burst of long ones would all get in."""
-        held = used = 0
+        held = used = guess = 0
 
         def hold(count: int) -> None:
             nonlocal held
@@ -84,11 +84,11 @@ class LimitedBackend:
 
         if request.choice == 0:
             self._admit(allowances, request)
-            hold(_guess_tokens(request.prompt))
+            hold(guess := _guess_tokens(request.prompt))
         try:
             async with aclosing(self._inner.generate(request)) as deltas:
                 async for delta in deltas:
-                    hold(used := billed_tokens(request, delta.usage))
+                    hold(used := billed_tokens(request, delta.usage) + (0 if delta.usage.prompt_tokens else guess))
                     yield delta
         finally:
             hold(used)

@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from stoker_fleet.usage import Use
 from stoker_gateway.backend import Backend, Delta, GenerationRequest, Usage
+from stoker_gateway.prompt_count import PromptCount
 from stoker_gateway.tenants.outbox import Outbox
 
 
@@ -29,18 +31,24 @@ class MeteredBackend:
             self._use_of(request).limited_requests += 1
 
     async def _metered(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        is_first, counted = True, Usage(0, 0, 0)
-        async with aclosing(self._inner.generate(request)) as deltas:
-            async for delta in deltas:
-                use, usage = self._use_of(request), delta.usage
-                if request.choice == 0:
-                    use.requests += is_first
-                    use.affinity_requests += is_first and request.session is not None
-                    use.input_tokens += usage.prompt_tokens - counted.prompt_tokens
-                    use.cached_tokens += usage.cached_tokens - counted.cached_tokens
-                use.output_tokens += usage.completion_tokens - counted.completion_tokens
-                is_first, counted = False, usage
-                yield delta
+        prompt, output_tokens = PromptCount(partial(self._bill_prompt, request)), 0
+        try:
+            async with aclosing(self._inner.generate(request)) as deltas:
+                async for delta in deltas:
+                    prompt.note(delta)
+                    self._use_of(request).output_tokens += delta.usage.completion_tokens - output_tokens
+                    output_tokens = delta.usage.completion_tokens
+                    yield delta
+        finally:
+            prompt.settle()
+
+    def _bill_prompt(self, request: GenerationRequest, delta: Delta) -> None:
+        if request.choice == 0:
+            use = self._use_of(request)
+            use.requests += 1
+            use.affinity_requests += request.session is not None
+            use.input_tokens += delta.usage.prompt_tokens
+            use.cached_tokens += delta.usage.cached_tokens
 
     def _use_of(self, request: GenerationRequest) -> Use:
         return self._outbox.open_use(request.key, request.tenant, request.model)

@@ -7,6 +7,7 @@ from functools import partial
 
 from stoker_fleet.tracing import Outcome
 from stoker_gateway.backend import Backend, Delta, GenerationRequest, OperatorCancelError, RequestError
+from stoker_gateway.prompt_count import PromptCount
 from stoker_gateway.tracing.book import LiveRequest, RequestBook
 
 _BY_OPERATOR = "an operator cancelled it"
@@ -27,6 +28,7 @@ class TracedBackend:
         assert task
         live = book.open(request, request.model if request.model in self.models() else "")
         deltas = self._inner.generate(replace(request, trace=live.trace))
+        prompt = PromptCount(partial(self._count_prompt, live))
         closing: list[asyncio.Future[None]] = []
         live.cancel = partial(self._interrupt, live, task, deltas, closing)
         try:
@@ -38,7 +40,7 @@ class TracedBackend:
                 live.cached_tokens = delta.usage.cached_tokens
                 if live.ttft_s is None:
                     live.ttft_s = waited_s
-                    book.count_computed(live.tenant, delta.usage.prompt_tokens - live.cached_tokens)
+                prompt.note(delta)
                 if delta.finish_reason:
                     book.close(live, Outcome.COMPLETED, None)
                 yield delta
@@ -54,8 +56,12 @@ class TracedBackend:
             book.close(live, outcome, _describe(error, outcome))
             raise
         finally:
+            prompt.settle()
             book.close(live, Outcome.CANCELLED, _BY_CLIENT)
             await (closing[0] if closing else deltas.aclose())
+
+    def _count_prompt(self, live: LiveRequest, delta: Delta) -> None:
+        self._book.count_computed(live.tenant, delta.usage.prompt_tokens - delta.usage.cached_tokens)
 
     def _interrupt(
         self,
