@@ -40,9 +40,9 @@ PEERS = ("sglang-router", "vllm-router")
 ROUND_ROBIN = "Stoker, round_robin"
 OURS = ("Stoker, cache", "Stoker, cache, with the header")
 HOST = "127.0.0.1"
-SLOTS = 4
-# By default a new conversation overwrites the slot of another that has its system prompt, whichever router sent it.
-SERVER_FLAGS = ("--alias", "model", "--parallel", SLOTS, "--slot-prompt-similarity", 0)
+# So a server keeps every conversation that it has seen, and a miss is the router's doing. With several slots, a new
+# conversation overwrites one that has its system prompt, or a turn is put in another slot than the last.
+SERVER_FLAGS = "--parallel 1 --slot-prompt-similarity 0"
 
 # Given the servers' URLs and a folder, it runs a router, and gives its URL and the key that it takes.
 Front = Callable[[list[str], Path], AbstractContextManager[tuple[str, str | None]]]
@@ -114,9 +114,10 @@ async def ask_once(url: str, key: str | None, messages: tuple[Message, ...]) -> 
         raise CannotFrontError(f"{reply.failure.kind}: {reply.failure.message}")
 
 
-async def warm(urls: list[str], system: Message) -> None:
+async def warm(servers: list[LlamaServer], system: Message) -> None:
     """A server in use has the system prompt in each slot. In so short a run, computing it would decide the p90."""
-    await asyncio.gather(*(ask_once(url, None, (system, Message("user", "Hello"))) for url in urls * SLOTS))
+    urls = [server.url for server in servers for _ in json.loads(server.get("/slots"))]
+    await asyncio.gather(*(ask_once(url, None, (system, Message("user", "Hello"))) for url in urls))
 
 
 async def send(url: str, key: str | None, schedule: Schedule, with_header: bool) -> list[Outcome]:
@@ -127,14 +128,14 @@ async def send(url: str, key: str | None, schedule: Schedule, with_header: bool)
     return run.outcomes
 
 
-def run_round(entrant: Entrant, model: Path, servers: int, schedule: Callable[[], Schedule]) -> None:
+def run_round(entrant: Entrant, model: Path, servers: int, flags: str, schedule: Callable[[], Schedule]) -> None:
     system = next(iter(schedule().arrivals)).request.messages[0]
     with ExitStack() as stack:
-        running = [stack.enter_context(LlamaServer(model, *SERVER_FLAGS)) for _ in range(servers)]
+        running = [stack.enter_context(LlamaServer(model, "--alias", "model", *flags.split())) for _ in range(servers)]
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         url, key = stack.enter_context(entrant.front([server.url for server in running], folder))
         asyncio.run(ask_once(url, key, (Message("user", "Hello"),)))
-        asyncio.run(warm([server.url for server in running], system))
+        asyncio.run(warm(running, system))
         before = [server.metric("tokens_predicted_total") for server in running]
         entrant.rounds.append(asyncio.run(send(url, key, schedule(), entrant.sends_header)))
         made = [server.metric("tokens_predicted_total") - count for server, count in zip(running, before, strict=True)]
@@ -185,6 +186,7 @@ def meets_marks(entrants: list[Entrant]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--servers", type=int, default=3)
+    parser.add_argument("--server-flags", default=SERVER_FLAGS, help="for each llama-server")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--duration", type=float, default=55.0, help="seconds of arrivals, for an entrant in a round")
     parser.add_argument("--rate", type=float, default=0.8, help="requests a second")
@@ -206,7 +208,7 @@ def main() -> None:
             schedule = partial(poisson_schedule, Profile.AGENT, options.rate, options.duration, seed, scale)
             for entrant in (each for each in entrants[first:] + entrants[:first] if not each.problem):
                 try:
-                    run_round(entrant, model, options.servers, schedule)
+                    run_round(entrant, model, options.servers, options.server_flags, schedule)
                 except CannotFrontError as error:
                     entrant.problem = str(error)
                     print(f"{entrant.name} cannot front the servers: {error}", flush=True)
