@@ -57,6 +57,7 @@ class ExternalReport(Struct, frozen=True):
     pid: int | None = None  # of a launched one
     role_refusal: str | None = None  # why it keeps another role than the one that it is told to have
     weights: str | None = None  # the path that a server which can update them has loaded
+    unfit: bool = False  # it answers, so no restart ends its outage: it is the wrong server, or wants another key
 
 
 class AdapterSpec(Struct, frozen=True):

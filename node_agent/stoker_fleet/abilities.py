@@ -1,5 +1,6 @@
 """What can be done to a worker. The console's keys, the previews and the remedies all ask here."""
 
+from stoker_core.errors import StokerError
 from stoker_core.external import Ability
 from stoker_fleet.action import Verb
 from stoker_fleet.state import WorkerStatus
@@ -12,6 +13,11 @@ _LACKS = {
     Ability.ROLE: "is a server whose role Stoker cannot change",
     Ability.RELOAD: "is a server whose weights Stoker cannot change",
 }
+
+
+def refuse_if_watching(watch_only: bool) -> None:
+    if watch_only:
+        raise StokerError(ONLY_WATCHED)
 
 
 def refusal(view: FleetView, worker: WorkerStatus, deed: Verb | Ability) -> str | None:

@@ -78,8 +78,11 @@ def plan_actions(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> t
     targets = [each for each in fleet.workers if each.id in by_name or each.node in whole_nodes]
     others = _others_ready(fleet, targets)
     stranded = stranded_model(fleet, targets)
+    stand_in = _stand_in(fleet, targets) if stranded else None
     # With nowhere for streams to go, or no step to move them, a drain would only keep requests waiting for longer.
-    drains = not stranded and not all(each.state is State.STALLED for each in targets)
+    # Another engine's streams finish in place, which keeps nobody waiting if a split's far side takes the new ones.
+    covered = not stranded or (stand_in is not None and all(each.external for each in targets))
+    drains = covered and not all(each.state is State.STALLED for each in targets)
 
     effects = _effects(verb, targets, stranded, drains)
     warning, name_to_type = None, None
@@ -87,12 +90,14 @@ def plan_actions(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> t
         sizes = {role: sum(other.role is role for other in others) for role in Role}
         effects.append(f"Capacity {'meanwhile' if verb is Verb.RESTART else 'left'}: {describe_pools(sizes)}")
         warning = empty_pool_warning(sizes)
-        if stranded and (stand_in := _stand_in(fleet, targets)):
+        unserved = _stranded_models(fleet, targets)
+        if stand_in:
             warning = f"{stand_in} will take all new requests for {stranded}"
         elif stranded and verb is Verb.RESTART:
-            warning = f"No other worker serves {stranded}, so its requests will wait"
+            whose = "their" if unserved[1:] else "its"
+            warning = f"No other worker serves {_some(unserved)}, so {whose} requests will wait"
         elif stranded:
-            warning, name_to_type = f"No worker will be left to serve {stranded}", stranded
+            warning, name_to_type = f"No worker will be left to serve {_some(unserved)}", stranded
     if verb is Verb.RECLAIM and any(each.report and each.report.kv.leaked_blocks for each in targets):
         warning = "A leak is a bug in Stoker: please report it, with `stoker export`"
     touched = {node_id for node_id, _ in by_name.values()}
@@ -127,8 +132,12 @@ def _able(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> list[Sub
 
 def stranded_model(fleet: FleetView, targets: Sequence[WorkerStatus]) -> str | None:
     """One that only `targets` serve."""
+    return next(iter(_stranded_models(fleet, targets)), None)
+
+
+def _stranded_models(fleet: FleetView, targets: Sequence[WorkerStatus]) -> list[str]:
     served = {other.model for other in _others_ready(fleet, targets)}
-    return next((each.model for each in targets if each.state is State.READY and each.model not in served), None)
+    return list(dict.fromkeys(each.model for each in targets if each.state is State.READY and each.model not in served))
 
 
 def _stand_in(fleet: FleetView, targets: Sequence[WorkerStatus]) -> str | None:

@@ -89,6 +89,8 @@ class Renewer:
         return [each for each in plans if each]
 
     def _weigh(self, plan: FleetPlan) -> None:
+        if self._client.config.watch_only:  # no request passes through what restarts
+            return
         statuses = [link.status for link in self._links.values() if link.status]
         ready = {w.id: w.model for status in statuses for w in status.workers if w.state is State.READY}
         homes = {worker.id: status.id for status in statuses for worker in status.workers}
@@ -122,7 +124,9 @@ class Renewer:
         if step.leaves:
             return
         deadline_s = time.monotonic() + _LOADING_WAIT_S
-        while waiting := _not_back(await self._client.refresh(), step, broken - {*step.restarts}, routes):
+        # A new adapter does not mend a server that is only watched.
+        excused = broken if self._client.config.watch_only else broken - {*step.restarts}
+        while waiting := _not_back(await self._client.refresh(), step, excused, routes):
             if time.monotonic() > deadline_s:
                 raise StokerError(f"{', '.join(waiting)} did not serve within {_LOADING_WAIT_S:g} s")
             await asyncio.sleep(_POLL_S)

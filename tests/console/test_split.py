@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from stoker_console.cli import build_app
 from stoker_console.ui.drawing.lines import width_of
 from stoker_console.ui.panels.split import split_box
-from stoker_core.external import ExternalReport
+from stoker_core.external import Ability, ExternalReport
 from stoker_core.protocol import Engine, Role
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis.memory import Memory
@@ -84,6 +84,19 @@ def test_a_preview_warns_of_more_for_a_bad_side_and_of_a_side_with_no_worker():
     assert warning("chat-new", 5) is warning("", 0) is None
     assert warning("empty", 50) == "empty has no ready worker, so the other side takes its share"
     assert warning("empty", 100) == "empty has no ready worker, so requests for chat will fail"
+
+
+def test_a_restart_lets_a_servers_streams_finish_if_the_far_side_serves_on():
+    adopted, ours = FAILING.workers
+    launched = replace(adopted.report.external, launched=True, abilities=frozenset({Ability.RESTART}))
+    theirs = replace(adopted, report=replace(adopted.report, external=launched))
+    workers = [theirs, ours]
+    (node,) = FAILING.nodes
+    view = views.fleet(replace_view(node, status=replace(node.status, workers=workers), workers=tuple(workers)))
+    (alone,), _ = plan_actions(view, Verb.RESTART, [(theirs.node, theirs)])
+    actions, preview = plan_actions(view, Verb.RESTART, [(each.node, each) for each in workers])
+    assert alone.drain_s > 0 and {each.drain_s for each in actions} == {0}
+    assert preview.warning == "No other worker serves chat, chat-new, so their requests will wait"
 
 
 def test_a_name_is_not_stranded_while_the_far_side_serves_it():

@@ -82,13 +82,24 @@ def test_once_prints_each_server_and_leaves_the_folder_of_up_alone(tmp_path, clo
 
 
 @pytest.mark.full
+def test_a_refused_key_asks_for_no_restart_and_stops_no_upgrade(tmp_path):
+    with Vllm() as first, Vllm(api_key="a-secret-key") as locked, watching(tmp_path, first.url, locked.url) as fleet:
+        (incident,) = eventually(lambda: fleet.status()["incidents"], "an incident")
+        assert "--api-key-file" in incident["remedy"]["text"]
+        upgrade = fleet.run("upgrade", "--yes")
+        assert upgrade.returncode == 0 and "Warning" not in upgrade.stdout, upgrade.stderr
+
+
+@pytest.mark.full
 def test_a_late_server_joins_its_model_and_the_history_outlasts_the_run(tmp_path):
     with Vllm(served_name="chat") as first, Vllm(served_name="code") as late:
         late.stop()
         with watching(tmp_path, first.url, late.url) as fleet:
             (incident,) = eventually(lambda: fleet.status()["incidents"], "an incident")
             assert (incident["kind"], incident["subject"]) == ("server_down", id_of(late))
-            assert "only watches" in fleet.run("cordon", id_of(first), "--yes").stderr
+            assert "restart it where it runs" in incident["remedy"]["text"]
+            for change in (f"cordon {id_of(first)}", "autopilot act", "queue pause", "keys create ana"):
+                assert "only watches" in fleet.run(*change.split(), "--yes").stderr
 
         with watching(tmp_path, first.url, late.url, "--port", 0) as fleet:
             entries = json.loads(fleet.run("history", "--json").stdout)["entries"]

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import msgspec
 import pytest
 
+from stoker_console.cli.read import status_json
 from stoker_core.errors import StokerError
 from stoker_core.tls import TLS_VARIABLE
 from stoker_fleet.client import connect
@@ -93,6 +94,9 @@ async def test_a_name_goes_over_step_by_step_and_outlives_its_own_workers(config
         assert {line.split('model="')[1][:4] for line in counted if float(line.split()[-1])} == {"chat"}
 
         assert "Send 70% of the requests for chat to next" in await command("chat", "70%", "--yes")
+        status = ["status", "--fleet", tmp_path / "fleet.toml"]
+        assert "split of chat: 70% to next" in (await asyncio.to_thread(stoker, *status)).stdout
+        assert status_json(await client.refresh())["splits"] == [{"model": "chat", "to": "next", "percent": 70}]
         for node in (await client.refresh()).nodes:
             assert any("split of chat set: 70% to next" in each.text and each.actor for each in node.status.events)
         await fleet.wait_until_followed()

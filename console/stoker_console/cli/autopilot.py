@@ -18,6 +18,7 @@ from stoker_console.cli.common import (
 from stoker_console.cli.lead import ask, read_led_fleet
 from stoker_console.cli.output import Output
 from stoker_console.ui.figures.lead import advice_of, advised
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.operation import Advice, AutopilotMode, LeadStatus
 from stoker_fleet.previews import advised_command, preview_autopilot
 from stoker_fleet.view import FleetView
@@ -46,6 +47,7 @@ def autopilot(
             output.say(*autopilot_lines(view, lead))
         return
 
+    refuse_if_watching(view.watch_only)
     show_preview(preview_autopilot(lead.autopilot, mode), as_json)
     if mode is not lead.autopilot:
         if not dry_run:

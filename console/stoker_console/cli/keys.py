@@ -22,6 +22,7 @@ from stoker_console.cli.lead import ask
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.ui.panels.usage import keys_table
 from stoker_core.errors import StokerError
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.api_keys import MAX_LIMIT, ApiKey, KeyChange, KeyTerms, checked_name, checked_tenant, id_of
 from stoker_fleet.history.times import iso_time
 from stoker_fleet.key_previews import lag_words, preview_creation, preview_opening, preview_revocation
@@ -77,6 +78,7 @@ def create(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     config = fleet_of(context, fleet)
+    refuse_if_watching(config.watch_only)  # the key would lock the gateway of a later `stoker watch --port`
     if not _agreed(preview_creation(ask(config, lambda client: client.accounts.keys()), terms), dry_run, yes, as_json):
         return
     secret, change = ask(config, lambda client: client.accounts.create_key(terms))

@@ -27,6 +27,7 @@ from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.lead import lead_problem
 from stoker_console.ui.panels.queue import lane_table, state_mark, summary_lines
 from stoker_core.errors import StokerError
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.client import read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.queue import BatchesQuery, BatchSummary, QueueChange, QueueStatus, QueueVerb
@@ -141,6 +142,7 @@ def cancel(
 
 def change_queue(config: FleetConfig, change: QueueChange, dry_run: bool, yes: bool, as_json: bool) -> None:
     (view, status), output = _read(config), Output(as_json)
+    refuse_if_watching(view.watch_only)
     output.label_if_simulated(view)
     show_preview(preview_queue_change(status, change), as_json)
     if not dry_run:

@@ -21,6 +21,7 @@ from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
 from stoker_fleet import known
 from stoker_fleet.client import read_fleet
+from stoker_fleet.split_view import splits_of
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
@@ -42,6 +43,7 @@ def status_json(view: FleetView) -> dict[str, Any]:
         "workers": [_worker_json(worker) for worker in view.workers],
         "lead": _lead_json(view),
         "models": view.lead.models if view.lead else [],
+        "splits": [{"model": name, "to": each.to, "percent": each.percent} for name, each in splits_of(view).items()],
         "operations": running_operations(view),
         "incidents": view.open_incidents,
         "autopilot": view.lead.autopilot if view.lead else None,
@@ -163,6 +165,8 @@ def _print_status(view: FleetView) -> None:
         versions = {"current": model.current, "candidate": model.candidate, "previous": model.previous}
         listed = [f"{label} {each.id} ({each.source})" for label, each in versions.items() if each]
         output.say(f"model {model.name}: {', '.join(listed) or 'not loaded yet'}")
+    for name, split in splits_of(view).items():
+        output.say(f"split of {name}: {split.words}; `stoker split` compares them")
     for operation in running_operations(view):
         steps = f"{finished_steps(operation)} of {len(operation.steps)} steps"
         output.say(f"operation #{operation.id} is {operation.state}, {steps}: {operation.summary}")

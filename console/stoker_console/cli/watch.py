@@ -75,18 +75,21 @@ def watch(
         complain(f"warning: {problem}; it is picked up once it serves")
     with claim_watched_fleet(sightings, options) as fleet:
         hint = f"{FLEET_VARIABLE}={shlex.quote(str(fleet.file))}"
-        asyncio.run(_run(fleet, Serving(None, headless, None, theme, ascii, hint), once))
+        # A server that is silent looks as if it were loading until its adapter's first call times out.
+        awaited_urls = {each.url for each in sightings if once and not each.loading}
+        awaited = {each.id for each in fleet.config.nodes[0].workers if each.url in awaited_urls}
+        asyncio.run(_run(fleet, Serving(None, headless, None, theme, ascii, hint), once, awaited))
 
 
 def _absolute(path: Path, option: str) -> Path:
     return expand_home(checked_text(str(path), option)).absolute()
 
 
-async def _run(fleet: LocalFleet, serving: Serving, once: bool) -> None:
+async def _run(fleet: LocalFleet, serving: Serving, once: bool, awaited: set[str]) -> None:
     stop = stop_on_signals()
     async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, AsyncExitStack() as following:
         await following.enter_async_context(client.following())
-        if not await _wait_until_heard(client, agents, stop):
+        if not await _wait_until_heard(client, agents, stop, awaited):
             return
         _warn_of_unmeasured_targets(client.view())
         if once:
@@ -108,7 +111,7 @@ async def _run(fleet: LocalFleet, serving: Serving, once: bool) -> None:
                 await placing
 
 
-async def _wait_until_heard(client: FleetClient, agents: LocalAgents, stop: asyncio.Event) -> bool:
+async def _wait_until_heard(client: FleetClient, agents: LocalAgents, stop: asyncio.Event, awaited: set[str]) -> bool:
     """False if `stop` came first. Unlike a worker of `stoker up`, a server that is down is no failure."""
     deadline_s = time.monotonic() + _START_S
     while not stop.is_set():
@@ -116,7 +119,7 @@ async def _wait_until_heard(client: FleetClient, agents: LocalAgents, stop: asyn
         down = [each.error for each in view.gateways if each.state is State.DOWN and each.error]
         if failure := agents.failure or next((f"the gateway cannot start: {error}" for error in down), None):
             raise StokerError(failure)
-        if _is_heard(view):
+        if _is_heard(view, awaited):
             return True
         if time.monotonic() > deadline_s:
             if view.nodes[0].status is None:
@@ -126,12 +129,13 @@ async def _wait_until_heard(client: FleetClient, agents: LocalAgents, stop: asyn
     return False
 
 
-def _is_heard(view: FleetView) -> bool:
+def _is_heard(view: FleetView, awaited: set[str]) -> bool:
     """Each adapter has had its first look, which may have found its server down or loading."""
     if view.nodes[0].status is None or not all(each.report or each.error for each in view.workers):
         return False
     ready = {each.id for each in view.workers if each.state is State.READY}
-    if any(each.state is State.LOADING and each.model != UNKNOWN_MODEL for each in view.workers):
+    loading = (each for each in view.workers if each.state is State.LOADING)
+    if any(each.model != UNKNOWN_MODEL or each.id in awaited for each in loading):
         return False
     return all(each.report and (ready <= set(each.report.workers) or each.report.warnings) for each in view.gateways)
 

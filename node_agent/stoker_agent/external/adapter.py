@@ -269,6 +269,7 @@ class Adapter:
             known=monitor.meter.known,
             abilities=frozenset(each for each, has in abilities.items() if has and not spec.watch_only),
             outage=self._outage,
+            unfit=monitor.unfit,
             kv_share=None if kv_share is None else min(1.0, kv_share),
             starts=monitor.starts,
             pid=self._child.pid if self._child else None,

@@ -37,6 +37,7 @@ class Monitor:
         self.engine_ids: tuple[str, ...] = ()
         self.ready = False
         self.outage: str | None = None
+        self.unfit = False  # the kind of that outage
         self.has_served = False  # since it was launched or adopted
         self.starts = 1  # as of the last introduction, so that it changes together with `engine_ids`
         self._bootstrap_port = spec.bootstrap_port
@@ -93,12 +94,13 @@ class Monitor:
                 return  # a stall, if it lasts
             starting = bool(self._spec.command) and not self.has_served and not isinstance(error, Unfit)
             self._lose(None if starting else str(error), gone=isinstance(error, Unreachable))
+            self.unfit = isinstance(error, Unfit)
         else:
             if not self.ready:
                 log.info("its server is ready, as %s", self.role)
                 self.pulse.moved()
             self.pulse.answered()
-            self.ready, self.outage, self.has_served = True, None, True
+            self.ready, self.outage, self.unfit, self.has_served = True, None, False, True
 
     async def _check(self) -> None:
         assert self.server
@@ -140,5 +142,5 @@ class Monitor:
     def _lose(self, outage: str | None, gone: bool) -> None:
         if outage and outage != self.outage:
             log.warning("%s", outage)
-        self.ready, self.outage, self._introduced = False, outage, False
+        self.ready, self.outage, self.unfit, self._introduced = False, outage, False, False
         self.meter.lose(gone)

@@ -20,6 +20,7 @@ from stoker_agent.lead.propose_weights import propose_move, propose_reload, prop
 from stoker_agent.lead.replacing import Replacer
 from stoker_agent.lead.upkeep import keep_up
 from stoker_core.errors import StokerError
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.client import FleetClient
 from stoker_fleet.control import HistoryQuery, ShapesQuery
 from stoker_fleet.forecast import Forecast
@@ -145,6 +146,7 @@ class Lead:
 
     async def switch_autopilot(self, switch: AutopilotSwitch) -> None:
         await self._check()
+        refuse_if_watching(self._config.watch_only)
         self._ledger.change_settings(autopilot=(self._config.autopilot.mode, switch.mode))
         self._journal(AUTOPILOT, f"set to {switch.mode} by {switch.actor}", switch.actor)
         self._on_change()

@@ -24,14 +24,17 @@ def servers_down(scene: Scene) -> Iterator[Finding]:
     for worker in scene.servers:
         if worker.state is not State.DOWN:
             continue
+        unfit = bool(worker.report and worker.report.external and worker.report.external.unfit)
         yield Finding(
             kind=IncidentKind.SERVER_DOWN,
             scope=worker.id,
             subject=worker.id,
             severity=Severity.CRITICAL if scene.is_unserved(worker.model) else Severity.WARNING,
             summary=f"{worker.id} is down: {worker.error or 'it does not answer'}",
-            cause="Its server has stopped, is cut off, or fails its own health check",
-            remedy=_restart(scene, worker),
+            cause="Its server answers, but is not the one that Stoker was told of, or wants another key"
+            if unfit
+            else "Its server has stopped, is cut off, or fails its own health check",
+            remedy=_correct(scene) if unfit else _restart(scene, worker),
             evidence=[*_identity(worker), "It is picked up again as soon as it answers"],
             workers=[worker.id],
             opens_after_s=_DOWN_S,
@@ -148,6 +151,12 @@ def _restart(scene: Scene, worker: WorkerStatus) -> Remedy:
         server = known.server_url(worker) or worker.id
         return Remedy(f"Read the log of the server at {server}, and restart it where it runs")
     return remedies.on_process(f"Restart {worker.id}, which launches its server anew", Verb.RESTART, worker)
+
+
+def _correct(scene: Scene) -> Remedy:
+    if scene.view.watch_only:
+        return Remedy("Run `stoker watch` again with the right URL or --api-key-file")
+    return Remedy("Correct its url, command, api_key_file or engine in the fleet file, and run `stoker apply`")
 
 
 def _relieve(others_have_room: bool, on_the_server: str) -> Remedy:
