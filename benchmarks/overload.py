@@ -1,12 +1,13 @@
 """Goodput from half a fleet's capacity to five times it. Exits 1 if a mark is missed.
 
-Capacity is what the fleet completes a second for clients that keep it full. Goodput counts requests within the latency
-targets, over the time in which they arrived. Each rate starts on an idle fleet, so the flood's onset is included.
+Capacity is the requests a second that the fleet serves to clients that keep it full. Goodput counts those within its
+latency targets, over the time in which they arrived. Each load starts on an idle fleet, so a flood's onset is included.
 """
 
 import argparse
 import asyncio
 import random
+import re
 import statistics
 import sys
 import time
@@ -66,7 +67,12 @@ async def ask(session: aiohttp.ClientSession, setup: Setup, chance: random.Rando
 
 
 async def capacity_per_s(session: aiohttp.ClientSession, setup: Setup, chance: random.Random, for_s: float) -> float:
+    """By tokens, since long answers that began together end in waves."""
     run = Run()
+
+    async def output_tokens() -> float:
+        async with session.get("/metrics") as response:
+            return float(re.findall(r'^stoker_output_tokens_total{model="model"} (.+)', await response.text(), re.M)[0])
 
     async def client() -> None:
         while True:
@@ -74,12 +80,13 @@ async def capacity_per_s(session: aiohttp.ClientSession, setup: Setup, chance: r
 
     clients = [asyncio.create_task(client()) for _ in range(setup.clients)]
     await asyncio.sleep(for_s / 2)
-    warm = run.good + run.late
+    warm_tokens = await output_tokens()
     await asyncio.sleep(for_s / 2)
+    tokens = await output_tokens() - warm_tokens
     for each in clients:
         each.cancel()
     await asyncio.gather(*clients, return_exceptions=True)
-    return (run.good + run.late - warm) / (for_s / 2)
+    return tokens / setup.output_tokens / (for_s / 2)
 
 
 async def offer(session: aiohttp.ClientSession, setup: Setup, chance: random.Random, per_s: float, for_s: float) -> Run:
