@@ -187,9 +187,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--servers", type=int, default=3)
     parser.add_argument("--server-flags", default=SERVER_FLAGS, help="for each llama-server")
+    parser.add_argument("--layers", type=int, default=6, help="of the model's 30; all would saturate 2 cores")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--duration", type=float, default=55.0, help="seconds of arrivals, for an entrant in a round")
-    parser.add_argument("--rate", type=float, default=0.8, help="requests a second")
+    parser.add_argument("--rate", type=float, default=1.5, help="requests a second")
     parser.add_argument("--output-scale", type=float, default=0.25, help="short answers keep 2 cores unsaturated")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -202,7 +203,7 @@ def main() -> None:
     checkpoint = Path(snapshot_download(SMALL_MODEL, allow_patterns=["config.json", "tokenizer*", "model.safetensors"]))
     scale = Scale(output=options.output_scale)
     with tempfile.TemporaryDirectory() as scratch:
-        model = write_gguf(checkpoint, "Q8_0", Path(scratch) / "model.gguf", with_text=True)
+        model = write_gguf(checkpoint, "F32", Path(scratch) / "model.gguf", with_text=True, first_layers=options.layers)
         for number in range(options.rounds):
             seed, first = options.seed + number, 2 * number % len(entrants)
             schedule = partial(poisson_schedule, Profile.AGENT, options.rate, options.duration, seed, scale)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -130,6 +131,20 @@ def test_conversations_spread_and_then_stay_where_their_prefix_is():
         route.release()
         assert homes.setdefault(number, route.decode.id) == route.decode.id
     assert sorted(homes.values()) == ["w0"] * 3 + ["w1"] * 3 + ["w2"] * 3
+
+
+@pytest.mark.parametrize(("answer_s", "in_flood", "chosen"), [(1, False, "w0"), (60, False, "w1"), (1, True, "w1")])
+def test_a_turn_waits_for_its_full_server_only_if_that_is_sooner_than_a_miss(answer_s, in_flood, chosen):
+    router, demand = router_over(Role.MIXED, Role.MIXED), demand_of(["long history " * 600])
+    home = router.workers[0]
+    home.index.assume(demand.prompt.under(FORMAT), 512)
+    home.requests = home.offer.max_running
+    assert router.route(demand_of(["long history " * 600])).decode.id == "w1"  # the wait is not known yet
+    router.workers[1] = WorkerLoad(router.workers[1].offer)
+    home.turnover.note(computed_tokens=1000, prefill_s=0.5, total_s=answer_s)
+    assert router.route(replace(demand, in_flood=in_flood)).decode.id == chosen
+    home.requests = 2 * home.offer.max_running
+    assert router.route(demand).decode.id == "w1"
 
 
 def test_the_assumed_cache_is_bounded_and_never_has_a_tail_without_its_head():

@@ -7,12 +7,13 @@ import numpy as np
 import safetensors
 
 
-def write_gguf(folder, weights, path, with_text=False):
+def write_gguf(folder, weights, path, with_text=False, first_layers=None):
     """`weights` is a type such as "F16" or "Q8_0". Without text it has no tokenizer, and takes only token ids."""
     config, kind = json.loads((folder / "config.json").read_text()), gguf.GGMLQuantizationType[weights]
     heads, kv_heads, layers = (
         config[f"num_{each}"] for each in ("attention_heads", "key_value_heads", "hidden_layers")
     )
+    layers = first_layers or layers
     writer = gguf.GGUFWriter(path, "llama")
     if with_text:
         _add_text(writer, folder, config)
@@ -33,6 +34,8 @@ def write_gguf(folder, weights, path, with_text=False):
             # llama.cpp rotates neighbouring dimensions together, not those half a head apart.
             values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         own_name = names.get_name(name, try_suffixes=(".weight",))
+        if name.startswith("model.layers.") and int(name.split(".")[2]) >= layers:
+            continue
         if values.ndim == 1:
             writer.add_tensor(own_name, values)
         else:

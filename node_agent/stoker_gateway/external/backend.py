@@ -146,6 +146,8 @@ class ExternalBackend:
         self, request: GenerationRequest, route: Route, legs: Legs, body: Body
     ) -> AsyncGenerator[Delta, None]:
         request.trace.submit(route.prefill.id, resumed=False)
+        began_s = first_token_s = time.monotonic()
+        is_timed = not route.split and route.decode.requests <= route.decode.offer.max_running
         reply, cached_tokens = await begin(legs, route, body)
         placement = Placement(route.prefill.id, route.decode.id)
         answer, counted = Answer(placement, request.sampling.logprobs or 0, cached_tokens), None
@@ -153,11 +155,15 @@ class ExternalBackend:
             if delta := answer.take(chunk):
                 route.advance(delta.usage.completion_tokens - (counted or 0))
                 if counted is None:
+                    first_token_s = time.monotonic()
                     legs.rely_only_on(reply)
                     self._note_first_token(request, route)
                 counted, request.trace.prompt_tokens = delta.usage.completion_tokens, delta.usage.prompt_tokens
                 yield delta
         last = answer.end()
+        if is_timed and counted and last.usage.prompt_tokens:
+            computed_tokens = route.demand.known_tokens * (1 - last.usage.cached_tokens / last.usage.prompt_tokens)
+            route.decode.turnover.note(computed_tokens, first_token_s - began_s, time.monotonic() - began_s)
         request.trace.prompt_tokens = last.usage.prompt_tokens
         if not request.background:
             request.trace.route = self._dispatcher.ledger.record_estimate(

@@ -7,6 +7,7 @@ from stoker_core.protocol import Availability, Offer, Role
 from stoker_gateway.routing.flood import Pace
 from stoker_gateway.routing.headroom import Pressure, background_slots
 from stoker_gateway.routing.index import PromptKeys, WorkerIndex
+from stoker_gateway.routing.turnover import Turnover
 
 _SHORT_PROMPT_STEPS = 2  # workers let these pass long prompts, so a backlog is no reason to hold them
 RAMP_S = 10.0
@@ -50,6 +51,7 @@ class WorkerLoad:
     background: BackgroundCounts = field(default_factory=BackgroundCounts)
     pressure: Pressure = field(default_factory=Pressure)
     pace: Pace = field(default_factory=Pace)
+    turnover: Turnover = field(default_factory=Turnover)  # measured only of an external worker
     zone: str = ""
     reserved_for: str = ""  # a tenant
 

@@ -105,6 +105,8 @@ class Survey:
                 holder = self._nearer_if_as_good(worker, holder)
             holder_tokens, holder_soon = (self._reach[holder].disk, self._soon[holder]) if holder else (0, 0)
             load, work = load_of(worker), work_of(worker, holder, self._shared_tokens[kv_format])
+            if worker.offer.external:
+                load += worker.turnover.wait_tokens(worker.requests, worker.offer.max_running)
             load += load_of(worker.background) if self._demand.background else 0
             credit = known * SESSION_CREDIT if worker is home else 0.0
             # The prompt's own weight stays whole, so that a worker which ramps up is dearer even when all are idle.

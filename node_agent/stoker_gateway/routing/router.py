@@ -147,7 +147,9 @@ class Router:
 def _has_room(worker: WorkerLoad, demand: Demand, kv_tokens: int | None = None) -> bool:
     kv_tokens, pool_tokens = kv_tokens or demand.reserved_tokens, worker.offer.kv_tokens
     if not demand.background:
-        return worker.requests < worker.offer.max_running and worker.kv_tokens + kv_tokens <= pool_tokens
+        # Where its price is known, a wait in the server's own queue may be cheaper than a miss elsewhere.
+        queues = worker.turnover.is_known and not demand.in_flood
+        return worker.requests < worker.offer.max_running * (1 + queues) and worker.kv_tokens + kv_tokens <= pool_tokens
     held_tokens = worker.background.kv_tokens
     most_tokens = min(pool_tokens - worker.kv_tokens, pool_tokens * (_BACKGROUND_KV_SHARE if held_tokens else 1))
     return worker.background.requests < worker.background_slots and held_tokens + kv_tokens <= most_tokens
