@@ -187,10 +187,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--servers", type=int, default=3)
     parser.add_argument("--server-flags", default=SERVER_FLAGS, help="for each llama-server")
-    parser.add_argument("--layers", type=int, default=6, help="of the model's 30; all would saturate 2 cores")
+    parser.add_argument("--layers", type=int, default=3, help="of the model's 30; all would saturate 2 cores")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--duration", type=float, default=55.0, help="seconds of arrivals, for an entrant in a round")
     parser.add_argument("--rate", type=float, default=1.5, help="requests a second")
+    # conda-forge's build takes longer for under 64 new tokens than for 200, so at a scale of 1 a hit can cost more.
+    parser.add_argument("--input-scale", type=float, default=3.0, help="multiplies the prompts' lengths")
     parser.add_argument("--output-scale", type=float, default=0.25, help="short answers keep 2 cores unsaturated")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -201,7 +203,7 @@ def main() -> None:
         *(Entrant(f"{package} {version_of(package)}".strip(), partial(peer, package)) for package in PEERS),
     ]
     checkpoint = Path(snapshot_download(SMALL_MODEL, allow_patterns=["config.json", "tokenizer*", "model.safetensors"]))
-    scale = Scale(output=options.output_scale)
+    scale = Scale(options.input_scale, options.output_scale)
     with tempfile.TemporaryDirectory() as scratch:
         model = write_gguf(checkpoint, "F32", Path(scratch) / "model.gguf", with_text=True, first_layers=options.layers)
         for number in range(options.rounds):
