@@ -69,17 +69,19 @@ def test_every_field_reaches_the_backend():
         chat_template_kwargs={"enable_thinking": False, "tools": None},
     )
     prompt = Chat([HELLO], {"enable_thinking": False}, thinking=False)
-    assert request == GenerationRequest("id", "m", prompt, Sampling(**sampling, logprobs=3), 9, ("a", "b"), True)
+    assert request == GenerationRequest(
+        "id", "m", prompt, Sampling(**sampling, logprobs=3), 9, ("a", "b"), True, seeded=True
+    )
 
 
 def test_nulls_mean_the_defaults():
     nulls = dict.fromkeys([*OPTIONAL_FIELDS, "n", "tools", "response_format"]) | {"seed": 0}
-    assert chat(**nulls) == GenerationRequest("id", "m", Chat([HELLO]), Sampling(), None)
-    assert completion(**nulls) == GenerationRequest("id", "m", "hi", Sampling(), 16)
+    assert chat(**nulls) == GenerationRequest("id", "m", Chat([HELLO]), Sampling(), None, seeded=True)
+    assert completion(**nulls) == GenerationRequest("id", "m", "hi", Sampling(), 16, seeded=True)
 
 
 def test_shorthand_values():
-    assert chat().sampling.seed != chat().sampling.seed
+    assert chat().sampling.seed != chat().sampling.seed and not chat().seeded
     assert chat(top_k=-1).sampling.top_k == 0
     assert chat(temperature=0).sampling.temperature == chat(temperature=1e-9).sampling.temperature == 0
     assert chat(stop="END").stop == ("END",)
