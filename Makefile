@@ -57,8 +57,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev peers
-	$(BIN)/python benchmarks/speed.py
+# Every benchmark, which takes hours, or those that ONLY names. TRACE is the path of Mooncake's conversation_trace.jsonl.
+bench: .venv/installed-dev peers llama routers
+	$(BIN)/python benchmarks/everything.py $(ONLY) $(if $(TRACE),--trace $(TRACE))
 
 peers: .peers/installed
 
