@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from stoker_console.ui.app import ConsoleApp
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import find_fleet_file, load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import find_fleet_file, load_fleet
 
 
 async def main(file: str, columns: str = "120", rows: str = "36", *keys: str) -> None:

@@ -20,9 +20,9 @@ from msgspec.structs import replace
 from live_fleet import busy_simulation
 from stoker_agent.recorder.tape import Take, Tape
 from stoker_agent.recorder.thinning import frame_interval_s
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import HistoryEntry
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.history.frames import pack_view
 from stoker_fleet.history.past import HISTORY_FILE
 from stoker_fleet.history.times import iso_time

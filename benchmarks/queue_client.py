@@ -6,7 +6,7 @@ from typing import Any
 
 from live_fleet import LiveFleet
 from stoker_core.auth import bearer
-from stoker_fleet.fleet_file import load_fleet, read_token
+from stoker_fleet.fleet_file.files import load_fleet, read_token
 
 _TIMEOUT_S = 120
 

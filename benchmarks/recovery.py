@@ -14,8 +14,8 @@ import aiohttp
 from live_fleet import SMALL_MODEL, LiveFleet, live_fleet, spread
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.client import FleetClient, connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import FleetClient, connect
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.state import State, WorkerStatus
 
 ROUNDS = 5

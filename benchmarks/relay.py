@@ -33,8 +33,8 @@ from stoker_agent.simulation.language import text_files
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.host import allow_open_files
 from stoker_core.protocol import FromWorker, Outputs, Submit, Welcome
-from stoker_fleet.client import fleet_session, read_fleet
-from stoker_fleet.fleet_file import load_fleet, read_token
+from stoker_fleet.client.fleet_client import fleet_session, read_fleet
+from stoker_fleet.fleet_file.files import load_fleet, read_token
 from stoker_gateway.backend import Chat
 from stoker_gateway.text.codec import TextCodec
 

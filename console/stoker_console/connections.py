@@ -7,9 +7,9 @@ from typing import Self
 
 from stoker_console.contexts import default_fleet_file, load_contexts
 from stoker_core.errors import StokerError
-from stoker_fleet.bastion import BASTION
-from stoker_fleet.client import FleetClient, connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.bastion import BASTION
+from stoker_fleet.client.fleet_client import FleetClient, connect
+from stoker_fleet.fleet_file.files import load_fleet
 
 
 class Connections:

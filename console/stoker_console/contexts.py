@@ -13,8 +13,8 @@ import tomli_w
 
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
-from stoker_fleet.bastion import BASTION, check_destination
-from stoker_fleet.fleet_file import FLEET_VARIABLE, FleetFileError, find_fleet_file
+from stoker_fleet.client.bastion import BASTION, check_destination
+from stoker_fleet.fleet_file.files import FLEET_VARIABLE, FleetFileError, find_fleet_file
 
 _VERSION = 1
 _MOST_BYTES = 2**20

@@ -10,10 +10,10 @@ from stoker_core.auth import bearer_of, is_readonly, require_token
 from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
 from stoker_fleet import queue_wire, renewal
-from stoker_fleet.account_client import RING_PATH
+from stoker_fleet.client.account_client import RING_PATH
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.control import READ_PREFIX
-from stoker_fleet.exposure import GUARDED_VERSION, may_be_trusted, trusted_networks, untrusted
+from stoker_fleet.fleet_file.exposure import GUARDED_VERSION, may_be_trusted, trusted_networks, untrusted
 from stoker_fleet.tokens import EXCHANGE_PATH, OPERATOR_PREFIX, TokenRole
 from stoker_fleet.usage import CREDIT_PATH
 

@@ -18,19 +18,19 @@ from stoker_agent.checkup import Checkup
 from stoker_agent.draft_control import DraftControl
 from stoker_agent.duty import DutyFactory, Post
 from stoker_agent.gpu_guard import GpuGuard
+from stoker_agent.host.machine import Hooks, Machine
+from stoker_agent.host.real_machine import RealMachine
 from stoker_agent.incidents.watch import IncidentWatch
 from stoker_agent.lead.ledger import open_ledger
 from stoker_agent.lead.office import Office
 from stoker_agent.lead.routes import refusing_routes
 from stoker_agent.lead.seat import seated
-from stoker_agent.logs import LogShelf
-from stoker_agent.machine import Hooks, Machine
+from stoker_agent.logs.shelf import LogShelf
 from stoker_agent.models.peers import peers_of
 from stoker_agent.models.store import DiskModelStore
 from stoker_agent.node import Node
 from stoker_agent.placement import node_directory, state_root
 from stoker_agent.queue.duty import QueueDuty
-from stoker_agent.real_machine import RealMachine
 from stoker_agent.recorder.recorder import Recorder
 from stoker_agent.request_desk import RequestDesk
 from stoker_agent.split_control import SplitControl
@@ -38,9 +38,9 @@ from stoker_agent.store import open_store
 from stoker_agent.token_desk import TokenDesk
 from stoker_core.launch import serving
 from stoker_core.network import listen
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
-from stoker_fleet.fleet_file import read_token
+from stoker_fleet.fleet_file.files import read_token
 from stoker_fleet.session import fleet_session
 
 Work = Callable[[], Coroutine[None, None, None]]

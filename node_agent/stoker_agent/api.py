@@ -9,12 +9,12 @@ import msgspec
 from aiohttp import web
 
 from stoker_agent.access import gate
+from stoker_agent.actions import record_action, record_order
 from stoker_agent.cache.control import CacheControl
 from stoker_agent.endpoint import endpoint
 from stoker_agent.node import Node
-from stoker_agent.rank_weights import RANK_WEIGHTS_PATH, RankWeights
-from stoker_agent.requests import record_action, record_order
 from stoker_agent.token_desk import TokenDesk
+from stoker_agent.workers.rank_weights import RANK_WEIGHTS_PATH, RankWeights
 from stoker_core.channel import HEARTBEAT_S
 from stoker_core.launch import json_response
 from stoker_fleet.action import Action, Verb

@@ -7,7 +7,7 @@ from aiohttp import web
 
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
-from stoker_agent.workers import POLL_S, by
+from stoker_agent.workers.managed import POLL_S
 from stoker_core.checkpoint.draft import outline_draft
 from stoker_core.checkpoint.hub import cached_snapshot, split_revision
 from stoker_core.checkpoint.source import find_config, local_folder
@@ -15,6 +15,7 @@ from stoker_core.errors import StokerError
 from stoker_core.parallel.draft_needs import NO_DRAFT, draft_needs
 from stoker_core.parallel.footprint import Setup
 from stoker_core.speculation.settings import NGRAM
+from stoker_fleet.event import by
 from stoker_fleet.speculation import DRAFT_FIT_PATH, DRAFTS_PATH, DraftChange, DraftFit, DraftQuery, length_words
 
 

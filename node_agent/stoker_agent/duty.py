@@ -9,7 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from stoker_agent.node import Node
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.leadership import latest_lead
 

@@ -9,12 +9,12 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from stoker_agent.supervisor import NodeContext, Program, Supervisor
-from stoker_agent.worker_process import POLL_TIMEOUT_S, SILENT_AFTER_S
-from stoker_agent.workers import CHANGING_POLL_S, POLL_S
+from stoker_agent.host.supervisor import NodeContext, Program, Supervisor
+from stoker_agent.workers.managed import CHANGING_POLL_S, POLL_S
+from stoker_agent.workers.process import POLL_TIMEOUT_S, SILENT_AFTER_S
 from stoker_core.errors import StokerError
 from stoker_core.network import http_url
-from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
+from stoker_fleet.client.agent_link import LINK_ERRORS, describe_failure
 from stoker_fleet.config import GATEWAY_ID, host_and_port
 from stoker_fleet.control import (
     GATEWAY_REPORT_PATH,
@@ -25,7 +25,7 @@ from stoker_fleet.control import (
     ShapesQuery,
     recent_traffic,
 )
-from stoker_fleet.exposure import is_secure
+from stoker_fleet.fleet_file.exposure import is_secure
 from stoker_fleet.gateway_notice import fixed_part
 from stoker_fleet.routes import RouteRecord, RoutesQuery
 from stoker_fleet.state import GatewayStatus, State

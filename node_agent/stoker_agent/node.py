@@ -12,20 +12,20 @@ import aiohttp
 from msgspec.structs import replace
 
 from stoker_agent.cluster_cache.parts import ManagedPart, cluster_parts
-from stoker_agent.drafts import Drafts
 from stoker_agent.gateway import ManagedGateway
-from stoker_agent.guests import Guests
-from stoker_agent.host_trend import TrendKeeper
-from stoker_agent.keeper import Keeper
-from stoker_agent.machine import Hooks, Machine
+from stoker_agent.host.machine import Hooks, Machine
+from stoker_agent.host.processes import find_survivors
+from stoker_agent.host.supervisor import NodeContext
+from stoker_agent.host.trend import TrendKeeper
 from stoker_agent.placement import gateway_spec, guest_specs, has_groups
-from stoker_agent.processes import find_survivors
-from stoker_agent.roster import Roster
 from stoker_agent.server_traffic import ServerTraffic
 from stoker_agent.store import NodeStore
-from stoker_agent.supervisor import NodeContext
-from stoker_agent.worker_kinds import OtherEngine, OwnEngine
-from stoker_agent.workers import POLL_S, ManagedWorker
+from stoker_agent.workers.drafts import Drafts
+from stoker_agent.workers.guests import Guests
+from stoker_agent.workers.keeper import Keeper
+from stoker_agent.workers.kinds import OtherEngine, OwnEngine
+from stoker_agent.workers.managed import POLL_S, ManagedWorker
+from stoker_agent.workers.roster import Roster
 from stoker_core.errors import StokerError
 from stoker_core.external import AdapterSpec
 from stoker_core.host import usable_cores

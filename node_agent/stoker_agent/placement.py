@@ -22,7 +22,7 @@ from stoker_fleet.config import (
     host_of,
 )
 from stoker_fleet.control import GatewaySpec
-from stoker_fleet.fleet_file import default_state_dir
+from stoker_fleet.fleet_file.files import default_state_dir
 
 GpuOrder = tuple[int, ...]  # device numbers, with those that are best connected side by side; empty for any
 

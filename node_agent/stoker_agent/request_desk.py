@@ -11,7 +11,7 @@ from stoker_agent.endpoint import endpoint
 from stoker_agent.gateway import ManagedGateway
 from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
-from stoker_fleet.request_client import CANCEL_PATH, REQUESTS_PATH, TRANSFERS_PATH, TRIAL_PATH
+from stoker_fleet.client.request_client import CANCEL_PATH, REQUESTS_PATH, TRANSFERS_PATH, TRIAL_PATH
 from stoker_fleet.tracing import RequestCancel, RequestRecord, RequestsQuery, TransferPath
 from stoker_fleet.trial import Trial, TrialDelta
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import aiohttp
 import msgspec
 
-from stoker_agent.worker_process import POLL_TIMEOUT_S
-from stoker_agent.workers import POLL_S, ManagedWorker
-from stoker_fleet.agent_link import LINK_ERRORS
+from stoker_agent.workers.managed import POLL_S, ManagedWorker
+from stoker_agent.workers.process import POLL_TIMEOUT_S
+from stoker_fleet.client.agent_link import LINK_ERRORS
 from stoker_fleet.control import recent_traffic
 from stoker_fleet.traffic import TrafficSample
 

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
-from stoker_agent.workers import by
 from stoker_core.errors import StokerError
 from stoker_fleet.config import ModelEntry
+from stoker_fleet.event import by
 from stoker_fleet.split import SPLITS_PATH, Split, SplitChange, split_problem
 
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 import msgspec
 from sqlite_utils import Database
 
-from stoker_agent.worker_record import WorkerRecord
+from stoker_agent.workers.record import WorkerRecord
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability, Role

@@ -14,7 +14,7 @@ from aiohttp import web
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import UnreachableError
+from stoker_fleet.client.agent_link import UnreachableError
 from stoker_fleet.tokens import EXCHANGE_PATH, MAX_TOKENS, Exchange, NamedToken, TokenRole, digest_of, merged
 
 log = logging.getLogger(__name__)

@@ -13,3 +13,8 @@ class Event(Struct, frozen=True, omit_defaults=True):
     subject: str
     text: str
     actor: str | None = None  # who asked for it, if it is a change that someone asked for
+
+
+def by(actor: str) -> str:
+    """The end of a line of the journal."""
+    return f" by {actor}" if actor else ""

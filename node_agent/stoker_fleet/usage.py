@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from stoker_fleet.agent_link import AgentLink
+from stoker_fleet.client.agent_link import AgentLink
 
 CREDIT_PATH = "/v1/usage/credit"
 MAX_CREDIT_ROWS = 1000

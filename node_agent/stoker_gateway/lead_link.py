@@ -6,9 +6,9 @@ from pathlib import Path
 import aiohttp
 
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import AgentLink
+from stoker_fleet.client.agent_link import AgentLink
+from stoker_fleet.client.elected_link import ElectedLink
 from stoker_fleet.control import GatewaySpec
-from stoker_fleet.elected_link import ElectedLink
 from stoker_fleet.gateway_notice import read_notice
 
 

@@ -21,7 +21,7 @@ from stoker_fleet.control import (
     GatewaySpec,
     ShapesQuery,
 )
-from stoker_fleet.exposure import is_secure
+from stoker_fleet.fleet_file.exposure import is_secure
 from stoker_fleet.routes import RoutesQuery
 from stoker_fleet.session import fleet_session
 from stoker_fleet.state import GatewayReport

@@ -15,8 +15,6 @@ from stoker_core.auth import bearer
 from stoker_core.errors import StokerError
 from stoker_core.launch import serving
 from stoker_core.network import listen
-from stoker_fleet.account_client import RING_PATH
-from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.api_keys import (
     KeyCreation,
     KeyRevocation,
@@ -26,6 +24,8 @@ from stoker_fleet.api_keys import (
     digest_of,
     new_key,
 )
+from stoker_fleet.client.account_client import RING_PATH
+from stoker_fleet.client.agent_link import AgentLink
 from stoker_gateway.openai_api.errors import openai_errors
 from stoker_gateway.tenants import keys as gateway_keys
 from stoker_gateway.tenants.door import Door, caller_of

@@ -12,7 +12,7 @@ from stoker_console.cli import build_app
 from stoker_core.host import total_memory_bytes
 from stoker_core.network import listen
 from stoker_fleet.config import ByteCount, ClusterCacheEntry, SimulationEntry
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import stoker
 
 MIB = 2**20

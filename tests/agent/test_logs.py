@@ -14,15 +14,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from stoker_agent import log_file
 from stoker_agent.endpoint import endpoint
-from stoker_agent.log_records import LONGEST_LINE_CHARS, LONGEST_RECORD_CHARS, parse_records
-from stoker_agent.logs import MOST_PAGE_CHARS, read_logs
+from stoker_agent.logs import file as log_file
+from stoker_agent.logs.records import LONGEST_LINE_CHARS, LONGEST_RECORD_CHARS, parse_records
+from stoker_agent.logs.shelf import MOST_PAGE_CHARS, read_logs
 from stoker_core.errors import StokerError
 from stoker_core.launch import serving
 from stoker_core.network import listen
-from stoker_fleet import log_client
-from stoker_fleet.client import FleetClient, fleet_session
+from stoker_fleet.client import log_client
+from stoker_fleet.client.fleet_client import FleetClient, fleet_session
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.logs import LOGS_PATH, LogQuery
 

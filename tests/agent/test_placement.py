@@ -9,7 +9,7 @@ import pytest
 from stoker_agent.placement import guest_specs, worker_specs
 from stoker_agent.topology import read_gpu_order
 from stoker_fleet.config import FleetConfig, ModelEntry, NodeEntry, WorkerEntry
-from stoker_fleet.fleet_file import FleetFileError, load_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet
 
 # Two sockets with two PCIe switches each, numbered across the sockets. Bridges join 0 with 4 and 2 with 6.
 SWITCH_OF, BRIDGES = [0, 2, 0, 2, 1, 3, 1, 3], [{0, 4}, {2, 6}]

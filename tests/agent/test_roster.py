@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from stoker_agent.roster import Roster
 from stoker_agent.store import open_store
+from stoker_agent.workers.roster import Roster
 from stoker_core.cache_report import TierName
 from stoker_core.protocol import Role
 from stoker_fleet.config import ByteCount, FleetConfig, ModelEntry, NodeEntry, WorkerEntry

@@ -7,7 +7,7 @@ import tomli_w
 
 from stoker_agent.split_control import SplitControl
 from stoker_agent.store import open_store
-from stoker_fleet.fleet_file import FleetFileError, parse_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, parse_fleet
 from stoker_fleet.split import Split
 
 

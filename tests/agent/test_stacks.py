@@ -10,10 +10,10 @@ import msgspec
 import psutil
 import pytest
 
-from stoker_agent import stacks
-from stoker_agent.real_machine import start_process
+from stoker_agent.host import stacks
+from stoker_agent.host.real_machine import start_process
+from stoker_agent.host.supervisor import NodeContext, Program, Supervisor
 from stoker_agent.store import open_store
-from stoker_agent.supervisor import NodeContext, Program, Supervisor
 from support.fleet import is_running
 
 WEDGED = """

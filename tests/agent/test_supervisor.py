@@ -11,15 +11,15 @@ import msgspec
 import psutil
 import pytest
 
-from stoker_agent import generations as generations_module
-from stoker_agent import supervisor as supervisor_module
+from stoker_agent.host import supervisor as supervisor_module
+from stoker_agent.host.processes import find_survivors
+from stoker_agent.host.real_machine import start_process
+from stoker_agent.host.supervisor import Backoff, NodeContext, Program, Supervisor
 from stoker_agent.node import stop_leftovers
-from stoker_agent.processes import find_survivors
-from stoker_agent.real_machine import start_process
 from stoker_agent.store import NodeBusyError, open_store
-from stoker_agent.supervisor import Backoff, NodeContext, Program, Supervisor
-from stoker_agent.worker_kinds import OwnEngine
-from stoker_agent.worker_record import Posting, WorkerRecord
+from stoker_agent.workers import generations as generations_module
+from stoker_agent.workers.kinds import OwnEngine
+from stoker_agent.workers.record import Posting, WorkerRecord
 from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.protocol import PROTOCOL_VERSION, Role

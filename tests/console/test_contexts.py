@@ -16,7 +16,7 @@ from stoker_console.ui.app import ConsoleApp
 from stoker_console.ui.time_travel import ReplayState, TimeTravel
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
-from stoker_fleet.fleet_file import FleetFileError
+from stoker_fleet.fleet_file.files import FleetFileError
 from support import fleet_views as views
 from support.keyboard import Operator, console
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from stoker_agent.host_trend import TrendKeeper
+from stoker_agent.host.trend import TrendKeeper
 from stoker_console.ui.drawing.lines import width_of
 from stoker_console.ui.figures.nodes import SORTS, MemorySplit, gpu_memory, worker_memory
 from stoker_console.ui.panels.nodes.layout import nodes_body

@@ -15,7 +15,7 @@ from stoker_fleet.history.archive import Moment
 from stoker_fleet.history.frames import pack_view
 from stoker_fleet.history.impact import Impact, impact_of
 from stoker_fleet.history.scene import view_of
-from stoker_fleet.previews import plan_action, preview_role_change
+from stoker_fleet.previews.direct import plan_action, preview_role_change
 from stoker_fleet.view import Targets
 from support import fleet_views as views
 from support import server_views as servers

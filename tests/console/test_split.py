@@ -15,7 +15,7 @@ from stoker_core.protocol import Engine, Role
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis.memory import Memory
 from stoker_fleet.diagnosis.scene import Scene
-from stoker_fleet.previews import plan_actions
+from stoker_fleet.previews.direct import plan_actions
 from stoker_fleet.split import Split
 from stoker_fleet.split_view import compare, preview_split, splits_of
 from stoker_fleet.state import GatewayReport

@@ -25,7 +25,7 @@ from stoker_console.cli import build_app
 from stoker_core.errors import StokerError
 from stoker_fleet.api_keys import ApiKey, KeyRing, KeyTerms
 from stoker_fleet.config import NodeEntry
-from stoker_fleet.fleet_file import FleetFileError, load_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet
 from stoker_fleet.usage_report import UsageQuery
 from support.backends import begun, run
 from support.queue_desk import Desk, success

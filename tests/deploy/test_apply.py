@@ -12,14 +12,14 @@ from aiohttp import web
 
 from stoker_agent.renewal import own_file
 from stoker_agent.renewal.difference import check_reachable, plan_node
-from stoker_agent.worker_record import Addition, Posting, WorkerRecord
+from stoker_agent.workers.record import Addition, Posting, WorkerRecord
 from stoker_core.errors import StokerError
 from stoker_core.launch import serving
 from stoker_core.network import listen
 from stoker_core.protocol import Role
-from stoker_fleet.agent_link import AgentLink
-from stoker_fleet.client import fleet_session
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.agent_link import AgentLink
+from stoker_fleet.client.fleet_client import fleet_session
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import DEADLINE_S
 from support.rack import TOKEN, Rack
 

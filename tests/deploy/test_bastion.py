@@ -11,7 +11,7 @@ import pytest
 
 from stoker_core.network import listen
 from stoker_fleet.config import host_and_port
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import Family, eventually, stoker
 from support.rack import answers, init_fleet, own_address
 

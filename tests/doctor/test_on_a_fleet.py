@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from stoker_core.auth import bearer
-from stoker_fleet.fleet_file import load_fleet, read_token
+from stoker_fleet.fleet_file.files import load_fleet, read_token
 from support.fleet import simulated_fleet, stoker
 
 pytestmark = pytest.mark.full

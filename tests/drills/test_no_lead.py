@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import pytest
 
 from stoker_fleet.config import host_and_port
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.state import State
 from support.fleet import DEADLINE_S, STOKER, eventually, fleet_up, is_running
 from support.keyboard import live_console

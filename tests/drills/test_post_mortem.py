@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from stoker_console.ui.app import ConsoleApp
-from stoker_fleet.fleet_file import load_fleet, read_token
+from stoker_fleet.fleet_file.files import load_fleet, read_token
 from stoker_fleet.history.bundle import open_bundle
 from stoker_fleet.history.times import iso_time
 from support.arrivals import arriving

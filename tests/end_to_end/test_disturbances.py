@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from stoker_core.protocol import Role
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import eventually, fleet_up, on_its_own_loop
 from support.streams import PROMPTS, continuous_streams, do, start
 

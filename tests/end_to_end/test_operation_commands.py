@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.operation import Scale
 from support.fleet import DEADLINE_S, Family, Fleet, eventually
 

@@ -17,8 +17,8 @@ from stoker_agent.external import adapter, health, meter, monitor, relay, roles,
 from stoker_agent.external.api import serve
 from stoker_agent.external.engines import vllm
 from stoker_agent.external.recognition import recognise
-from stoker_agent.machine import Launch
-from stoker_agent.real_machine import start_process
+from stoker_agent.host.machine import Launch
+from stoker_agent.host.real_machine import start_process
 from stoker_core.auth import bearer
 from stoker_core.errors import StokerError
 from stoker_core.external import ADAPTER_MODULE, Ability, AdapterSpec, Figure

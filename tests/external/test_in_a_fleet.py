@@ -12,19 +12,19 @@ import psutil
 import pytest
 from aiohttp import web
 
-from stoker_agent import workers as workers_module
-from stoker_agent.real_machine import start_process
+from stoker_agent.host.real_machine import start_process
+from stoker_agent.host.supervisor import NodeContext
 from stoker_agent.store import open_store
-from stoker_agent.supervisor import NodeContext
-from stoker_agent.worker_kinds import OtherEngine
-from stoker_agent.worker_record import Posting, WorkerRecord
+from stoker_agent.workers import managed as workers_module
+from stoker_agent.workers.kinds import OtherEngine
+from stoker_agent.workers.record import Posting, WorkerRecord
 from stoker_core.errors import StokerError
 from stoker_core.external import AdapterSpec, external_version
 from stoker_core.protocol import Role
 from stoker_fleet.cache_change import CacheChange, CacheVerb
-from stoker_fleet.cache_previews import preview_cache_change
-from stoker_fleet.client import read_fleet
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import read_fleet
+from stoker_fleet.fleet_file.files import load_fleet
+from stoker_fleet.previews.cache import preview_cache_change
 from stoker_fleet.session import fleet_session
 from stoker_fleet.state import State
 from support.fleet import DEADLINE_S, eventually

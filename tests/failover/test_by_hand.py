@@ -12,8 +12,8 @@ import pytest
 
 from stoker_console.cli.read import status_json
 from stoker_core.auth import bearer
-from stoker_fleet.client import read_fleet
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import read_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import DEADLINE_S, eventually, on_its_own_loop, stoker
 from support.rack import Rack
 

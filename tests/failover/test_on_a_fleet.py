@@ -18,8 +18,8 @@ from stoker_console.ui.figures.lead import lead_problem
 from stoker_core.auth import bearer
 from stoker_core.errors import StokerError
 from stoker_fleet.api_keys import KeyTerms
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.history.archive import Seek, Stretch
 from stoker_fleet.history.frames import Frame, nodes_of, unpack
 from stoker_fleet.incident import IncidentKind

@@ -11,7 +11,7 @@ from stoker_console.ui.figures.lead import lead_problem
 from stoker_core.errors import StokerError
 from stoker_fleet.leadership import Leadership, latest_lead
 from stoker_fleet.operation import AutopilotMode, LeadStatus
-from stoker_fleet.promotion import preview_promotion
+from stoker_fleet.previews.promotion import preview_promotion
 from support import fleet_views
 from support.fleet import stoker
 

@@ -13,7 +13,7 @@ from stoker_core.cache_report import KvReport, PeerReport, TierBudget, TierName,
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.cache_change import CacheChange, CacheVerb
-from stoker_fleet.cache_previews import preview_cache_change, sizes_after
+from stoker_fleet.previews.cache import preview_cache_change, sizes_after
 from support import fleet_views as views
 from support.fleet_views import GIB, MIB
 

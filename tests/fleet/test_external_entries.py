@@ -8,14 +8,14 @@ import tomli_w
 
 from stoker_agent.placement import adapter_specs, worker_specs
 from stoker_agent.renewal.difference import plan_node
-from stoker_agent.roster import Roster
 from stoker_agent.store import open_store
+from stoker_agent.workers.roster import Roster
 from stoker_console.doctor.finding import Verdict
 from stoker_console.doctor.servers import check_servers
 from stoker_console.setting_up.files import shared_files
 from stoker_core.protocol import Engine, HandOff
-from stoker_fleet.external_entries import server_url, tidy_command
-from stoker_fleet.fleet_file import FleetFileError, as_plain_data, parse_fleet, save_fleet
+from stoker_fleet.fleet_file.external_entries import server_url, tidy_command
+from stoker_fleet.fleet_file.files import FleetFileError, as_plain_data, parse_fleet, save_fleet
 from stoker_fleet.history.secrecy import Scrubber, secrets_of
 from stoker_fleet.release import Release
 from stoker_fleet.stored import Version

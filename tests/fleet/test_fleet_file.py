@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from stoker_agent.placement import worker_specs
 from stoker_core.cache_report import TierBudget
 from stoker_core.launch import KernelChoice
-from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_secrets, save_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet, read_secrets, save_fleet
 from stoker_fleet.sizes import MAX_SIZE_BYTES, parse_size, spell_size
 
 EXAMPLE = (Path(__file__).parents[2] / "assets" / "fleet.example.toml").read_text()

@@ -3,11 +3,11 @@
 import pytest
 from msgspec import UNSET
 
-from stoker_agent.drafts import Drafts
 from stoker_agent.placement import worker_specs
 from stoker_agent.store import open_store
+from stoker_agent.workers.drafts import Drafts
 from stoker_core.errors import StokerError
-from stoker_fleet.fleet_file import FleetFileError, load_fleet, save_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet, save_fleet
 from support.checkpoints import write_tiny_checkpoint
 from support.fleet import stoker
 

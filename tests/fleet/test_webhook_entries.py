@@ -5,7 +5,7 @@ import json
 import pytest
 
 from stoker_fleet.config import WebhookEntry
-from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_webhook, save_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet, read_webhook, save_fleet
 from support.fleet import stoker
 
 BASE = 'version = 1\n[[models]]\nsource = "m"\n[[nodes]]\nid = "a"\nurl = "http://127.0.0.1:1"\n'

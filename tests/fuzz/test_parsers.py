@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fuzz_targets import SECURED_FLEET, TARGETS
 from support.mutating import mutate
 

@@ -18,7 +18,7 @@ from stoker_core.auth import bearer, require_token
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.launch import serving
 from stoker_core.network import listen
-from stoker_fleet.agents import operator_name
+from stoker_fleet.client.agents import operator_name
 from support.fake_hub import REPO
 from support.stores import flip_byte, pull, stored_ids, until
 

@@ -9,14 +9,14 @@ import tomli_w
 from msgspec.structs import replace
 
 from stoker_agent.agent import serve_node
+from stoker_agent.host.real_machine import RealMachine
 from stoker_agent.models import peers
 from stoker_agent.models.store import DiskModelStore
-from stoker_agent.real_machine import RealMachine
 from stoker_console.cli.read import _print_status, status_json
 from stoker_console.ui.panels.nodes.node_list import nodes_box
 from stoker_core.checkpoint.source import open_checkpoint
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.state import State
 from support.fake_hub import REPO
 from support.own_fleet import free_url

@@ -12,14 +12,14 @@ import pytest
 from aiohttp import web
 from safetensors.torch import load_file, save_file
 
-from stoker_agent.first_copy import FirstCopy
 from stoker_agent.models import gathering, lending, peers
 from stoker_agent.models.peer_wire import BLOB_PATH, STOCK_PATH, Part, Stock
 from stoker_agent.models.peers import Peer, Peers, Throttle
 from stoker_agent.models.receiving import Attempt, Receipt
 from stoker_agent.models.store import DiskModelStore
 from stoker_agent.models.swarming import next_part
-from stoker_agent.worker_record import Posting
+from stoker_agent.workers.first_copy import FirstCopy
+from stoker_agent.workers.record import Posting
 from stoker_core.auth import require_token
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.launch import serving

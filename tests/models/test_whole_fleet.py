@@ -9,12 +9,12 @@ import pytest
 from msgspec.structs import replace
 
 from stoker_agent.agent import serve_node
+from stoker_agent.host.real_machine import RealMachine
 from stoker_agent.models import peers, sources
 from stoker_agent.models.store import DiskModelStore
-from stoker_agent.real_machine import RealMachine
 from stoker_core.checkpoint.source import open_checkpoint
 from stoker_core.errors import StokerError
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.state import State
 from support.eagle import write_tiny_head, write_tiny_target
 from support.fake_hub import REPO

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from stoker_core.protocol import Role
-from stoker_fleet.fleet_file import FleetFileError, load_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet
 from stoker_fleet.planning.roles import assign
 from stoker_fleet.planning.scaling import choose_to_add, choose_to_retire
 from stoker_fleet.planning.splits import Situation

@@ -12,7 +12,7 @@ import pytest
 import tomli_w
 
 from stoker_core.auth import bearer, readonly_token
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import DEADLINE_S, Family, Fleet, eventually
 from support.own_fleet import free_url
 from support.webhook_receiver import receiver

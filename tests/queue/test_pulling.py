@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import UnreachableError
+from stoker_fleet.client.agent_link import UnreachableError
 from stoker_fleet.queue_wire import Ending, LeasedItem, Origin, Outcome
 from stoker_gateway.backend import Caller, RequestError
 from stoker_gateway.queue.batches import LeadBatches, _items_of

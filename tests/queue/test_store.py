@@ -13,9 +13,9 @@ from stoker_agent.queue.events import RETRY_PAUSES_S, signed
 from stoker_agent.queue.leases import MAX_ATTEMPTS
 from stoker_core.errors import StokerError
 from stoker_fleet.config import QueueEntry
+from stoker_fleet.fleet_file.webhook_urls import check_queue
 from stoker_fleet.queue import BatchesQuery, QueueChange, QueueVerb
 from stoker_fleet.queue_wire import LEASE_S, Ending, NewBatch, NewItem, Origin, Outcome, Tokens
-from stoker_fleet.webhook_urls import check_queue
 from support.backends import BACKENDS, new_store
 from support.queue_desk import Desk, success
 

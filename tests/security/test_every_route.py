@@ -21,7 +21,7 @@ from stoker_core import launch
 from stoker_core.auth import bearer, readonly_token
 from stoker_core.network import http_url, listen
 from stoker_core.tls import TLS_VARIABLE, client_context
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import GatewayEntry
 from stoker_fleet.tokens import EXCHANGE_PATH, Exchange, TokenRole, new_token
 from stoker_gateway import server

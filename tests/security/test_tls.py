@@ -20,9 +20,9 @@ from stoker_core.launch import serving
 from stoker_core.network import http_url, listen
 from stoker_core.tls import TLS_VARIABLE, TlsFiles, server_context
 from stoker_engine.transfer.lane import SocketLane
-from stoker_fleet.agent_link import AgentLink
 from stoker_fleet.certificates import make_ca, make_request
-from stoker_fleet.fleet_file import FleetFileError, load_fleet
+from stoker_fleet.client.agent_link import AgentLink
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet
 from stoker_fleet.session import fleet_session
 from support.secure_fleet import TOKEN, write_fleet, write_tls
 

@@ -11,7 +11,7 @@ from stoker_agent import token_desk
 from stoker_console.cli import build_app
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.client import FleetClient, connect
+from stoker_fleet.client.fleet_client import FleetClient, connect
 from stoker_fleet.inventory import PullRequest
 from stoker_fleet.session import fleet_session
 from stoker_fleet.tokens import EXCHANGE_PATH, Exchange, TokenRole, merged, new_token

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 from stoker_console.cli import build_app
 from stoker_console.load.closed_loop import clients_for
 from stoker_console.load.profiles import Profile
-from stoker_fleet.client import read_fleet
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import read_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.view import Targets
 from support.fleet import DEADLINE_S, eventually, simulated_fleet
 

@@ -7,20 +7,21 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from stoker_agent import gpu_guard, workers
+from stoker_agent import gpu_guard
+from stoker_agent.actions import record_action
 from stoker_agent.duty import Post
 from stoker_agent.gpu_guard import GpuGuard
 from stoker_agent.node import Node
-from stoker_agent.requests import record_action
 from stoker_agent.simulation.costs import GPU_TYPES
 from stoker_agent.simulation.fabric import Fabric
 from stoker_agent.simulation.faults import FaultKind
 from stoker_agent.simulation.machine import SimulatedMachine
 from stoker_agent.store import open_store
+from stoker_agent.workers import managed as workers
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.client import fleet_session
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import fleet_session
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.gpu import GPU_GUARD, Recovery
 from stoker_fleet.state import State
 

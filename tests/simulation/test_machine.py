@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stoker_agent.machine import Hooks, Launch
+from stoker_agent.host.machine import Hooks, Launch
 from stoker_agent.simulation.costs import GPU_TYPES
 from stoker_agent.simulation.fabric import Fabric
 from stoker_agent.simulation.faults import FaultKind
@@ -18,7 +18,7 @@ from stoker_core.errors import StokerError
 from stoker_core.launch import WorkerSpec
 from stoker_core.network import listen
 from stoker_core.protocol import Role
-from stoker_fleet.client import fleet_session
+from stoker_fleet.client.fleet_client import fleet_session
 
 GIB = 2**30
 SLOWDOWN = 0.05

@@ -11,8 +11,8 @@ import pytest
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.operation import LEAD, Rebalance, Reload, Rollback, Scale, StepState
 from stoker_fleet.orders import Order, SetRole
 from stoker_fleet.state import Pin, State

@@ -11,7 +11,7 @@ import pytest
 from stoker_console.cli.read import status_json
 from stoker_core.errors import StokerError
 from stoker_core.tls import TLS_VARIABLE
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.session import fleet_session
 from stoker_fleet.split import SPLITS_PATH, SplitChange
 from stoker_fleet.split_view import compare, splits_of

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import aiohttp
 
 from stoker_agent.cluster_cache.parts import SSD_FOLDER, cluster_parts
+from stoker_agent.host.real_machine import start_process
+from stoker_agent.host.supervisor import NodeContext
 from stoker_agent.node import stop_leftovers
-from stoker_agent.real_machine import start_process
 from stoker_agent.store import open_store
-from stoker_agent.supervisor import NodeContext
 from stoker_core.auth import bearer
 from stoker_core.tiers.tier import Link
 from stoker_engine.cluster.tier import ClusterTier

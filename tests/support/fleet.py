@@ -21,8 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from stoker_agent.simulation.faults import FAULTS_PATH
 from stoker_console.cli.read import status_json
 from stoker_core.auth import bearer
-from stoker_fleet.client import read_fleet
-from stoker_fleet.fleet_file import load_fleet, read_token
+from stoker_fleet.client.fleet_client import read_fleet
+from stoker_fleet.fleet_file.files import load_fleet, read_token
 
 STOKER = [sys.executable, "-m", "stoker_console"]
 DEADLINE_S = 90

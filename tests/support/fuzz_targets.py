@@ -19,7 +19,7 @@ from stoker_core.protocol import FromWorker, Move, Output, Outputs, Role, Sampli
 from stoker_core.scheduling.limits import Limits
 from stoker_core.tiers.tier import Link
 from stoker_engine.disk import format as disk
-from stoker_fleet.fleet_file import FleetFileError, as_plain_data, load_fleet
+from stoker_fleet.fleet_file.files import FleetFileError, as_plain_data, load_fleet
 from stoker_gateway.backend import Chat, RequestError, joined_calls
 from stoker_gateway.chat.grammar import answer_grammar, needs_grammar
 from stoker_gateway.chat.parser import CallParser

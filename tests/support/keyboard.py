@@ -12,8 +12,8 @@ from textual.events import Key
 from textual.keys import _character_to_key
 
 from stoker_console.ui.app import ConsoleApp
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import load_fleet
 from support import fleet_views as views
 
 _SCREENS = Path(__file__).parents[1] / "console" / "screens"

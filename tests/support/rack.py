@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import tomli_w
 
-from stoker_fleet.client import read_fleet
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import read_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import DEADLINE_S, Family, eventually, on_its_own_loop, stoker
 from support.own_fleet import free_url
 

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from stoker_agent.recorder.takes import Takes
 from stoker_agent.recorder.tape import Tape
 from stoker_core.protocol import Role
-from stoker_fleet.agent_link import AgentLink
-from stoker_fleet.agents import Agents
 from stoker_fleet.cache_history import CacheSample, TierName, TierSample
+from stoker_fleet.client.agent_link import AgentLink
+from stoker_fleet.client.agents import Agents
 from stoker_fleet.event import Event
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.history.past import HISTORY_FILE, Past
 from stoker_fleet.history.secrecy import Scrubber
 from stoker_fleet.incident import Incident, IncidentKind, Note, Remedy, Severity

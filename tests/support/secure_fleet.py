@@ -9,8 +9,8 @@ from stoker_agent.simulation.cluster import run_simulation
 from stoker_core.network import listen
 from stoker_core.tls import TlsFiles
 from stoker_fleet.certificates import make_ca, make_host, write_private
-from stoker_fleet.client import read_fleet
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import read_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 from support.fleet import DEADLINE_S
 
 TOKEN = "the-token-of-a-secure-fleet"

@@ -11,7 +11,7 @@ from stoker_agent.simulation.costs import GPU_TYPES
 from stoker_agent.simulation.fabric import Fabric
 from stoker_agent.simulation.machine import SimulatedMachine
 from stoker_core.launch import configure_logging
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.fleet_file.files import load_fleet
 
 
 async def main(file, node_id):

@@ -12,8 +12,8 @@ from stoker_console.cli.common import FleetOption, Globals, accept_signals, comp
 from stoker_console.cli.ssh import SshOption
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
-from stoker_fleet.bastion import BASTION
-from stoker_fleet.fleet_file import FleetFileError
+from stoker_fleet.client.bastion import BASTION
+from stoker_fleet.fleet_file.files import FleetFileError
 
 _MODULES = {  # of each command, in the order of the help
     "up": "up",

@@ -24,10 +24,10 @@ from stoker_console.cli.common import (
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.agents import each, listed
-from stoker_fleet.client import connect, read_fleet
+from stoker_fleet.client.agents import each, listed
+from stoker_fleet.client.fleet_client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.previews import Subject, plan_actions, subjects_by_name
+from stoker_fleet.previews.direct import Subject, plan_actions, subjects_by_name
 from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
 from stoker_fleet.view import FleetView
 

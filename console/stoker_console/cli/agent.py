@@ -14,7 +14,7 @@ from stoker_agent.renewal.own_file import OwnFile
 from stoker_console.cli.common import FleetOption, fleet_file_of
 from stoker_core.launch import configure_logging
 from stoker_fleet.config import FleetConfig, NodeEntry, SimulationEntry
-from stoker_fleet.fleet_file import parse_fleet
+from stoker_fleet.fleet_file.files import parse_fleet
 
 
 def agent(

@@ -19,12 +19,12 @@ from stoker_console.cli.common import (
 )
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
-from stoker_fleet.agents import operator_name
-from stoker_fleet.client import connect
+from stoker_fleet.client.agents import operator_name
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.client.renewal_client import FleetPlan, Renewer
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.fleet_file import FleetFileError, parse_fleet, read_fleet_text
+from stoker_fleet.fleet_file.files import FleetFileError, parse_fleet, read_fleet_text
 from stoker_fleet.renewal import DEFAULT_DRAIN_S, DEFAULT_SETTLE_S, MAX_TEXT_BYTES, NodePlan, Renewal
-from stoker_fleet.renewal_client import FleetPlan, Renewer
 
 DrainOption = Annotated[
     float, typer.Option("--drain-timeout", min=0, max=3600, metavar="SECONDS", help="For requests to end or move.")

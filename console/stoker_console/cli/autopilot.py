@@ -20,7 +20,7 @@ from stoker_console.cli.output import Output
 from stoker_console.ui.figures.lead import advice_of, advised
 from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.operation import Advice, AutopilotMode, LeadStatus
-from stoker_fleet.previews import advised_command, preview_autopilot
+from stoker_fleet.previews.direct import advised_command, preview_autopilot
 from stoker_fleet.view import FleetView
 
 

@@ -33,7 +33,7 @@ from stoker_core.network import http_url
 from stoker_core.protocol import Role
 from stoker_fleet.api_keys import SECRET_PREFIX
 from stoker_fleet.config import WILDCARD_HOSTS, FleetConfig, GatewayEntry, host_and_port
-from stoker_fleet.exposure import is_secure
+from stoker_fleet.fleet_file.exposure import is_secure
 from stoker_fleet.view import Targets
 
 JSON_VERSION = 1

@@ -29,10 +29,10 @@ from stoker_console.inputs import parse_share
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
 from stoker_fleet.cache_change import CacheChange, CacheVerb, DeviceResize, ResizeStage
-from stoker_fleet.cache_previews import nodes_touched
-from stoker_fleet.client import FleetClient, connect, read_fleet
+from stoker_fleet.client.fleet_client import FleetClient, connect, read_fleet
 from stoker_fleet.config import ByteCount, FleetConfig
 from stoker_fleet.preview import Preview
+from stoker_fleet.previews.cache import nodes_touched
 from stoker_fleet.state import SERVING_STATES
 from stoker_fleet.view import FleetView
 

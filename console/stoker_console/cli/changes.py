@@ -30,7 +30,7 @@ from stoker_console.ui.figures.lead import ready_split_of
 from stoker_console.ui.panels.forecast import list_choices, load_lines, splits_table, targets_line, traffic_lines
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.agent_link import UnreachableError
+from stoker_fleet.client.agent_link import UnreachableError
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.operation import Change, Move, Rebalance, Reload, Rollback, Scale

@@ -10,9 +10,9 @@ from stoker_agent.placement import disk_directories, own_workers, tier_budget
 from stoker_console.cli.common import JsonOption, complain, print_json, say
 from stoker_console.formatting import size
 from stoker_fleet.config import FleetConfig, NodeEntry, host_of
-from stoker_fleet.exposure import exposures
-from stoker_fleet.fleet_file import FleetFileError, as_plain_data, load_fleet, read_webhook
-from stoker_fleet.webhook_urls import PAGERDUTY_URL, masked, webhook_name
+from stoker_fleet.fleet_file.exposure import exposures
+from stoker_fleet.fleet_file.files import FleetFileError, as_plain_data, load_fleet, read_webhook
+from stoker_fleet.fleet_file.webhook_urls import PAGERDUTY_URL, masked, webhook_name
 
 
 def check(file: Annotated[Path, typer.Argument(help="A fleet file.")], as_json: JsonOption = False) -> None:

@@ -21,7 +21,7 @@ from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_core.parallel.layout import MAX_RANKS, Layout
 from stoker_fleet.config import ByteCount, FleetConfig
-from stoker_fleet.fleet_file import find_fleet_file, load_fleet
+from stoker_fleet.fleet_file.files import find_fleet_file, load_fleet
 from stoker_fleet.preview import Preview
 from stoker_fleet.sizes import parse_size
 from stoker_fleet.view import FleetView

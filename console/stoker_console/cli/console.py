@@ -18,8 +18,8 @@ from stoker_console.connections import Connections
 from stoker_console.contexts import load_contexts, use_bastion_of
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
-from stoker_fleet.client import connect
-from stoker_fleet.fleet_file import load_fleet
+from stoker_fleet.client.fleet_client import connect
+from stoker_fleet.fleet_file.files import load_fleet
 from stoker_fleet.history.times import names_a_file
 from stoker_fleet.view import FleetSource, FleetView
 

@@ -11,7 +11,7 @@ from stoker_console.cli.ssh import SshOption
 from stoker_console.contexts import check_name, editing_contexts, load_contexts
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
-from stoker_fleet.fleet_file import FLEET_VARIABLE, load_fleet
+from stoker_fleet.fleet_file.files import FLEET_VARIABLE, load_fleet
 
 app = typer.Typer(help="Name your fleets, to switch between them.", no_args_is_help=True, rich_markup_mode=None)
 

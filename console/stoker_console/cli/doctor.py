@@ -15,7 +15,7 @@ from stoker_console.doctor.security import firewall_rules
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.lines import Line, fit, hanging, space, text, width_of
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.fleet_file import FLEET_VARIABLE, FleetFileError, find_fleet_file
+from stoker_fleet.fleet_file.files import FLEET_VARIABLE, FleetFileError, find_fleet_file
 
 _STYLES = {
     Verdict.OK: palette.GOOD,

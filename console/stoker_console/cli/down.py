@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import typer
 
+from stoker_agent.host.processes import find_members
 from stoker_agent.node import stop_leftovers
 from stoker_agent.placement import node_directory, state_root
-from stoker_agent.processes import find_members
 from stoker_agent.store import NodeBusyError, open_store
 from stoker_console.cli.common import (
     DryRunOption,
@@ -25,7 +25,7 @@ from stoker_console.cli.common import (
 )
 from stoker_console.local.layout import owner_pid
 from stoker_core.errors import StokerError
-from stoker_fleet.client import FleetClient, connect, read_fleet
+from stoker_fleet.client.fleet_client import FleetClient, connect, read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.view import FleetView, NodeView
 

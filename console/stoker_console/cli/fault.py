@@ -19,8 +19,8 @@ from stoker_console.cli.common import (
     unknown_name,
 )
 from stoker_core.errors import StokerError
-from stoker_fleet.agents import operator_name
-from stoker_fleet.client import connect, read_fleet
+from stoker_fleet.client.agents import operator_name
+from stoker_fleet.client.fleet_client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.view import FleetView
 

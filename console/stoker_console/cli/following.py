@@ -18,8 +18,8 @@ from stoker_console.ui.drawing.palette import MUTED
 from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem, operations_of
 from stoker_console.ui.panels.operation import canary_lines, operation_mark, phase_lines, step_detail, step_lines
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import UnreachableError
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.agent_link import UnreachableError
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.operation import Operation, OperationState, Step, StepState
 

@@ -20,9 +20,9 @@ from stoker_console.cli.common import (
     unknown_name,
 )
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import AgentLink
-from stoker_fleet.agents import operator_name
-from stoker_fleet.client import connect
+from stoker_fleet.client.agent_link import AgentLink
+from stoker_fleet.client.agents import operator_name
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.renewal import DEFAULT_DRAIN_S, DEFAULT_SETTLE_S, GATEWAY_DRAIN_PATH, GatewayDrain
 from stoker_fleet.state import State

@@ -14,7 +14,7 @@ from stoker_console.cli.common import FleetOption, JsonOption, complain, fleet_o
 from stoker_console.cli.output import Output
 from stoker_console.ui.panels.audit import printed_timeline
 from stoker_core.errors import StokerError
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.history.archive import Archive
 from stoker_fleet.history.entries import is_change
 from stoker_fleet.history.times import iso_time, parse_time

@@ -29,7 +29,7 @@ from stoker_console.triage_inputs import parse_note, parse_silence
 from stoker_console.ui.panels.incident import incident_lines, incident_list
 from stoker_console.ui.panels.marks import counted
 from stoker_core.errors import StokerError
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.incident import Incident, IncidentsQuery, Triage, TriageVerb
 from stoker_fleet.incident_text import in_order, incident_record, preview_test_page, preview_triage

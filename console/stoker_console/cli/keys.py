@@ -25,8 +25,8 @@ from stoker_core.errors import StokerError
 from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.api_keys import MAX_LIMIT, ApiKey, KeyChange, KeyTerms, checked_name, checked_tenant, id_of
 from stoker_fleet.history.times import iso_time
-from stoker_fleet.key_previews import lag_words, preview_creation, preview_opening, preview_revocation
 from stoker_fleet.preview import Preview
+from stoker_fleet.previews.keys import lag_words, preview_creation, preview_opening, preview_revocation
 
 app = typer.Typer(rich_markup_mode=None)
 

@@ -9,7 +9,7 @@ import typer
 from stoker_console.cli.common import require_an_agent, unknown_name
 from stoker_console.ui.figures.lead import lead_problem
 from stoker_core.errors import StokerError
-from stoker_fleet.client import FleetClient, connect, read_fleet
+from stoker_fleet.client.fleet_client import FleetClient, connect, read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.operation import LeadStatus, Operation
 from stoker_fleet.view import FleetView

@@ -13,7 +13,7 @@ from stoker_console.cli.common import FleetOption, complain, fleet_of, print_jso
 from stoker_console.cli.output import Output
 from stoker_console.ui.panels.logs import Columns, printed_rows
 from stoker_core.errors import StokerError
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.logs import LONGEST_QUERY_CHARS, MOST_LINES, LogLine, LogQuery
 

@@ -28,7 +28,7 @@ from stoker_console.inputs import parse_source
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_core.errors import StokerError
-from stoker_fleet.agents import operator_name
+from stoker_fleet.client.agents import operator_name
 from stoker_fleet.inventory import (
     BY_HAND_PREFIX,
     CancelRequest,

@@ -22,7 +22,7 @@ from stoker_console.ui.figures.lead import running_operations
 from stoker_console.ui.panels.operation import history_lines, operation_lines
 from stoker_core.errors import StokerError
 from stoker_fleet.operation import OperationState
-from stoker_fleet.previews import preview_cancellation
+from stoker_fleet.previews.direct import preview_cancellation
 from stoker_fleet.view import FleetView
 
 _LARGEST_ID = 2**53

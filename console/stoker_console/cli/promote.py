@@ -23,9 +23,9 @@ from stoker_console.cli.common import (
 from stoker_console.cli.lead import ask
 from stoker_console.ui.figures.lead import lead_problem
 from stoker_core.errors import StokerError
-from stoker_fleet.client import FleetClient, read_fleet
+from stoker_fleet.client.fleet_client import FleetClient, read_fleet
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.promotion import preview_promotion
+from stoker_fleet.previews.promotion import preview_promotion
 
 _RESULT_WAIT_S = 30.0
 _POLL_S = 0.1

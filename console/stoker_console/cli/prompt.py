@@ -14,7 +14,7 @@ from stoker_console.cli.requests import timeline_lines
 from stoker_console.formatting import plain
 from stoker_console.ui.figures.lead import model_names
 from stoker_core.errors import StokerError
-from stoker_fleet.client import FleetClient, connect
+from stoker_fleet.client.fleet_client import FleetClient, connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.tracing import RequestsQuery
 from stoker_fleet.trial import MAX_PROMPT_CHARS, MAX_TRIAL_TOKENS, Trial

@@ -28,10 +28,10 @@ from stoker_console.ui.figures.lead import lead_problem
 from stoker_console.ui.panels.queue import lane_table, state_mark, summary_lines
 from stoker_core.errors import StokerError
 from stoker_fleet.abilities import refuse_if_watching
-from stoker_fleet.client import read_fleet
+from stoker_fleet.client.fleet_client import read_fleet
 from stoker_fleet.config import FleetConfig
+from stoker_fleet.previews.queue import preview_queue_change
 from stoker_fleet.queue import BatchesQuery, BatchSummary, QueueChange, QueueStatus, QueueVerb
-from stoker_fleet.queue_previews import preview_queue_change
 from stoker_fleet.view import FleetView
 
 app = typer.Typer(rich_markup_mode=None)

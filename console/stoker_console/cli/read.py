@@ -20,7 +20,7 @@ from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_pr
 from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
 from stoker_fleet import known
-from stoker_fleet.client import read_fleet
+from stoker_fleet.client.fleet_client import read_fleet
 from stoker_fleet.split_view import splits_of
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView

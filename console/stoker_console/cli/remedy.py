@@ -12,7 +12,7 @@ from stoker_fleet.action import Action
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.incident import Incident
 from stoker_fleet.incident_text import can_be_applied, remedy_text
-from stoker_fleet.previews import plan_actions, subjects_by_name
+from stoker_fleet.previews.direct import plan_actions, subjects_by_name
 from stoker_fleet.view import FleetView
 
 

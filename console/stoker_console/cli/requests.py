@@ -26,8 +26,8 @@ from stoker_console.ui.panels.requests.marks import outcome_mark, phase_legend
 from stoker_console.ui.panels.requests.table import request_rows, short_id
 from stoker_console.ui.panels.requests.timeline import routing, summary, waterfall
 from stoker_core.errors import StokerError
-from stoker_fleet.agents import each, listed
-from stoker_fleet.client import connect
+from stoker_fleet.client.agents import each, listed
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.tracing import MAX_FOUND, SHORT_ID_CHARS, Outcome, RequestRecord, RequestsQuery, Selection
 

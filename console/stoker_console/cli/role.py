@@ -21,9 +21,9 @@ from stoker_console.cli.common import (
 )
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.client import connect, read_fleet
+from stoker_fleet.client.fleet_client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.previews import preview_role_change
+from stoker_fleet.previews.direct import preview_role_change
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import FleetView
 

@@ -11,7 +11,7 @@ from stoker_console.cli.common import FleetOption, JsonOption, complain, fleet_o
 from stoker_console.cli.output import Output
 from stoker_console.route_words import BECAUSE, describe_bid
 from stoker_core.errors import StokerError
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.routes import MAX_ROUTE_RECORDS, RouteRecord, RoutesQuery
 

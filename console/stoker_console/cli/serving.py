@@ -11,8 +11,8 @@ from stoker_console.load.profiles import Profile
 from stoker_console.local.agents import LocalAgents
 from stoker_console.local.layout import LocalFleet
 from stoker_console.local.startup import wait_until_serving
-from stoker_fleet.client import FleetClient, connect
-from stoker_fleet.fleet_file import read_token
+from stoker_fleet.client.fleet_client import FleetClient, connect
+from stoker_fleet.fleet_file.files import read_token
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
 from stoker_fleet.certificates import Pair, make_ca, make_host, make_request, sign_request
 from stoker_fleet.config import NodeEntry, host_and_port
-from stoker_fleet.fleet_file import FILE_NAME, FleetFileError, read_fleet_text
+from stoker_fleet.fleet_file.files import FILE_NAME, FleetFileError, read_fleet_text
 
 _INVITATION_PORT = 7101
 

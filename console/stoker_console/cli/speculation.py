@@ -26,7 +26,7 @@ from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.panels.speculation import NONE_DRAFTS, summary_lines, worker_table
 from stoker_core.errors import StokerError
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS, DraftLength, SpeculationReport
-from stoker_fleet.client import connect, read_fleet
+from stoker_fleet.client.fleet_client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.speculation import drafting_of, no_proposer, preview_draft_change, speculating
 from stoker_fleet.view import FleetView

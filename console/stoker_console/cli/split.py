@@ -23,7 +23,7 @@ from stoker_console.inputs import parse_percent
 from stoker_console.ui.drawing.lines import Line
 from stoker_console.ui.panels.split import split_rows, split_title, verdict_line
 from stoker_core.errors import StokerError
-from stoker_fleet.client import connect, read_fleet
+from stoker_fleet.client.fleet_client import connect, read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.split_view import Comparison, SplitSide, compare, preview_split, splits_of
 from stoker_fleet.view import FleetView

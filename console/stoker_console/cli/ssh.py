@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from stoker_fleet.bastion import check_destination
+from stoker_fleet.client.bastion import check_destination
 
 
 def checked_destination(text: str) -> str:

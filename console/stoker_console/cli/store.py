@@ -28,7 +28,7 @@ from stoker_console.ui.drawing.table import table
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.file_stamp import digest_of_file
-from stoker_fleet.fleet_file import parse_fleet, read_fleet_text
+from stoker_fleet.fleet_file.files import parse_fleet, read_fleet_text
 from stoker_fleet.history.times import iso_time
 
 if TYPE_CHECKING:

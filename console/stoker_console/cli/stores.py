@@ -14,8 +14,8 @@ from stoker_console.formatting import percent, size
 from stoker_console.ui.drawing.lines import text
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
-from stoker_fleet.agent_link import UnreachableError
-from stoker_fleet.client import FleetClient, connect
+from stoker_fleet.client.agent_link import UnreachableError
+from stoker_fleet.client.fleet_client import FleetClient, connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.inventory import Inventory
 

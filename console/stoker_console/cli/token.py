@@ -4,7 +4,7 @@ import typer
 
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json
 from stoker_core.auth import readonly_token
-from stoker_fleet.fleet_file import read_token
+from stoker_fleet.fleet_file.files import read_token
 
 
 def token(context: typer.Context, fleet: FleetOption = None, as_json: JsonOption = False) -> None:

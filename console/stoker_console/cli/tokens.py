@@ -24,8 +24,8 @@ from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_core.errors import StokerError
-from stoker_fleet.agents import each, listed, operator_name
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.agents import each, listed, operator_name
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.history.times import iso_time
 from stoker_fleet.tokens import EXCHANGE_PATH, NAME_PATTERN, Exchange, NamedToken, TokenRole, merged, new_token

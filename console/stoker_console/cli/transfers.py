@@ -10,7 +10,7 @@ from stoker_console.cli.output import Output
 from stoker_console.ui.figures.transfers import Cell, Grid
 from stoker_console.ui.panels.requests.grid import grid_rows, legend, verdict
 from stoker_core.errors import StokerError
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.tracing import ANY, WINDOW_S, TransferPath
 from stoker_fleet.view import FleetView

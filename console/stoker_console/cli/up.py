@@ -59,11 +59,11 @@ from stoker_fleet.config import (
     SimulationEntry,
     canonical_address,
 )
-from stoker_fleet.fleet_file import default_state_dir
+from stoker_fleet.fleet_file.files import default_state_dir
+from stoker_fleet.fleet_file.webhook_urls import check_url
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.speculation import names_ngram
 from stoker_fleet.view import Targets
-from stoker_fleet.webhook_urls import check_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAX_WORKERS = 64  # of each role

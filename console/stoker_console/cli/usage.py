@@ -15,7 +15,7 @@ from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.formatting import plain
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.panels.usage import running_cost_lines, unpriced_note, usage_table
-from stoker_fleet.client import connect
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.history.times import iso_time, utc_range
 from stoker_fleet.usage_report import COUNTS, Grouping, RunningCost, UsageQuery, UsageReport, UsageRow

@@ -26,8 +26,8 @@ from stoker_console.local.watching import (
 from stoker_core.errors import StokerError
 from stoker_core.external import Figure
 from stoker_core.host import expand_home
-from stoker_fleet.client import FleetClient, connect
-from stoker_fleet.fleet_file import FLEET_VARIABLE, default_state_dir
+from stoker_fleet.client.fleet_client import FleetClient, connect
+from stoker_fleet.fleet_file.files import FLEET_VARIABLE, default_state_dir
 from stoker_fleet.known import knows
 from stoker_fleet.state import State
 from stoker_fleet.view import FleetView, Targets

@@ -10,9 +10,9 @@ import aiohttp
 
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.formatting import duration
-from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
-from stoker_fleet.agents import each
 from stoker_fleet.checkup import ABOUT_PATH, FILLER_PATH, About
+from stoker_fleet.client.agent_link import LINK_ERRORS, AgentLink, describe_failure
+from stoker_fleet.client.agents import each
 from stoker_fleet.config import NodeEntry, host_of
 from stoker_fleet.view import FleetView
 

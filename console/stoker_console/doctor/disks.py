@@ -13,7 +13,7 @@ from stoker_agent.placement import disk_directories, state_root
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.formatting import byte_rate, size
 from stoker_fleet.config import FleetConfig, NodeEntry
-from stoker_fleet.fleet_file import default_state_dir
+from stoker_fleet.fleet_file.files import default_state_dir
 
 _CHUNK_BYTES = 8 * 2**20
 _TRIAL_BYTES = 256 * 2**20

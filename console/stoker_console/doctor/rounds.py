@@ -19,11 +19,11 @@ from stoker_console.doctor.servers import check_servers
 from stoker_console.doctor.software import check_compiler, check_mooncake, check_webhooks
 from stoker_core.errors import StokerError
 from stoker_core.tls import client_context
-from stoker_fleet.bastion import bastion_middlewares
 from stoker_fleet.checkup import installed_versions
-from stoker_fleet.client import FleetClient, fleet_session
+from stoker_fleet.client.bastion import bastion_middlewares
+from stoker_fleet.client.fleet_client import FleetClient, fleet_session
 from stoker_fleet.config import FleetConfig, NodeEntry
-from stoker_fleet.fleet_file import read_token
+from stoker_fleet.fleet_file.files import read_token
 
 CHECK_DEADLINE_S = 30.0
 _SYSFS = Path("/sys")

@@ -10,7 +10,7 @@ from stoker_console.doctor.finding import Finding, Verdict
 from stoker_core.errors import StokerError
 from stoker_core.tls import TlsFiles, client_context, describe_tls_failure, server_context
 from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port, host_of
-from stoker_fleet.exposure import UNGUARDED_PORTS, exposures, trusted_networks
+from stoker_fleet.fleet_file.exposure import UNGUARDED_PORTS, exposures, trusted_networks
 
 WARNING_DAYS = 30
 _RENEW = "replace this host's cert_file and key_file; see docs/security.md"

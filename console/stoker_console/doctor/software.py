@@ -11,7 +11,7 @@ from stoker_console.doctor.finding import Finding, Verdict
 from stoker_core.errors import StokerError
 from stoker_core.network import is_loopback
 from stoker_fleet.config import FleetConfig, host_and_port
-from stoker_fleet.fleet_file import read_webhook
+from stoker_fleet.fleet_file.files import read_webhook
 
 _MOONCAKE_DEADLINE_S = 20
 _LOAD_MOONCAKE = """

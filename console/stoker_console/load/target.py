@@ -8,7 +8,7 @@ from stoker_console.load.endpoint import Dialect, open_endpoint
 from stoker_console.load.schedule import Request
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.client import read_fleet
+from stoker_fleet.client.fleet_client import read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView

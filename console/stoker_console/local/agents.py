@@ -8,11 +8,11 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Self
 
+from stoker_agent.host.processes import STOP_GRACE_S
+from stoker_agent.host.supervisor import Backoff
 from stoker_agent.node import stop_leftovers
 from stoker_agent.placement import node_directory, state_root
-from stoker_agent.processes import STOP_GRACE_S
 from stoker_agent.store import open_store
-from stoker_agent.supervisor import Backoff
 from stoker_console.local.layout import LocalFleet
 from stoker_core.errors import StokerError
 from stoker_fleet.config import AGENT_ID

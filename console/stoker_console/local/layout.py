@@ -42,7 +42,7 @@ from stoker_fleet.config import (
     WebhookEntry,
     WorkerEntry,
 )
-from stoker_fleet.fleet_file import FILE_NAME, load_fleet, save_fleet
+from stoker_fleet.fleet_file.files import FILE_NAME, load_fleet, save_fleet
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
 

@@ -12,7 +12,7 @@ from stoker_console.formatting import plain, size
 from stoker_console.local.agents import LocalAgents
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
 from stoker_fleet.view import FleetView
 

@@ -16,7 +16,8 @@ from stoker_agent.external.server import Loading, ServerError
 from stoker_console.local.layout import TOKEN_FILE, LocalFleet, claim_state_dir, file_comment, reserve_url
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.fleet_client import FleetClient
+from stoker_fleet.client.renewal_client import Renewer
 from stoker_fleet.config import (
     FLEET_FILE_VERSION,
     AutopilotEntry,
@@ -27,11 +28,10 @@ from stoker_fleet.config import (
     WorkerEntry,
     host_and_port,
 )
-from stoker_fleet.external_entries import server_url
-from stoker_fleet.fleet_file import FILE_NAME, fleet_text, load_fleet
+from stoker_fleet.fleet_file.external_entries import server_url
+from stoker_fleet.fleet_file.files import FILE_NAME, fleet_text, load_fleet
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.renewal import Renewal
-from stoker_fleet.renewal_client import Renewer
 from stoker_fleet.view import Targets
 
 MAX_SERVERS = 64  # each gets a process

@@ -8,7 +8,7 @@ from pathlib import Path
 from stoker_core.errors import StokerError
 from stoker_core.network import http_url
 from stoker_fleet.config import NEWEST_FLEET_FILE_VERSION, FleetConfig
-from stoker_fleet.fleet_file import FILE_NAME
+from stoker_fleet.fleet_file.files import FILE_NAME
 
 AGENT_PORT, GATEWAY_PORT = 7100, 8000
 CA_KEY_NAME = "ca.key"

@@ -21,8 +21,8 @@ from stoker_core.errors import StokerError
 from stoker_core.launch import json_response, serving
 from stoker_core.network import http_url, listen
 from stoker_core.tls import TlsFiles, describe_tls_failure
-from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
 from stoker_fleet.certificates import Pair, der_of, make_host, write_private
+from stoker_fleet.client.agent_link import LINK_ERRORS, describe_failure
 
 _PREFIX = "stoker1_"  # with the version of the code, and of the exchange
 _PATH = "/v1/join"

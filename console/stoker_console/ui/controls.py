@@ -23,15 +23,15 @@ from stoker_core.external import Ability
 from stoker_core.protocol import Role
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
 from stoker_fleet.abilities import refusal
-from stoker_fleet.agent_link import UnreachableError
 from stoker_fleet.cache_change import CacheChange
-from stoker_fleet.cache_previews import preview_cache_change
+from stoker_fleet.client.agent_link import UnreachableError
 from stoker_fleet.incident import Incident
 from stoker_fleet.operation import AutopilotMode, Change, Move, Operation, Reload, Rollback
 from stoker_fleet.preview import Preview
-from stoker_fleet.previews import preview_autopilot, preview_cancellation, preview_role_change
+from stoker_fleet.previews.cache import preview_cache_change
+from stoker_fleet.previews.direct import preview_autopilot, preview_cancellation, preview_role_change
+from stoker_fleet.previews.queue import preview_queue_change
 from stoker_fleet.queue import QueueChange, QueueStatus
-from stoker_fleet.queue_previews import preview_queue_change
 from stoker_fleet.speculation import drafting_of, length_words, preview_draft_change
 from stoker_fleet.split_view import preview_split, splits_of
 

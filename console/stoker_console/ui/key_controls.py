@@ -9,8 +9,8 @@ from stoker_console.ui.screens.preview import PreviewDialog
 from stoker_console.ui.screens.secret import SecretDialog
 from stoker_core.errors import StokerError
 from stoker_fleet.api_keys import MAX_LIMIT, ApiKey, KeyList, KeyTerms, checked_name, checked_tenant
-from stoker_fleet.key_previews import lag_words, preview_creation, preview_revocation
 from stoker_fleet.preview import Preview
+from stoker_fleet.previews.keys import lag_words, preview_creation, preview_revocation
 
 
 class KeyControls(Asking):

@@ -5,8 +5,8 @@ from dataclasses import replace
 from stoker_console.ui.asking import Asking, in_a_worker
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.agents import each, listed
-from stoker_fleet.previews import DISRUPTIVE_VERBS, Subject, plan_actions, stranded_model, subjects_by_name
+from stoker_fleet.client.agents import each, listed
+from stoker_fleet.previews.direct import DISRUPTIVE_VERBS, Subject, plan_actions, stranded_model, subjects_by_name
 from stoker_fleet.state import Pin
 from stoker_fleet.view import FleetView
 

@@ -20,7 +20,7 @@ from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_core.errors import StokerError
 from stoker_fleet import api_keys
-from stoker_fleet.account_client import CREATE_PATH, KEYS_PATH, OPEN_PATH, REVOKE_PATH, RING_PATH, USAGE_PATH
+from stoker_fleet.client.account_client import CREATE_PATH, KEYS_PATH, OPEN_PATH, REVOKE_PATH, RING_PATH, USAGE_PATH
 from stoker_fleet.usage import CREDIT_PATH, Credit
 from stoker_fleet.usage_report import UsageQuery, UsageReport
 

@@ -13,15 +13,16 @@ from stoker_agent.cache.reclaim import reclaim
 from stoker_agent.cache.restarts import DeviceResizer
 from stoker_agent.node import Node
 from stoker_agent.placement import with_sizes
-from stoker_agent.worker_process import POLL_TIMEOUT_S, WorkerProcess
-from stoker_agent.workers import CHANGING_POLL_S, POLL_S, by
+from stoker_agent.workers.managed import CHANGING_POLL_S, POLL_S
+from stoker_agent.workers.process import POLL_TIMEOUT_S, WorkerProcess
 from stoker_core.cache_report import TierBudget, TierName, Trim
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action
-from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
 from stoker_fleet.cache_change import TRIM_TIMEOUT_S, CacheChange, CacheOrder, CacheVerb
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.agent_link import LINK_ERRORS, describe_failure
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig, NodeEntry
+from stoker_fleet.event import by
 from stoker_fleet.sizes import about_size
 from stoker_fleet.state import SERVING_STATES
 

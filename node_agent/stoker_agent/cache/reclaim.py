@@ -6,12 +6,12 @@ import aiohttp
 import msgspec
 
 from stoker_agent.node import Node
-from stoker_agent.worker_process import POLL_TIMEOUT_S, WorkerProcess
-from stoker_agent.workers import by
+from stoker_agent.workers.process import POLL_TIMEOUT_S, WorkerProcess
 from stoker_core.cache_report import Reclaimed
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action
-from stoker_fleet.agent_link import LINK_ERRORS, describe_failure
+from stoker_fleet.client.agent_link import LINK_ERRORS, describe_failure
+from stoker_fleet.event import by
 from stoker_fleet.state import SERVING_STATES
 
 

@@ -5,14 +5,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from stoker_agent.node import Node
-from stoker_agent.workers import ManagedWorker
+from stoker_agent.workers.managed import ManagedWorker
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
 from stoker_core.memory_plan import POOL_FAILURE
 from stoker_fleet.action import Verb
 from stoker_fleet.cache_change import DeviceResize, ResizeStage, pool_has_size
-from stoker_fleet.client import FleetClient
-from stoker_fleet.previews import plan_action
+from stoker_fleet.client.fleet_client import FleetClient
+from stoker_fleet.previews.direct import plan_action
 from stoker_fleet.sizes import about_size
 from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
 

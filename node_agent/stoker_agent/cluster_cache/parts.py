@@ -7,11 +7,11 @@ import aiohttp
 import msgspec
 
 from stoker_agent.cluster_cache.specs import HEALTH_PATH, METRICS_PORT_PARAMETER, Health, MasterSpec, StorageSpec
-from stoker_agent.supervisor import NodeContext, Program, Supervisor
-from stoker_agent.worker_process import POLL_TIMEOUT_S, SILENT_AFTER_S
-from stoker_agent.workers import CHANGING_POLL_S, POLL_S
+from stoker_agent.host.supervisor import NodeContext, Program, Supervisor
+from stoker_agent.workers.managed import CHANGING_POLL_S, POLL_S
+from stoker_agent.workers.process import POLL_TIMEOUT_S, SILENT_AFTER_S
 from stoker_core.mooncake import split_address
-from stoker_fleet.agent_link import LINK_ERRORS
+from stoker_fleet.client.agent_link import LINK_ERRORS
 from stoker_fleet.config import CACHE_MASTER_ID, CACHE_STORAGE_ID, FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.state import ClusterProcess, State
 

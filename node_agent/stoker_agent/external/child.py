@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from stoker_agent.processes import MARK_VARIABLE
+from stoker_agent.host.processes import MARK_VARIABLE
 from stoker_core.errors import StokerError
 from stoker_core.external import AdapterSpec
 from stoker_core.launch import gpu_numbers

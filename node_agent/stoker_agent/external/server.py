@@ -14,7 +14,7 @@ import msgspec
 
 from stoker_core.auth import bearer
 from stoker_core.errors import StokerError
-from stoker_fleet.fleet_file import read_fleet_text
+from stoker_fleet.fleet_file.files import read_fleet_text
 
 ANSWER_TIMEOUT_S = 10.0
 MAX_BODY_BYTES = 16 * 2**20

@@ -9,9 +9,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from stoker_agent.incidents.archive import Archive, Case
-from stoker_agent.workers import by
 from stoker_core.errors import StokerError
 from stoker_fleet.diagnosis.words import duration
+from stoker_fleet.event import by
 from stoker_fleet.incident import (
     MAX_NOTES,
     TRIAGE_PREFIX,

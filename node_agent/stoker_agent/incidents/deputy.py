@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stoker_agent.duty import Post
 from stoker_core.errors import StokerError
-from stoker_fleet.agents import each
+from stoker_fleet.client.agents import each
 from stoker_fleet.control import READ_PREFIX
 from stoker_fleet.diagnosis import report
 from stoker_fleet.diagnosis.memory import Memory

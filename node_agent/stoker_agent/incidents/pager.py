@@ -14,8 +14,8 @@ from stoker_agent.incidents.webhook import DeliveryError, deliver
 from stoker_agent.incidents.webhook_payloads import Page, sample_page
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig, WebhookEntry
+from stoker_fleet.fleet_file.webhook_urls import webhook_name
 from stoker_fleet.incident import Incident, Severity
-from stoker_fleet.webhook_urls import webhook_name
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from stoker_agent.incidents.casebook import Casebook
 from stoker_agent.incidents.deputy import PULSE_PATH, Deputy, Pulse
 from stoker_agent.incidents.pager import Pager
 from stoker_agent.incidents.standby import COPY_PATH, HAND_OVER_PATH, Copy, Standby
-from stoker_agent.workers import by
 from stoker_core.errors import StokerError
-from stoker_fleet.agents import each
+from stoker_fleet.client.agents import each
 from stoker_fleet.diagnosis.diagnosis import Diagnosis
+from stoker_fleet.event import by
 from stoker_fleet.incident import (
     FIND_PATH,
     TEST_PAGE_PATH,

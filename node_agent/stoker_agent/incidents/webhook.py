@@ -19,7 +19,7 @@ from stoker_agent.incidents.webhook_payloads import Page, pagerduty_payload, pla
 from stoker_core.errors import StokerError
 from stoker_core.network import is_loopback
 from stoker_fleet.config import WebhookEntry
-from stoker_fleet.fleet_file import FleetFileError, read_webhook
+from stoker_fleet.fleet_file.files import FleetFileError, read_webhook
 
 _RETRIED_STATUSES = (408, 425, 429)  # and 5xx
 _STATUS_HINTS = {

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from stoker_agent.lead.election import Term
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import UnreachableError
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.agent_link import UnreachableError
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.operation import LEAD
 from stoker_fleet.orders import Instruction, Order, Publish
 from stoker_fleet.release import Release

@@ -8,7 +8,7 @@ from stoker_core.external import Ability
 from stoker_core.protocol import HandOff, Role
 from stoker_fleet.abilities import ONLY_WATCHED
 from stoker_fleet.config import FleetConfig, WorkerEntry
-from stoker_fleet.external_entries import placeholders_in, role_problem, workers_of
+from stoker_fleet.fleet_file.external_entries import placeholders_in, role_problem, workers_of
 from stoker_fleet.operation import Change, Move, Scale
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.stored import Version

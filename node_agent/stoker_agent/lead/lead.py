@@ -21,7 +21,7 @@ from stoker_agent.lead.replacing import Replacer
 from stoker_agent.lead.upkeep import keep_up
 from stoker_core.errors import StokerError
 from stoker_fleet.abilities import refuse_if_watching
-from stoker_fleet.client import FleetClient
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.control import HistoryQuery, ShapesQuery
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.operation import (

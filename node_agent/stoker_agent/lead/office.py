@@ -21,11 +21,11 @@ from stoker_agent.lead.lease_table import PostgresLease
 from stoker_agent.lead.ledger import open_ledger
 from stoker_agent.lead.routes import refusing_routes
 from stoker_agent.lead.seat import seated
-from stoker_agent.workers import by
 from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
+from stoker_fleet.event import by
 from stoker_fleet.leadership import LEADERSHIP_PATH, NOT_THE_LEAD, PROMOTE_PATH, Leadership, Promotion
-from stoker_fleet.promotion import preview_promotion
+from stoker_fleet.previews.promotion import preview_promotion
 
 _CLOSE_CANDIDATES = 8  # the first nodes of the fleet file; the others ask less often, and keep no connection
 _LOOSE_POLL_S = 2.5

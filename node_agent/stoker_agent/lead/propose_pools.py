@@ -15,7 +15,7 @@ from stoker_core.protocol import Role
 from stoker_fleet.operation import AUTOPILOT, LEAD, Rebalance, Scale
 from stoker_fleet.planning.scaling import choose_to_add, choose_to_retire
 from stoker_fleet.preview import Preview
-from stoker_fleet.previews import describe_pools, empty_pool_warning
+from stoker_fleet.previews.direct import describe_pools, empty_pool_warning
 from stoker_fleet.state import NodeStatus, Pin, State, WorkerStatus
 
 MAX_CPU_WORKERS = 64  # of a node

@@ -16,7 +16,7 @@ from stoker_core.external import external_version
 from stoker_core.protocol import Role
 from stoker_fleet.operation import Move, Operation, Reload, Rollback
 from stoker_fleet.preview import Preview
-from stoker_fleet.previews import describe_pools, empty_pool_warning
+from stoker_fleet.previews.direct import describe_pools, empty_pool_warning
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.stored import SourceFacts, Version
 

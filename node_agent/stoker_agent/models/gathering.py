@@ -22,7 +22,7 @@ from stoker_agent.models.swarming import Stocks, next_part, senders_of
 from stoker_core.checkpoint.source import SMALL_FILES
 from stoker_core.errors import StokerError
 from stoker_core.report import OnProgress, Progress
-from stoker_fleet.agent_link import AgentLink
+from stoker_fleet.client.agent_link import AgentLink
 from stoker_fleet.stored import SourceFacts
 
 log = logging.getLogger(__name__)

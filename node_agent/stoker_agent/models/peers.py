@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from stoker_fleet.config import FleetConfig, NodeEntry, host_of
-from stoker_fleet.fleet_file import read_token
+from stoker_fleet.fleet_file.files import read_token
 from stoker_fleet.session import fleet_session
 
 DEFAULT_BYTES_PER_S = 500 * 10**6  # 40% of a 10 Gb/s link

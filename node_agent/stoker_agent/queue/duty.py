@@ -18,8 +18,8 @@ from stoker_agent.endpoint import endpoint
 from stoker_agent.incidents.webhook import DeliveryError, post_json
 from stoker_agent.queue.events import BatchEvent, signed
 from stoker_agent.queue.store import QueueStore
-from stoker_agent.workers import by
 from stoker_core.errors import StokerError
+from stoker_fleet.event import by
 from stoker_fleet.queue import BATCHES_PATH, CHANGE_PATH, BatchesQuery, BatchSummary, QueueChange, QueueStatus
 from stoker_fleet.queue_wire import (
     LOOK_UP_PATH,

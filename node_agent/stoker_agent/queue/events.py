@@ -12,7 +12,7 @@ import msgspec
 
 from stoker_agent.incidents.webhook import Letter
 from stoker_agent.queue.records import Records
-from stoker_fleet.fleet_file import FleetFileError, read_secrets
+from stoker_fleet.fleet_file.files import FleetFileError, read_secrets
 from stoker_fleet.queue_wire import Origin
 
 MAX_EVENTS = 100_000  # unsent; beyond it, the oldest is dropped

@@ -7,13 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from stoker_agent.placement import GpuOrder, adapter_specs, gateway_spec, worker_specs
-from stoker_agent.roster import entry_for, record_holds
-from stoker_agent.worker_kinds import Spec, fixed_settings
-from stoker_agent.worker_record import WorkerRecord
+from stoker_agent.workers.kinds import Spec, fixed_settings
+from stoker_agent.workers.record import WorkerRecord
+from stoker_agent.workers.roster import entry_for, record_holds
 from stoker_core.errors import StokerError
 from stoker_core.host import usable_cores
 from stoker_fleet.config import FleetConfig, NodeEntry
-from stoker_fleet.fleet_file import as_plain_data
+from stoker_fleet.fleet_file.files import as_plain_data
 from stoker_fleet.gateway_notice import fixed_part
 from stoker_fleet.renewal import NodePlan
 

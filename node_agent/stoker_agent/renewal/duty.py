@@ -23,11 +23,11 @@ from stoker_agent.endpoint import endpoint
 from stoker_agent.placement import has_groups
 from stoker_agent.renewal.difference import check_reachable, entry_of, plan_node
 from stoker_agent.renewal.own_file import OwnFile, check_can_start, check_installed_code
-from stoker_agent.workers import by
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability
 from stoker_fleet import renewal as wire
 from stoker_fleet.config import GATEWAY_ID
+from stoker_fleet.event import by
 from stoker_fleet.file_stamp import digest_of_file
 from stoker_fleet.gateway_notice import GatewayNotice, read_notice, save_notice
 from stoker_fleet.renewal import GatewayDrain, NodePlan, Progress, Renewal

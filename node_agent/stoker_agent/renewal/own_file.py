@@ -19,7 +19,7 @@ from stoker_core.network import listen
 from stoker_core.tls import client_context, server_context
 from stoker_fleet.config import FleetConfig, NodeEntry, host_and_port
 from stoker_fleet.file_stamp import FileStamp, digest_of_file
-from stoker_fleet.fleet_file import FleetFileError, load_fleet, read_fleet_text, read_secrets, read_webhook
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet, read_fleet_text, read_secrets, read_webhook
 
 _IMPORT_WAIT_S = 50.0
 
@@ -115,7 +115,7 @@ def _check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
 
 async def check_installed_code(path: Path) -> None:
     """An agent must not replace itself with one that cannot start."""
-    trial = "import sys, pathlib, stoker_agent.agent, stoker_gateway.server, stoker_fleet.fleet_file as file; "
+    trial = "import sys, pathlib, stoker_agent.agent, stoker_gateway.server, stoker_fleet.fleet_file.files as file; "
     trial += "file.load_fleet(pathlib.Path(sys.argv[1]))"
     pipes = asyncio.subprocess
     process = await asyncio.create_subprocess_exec(

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from stoker_agent.machine import Hooks, Launch, Process
-from stoker_agent.processes import find_survivors
-from stoker_agent.real_machine import start_process
+from stoker_agent.host.machine import Hooks, Launch, Process
+from stoker_agent.host.processes import find_survivors
+from stoker_agent.host.real_machine import start_process
 from stoker_agent.simulation.costs import GpuType
 from stoker_agent.simulation.fabric import Fabric
 from stoker_agent.simulation.faults import FaultKind

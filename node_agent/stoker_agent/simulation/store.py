@@ -12,7 +12,7 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stoker_agent.machine import Hooks
+from stoker_agent.host.machine import Hooks
 from stoker_agent.models.routes import store_routes
 from stoker_agent.simulation.costs import FAMILY, FETCH_S
 from stoker_agent.simulation.sources import Defect, defect_of, version_of

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import UNSET
 
-from stoker_agent.machine import Launch
+from stoker_agent.host.machine import Launch
 from stoker_agent.simulation import costs, language
 from stoker_agent.simulation.executor import SimulatedExecutor, kv_format
 from stoker_agent.simulation.fabric import Fabric, Port, SimulatedLane

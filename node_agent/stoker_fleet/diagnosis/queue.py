@@ -8,8 +8,8 @@ from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.diagnosis.words import command, counted, duration
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.operation import Scale
+from stoker_fleet.previews.queue import queue_command
 from stoker_fleet.queue import LATE_AFTER_S, Backlog, QueueChange, QueueStatus, QueueVerb
-from stoker_fleet.queue_previews import queue_command
 
 _MOST_LANES = 4
 _AT_THROTTLE = 0.75  # of it; items end between a pull and a status

@@ -6,7 +6,7 @@ from stoker_fleet.diagnosis.scene import Scene
 from stoker_fleet.diagnosis.words import command
 from stoker_fleet.incident import Remedy
 from stoker_fleet.operation import Rebalance, Rollback, Scale
-from stoker_fleet.previews import advised_command
+from stoker_fleet.previews.direct import advised_command
 from stoker_fleet.state import WorkerStatus
 
 

@@ -9,7 +9,7 @@ from stoker_fleet.diagnosis.memory import Memory, Work
 from stoker_fleet.diagnosis.words import counted, duration
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.operation import Advice, LeadStatus, ModelStatus
-from stoker_fleet.previews import describe_pools
+from stoker_fleet.previews.direct import describe_pools
 from stoker_fleet.split_view import takers_of
 from stoker_fleet.state import GatewayReport, NodeStatus, State, WorkerStatus
 from stoker_fleet.traffic import TrafficSample

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from sqlite_utils import Database
 
-from stoker_fleet.fleet_file import FleetFileError
+from stoker_fleet.fleet_file.files import FleetFileError
 from stoker_fleet.history import bundle_format as layout
 from stoker_fleet.history.archive import Archive, Moment, Seek, Stretch, TrafficRow
 from stoker_fleet.history.bundle_format import Label, Manifest

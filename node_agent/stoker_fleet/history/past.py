@@ -10,8 +10,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import UnreachableError
-from stoker_fleet.agents import Agents, each, listed
+from stoker_fleet.client.agent_link import UnreachableError
+from stoker_fleet.client.agents import Agents, each, listed
 from stoker_fleet.config import host_of
 from stoker_fleet.history.archive import (
     MAX_ENTRIES,

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from stoker_core.auth import readonly_token
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
-from stoker_fleet.external_entries import secrets_in
-from stoker_fleet.fleet_file import as_plain_data, read_fleet_text, read_token
+from stoker_fleet.fleet_file.external_entries import secrets_in
+from stoker_fleet.fleet_file.files import as_plain_data, read_fleet_text, read_token
 from stoker_fleet.hiding import HIDDEN
 from stoker_fleet.history.frames import decode, inflate, pack
 from stoker_fleet.timeline import TimelineEntry

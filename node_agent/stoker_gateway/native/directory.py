@@ -11,7 +11,7 @@ from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.errors import StokerError
 from stoker_core.kv_format import KvFormat
 from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
-from stoker_fleet.agent_link import LINK_ERRORS, AgentLink, describe_failure
+from stoker_fleet.client.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.control import GatewaySpec
 from stoker_fleet.state import SERVING_STATES, NodeStatus, WorkerStatus
 from stoker_fleet.view import refresh_s_for

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from stoker_core.errors import StokerError
-from stoker_fleet.agent_link import AgentLink, UnreachableError
+from stoker_fleet.client.agent_link import AgentLink, UnreachableError
 from stoker_fleet.queue import BatchState
 from stoker_fleet.queue_wire import (
     LOOK_UP_PATH,

@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 
 from stoker_core.errors import StokerError
-from stoker_fleet.account_client import RING_PATH
-from stoker_fleet.agent_link import CALL_TIMEOUT_S, AgentLink
 from stoker_fleet.api_keys import KEYS_VERSION, RING_WAIT_S, KeyRing, KeyTerms, RingQuery
+from stoker_fleet.client.account_client import RING_PATH
+from stoker_fleet.client.agent_link import CALL_TIMEOUT_S, AgentLink
 from stoker_fleet.saved import read_saved, save
 
 log = logging.getLogger(__name__)

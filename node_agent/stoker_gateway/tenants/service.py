@@ -8,7 +8,7 @@ from pathlib import Path
 import aiohttp
 
 from stoker_fleet.control import GatewaySpec
-from stoker_fleet.fleet_file import read_secrets
+from stoker_fleet.fleet_file.files import read_secrets
 from stoker_fleet.state import NodeStatus
 from stoker_fleet.usage import send_credit
 from stoker_gateway.backend import Backend

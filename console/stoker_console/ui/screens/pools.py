@@ -16,7 +16,7 @@ from stoker_core.external import Ability
 from stoker_fleet.abilities import model_refusal
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.operation import Rebalance
-from stoker_fleet.previews import advised_command
+from stoker_fleet.previews.direct import advised_command
 
 _FORECAST_EVERY_S = 3.0
 

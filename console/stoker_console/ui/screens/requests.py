@@ -26,7 +26,7 @@ from stoker_console.ui.panels.requests.timeline import SUSPECTS_ROWS, suspects_b
 from stoker_console.ui.polled import Polled
 from stoker_console.ui.screens.base import NEEDS_A_GATEWAY, Desk, ListScreen
 from stoker_core.errors import StokerError
-from stoker_fleet.agents import each, listed
+from stoker_fleet.client.agents import each, listed
 from stoker_fleet.sources import RequestSource
 from stoker_fleet.tracing import WINDOW_S, Outcome, RequestRecord, RequestsQuery, Selection, selected
 from stoker_fleet.view import STALE_AFTER_S

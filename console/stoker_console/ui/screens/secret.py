@@ -10,7 +10,7 @@ from stoker_console.ui.drawing.palette import BRAND, MUTED, STRONG, WARNING
 from stoker_console.ui.screens.dialog import Dialog
 from stoker_console.ui.widgets.lines import LinesView
 from stoker_fleet.api_keys import KeyChange, key_words
-from stoker_fleet.key_previews import lag_words
+from stoker_fleet.previews.keys import lag_words
 
 
 class SecretDialog(Dialog[None]):

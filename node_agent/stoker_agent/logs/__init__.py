@@ -1,0 +1,1 @@
+"""Reads the logs of a node's processes, for operators."""

@@ -1,0 +1,1 @@
+"""Talks to a fleet's agents. `fleet_client` is the way in."""

@@ -1,0 +1,1 @@
+"""What a change would do, worded by the client. The lead words those that need planning."""
