@@ -28,8 +28,8 @@ from stoker_core.scheduling.limits import Limits
 from stoker_core.scheduling.plan import Sampled
 from stoker_core.serving.peers import PeerSource
 from stoker_core.serving.service import ServiceConfig, WorkerService
-from stoker_gateway.native.dispatcher import Dispatcher
-from stoker_gateway.native.flight import Job
+from stoker_gateway.dispatch.dispatcher import Dispatcher
+from stoker_gateway.dispatch.flight import Job
 from stoker_gateway.routing.policies import POLICIES
 from support.virtual_time import run_in_virtual_time
 

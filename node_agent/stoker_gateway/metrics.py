@@ -18,7 +18,7 @@ from stoker_fleet.routes import Misses
 from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
 from stoker_gateway.backend import Backend, Delta, GenerationRequest
-from stoker_gateway.native.dispatcher import Dispatcher
+from stoker_gateway.dispatch.dispatcher import Dispatcher
 from stoker_gateway.prompt_count import PromptCount
 from stoker_gateway.tracing.backend import outcome_of
 

@@ -28,12 +28,12 @@ from stoker_fleet.state import GatewayReport
 from stoker_gateway.backend import RequestError
 from stoker_gateway.browsers import keep_pages_out
 from stoker_gateway.by_model import ByModel
+from stoker_gateway.dispatch.directory import Directory
+from stoker_gateway.dispatch.dispatcher import Dispatcher
+from stoker_gateway.dispatch.tally import Tally
 from stoker_gateway.external.backend import ExternalBackend
 from stoker_gateway.metrics import LoadCollector, MeasuredBackend, PhaseMeter, TrafficLog
 from stoker_gateway.native.backend import NativeBackend
-from stoker_gateway.native.directory import Directory
-from stoker_gateway.native.dispatcher import Dispatcher
-from stoker_gateway.native.tally import Tally
 from stoker_gateway.notices import Notices
 from stoker_gateway.openai_api.bodies import bound_bodies
 from stoker_gateway.openai_api.errors import openai_errors

@@ -11,8 +11,8 @@ from stoker_fleet.split import Split, latest_splits
 from stoker_fleet.state import NodeStatus
 from stoker_fleet.traffic import VersionTraffic
 from stoker_gateway.backend import Backend, Chat, Delta, GenerationRequest, Vocabulary
+from stoker_gateway.dispatch.versions import Versions, point_of
 from stoker_gateway.side_meter import metered
-from stoker_gateway.versions import Versions, point_of
 
 _SALT = b"split"  # or the sessions that go over first would also be all of a canary's
 

@@ -9,8 +9,8 @@ from stoker_fleet.canary import early_verdict, side, suspicion, verdict
 from stoker_fleet.operation import CanarySide, Operation, Reload
 from stoker_fleet.view import Targets
 from stoker_gateway.backend import Delta, Placement, Usage
-from stoker_gateway.native.flight import Job
-from stoker_gateway.native.tally import Tally
+from stoker_gateway.dispatch.flight import Job
+from stoker_gateway.dispatch.tally import Tally
 
 OLD = CanarySide(
     "old", 100, 0, ttft_p90_s=0.4, inter_token_p90_s=0.03, mean_output_tokens=90, cut_short_share=0.1, answered=110

@@ -13,11 +13,11 @@ from stoker_fleet.release import Release
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.stored import Version
 from stoker_gateway.backend import GenerationRequest, RequestError
+from stoker_gateway.dispatch.directory import Directory, ServedModel
+from stoker_gateway.dispatch.versions import Versions
 from stoker_gateway.native.backend import NativeBackend
-from stoker_gateway.native.directory import Directory, ServedModel
 from stoker_gateway.routing.index import PromptKeys
 from stoker_gateway.routing.load import WorkerLoad
-from stoker_gateway.versions import Versions
 from support.simulator import simulate
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stoker_core.protocol import Availability, Duty, Role
 from stoker_fleet.release import Release
 from stoker_fleet.stored import Version
-from stoker_gateway.native.admission import HOLD_S
+from stoker_gateway.dispatch.admission import HOLD_S
 from support.simulator import simulate
 from support.toy_model import KV_FORMAT
 

@@ -14,12 +14,12 @@ from stoker_fleet.api_keys import KeyTerms
 from stoker_fleet.config import GatewayEntry
 from stoker_fleet.control import GatewaySpec
 from stoker_gateway.backend import Chat, GenerationRequest, ImageUrl, RequestError
+from stoker_gateway.dispatch.directory import Directory
+from stoker_gateway.dispatch.dispatcher import Dispatcher
+from stoker_gateway.dispatch.tally import Tally
 from stoker_gateway.external.backend import ExternalBackend
 from stoker_gateway.images.sources import Fetcher
 from stoker_gateway.metrics import MeasuredBackend, TrafficLog
-from stoker_gateway.native.directory import Directory
-from stoker_gateway.native.dispatcher import Dispatcher
-from stoker_gateway.native.tally import Tally
 from stoker_gateway.tenants.limits import LimitedBackend
 from stoker_gateway.tenants.meter import MeteredBackend
 from stoker_gateway.tenants.outbox import Outbox

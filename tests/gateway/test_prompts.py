@@ -7,9 +7,9 @@ import pytest
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.protocol import Sampling
 from stoker_gateway.backend import Chat, GenerationRequest, RequestError
+from stoker_gateway.dispatch.directory import ServedModel
 from stoker_gateway.native import prompts
 from stoker_gateway.native.backend import NativeBackend
-from stoker_gateway.native.directory import ServedModel
 from stoker_gateway.routing import index
 
 KV_FORMAT = KvFormat("", "bfloat16", 16, (CacheGroup("full", 1, 1, 8),))

@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry
 
 from stoker_core.protocol import Finish, Logprobs
 from stoker_gateway.backend import Delta, Placement, Usage, joined
+from stoker_gateway.dispatch.flight import Tokens
 from stoker_gateway.metrics import MeasuredBackend, TrafficLog
 from stoker_gateway.native.answer import Answer
-from stoker_gateway.native.flight import Tokens
 from support.checkpoints import END_OF_TURN
 from support.tool_models import asking, codec_of
 

@@ -11,9 +11,9 @@ from stoker_fleet.split import Split
 from stoker_fleet.traffic import VersionTraffic
 from stoker_gateway import side_meter
 from stoker_gateway.backend import GenerationRequest, RequestError
+from stoker_gateway.dispatch.versions import point_of
 from stoker_gateway.openai_api.choices import generate_choices
 from stoker_gateway.splitting import SplitBackend, Splits
-from stoker_gateway.versions import point_of
 from support.scripted_backend import ScriptedBackend, delta
 
 REQUEST = GenerationRequest("id", "old", "a prompt", Sampling(), 8)

@@ -21,9 +21,9 @@ from stoker_core.serving.transfer import Chunk, TransferError
 from stoker_core.tiers.hierarchy import LoopMemory, LowerTiers
 from stoker_core.tiers.host import HostTier
 from stoker_gateway.backend import RequestError
-from stoker_gateway.native.admission import SupersededError
-from stoker_gateway.native.dispatcher import Dispatcher
-from stoker_gateway.native.flight import Job
+from stoker_gateway.dispatch.admission import SupersededError
+from stoker_gateway.dispatch.dispatcher import Dispatcher
+from stoker_gateway.dispatch.flight import Job
 from stoker_gateway.routing.load import Place
 from support.toy_model import KV_FORMAT, VOCAB_SIZE, ToyExecutor, expected_output
 from support.virtual_time import run_in_virtual_time

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from stoker_core.protocol import Finish
 from stoker_gateway.backend import Placement, joined
+from stoker_gateway.dispatch.flight import Tokens
 from stoker_gateway.native.answer import Answer
-from stoker_gateway.native.flight import Tokens
 from stoker_gateway.openai_api.parsing import parse_chat
 from stoker_gateway.text.codec import TextCodec
 from support.checkpoints import END_OF_TURN

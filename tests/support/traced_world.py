@@ -6,7 +6,7 @@ from contextlib import aclosing
 from stoker_core.protocol import Sampling
 from stoker_fleet.tracing import RequestsQuery
 from stoker_gateway.backend import Delta, GenerationRequest, RequestError, Usage
-from stoker_gateway.native.flight import Job
+from stoker_gateway.dispatch.flight import Job
 from stoker_gateway.tracing.backend import TracedBackend
 from stoker_gateway.tracing.book import RequestBook
 

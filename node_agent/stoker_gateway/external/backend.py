@@ -10,6 +10,12 @@ from dataclasses import replace
 
 from stoker_core.protocol import Refusal
 from stoker_gateway.backend import Chat, Delta, GenerationRequest, Placement, RequestError
+from stoker_gateway.dispatch.admission import SupersededError, overloaded, unavailable
+from stoker_gateway.dispatch.directory import Directory
+from stoker_gateway.dispatch.dispatcher import Dispatcher
+from stoker_gateway.dispatch.flight import Flight, Job
+from stoker_gateway.dispatch.link import LegError
+from stoker_gateway.dispatch.tally import Tally
 from stoker_gateway.external.answer import Answer
 from stoker_gateway.external.bodies import Body, body_for, path_for, require_sendable
 from stoker_gateway.external.chunks import ServerError
@@ -17,12 +23,6 @@ from stoker_gateway.external.hand_offs import begin, server_of
 from stoker_gateway.external.legs import Legs
 from stoker_gateway.external.outline import outline
 from stoker_gateway.images.sources import Fetcher, is_inline
-from stoker_gateway.native.admission import SupersededError, overloaded, unavailable
-from stoker_gateway.native.directory import Directory
-from stoker_gateway.native.dispatcher import Dispatcher
-from stoker_gateway.native.flight import Flight, Job
-from stoker_gateway.native.link import LegError
-from stoker_gateway.native.tally import Tally
 from stoker_gateway.openai_api.unsupported import unsupported
 from stoker_gateway.routing.load import RESERVED_OUTPUT_TOKENS
 from stoker_gateway.routing.route import Route

@@ -7,9 +7,9 @@ from typing import Self
 
 from stoker_core.protocol import Forward, Relayed
 from stoker_core.sse import EventParser
+from stoker_gateway.dispatch.link import Leg, LegError
 from stoker_gateway.external.bodies import Body, encoded
 from stoker_gateway.external.chunks import FINISH_REASONS, Chunk, ServerError, read_chunk, read_error
-from stoker_gateway.native.link import Leg, LegError
 from stoker_gateway.routing.load import WorkerLoad
 
 MAX_WHOLE_BYTES = 16 * 2**20  # a prefill server's answer lists the prompt's blocks

@@ -6,7 +6,7 @@ from stoker_core.protocol import Finish, Logprobs
 from stoker_gateway.backend import CallPiece, Chat, Delta, FinishReason, GenerationRequest, TokenLogprob, Usage, joined
 from stoker_gateway.chat.parser import CallParser
 from stoker_gateway.chat.thinking import Thinking
-from stoker_gateway.native.flight import Tokens
+from stoker_gateway.dispatch.flight import Tokens
 from stoker_gateway.text.codec import TextCodec
 from stoker_gateway.text.stream import TextStream
 from stoker_gateway.text.thought import Thought

@@ -6,14 +6,14 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from stoker_gateway.backend import Chat, Delta, GenerationRequest, RequestError, too_long, unknown_model
-from stoker_gateway.native.admission import SupersededError, overloaded, unavailable
+from stoker_gateway.dispatch.admission import SupersededError, overloaded, unavailable
+from stoker_gateway.dispatch.directory import Directory, ServedModel
+from stoker_gateway.dispatch.dispatcher import Dispatcher
+from stoker_gateway.dispatch.flight import Job
+from stoker_gateway.dispatch.tally import Tally
 from stoker_gateway.native.answer import Answer
-from stoker_gateway.native.directory import Directory, ServedModel
-from stoker_gateway.native.dispatcher import Dispatcher
-from stoker_gateway.native.flight import Job
 from stoker_gateway.native.prompts import PromptReader
 from stoker_gateway.native.steering import GrammarWriter, sampling_for
-from stoker_gateway.native.tally import Tally
 from stoker_gateway.routing.index import PromptKeys
 
 _MAX_VERSIONS_TRIED = 8

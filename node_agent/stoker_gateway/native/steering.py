@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from stoker_core.protocol import Sampling
 from stoker_gateway.backend import Chat, GenerationRequest, RequestError, Tools
 from stoker_gateway.chat.grammar import answer_grammar, needs_grammar
-from stoker_gateway.native.admission import overloaded
+from stoker_gateway.dispatch.admission import overloaded
+from stoker_gateway.dispatch.directory import ServedModel
 from stoker_gateway.native.answer import thinking_of
-from stoker_gateway.native.directory import ServedModel
 
 MAX_WAITING = 1024
 _BAN = -100.0

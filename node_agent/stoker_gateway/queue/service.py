@@ -12,9 +12,9 @@ from stoker_fleet.leadership import latest_lead
 from stoker_fleet.queue import Backlog, QueueReport, QueueStatus
 from stoker_fleet.queue_wire import LEASE_S, PULL_PATH, Ending, Grant, LeasedItem, Origin, Outcome, Pull
 from stoker_gateway.backend import Backend
+from stoker_gateway.dispatch.directory import Directory
+from stoker_gateway.dispatch.dispatcher import Dispatcher
 from stoker_gateway.lead_link import lead_link
-from stoker_gateway.native.directory import Directory
-from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.queue.batches import LeadBatches
 from stoker_gateway.queue.items import run_item
 from stoker_gateway.queue.pressure import pressures

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from stoker_fleet.traffic import MAX_SHAPES, RequestShape, VersionTraffic
 from stoker_gateway.backend import Delta
-from stoker_gateway.native.flight import Job
+from stoker_gateway.dispatch.flight import Job
+from stoker_gateway.dispatch.versions import Versions
 from stoker_gateway.side_meter import SideMeter, metered
-from stoker_gateway.versions import Versions
 
 
 class Progress:

@@ -21,16 +21,16 @@ from stoker_core.protocol import (
 )
 from stoker_fleet.routes import RouteRecord
 from stoker_gateway.backend import Placement, RequestError
-from stoker_gateway.native.admission import Admission, overloaded, unavailable
-from stoker_gateway.native.flight import Flight, Job, Tokens
-from stoker_gateway.native.link import Leg, LegError, Piece, WorkerLink
+from stoker_gateway.dispatch.admission import Admission, overloaded, unavailable
+from stoker_gateway.dispatch.flight import Flight, Job, Tokens
+from stoker_gateway.dispatch.link import Leg, LegError, Piece, WorkerLink
+from stoker_gateway.dispatch.versions import Versions
 from stoker_gateway.routing.index import WorkerIndex
 from stoker_gateway.routing.ledger import RouteLedger
 from stoker_gateway.routing.load import Place, WorkerLoad, wants_to_leave
 from stoker_gateway.routing.policies import Policy
 from stoker_gateway.routing.route import Route
 from stoker_gateway.routing.router import Router
-from stoker_gateway.versions import Versions
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stoker_gateway.backend import RequestError
+from stoker_gateway.dispatch.versions import Versions
 from stoker_gateway.routing.flood import Flood
 from stoker_gateway.routing.load import Demand
 from stoker_gateway.routing.route import Route
 from stoker_gateway.routing.router import Router
-from stoker_gateway.versions import Versions
 
 RESUME_WAIT_S = 60.0  # long enough for a fleet's only worker to be restarted
 HOLD_S = 600.0  # while a rollout swaps the weights of every open worker

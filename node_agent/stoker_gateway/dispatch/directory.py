@@ -16,8 +16,8 @@ from stoker_fleet.control import GatewaySpec
 from stoker_fleet.state import SERVING_STATES, NodeStatus, WorkerStatus
 from stoker_fleet.view import refresh_s_for
 from stoker_gateway.backend import RequestError
+from stoker_gateway.dispatch.dispatcher import Dispatcher
 from stoker_gateway.images.reader import ImageReader
-from stoker_gateway.native.dispatcher import Dispatcher
 from stoker_gateway.routing.load import Place
 from stoker_gateway.text.codec import TextCodec
 
