@@ -115,7 +115,7 @@ def _check_named_files(fleet: FleetConfig, node: NodeEntry) -> None:
 
 async def check_installed_code(path: Path) -> None:
     """An agent must not replace itself with one that cannot start."""
-    trial = "import sys, pathlib, stoker_agent.agent, stoker_gateway.server, stoker_fleet.fleet_file.files as file; "
+    trial = "import sys, pathlib, stoker_agent.agent, stoker_gateway.server, stoker_fleet.fleet_file as file; "
     trial += "file.load_fleet(pathlib.Path(sys.argv[1]))"
     pipes = asyncio.subprocess
     process = await asyncio.create_subprocess_exec(
