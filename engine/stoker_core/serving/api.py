@@ -5,25 +5,20 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from stoker_core.auth import require_token
 from stoker_core.cache_report import TierBudget, Trim
-from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.launch import json_response
-from stoker_core.protocol import MAX_MESSAGE_BYTES, Duty, TextFiles, ToWorker
+from stoker_core.protocol import Duty, TextFiles
 from stoker_core.report import WAITING_PHASE, Progress, WorkerReport
+from stoker_core.serving.handlers import body_of, serve_gateway
 from stoker_core.serving.service import WorkerService
 from stoker_core.speculation.settings import DraftOrder
 
 log = logging.getLogger(__name__)
-
-_DECODER: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-
-Body = TypeVar("Body")
 
 
 @dataclass(frozen=True)
@@ -89,17 +84,17 @@ class WorkerApi:
         return json_response(msgspec.structs.replace(report, start_phases_s=self._phases_s, **fields))
 
     async def _set_duty(self, request: web.Request) -> web.Response:
-        self._duty = await _body(request, Duty)
+        self._duty = await body_of(request, Duty)
         if self._loaded:
             self._loaded.service.set_duty(self._duty)
         return await self._report(request)
 
     async def _set_budget(self, request: web.Request) -> web.Response:
-        self._require_loaded().service.tiers.set_budget(await _body(request, TierBudget))
+        self._require_loaded().service.tiers.set_budget(await body_of(request, TierBudget))
         return await self._report(request)
 
     async def _set_draft_length(self, request: web.Request) -> web.Response:
-        order = await _body(request, DraftOrder)
+        order = await body_of(request, DraftOrder)
         if not (speculation := self._require_loaded().service.speculation):
             return json_response({"error": "this worker was started with no proposer"}, 409)
         speculation.order = order.tokens
@@ -107,7 +102,7 @@ class WorkerApi:
 
     async def _trim(self, request: web.Request) -> web.Response:
         """It goes on if the agent stops waiting."""
-        await asyncio.shield(self._require_loaded().service.trim(await _body(request, Trim)))
+        await asyncio.shield(self._require_loaded().service.trim(await body_of(request, Trim)))
         return await self._report(request)
 
     async def _reclaim(self, _: web.Request) -> web.Response:
@@ -121,22 +116,4 @@ class WorkerApi:
         return json_response(self._require_loaded().text_files)
 
     async def _requests(self, request: web.Request) -> web.WebSocketResponse:
-        service = self._require_loaded().service
-        socket = web.WebSocketResponse(heartbeat=HEARTBEAT_S, max_msg_size=MAX_MESSAGE_BYTES, compress=False)
-        await socket.prepare(request)
-        channel = Channel(socket)
-        client = channel.send
-        service.connect(client)
-        try:
-            await channel.run(_DECODER, lambda message: service.receive(client, message))
-        finally:
-            service.disconnect(client)
-        return socket
-
-
-async def _body(request: web.Request, body_type: type[Body]) -> Body:
-    try:
-        return msgspec.json.decode(await request.read(), type=body_type)
-    except msgspec.DecodeError as error:
-        text = msgspec.json.encode({"error": str(error)}).decode()
-        raise web.HTTPBadRequest(text=text, content_type="application/json") from error
+        return await serve_gateway(request, self._require_loaded().service)

@@ -2,19 +2,16 @@
 
 import socket
 
-import msgspec
 from aiohttp import web
 
 from stoker_agent.external.adapter import Adapter
 from stoker_agent.external.server import open_session, positive
 from stoker_core.auth import require_token
-from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.external import AdapterSpec
 from stoker_core.launch import json_response, serving
-from stoker_core.protocol import MAX_MESSAGE_BYTES, Duty, ToWorker
+from stoker_core.protocol import Duty
+from stoker_core.serving.handlers import body_of, serve_gateway
 from stoker_core.tls import inherited_tls
-
-_DECODER: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 
 
 async def serve(spec: AdapterSpec, listener: socket.socket, token: str) -> None:
@@ -38,10 +35,7 @@ class AdapterApi:
         return json_response(self._adapter.report())
 
     async def _set_duty(self, request: web.Request) -> web.Response:
-        try:
-            self._adapter.set_duty(msgspec.json.decode(await request.read(), type=Duty))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            return json_response({"error": str(error)}, 400)
+        self._adapter.set_duty(await body_of(request, Duty))
         return await self._report(request)
 
     async def _allow_loading(self, request: web.Request) -> web.Response:
@@ -53,16 +47,6 @@ class AdapterApi:
         return json_response(self._adapter.monitor.meter.ledger.traffic_since(since))
 
     async def _requests(self, request: web.Request) -> web.WebSocketResponse:
-        adapter = self._adapter
-        if not adapter.can_offer:
+        if not self._adapter.can_offer:
             raise web.HTTPServiceUnavailable(text="the worker's server is not ready")
-        connection = web.WebSocketResponse(heartbeat=HEARTBEAT_S, max_msg_size=MAX_MESSAGE_BYTES, compress=False)
-        await connection.prepare(request)
-        channel = Channel(connection)
-        client = channel.send
-        adapter.connect(client)
-        try:
-            await channel.run(_DECODER, lambda message: adapter.receive(client, message))
-        finally:
-            adapter.disconnect(client)
-        return connection
+        return await serve_gateway(request, self._adapter)
