@@ -37,15 +37,6 @@ class OperatorCancelError(RequestError):
         super().__init__(499, "An operator of the fleet cancelled this request.", code="request_cancelled")
 
 
-def too_long(detail: str, param: str = "prompt") -> RequestError:
-    return RequestError(400, f"The request is too long: {detail}.", code="context_length_exceeded", param=param)
-
-
-def unknown_model(name: str, served: Sequence[str]) -> RequestError:
-    message = f"The model {name[:200]!r} does not exist. This fleet serves: {', '.join(served)}."
-    return RequestError(404, message, code="model_not_found", param="model")
-
-
 @dataclass(frozen=True)
 class Caller:
     """Labels for reports, never secrets."""

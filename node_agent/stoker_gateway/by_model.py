@@ -3,7 +3,8 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from stoker_gateway.backend import Backend, Chat, Delta, GenerationRequest, Vocabulary, unknown_model
+from stoker_gateway.backend import Backend, Chat, Delta, GenerationRequest, Vocabulary
+from stoker_gateway.refusals import unknown_model
 
 
 class _Whole(Backend, Vocabulary, Protocol):

@@ -9,7 +9,8 @@ import pytest
 from aiohttp import web
 
 from stoker_agent.accounts import key_keeper
-from stoker_agent.accounts.key_keeper import KEYS_FILE, KeyKeeper
+from stoker_agent.accounts.key_keeper import KeyKeeper
+from stoker_agent.database.files import KEYS_FILE
 from stoker_agent.endpoint import endpoint
 from stoker_core.auth import bearer
 from stoker_core.errors import StokerError

@@ -15,7 +15,8 @@ from stoker_agent.accounts.gpu_count import gpus_by_model
 from stoker_agent.accounts.pricing import Prices
 from stoker_agent.accounts.reports import report_usage
 from stoker_agent.accounts.spans import DAY_S, HOUR_S
-from stoker_agent.accounts.usage_store import USAGE_FILE, UsageStore
+from stoker_agent.accounts.usage_store import UsageStore
+from stoker_agent.database.sqlite_schema import USAGE_FILE
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig, NodeEntry, WorkerEntry
 from stoker_fleet.usage import Credit, Use

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stoker_agent.database.files import KEYS_FILE as KEYS_FILE
 from stoker_agent.database.files import as_store
 from stoker_agent.database.interface import Store
 from stoker_core.errors import StokerError

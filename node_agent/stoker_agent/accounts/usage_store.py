@@ -8,9 +8,6 @@ from stoker_agent.accounts.pricing import NO_PRICE, Prices
 from stoker_agent.accounts.spans import DAY_S, KEPT_S, MINUTE_S, floor_to, oldest_kept
 from stoker_agent.database.files import as_store
 from stoker_agent.database.interface import Connection, Part, Store
-from stoker_agent.database.sqlite_schema import SIMULATED_USAGE_FILE as SIMULATED_USAGE_FILE
-from stoker_agent.database.sqlite_schema import USAGE_FILE as USAGE_FILE
-from stoker_agent.database.sqlite_schema import USAGE_VERSION as USAGE_VERSION
 from stoker_fleet.usage import Credit
 from stoker_fleet.usage_report import COUNTS
 

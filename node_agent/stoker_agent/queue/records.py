@@ -10,9 +10,6 @@ import msgspec
 
 from stoker_agent.database.files import FileConnection
 from stoker_agent.database.interface import Connection, Part, Store
-from stoker_agent.database.sqlite_schema import QUEUE_FILE as QUEUE_FILE
-from stoker_agent.database.sqlite_schema import QUEUE_VERSION as QUEUE_VERSION
-from stoker_agent.database.sqlite_schema import SIMULATED_QUEUE_FILE as SIMULATED_QUEUE_FILE
 from stoker_core.errors import StokerError
 from stoker_fleet.queue import QueueSettings
 

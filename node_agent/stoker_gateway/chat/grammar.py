@@ -5,9 +5,10 @@ import re
 from dataclasses import replace
 
 from stoker_core.grammar.schema import SchemaError, check_grammar, json_rule
-from stoker_gateway.backend import RequestError, Schema, Tool, Tools
+from stoker_gateway.backend import Schema, Tool, Tools
 from stoker_gateway.chat.dialect import NAME, NUMBER, Dialect
 from stoker_gateway.chat.thinking import Thinking
+from stoker_gateway.refusals import invalid_schema
 
 _TERMINALS = [r"TEXT: /(?s:.*)/", r"PROSE: /([^{\[\s](?s:.*))?/", r"GAP: /\n{1,2}/", r"NUMBER: /[0-9]{1,6}/"]
 
@@ -32,7 +33,7 @@ def answer_grammar(dialect: Dialect, tools: Tools, schema: Schema | None, thinki
         )
         if loose != tools.offered:
             return answer_grammar(dialect, replace(tools, offered=loose), schema, thinking)
-        raise _refusal(schema.param if schema and not tools.allowed else "tools", error) from None
+        raise invalid_schema(schema.param if schema and not tools.allowed else "tools", str(error)) from None
     return grammar
 
 
@@ -91,7 +92,7 @@ def _arguments_rule(tool: Tool) -> str:
         return json_rule(tool.arguments.value | {"type": "object"})
     except SchemaError as error:
         if tool.strict:
-            raise _refusal(tool.arguments.param, error) from None
+            raise invalid_schema(tool.arguments.param, str(error)) from None
         return json_rule({"type": "object"})  # the client asked for a call, and made no such demand of its arguments
 
 
@@ -99,8 +100,4 @@ def _rule_of(schema: Schema) -> str:
     try:
         return json_rule(schema.value)
     except SchemaError as error:
-        raise _refusal(schema.param, error) from None
-
-
-def _refusal(param: str, error: SchemaError) -> RequestError:
-    return RequestError(400, f"Invalid `{param}`: {error}.", code="invalid_schema", param=param)
+        raise invalid_schema(schema.param, str(error)) from None

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from stoker_gateway.backend import RequestError
 from stoker_gateway.dispatch.versions import Versions
+from stoker_gateway.refusals import overloaded, unavailable
 from stoker_gateway.routing.flood import Flood
 from stoker_gateway.routing.load import Demand
 from stoker_gateway.routing.route import Route
@@ -17,19 +17,8 @@ from stoker_gateway.routing.router import Router
 RESUME_WAIT_S = 60.0  # long enough for a fleet's only worker to be restarted
 HOLD_S = 600.0  # while a rollout swaps the weights of every open worker
 BACKGROUND_WAIT_S = 30.0  # then the item goes back to the lead, for a gateway that has room
-RETRY_AFTER_S = 1
 _MAX_PASSED = 8  # bounds the routing work of one look at the queue
-_RETRY_AFTER_OUTAGE_S = 5
 _WAIT_SLICE_S = 1.0
-
-
-def overloaded(detail: str) -> RequestError:
-    return RequestError(429, f"The fleet is at capacity: {detail}.", code="overloaded", retry_after_s=RETRY_AFTER_S)
-
-
-def unavailable(detail: str) -> RequestError:
-    message = f"The model is unavailable: {detail}."
-    return RequestError(503, message, code="model_unavailable", retry_after_s=_RETRY_AFTER_OUTAGE_S)
 
 
 class SupersededError(Exception):

@@ -21,10 +21,11 @@ from stoker_core.protocol import (
 )
 from stoker_fleet.routes import RouteRecord
 from stoker_gateway.backend import Placement, RequestError
-from stoker_gateway.dispatch.admission import Admission, overloaded, unavailable
+from stoker_gateway.dispatch.admission import Admission
 from stoker_gateway.dispatch.flight import Flight, Job, Tokens
 from stoker_gateway.dispatch.link import Leg, LegError, Piece, WorkerLink
 from stoker_gateway.dispatch.versions import Versions
+from stoker_gateway.refusals import overloaded, unavailable
 from stoker_gateway.routing.index import WorkerIndex
 from stoker_gateway.routing.ledger import RouteLedger
 from stoker_gateway.routing.load import Place, WorkerLoad, wants_to_leave

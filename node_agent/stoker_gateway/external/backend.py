@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from stoker_core.protocol import Refusal
 from stoker_gateway.backend import Chat, Delta, GenerationRequest, Placement, RequestError
-from stoker_gateway.dispatch.admission import SupersededError, overloaded, unavailable
+from stoker_gateway.dispatch.admission import SupersededError
 from stoker_gateway.dispatch.directory import Directory
 from stoker_gateway.dispatch.dispatcher import Dispatcher
 from stoker_gateway.dispatch.flight import Flight, Job
@@ -23,7 +23,7 @@ from stoker_gateway.external.hand_offs import begin, server_of
 from stoker_gateway.external.legs import Legs
 from stoker_gateway.external.outline import outline
 from stoker_gateway.images.sources import Fetcher, is_inline
-from stoker_gateway.openai_api.unsupported import unsupported
+from stoker_gateway.refusals import overloaded, unavailable, unsupported
 from stoker_gateway.routing.load import RESERVED_OUTPUT_TOKENS
 from stoker_gateway.routing.route import Route
 

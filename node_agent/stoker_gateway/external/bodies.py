@@ -9,9 +9,7 @@ import msgspec
 from stoker_core.protocol import MAX_MESSAGE_BYTES, Engine, ExternalOffer
 from stoker_gateway.backend import BareText, Chat, GenerationRequest, ImageUrl, RequestError, Schema, Tool, Tools
 from stoker_gateway.chat.thinking import SWITCHES
-from stoker_gateway.openai_api.decoding import invalid
-from stoker_gateway.openai_api.tools import check_nesting
-from stoker_gateway.openai_api.unsupported import unsupported
+from stoker_gateway.refusals import check_nesting, invalid, unsupported
 
 Body = dict[str, Any]
 

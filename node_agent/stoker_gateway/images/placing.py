@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from stoker_core.images import Image
-from stoker_gateway.backend import Chat, RequestError, too_long
+from stoker_gateway.backend import Chat, RequestError
+from stoker_gateway.refusals import too_long
 from stoker_gateway.text.codec import TextCodec
 
 if TYPE_CHECKING:

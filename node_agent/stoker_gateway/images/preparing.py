@@ -11,10 +11,11 @@ import numpy as np
 
 from stoker_core.images import MAX_PACKED_BYTES, Image, Patching
 from stoker_core.pixels import pack
-from stoker_gateway.backend import ImageUrl, too_long
+from stoker_gateway.backend import ImageUrl
 from stoker_gateway.images.decoding import decode, measure
 from stoker_gateway.images.errors import refusal
 from stoker_gateway.images.framing import Framed, Framing
+from stoker_gateway.refusals import too_long
 
 MAX_REQUEST_PIXELS = 320_000_000
 KEPT_BYTES = 256 * 2**20

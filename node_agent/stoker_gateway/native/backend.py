@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from stoker_gateway.backend import Chat, Delta, GenerationRequest, RequestError, too_long, unknown_model
-from stoker_gateway.dispatch.admission import SupersededError, overloaded, unavailable
+from stoker_gateway.backend import Chat, Delta, GenerationRequest
+from stoker_gateway.dispatch.admission import SupersededError
 from stoker_gateway.dispatch.directory import Directory, ServedModel
 from stoker_gateway.dispatch.dispatcher import Dispatcher
 from stoker_gateway.dispatch.flight import Job
@@ -14,6 +14,7 @@ from stoker_gateway.dispatch.tally import Tally
 from stoker_gateway.native.answer import Answer
 from stoker_gateway.native.prompts import PromptReader
 from stoker_gateway.native.steering import GrammarWriter, sampling_for
+from stoker_gateway.refusals import invalid, overloaded, too_long, unavailable, unknown_model
 from stoker_gateway.routing.index import PromptKeys
 
 _MAX_VERSIONS_TRIED = 8
@@ -66,8 +67,7 @@ class NativeBackend:
     async def spell(self, model: str, token_ids: Sequence[int]) -> list[bytes]:
         served = await self._find(model)
         if max(token_ids, default=0) >= served.vocab_size:
-            message = f"Invalid `tokens`: token ids must be from 0 to {served.vocab_size - 1}."
-            raise RequestError(400, message, code="invalid_value", param="tokens")
+            raise invalid("tokens", f"token ids must be from 0 to {served.vocab_size - 1}")
         pieces = await asyncio.to_thread(list, map(served.codec.token_bytes, token_ids))
         if pieces and served.codec.spelling.drops_first_space:
             pieces[0] = pieces[0].removeprefix(b" ")

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from stoker_core.images import Image
 from stoker_core.kv_format import KvFormat
 from stoker_gateway.backend import Chat, Prompt, RequestError
-from stoker_gateway.dispatch.admission import overloaded
 from stoker_gateway.dispatch.directory import ServedModel
+from stoker_gateway.refusals import overloaded
 from stoker_gateway.routing.index import PromptKeys
 
 MAX_WAITING = 1024  # in each lane

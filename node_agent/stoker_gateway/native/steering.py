@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from msgspec.structs import replace
 
 from stoker_core.protocol import Sampling
-from stoker_gateway.backend import Chat, GenerationRequest, RequestError, Tools
+from stoker_gateway.backend import Chat, GenerationRequest, Tools
 from stoker_gateway.chat.grammar import answer_grammar, needs_grammar
-from stoker_gateway.dispatch.admission import overloaded
 from stoker_gateway.dispatch.directory import ServedModel
 from stoker_gateway.native.answer import thinking_of
+from stoker_gateway.refusals import invalid, overloaded
 
 MAX_WAITING = 1024
 _BAN = -100.0
@@ -29,8 +29,7 @@ class GrammarWriter:
         if not needs_grammar(tools, request.schema):
             return ""
         if request.ignore_eos:
-            message = "Invalid `ignore_eos`: an answer that follows a schema or must call a tool ends when it is whole."
-            raise RequestError(400, message, code="invalid_value", param="ignore_eos")
+            raise invalid("ignore_eos", "an answer that follows a schema or must call a tool ends when it is whole")
         if self._waiting >= MAX_WAITING:
             raise overloaded(f"{self._waiting} schemas are waiting to be checked")
         arguments = model.codec.dialect, tools, request.schema, thinking_of(model.codec, request, prompt)
@@ -44,11 +43,9 @@ class GrammarWriter:
 def sampling_for(request: GenerationRequest, model: ServedModel, max_tokens: int) -> Sampling:
     sampling, tools, call_token_id = request.sampling, _tools_of(request), model.codec.dialect.call_token_id
     if any(token_id >= model.vocab_size for token_id, _ in sampling.logit_bias):
-        message = f"Invalid `logit_bias`: token ids must be from 0 to {model.vocab_size - 1}."
-        raise RequestError(400, message, code="invalid_value", param="logit_bias")
+        raise invalid("logit_bias", f"token ids must be from 0 to {model.vocab_size - 1}")
     if sampling.min_tokens > max_tokens:
-        message = f"Invalid `min_tokens`: the answer can have at most {max_tokens} tokens."
-        raise RequestError(400, message, code="invalid_value", param="min_tokens")
+        raise invalid("min_tokens", f"the answer can have at most {max_tokens} tokens")
     if tools.offered and not tools.allowed and call_token_id is not None:
         return replace(sampling, logit_bias=tuple((dict(sampling.logit_bias) | {call_token_id: _BAN}).items()))
     return sampling

@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from stoker_gateway.backend import RequestError
+from stoker_gateway.refusals import invalid
 
 T = TypeVar("T")
 
@@ -16,10 +17,6 @@ _MAX_QUOTED_CHARS = 200
 _MAX_FIELDS_SEARCHED = 256
 _MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
 _FIELD_START = re.compile(r'\s*[{,]\s*"([\w.-]{1,100})"\s*:\s*')
-
-
-def invalid(param: str, problem: str) -> RequestError:
-    return RequestError(400, f"Invalid `{param}`: {problem}.", code="invalid_value", param=param)
 
 
 def decode_body(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:

@@ -7,10 +7,8 @@ import msgspec
 
 from stoker_gateway.backend import ImageUrl
 from stoker_gateway.images.errors import refusal
-from stoker_gateway.openai_api.decoding import invalid
 from stoker_gateway.openai_api.schema import MAX_CALLS, MAX_IMAGES, ContentPart, ImageSource, Message, ToolCall
-from stoker_gateway.openai_api.tools import check_nesting
-from stoker_gateway.openai_api.unsupported import unsupported
+from stoker_gateway.refusals import check_nesting, invalid, unsupported
 
 
 def read_messages(messages: Sequence[Message]) -> tuple[list[dict[str, Any]], tuple[ImageUrl, ...]]:

@@ -10,11 +10,12 @@ import msgspec
 from stoker_core.protocol import Sampling
 from stoker_gateway.backend import Chat, GenerationRequest, Prompt, RequestError
 from stoker_gateway.chat.thinking import SWITCHES
-from stoker_gateway.openai_api.decoding import decode_body, invalid
+from stoker_gateway.openai_api.decoding import decode_body
 from stoker_gateway.openai_api.messages import read_messages
 from stoker_gateway.openai_api.schema import SMALLEST_FLOAT32, ChatBody, CommonBody, CompletionBody, StreamOptions
-from stoker_gateway.openai_api.tools import check_nesting, read_format, read_tools
-from stoker_gateway.openai_api.unsupported import refuse_unsupported_fields, unsupported
+from stoker_gateway.openai_api.tools import read_format, read_tools
+from stoker_gateway.openai_api.unsupported import refuse_unsupported_fields
+from stoker_gateway.refusals import check_nesting, invalid, unsupported
 
 DEFAULT_COMPLETION_TOKENS = 16
 _GREEDY_BELOW_TEMPERATURE = 1e-5  # clients send such values to mean 0, and dividing by one can overflow the logits

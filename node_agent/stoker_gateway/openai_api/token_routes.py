@@ -10,11 +10,12 @@ from msgspec import Meta, Struct
 from stoker_core.launch import json_response
 from stoker_gateway.backend import BareText, Chat, Vocabulary
 from stoker_gateway.openai_api.bodies import read_body
-from stoker_gateway.openai_api.decoding import decode_body, invalid
+from stoker_gateway.openai_api.decoding import decode_body
 from stoker_gateway.openai_api.parsing import read_chat
 from stoker_gateway.openai_api.routes import CallerOf
 from stoker_gateway.openai_api.schema import ChatBody, TokenId
 from stoker_gateway.openai_api.unsupported import refuse_unsupported_fields
+from stoker_gateway.refusals import invalid
 
 MAX_SPELLED_TOKENS = 2**20
 

@@ -6,12 +6,10 @@ from typing import Any
 
 import msgspec
 
-from stoker_gateway.backend import RequestError, Schema, Tool, Tools
-from stoker_gateway.openai_api.decoding import invalid
+from stoker_gateway.backend import Schema, Tool, Tools
 from stoker_gateway.openai_api.schema import ChatBody, ResponseFormat, ToolChoice, ToolEntry
-from stoker_gateway.openai_api.unsupported import unsupported
+from stoker_gateway.refusals import check_nesting, invalid, invalid_schema, unsupported
 
-MAX_NESTING = 64
 MAX_TOOLS_BYTES = 2**20  # they are walked on the event loop, and templates print them at many times their size
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
@@ -52,15 +50,6 @@ def read_format(response_format: ResponseFormat | None) -> Schema | None:
     return Schema(described.schema, param)
 
 
-def check_nesting(value: object, param: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
-            return
-    raise invalid(param, f"it nests more than {MAX_NESTING} levels deep")
-
-
 def _tool(entry: ToolEntry, path: str) -> Tool:
     if entry.type not in (None, "function"):
         raise unsupported(f"{path}.type", f"only function tools are supported, not {entry.type!r}")
@@ -73,7 +62,7 @@ def _tool(entry: ToolEntry, path: str) -> Tool:
     check_nesting(function, f"{path}.function")
     schema = Schema(function.get("parameters", _NO_ARGUMENTS), f"{path}.function.parameters")
     if not isinstance(schema.value, dict) or schema.value.get("type", "object") != "object":
-        raise _bad_schema(schema.param, "it must be the JSON Schema of an object")
+        raise invalid_schema(schema.param, "it must be the JSON Schema of an object")
     _check_outline(schema.value, schema.param)
     return Tool(name, {"type": "function", "function": function}, schema, strict is True)
 
@@ -83,23 +72,19 @@ def _check_outline(schema: Any, param: str) -> None:
     if isinstance(schema, bool):
         return
     if not isinstance(schema, dict):
-        raise _bad_schema(param, "a schema in it is not an object")
+        raise invalid_schema(param, "a schema in it is not an object")
     types = schema.get("type") or []
     for name in types if isinstance(types, list) else [types]:
         if name not in _TYPES:
-            raise _bad_schema(param, f"{str(name)[:40]!r} is not a type of JSON Schema")
+            raise invalid_schema(param, f"{str(name)[:40]!r} is not a type of JSON Schema")
     for keyword, kind in (("properties", dict), ("$defs", dict), ("anyOf", list), ("oneOf", list), ("allOf", list)):
         inner = schema.get(keyword) or kind()
         if not isinstance(inner, kind):
-            raise _bad_schema(param, f"`{keyword}` must be {'an object' if kind is dict else 'a list'}")
+            raise invalid_schema(param, f"`{keyword}` must be {'an object' if kind is dict else 'a list'}")
         for each in inner.values() if isinstance(inner, dict) else inner:
             _check_outline(each, param)
     if isinstance(items := schema.get("items"), dict):
         _check_outline(items, param)
-
-
-def _bad_schema(param: str, problem: str) -> RequestError:
-    return RequestError(400, f"Invalid `{param}`: {problem}.", code="invalid_schema", param=param)
 
 
 def _chosen_name(entry: ToolEntry, offered: dict[str, Tool]) -> str:

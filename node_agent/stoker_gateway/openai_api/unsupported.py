@@ -2,8 +2,8 @@
 
 import msgspec
 
-from stoker_gateway.backend import RequestError
 from stoker_gateway.openai_api.decoding import decode_body
+from stoker_gateway.refusals import unsupported
 
 # Each with the values, besides null, that ask for nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
@@ -44,10 +44,6 @@ _ABSENT = msgspec.Raw()
 _DECODER = msgspec.json.Decoder(
     msgspec.defstruct("UnsupportedFields", [(name, msgspec.Raw, _ABSENT) for name in _NEUTRAL_VALUES | _CHAT_ONLY])
 )
-
-
-def unsupported(param: str, detail: str) -> RequestError:
-    return RequestError(400, f"Unsupported `{param}`: {detail}.", code="unsupported_parameter", param=param)
 
 
 def refuse_unsupported_fields(body: bytes, *, is_chat: bool) -> None:

@@ -10,9 +10,10 @@ from tokenizers import AddedToken, Tokenizer
 
 from stoker_core.errors import StokerError
 from stoker_core.spelling import read_spelling
-from stoker_gateway.backend import BareText, Chat, RequestError, too_long
+from stoker_gateway.backend import BareText, Chat
 from stoker_gateway.chat.choosing import dialect_for
 from stoker_gateway.chat.thinking import SWITCHES, Thinking, without_thinking
+from stoker_gateway.refusals import invalid, too_long
 from stoker_gateway.text.template import ChatTemplate
 from stoker_gateway.text.tiktoken_model import END_OF_TURN, KIMI_MODEL_TYPES, tokenizer_from
 
@@ -77,8 +78,7 @@ class TextCodec:
         try:
             chat = self.dialect.prepare(chat)
         except RecursionError:
-            message = "Invalid `messages`: the arguments of a call are nested too deeply."
-            raise RequestError(400, message, code="invalid_value", param="messages") from None
+            raise invalid("messages", "the arguments of a call are nested too deeply") from None
         text = self._template.render(chat)
         return without_thinking(text) if self.thinking and chat.thinking is False else text
 

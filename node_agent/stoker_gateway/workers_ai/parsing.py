@@ -7,9 +7,9 @@ import msgspec
 
 from stoker_gateway.backend import Chat, RequestError
 from stoker_gateway.chat.reply import json_object
-from stoker_gateway.openai_api.decoding import decode_body, invalid
+from stoker_gateway.openai_api.decoding import decode_body
 from stoker_gateway.openai_api.parsing import Call, parse_chat, parse_completion
-from stoker_gateway.openai_api.unsupported import unsupported
+from stoker_gateway.refusals import invalid, unsupported
 
 _CLASSIC_DEFAULTS = {"max_tokens": 256, "temperature": 0.6}
 _DECODER = msgspec.json.Decoder(dict[str, Any])

@@ -10,13 +10,14 @@ from aiohttp.typedefs import Handler
 from msgspec import Meta, Struct
 
 from stoker_core.launch import json_response
-from stoker_gateway.backend import Backend, RequestError, unknown_model
+from stoker_gateway.backend import Backend, RequestError
 from stoker_gateway.openai_api.bodies import read_body
-from stoker_gateway.openai_api.decoding import decode_body, invalid
+from stoker_gateway.openai_api.decoding import decode_body
 from stoker_gateway.openai_api.errors import render_errors
 from stoker_gateway.openai_api.exchange import Exchange, addressed
 from stoker_gateway.openai_api.headers import new_request_id, session_key
 from stoker_gateway.openai_api.routes import CallerOf, add_openai_routes
+from stoker_gateway.refusals import invalid, unknown_model
 from stoker_gateway.workers_ai.answers import answer_for
 from stoker_gateway.workers_ai.batches import MAX_BATCH_BYTES, Batches, Target
 from stoker_gateway.workers_ai.errors import envelope, failure_response

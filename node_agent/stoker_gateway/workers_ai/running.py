@@ -6,7 +6,7 @@ import msgspec
 
 from stoker_gateway.backend import Backend, RequestError, Usage
 from stoker_gateway.openai_api.exchange import addressed, generate_whole
-from stoker_gateway.openai_api.unsupported import unsupported
+from stoker_gateway.refusals import unsupported
 from stoker_gateway.workers_ai.answers import answer_for
 from stoker_gateway.workers_ai.batches import Target
 from stoker_gateway.workers_ai.parsing import parse_input
