@@ -42,15 +42,15 @@ _PUBLISHED_NAMES = {
 }
 
 
-def write_sighted(root, kind):
+def write_sighted(root, kind, seed=0):
     if (folder := root / f"sighted-{kind}").exists():
         return folder
     if kind == "kimi":
-        write_tiny_checkpoint(folder, "deepseek_v3", n_group=1, topk_group=1)
+        write_tiny_checkpoint(folder, "deepseek_v3", seed=seed, n_group=1, topk_group=1)
         tower = _TOWER | {"pos_emb_height": 6, "pos_emb_width": 6}
         own = {"projection_hidden_size": 48, "video_token_id": 263}
     else:
-        write_tiny_checkpoint(folder, pad_token_id=263)
+        write_tiny_checkpoint(folder, seed=seed, pad_token_id=263)
         tower, own = _TOWER | {"image_size": 32, "patch_size": 4}, {"scale_factor": 2, "pad_token_id": 263}
         tiling = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
         (folder / "preprocessor_config.json").write_text(json.dumps(tiling))
