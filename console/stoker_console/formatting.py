@@ -4,6 +4,8 @@ import math
 import re
 import unicodedata
 
+from stoker_core.report import Progress
+
 UNKNOWN = "n/a"
 
 _ESCAPE_SEQUENCE = re.compile(
@@ -83,6 +85,13 @@ def ratio(value: float | None) -> str:
     if value is None or not math.isfinite(value) or value <= 0:
         return UNKNOWN
     return f"{count(value)}:1" if value >= 1 else f"1:{count(1 / value)}"
+
+
+def doing(progress: Progress) -> str:
+    """Such as "downloading 40% of 16 GiB"."""
+    if not progress.total_bytes:
+        return progress.phase
+    return f"{progress.phase} {percent(progress.done_bytes / progress.total_bytes)} of {size(progress.total_bytes)}"
 
 
 def short_version(version_id: str | None) -> str:

@@ -180,7 +180,7 @@ async def test_a_replay_is_unmistakable_has_no_actions_and_never_holds_up_the_ke
         assert "━●─" in banner and "─···" in banner and "paused" in banner and "LIVE" not in banner
         assert "[ ] step  p play  :live leave" in footer and "cordon" not in footer
         await operator.burst("RyAyp", sees="playing")
-        operator.app.desk.controls.act(Verb.RESTART, "decode-0")
+        operator.app.desk.controls.act(Verb.RESTART, ["decode-0"])
         await operator.sees("Actions are off: this is a replay")
         past.open.clear()
         await operator.burst("}}}]][k", sees="►prefill-0")

@@ -84,15 +84,15 @@ async def test_nodes_are_acted_on_together_and_the_whole_fleet_needs_a_name():
     async with console(view) as operator:
         controls = operator.app.desk.controls
         operator.source.unreachable = {"node-2"}
-        controls.act_on_many(Verb.CORDON, ["node-1", "w-9", "node-2"])
+        controls.act(Verb.CORDON, ["node-1", "w-9", "node-2"])
         await operator.sees("$ stoker cordon node-1 node-2")
         assert "and 8 more" in operator.screen() and "left: 2 prefill, 6 decode" in operator.screen()
         await operator.burst("y", sees="only 1 of 2 were")
         assert [(each.node, each.worker) for each in operator.source.actions] == [("node-1", None), ("node-2", None)]
-        controls.act_on_many(Verb.DRAIN, ["node-1", "node-7"])
+        controls.act(Verb.DRAIN, ["node-1", "node-7"])
         await operator.sees("node-7 has left the fleet")
         operator.app.clear_notifications()
-        controls.act_on_many(Verb.RESTART, [node.id for node in view.nodes])
+        controls.act(Verb.RESTART, [node.id for node in view.nodes])
         await operator.sees(f"Type {views.MODEL} to go ahead")
         await operator.burst("y\n", sees="to go ahead")
         assert len(operator.source.actions) == 2
@@ -105,7 +105,7 @@ async def test_a_cordoned_node_is_uncordoned_and_a_stalled_worker_is_not_waited_
     held.status.workers[0].report.running = 41
     held = dataclasses.replace(held, status=replace(held.status, cordoned=True))
     async with console(views.fleet(views.busy_fleet().nodes[0], held)) as operator:
-        operator.app.desk.controls.act_on_node(Verb.CORDON, "node-1")
+        operator.app.desk.controls.act(Verb.CORDON, ["node-1"])
         await operator.sees("$ stoker uncordon node-1")
         await operator.burst("n:fleet decode-0\nR", sees="stacks are saved first")
         assert "Running requests (41)" in operator.screen()

@@ -8,24 +8,17 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    ConfirmOption,
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm_preview,
     fleet_of,
-    print_json,
-    require_an_agent,
-    show_preview,
+    read_view,
     unknown_name,
 )
+from stoker_console.cli.manner import Manner, with_manner
+from stoker_console.node_actions import send_actions
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Availability
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.client.agents import each, listed
-from stoker_fleet.client.fleet_client import connect, read_fleet
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.previews.direct import Subject, plan_actions, subjects_by_name
 from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
@@ -45,31 +38,28 @@ _HELP = {
 
 
 def action_command(verb: Verb) -> Callable[..., None]:
+    @with_manner(may_strand=True)
     def command(
         context: typer.Context,
         targets: Annotated[list[str], typer.Argument(metavar="TARGET...", help="The id of a worker or a node.")],
         fleet: FleetOption = None,
-        dry_run: DryRunOption = False,
-        yes: YesOption = False,
-        typed_name: ConfirmOption = None,
-        no_wait: NoWaitOption = False,
-        as_json: JsonOption = False,
+        *,
+        manner: Manner,
     ) -> None:
         config = fleet_of(context, fleet)
-        view = asyncio.run(read_fleet(config))
-        require_an_agent(view)
-        actions, preview = plan_actions(view, verb, _find(view, targets))
-        show_preview(preview, as_json)
-        if not dry_run:
-            confirm_preview(preview, yes, typed_name)
-            asyncio.run(carry_out_actions(config, actions, wait=not no_wait))
-        if as_json:
-            print_json({"action": verb, "target": targets[0], "targets": targets, "dry_run": dry_run})
-        else:
-            print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+        view = read_view(config)
+        act(config, view, verb, _find(view, targets), manner)
 
     command.__name__, command.__doc__ = verb.value, _HELP[verb]
     return command
+
+
+def act(config: FleetConfig, view: FleetView, verb: Verb, subjects: list[Subject], manner: Manner) -> None:
+    actions, preview = plan_actions(view, verb, subjects)
+    if manner.agrees_to(preview):
+        asyncio.run(_carry_out(config, actions, wait=not manner.no_wait))
+    targets = [worker.id if worker else node_id for node_id, worker in subjects]
+    manner.conclude({"action": verb, "target": targets[0], "targets": targets})
 
 
 def _find(view: FleetView, targets: list[str]) -> list[Subject]:
@@ -80,12 +70,10 @@ def _find(view: FleetView, targets: list[str]) -> list[Subject]:
     return [subjects[target] for target in targets]
 
 
-async def carry_out_actions(config: FleetConfig, actions: list[Action], wait: bool) -> None:
+async def _carry_out(config: FleetConfig, actions: list[Action], wait: bool) -> None:
     verb = actions[0].verb
     async with connect(config) as client:
-        taken, failures = await each(client.act(action) for action in actions)
-        if failures:
-            raise StokerError((f"only {len(taken)} of {len(actions)} were asked: " if taken else "") + listed(failures))
+        await send_actions(client, actions)
         with suppress(TimeoutError):
             async with asyncio.timeout(_RESULT_WAIT_S):
                 while wait and (actions := _unfinished(await client.refresh(), actions)):

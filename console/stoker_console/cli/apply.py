@@ -7,16 +7,11 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    YesOption,
-    confirm,
     fleet_file_of,
     fleet_of,
-    print_json,
-    say,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
 from stoker_fleet.client.agents import operator_name
@@ -35,6 +30,7 @@ SettleOption = Annotated[
 ForceOption = Annotated[bool, typer.Option("--force", help="Go on after the drain's time, and cut what is left.")]
 
 
+@with_manner(always_waits=True)
 def apply(
     context: typer.Context,
     file: Annotated[Path | None, typer.Argument(help="The new fleet file. Default: the usual one.")] = None,
@@ -42,9 +38,8 @@ def apply(
     drain_s: DrainOption = DEFAULT_DRAIN_S,
     settle_s: SettleOption = DEFAULT_SETTLE_S,
     force: ForceOption = False,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Show how the fleet differs from its file, and bring it into line, one node at a time."""
     if file and (fleet or context.obj.fleet):
@@ -54,9 +49,10 @@ def apply(
     config = parse_fleet(text, path)
     if len(text.encode()) > MAX_TEXT_BYTES:
         raise FleetFileError(f"{path} is over {MAX_TEXT_BYTES // 1024} KiB, the most that can be applied")
-    _run(config, Renewal(text, False, drain_s, settle_s, force, operator_name()), dry_run, yes, as_json)
+    _run(config, Renewal(text, False, drain_s, settle_s, force, operator_name()), manner)
 
 
+@with_manner(always_waits=True)
 def upgrade(
     context: typer.Context,
     fleet: FleetOption = None,
@@ -64,30 +60,27 @@ def upgrade(
     drain_s: DrainOption = DEFAULT_DRAIN_S,
     settle_s: SettleOption = DEFAULT_SETTLE_S,
     force: ForceOption = False,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Restart each node on the Stoker that is installed there, one at a time."""
     renewal = Renewal(None, keep_workers, drain_s, settle_s, force, operator_name())
-    _run(fleet_of(context, fleet), renewal, dry_run, yes, as_json)
+    _run(fleet_of(context, fleet), renewal, manner)
 
 
-def _run(config: FleetConfig, renewal: Renewal, dry_run: bool, yes: bool, as_json: bool) -> None:
+def _run(config: FleetConfig, renewal: Renewal, manner: Manner) -> None:
     if config.simulation:
         raise StokerError("a simulated fleet's nodes all run in one process: stop it, and start it again")
     plan = asyncio.run(_plan(config, renewal))
-    say(_preview(config.name, plan), as_json)
-    if plan.steps and not dry_run:
-        confirm(yes)
-        asyncio.run(_carry_out(config, renewal, plan, as_json))
-    if as_json:
+    manner.say(*_preview(config.name, plan))
+    if plan.steps and manner.goes_ahead():
+        asyncio.run(_carry_out(config, renewal, plan, manner))
+    is_partial = plan.absent and not manner.dry_run
+    if manner.as_json or (plan.steps and not is_partial):
         parts = {"steps": plan.steps, "unreachable": plan.absent, "gone": plan.gone, "warnings": plan.warnings}
-        print_json({"changes": plan.changes, **parts, "dry_run": dry_run})
-    if plan.absent and not dry_run:
+        manner.conclude({"changes": plan.changes, **parts})
+    if is_partial:
         raise StokerError(f"{', '.join(plan.absent)} could not be reached: run this again when they can")
-    if plan.steps and not as_json:
-        print("Nothing was changed." if dry_run else "Done.")
 
 
 async def _plan(config: FleetConfig, renewal: Renewal) -> FleetPlan:
@@ -95,12 +88,12 @@ async def _plan(config: FleetConfig, renewal: Renewal) -> FleetPlan:
         return await Renewer(client, renewal).plan()
 
 
-async def _carry_out(config: FleetConfig, renewal: Renewal, shown: FleetPlan, as_json: bool) -> None:
+async def _carry_out(config: FleetConfig, renewal: Renewal, shown: FleetPlan, manner: Manner) -> None:
     async with connect(config) as client:
         renewer = Renewer(client, renewal)
         if (await renewer.plan()).steps != shown.steps:
             raise StokerError("nothing was changed: the fleet has changed since that was shown, so run it again")
-        await renewer.carry_out(shown, lambda line: say([line], as_json))
+        await renewer.carry_out(shown, manner.say)
 
 
 def _preview(name: str, plan: FleetPlan) -> list[str]:

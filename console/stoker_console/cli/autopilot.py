@@ -5,17 +5,12 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
     print_json,
-    show_preview,
 )
 from stoker_console.cli.lead import ask, read_led_fleet
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import Output
 from stoker_console.ui.figures.lead import advice_of, advised
 from stoker_fleet.abilities import refuse_if_watching
@@ -24,22 +19,21 @@ from stoker_fleet.previews.direct import advised_command, preview_autopilot
 from stoker_fleet.view import FleetView
 
 
+@with_manner()
 def autopilot(
     context: typer.Context,
     mode: Annotated[AutopilotMode | None, typer.Argument(case_sensitive=False, show_default=False)] = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,  # as every change takes it, though this one has nothing to wait for
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Switch the autopilot. With no mode, show the mode and the advice."""
     config = fleet_of(context, fleet)
     view, lead = read_led_fleet(config)
-    output = Output(as_json)
+    output = Output(manner.as_json)
     output.label_if_simulated(view)
     if mode is None:
-        if as_json:
+        if manner.as_json:
             advice = [{"change": a.change, "reason": a.reason, "command": _command(a, lead)} for a in advice_of(view)]
             notes = {model.name: model.autopilot_note for model in lead.models if model.autopilot_note}
             print_json({"mode": lead.autopilot, "advice": advice, "notes": notes})
@@ -48,14 +42,12 @@ def autopilot(
         return
 
     refuse_if_watching(view.watch_only)
-    show_preview(preview_autopilot(lead.autopilot, mode), as_json)
-    if mode is not lead.autopilot:
-        if not dry_run:
-            confirm(yes)
-            ask(config, lambda client: client.set_autopilot(mode))
-        output.say("Nothing was changed." if dry_run else "Done.")
-    if as_json:
-        print_json({"from": lead.autopilot, "to": mode, "dry_run": dry_run})
+    manner.show(preview_autopilot(lead.autopilot, mode))
+    changes = mode is not lead.autopilot
+    if changes and manner.goes_ahead():
+        ask(config, lambda client: client.set_autopilot(mode))
+    if changes or manner.as_json:
+        manner.conclude({"from": lead.autopilot, "to": mode}, "Done.")
 
 
 def autopilot_lines(view: FleetView, lead: LeadStatus) -> list[str]:

@@ -4,28 +4,23 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
+from msgspec.structs import asdict
 
 from stoker_agent.database.backup_file import Label, read_backup, write_backup
 from stoker_agent.database.choice import postgres_of
-from stoker_agent.database.contents import Tally, snapshot, tally
+from stoker_agent.database.contents import snapshot, tally
 from stoker_agent.database.files import FileStore
 from stoker_agent.database.interface import StoreError
 from stoker_agent.database.loading import OccupiedError, check_vacant, load_files, load_postgres
 from stoker_agent.placement import node_directory, state_root
 from stoker_agent.store import open_store
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    YesOption,
-    confirm,
     fleet_of,
-    print_json,
-    say,
     unknown_name,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.history.times import iso_time
@@ -39,14 +34,14 @@ NodeOption = Annotated[
 ]
 
 
+@with_manner(always_waits=True)
 def backup(
     context: typer.Context,
     file: FileArgument,
     node: NodeOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Save the fleet's operations, keys, usage and queue, while it runs."""
     config = fleet_of(context, fleet)
@@ -56,26 +51,25 @@ def backup(
     if file.exists():
         if not file.is_file():
             raise StokerError(f"{file} is not an ordinary file")
-        say([f"{file} exists, and would be replaced."], as_json)
-        if not dry_run:
-            confirm(yes)
+        manner.say(f"{file} exists, and would be replaced.")
+        manner.goes_ahead()
     label = Label(config.name, time.time(), config.simulation is not None)
     with snapshot(store) as rows:
-        counts = tally(rows) if dry_run else write_backup(file, label, rows)
+        counts = tally(rows) if manner.dry_run else write_backup(file, label, rows)
     done = f"Saved to {file}. It holds queued prompts and their answers, so only you can read it."
-    say([f"Fleet {config.name} has {counts}."], as_json)
-    conclude(done, counts, dry_run, as_json, file=str(file))
+    manner.say(f"Fleet {config.name} has {counts}.")
+    manner.conclude({**asdict(counts), "file": str(file)}, done)
 
 
+@with_manner(always_waits=True)
 def restore(
     context: typer.Context,
     file: FileArgument,
     replace: Annotated[bool, typer.Option("--replace", help="Even in the place of other data.")] = False,
     node: NodeOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Put a backup into the fleet's store. Stop the lead's agent first, or with PostgreSQL every agent."""
     config = fleet_of(context, fleet)
@@ -96,10 +90,9 @@ def restore(
         f"  {counts}",
         "  Warning: keys revoked since then are in force again, and later keys, usage and batches are gone",
     ]
-    say(lines, as_json)
+    manner.say(*lines)
     aside = None
-    if not dry_run:
-        confirm(yes)
+    if manner.goes_ahead():
         with read_backup(file) as (_, rows):
             if isinstance(store, FileStore):
                 with open_store(store.directory):
@@ -107,7 +100,7 @@ def restore(
             else:
                 load_postgres(store, rows, replace=replace)
     done = "Restored." + (f" The files that were there are in {aside}." if aside else "")
-    conclude(done, counts, dry_run, as_json, file=str(file), replaced_files=aside and str(aside))
+    manner.conclude({**asdict(counts), "file": str(file), "replaced_files": aside and str(aside)}, done)
 
 
 def files_of(config: FleetConfig, node: str | None) -> FileStore:
@@ -119,12 +112,6 @@ def files_of(config: FleetConfig, node: str | None) -> FileStore:
 def require_state(store: FileStore) -> None:
     if not any(path.exists() for path in (store.keys_path, *store.paths.values())):
         raise StokerError(f"{store.directory} has no lead's state; run this on the lead's host, as its agent's user")
-
-
-def conclude(done: str, counts: Tally, dry_run: bool, as_json: bool, **more: object) -> None:
-    say(["Nothing was changed." if dry_run else done], as_json)
-    if as_json:
-        print_json({**msgspec.structs.asdict(counts), **more, "dry_run": dry_run})
 
 
 def _store_of(config: FleetConfig, node: str | None) -> "FileStore | PostgresStore":

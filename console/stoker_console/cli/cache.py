@@ -3,28 +3,23 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from stoker_console.cli.cache_summary import print_summary, summarize
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
     JsonOption,
-    NoWaitOption,
-    YesOption,
-    complain,
-    confirm,
     fleet_of,
+    parsed_by,
     print_json,
     require_an_agent,
-    say,
-    show_preview,
     size_option,
     unknown_name,
 )
+from stoker_console.cli.default_command import DefaultCommandGroup
+from stoker_console.cli.manner import Manner, detaching, with_manner
 from stoker_console.inputs import parse_share
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
@@ -39,32 +34,13 @@ from stoker_fleet.view import FleetView
 _POLL_S = 0.2
 _BUDGET_WAIT_S = 15.0
 _RESTART_WAIT_S = 900.0  # with no worker moving on a stage
-_INTERRUPTED = 130
-
-
-class _ShowByDefault(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Options may come before the subcommand, and any other first word is a target."""
-        words = [at for at, arg in enumerate(args) if not arg.startswith("-") and args[at - 1 : at] != ["--fleet"]]
-        if words and args[words[0]] in self.commands:
-            args = [args[words[0]], *args[: words[0]], *args[words[0] + 1 :]]
-        elif args != ["--help"]:
-            args = ["show", *args]
-        return super().parse_args(ctx, args)
-
-
-def _checked_share(typed: str) -> float:
-    try:
-        return parse_share(typed)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
 
 
 Target = Annotated[str | None, typer.Argument(help="The id of a worker or a node. Default: the whole fleet.")]
 TierOption = Annotated[TierName | None, typer.Option(case_sensitive=False, help="Default: device, host and disk.")]
 
 app = typer.Typer(
-    cls=_ShowByDefault, rich_markup_mode=None, help="Show the KV cache, or resize, trim or flush its tiers."
+    cls=DefaultCommandGroup, rich_markup_mode=None, help="Show the KV cache, or resize, trim or flush its tiers."
 )
 
 
@@ -81,54 +57,52 @@ def show(context: typer.Context, target: Target = None, fleet: FleetOption = Non
 
 
 @app.command()
+@with_manner()
 def resize(
     context: typer.Context,
     tier: Annotated[TierName, typer.Option(case_sensitive=False, metavar="device|host|disk", help="Which tier.")],
     size: Annotated[ByteCount, size_option("For each worker; for disk, for each node. 0 turns host or disk off.")],
     target: Target = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Give a tier another size. Host and disk change live; the device tier takes a drained restart."""
     change = CacheChange(CacheVerb.RESIZE, target, tier, int(size))
-    change_cache(fleet_of(context, fleet), change, dry_run, yes, no_wait, as_json)
+    change_cache(fleet_of(context, fleet), change, manner)
 
 
 @app.command()
+@with_manner()
 def trim(
     context: typer.Context,
     target: Target = None,
     tier: TierOption = None,
     keep: Annotated[
-        float | None, typer.Option(metavar="SHARE", parser=_checked_share, help="Such as 25% or 0.25. Default: 50%.")
+        float | None,
+        typer.Option(metavar="SHARE", parser=parsed_by(parse_share), help="Such as 25% or 0.25. Default: 50%."),
     ] = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Drop each tier's coldest blocks."""
     change = CacheChange(CacheVerb.TRIM, target, tier, keep_share=keep or 0.5)
-    change_cache(fleet_of(context, fleet), change, dry_run, yes, no_wait, as_json)
+    change_cache(fleet_of(context, fleet), change, manner)
 
 
 @app.command()
+@with_manner()
 def flush(
     context: typer.Context,
     target: Target = None,
     tier: TierOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Drop every block that no request holds. Mooncake Store is flushed only with --tier cluster."""
-    change_cache(fleet_of(context, fleet), CacheChange(CacheVerb.FLUSH, target, tier), dry_run, yes, no_wait, as_json)
+    change_cache(fleet_of(context, fleet), CacheChange(CacheVerb.FLUSH, target, tier), manner)
 
 
 def _require_target(view: FleetView, target: str | None) -> None:
@@ -138,26 +112,16 @@ def _require_target(view: FleetView, target: str | None) -> None:
         raise unknown_name("worker or node", target, [*known, *CacheVerb])
 
 
-def change_cache(
-    config: FleetConfig, change: CacheChange, dry_run: bool, yes: bool, no_wait: bool, as_json: bool
-) -> None:
+def change_cache(config: FleetConfig, change: CacheChange, manner: Manner) -> None:
     try:
         change.check()
     except StokerError as error:
         raise typer.BadParameter(str(error)) from error
     preview = asyncio.run(_preview(config, change))
-    show_preview(preview, as_json)
-    if not dry_run:
-        confirm(yes)
-        try:
-            asyncio.run(_carry_out(config, change, None if no_wait else lambda line: say([line], as_json)))
-        except KeyboardInterrupt:
-            complain("detached. Nodes that have the change go on with it: `stoker cache` shows the tiers")
-            raise typer.Exit(_INTERRUPTED) from None
-    if as_json:
-        print_json({"dry_run": dry_run, "change": change, "preview": preview})
-    else:
-        print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+    if manner.agrees_to(preview):
+        with detaching("Nodes that have the change go on with it: `stoker cache` shows the tiers"):
+            asyncio.run(_carry_out(config, change, None if manner.no_wait else manner.say))
+    manner.conclude({"change": change, "preview": preview})
 
 
 async def _preview(config: FleetConfig, change: CacheChange) -> Preview:

@@ -1,27 +1,20 @@
 """`stoker rebalance`, `scale`, `reload`, `rollback` and `move`: the lead previews each, then carries it out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Annotated, Any
 
 import typer
 from msgspec.structs import replace
 
 from stoker_console.cli.common import (
-    ConfirmOption,
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm_preview,
     fleet_of,
+    parsed_by,
     print_json,
-    show_preview,
     unknown_name,
 )
 from stoker_console.cli.following import follow, how_to_return, require_done
 from stoker_console.cli.lead import ask, choose_model, read_led_fleet
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import Output
 from stoker_console.inputs import MOST_WORKERS, parse_seconds, parse_share, parse_source
 from stoker_console.ui.drawing.lines import hanging, text
@@ -39,18 +32,8 @@ from stoker_fleet.view import FleetView
 _WIDEST_FORECAST_COLUMNS = 100
 
 
-def _parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
-    def parser(typed: str) -> object:
-        try:
-            return parse(typed)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
-
-    return parser
-
-
 def _seconds(flag: str, meaning: str) -> Any:
-    return typer.Option(flag, metavar="SECONDS", parser=_parsed_by(parse_seconds), help=meaning)
+    return typer.Option(flag, metavar="SECONDS", parser=parsed_by(parse_seconds), help=meaning)
 
 
 _NameOption = Annotated[str | None, typer.Option("--name", metavar="MODEL", help="Needed with several models.")]
@@ -60,27 +43,15 @@ _DrainOption = Annotated[
 _PoolOption = Annotated[int | None, typer.Option(metavar="N", min=0, max=MOST_WORKERS, help="Workers in this pool.")]
 
 
-@dataclass(frozen=True)
-class Manner:
-    """How a command that changes a fleet was told to go about it."""
-
-    dry_run: bool
-    yes: bool
-    typed_name: str | None
-    no_wait: bool
-    as_json: bool
-
-
+@with_manner()
 def rebalance(
     context: typer.Context,
     prefill: _PoolOption = None,
     decode: _PoolOption = None,
     name: _NameOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Split a model's workers between the pools; any others become mixed. With no sizes, forecast each split."""
     if (prefill is None) != (decode is None):
@@ -88,55 +59,51 @@ def rebalance(
     config = fleet_of(context, fleet)
     model = choose_model(config, name)
     if prefill is not None and decode is not None:
-        carry_out_change(config, Rebalance(model, prefill, decode), Manner(dry_run, yes, None, no_wait, as_json))
+        carry_out_change(config, Rebalance(model, prefill, decode), manner)
         return
     view, _ = read_led_fleet(config)
     forecast = ask(config, lambda client: client.forecast(model))
-    output = Output(as_json)
+    output = Output(manner.as_json)
     output.label_if_simulated(view)
-    if as_json:
+    if manner.as_json:
         print_json(forecast)
     else:
         _print_forecast(forecast, view, model, output)
 
 
+@with_manner(may_strand=True)
 def scale(
     context: typer.Context,
     workers: Annotated[int, typer.Argument(metavar="N", min=0, max=MOST_WORKERS, help="How many it is to have.")],
     role: Annotated[Role | None, typer.Option(case_sensitive=False, help="Of those added or retired.")] = None,
     name: _NameOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    typed_name: ConfirmOption = None,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Start a model's workers on spare GPUs, or retire some."""
     config = fleet_of(context, fleet)
     change = Scale(choose_model(config, name), workers, role)
-    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, manner)
 
 
+@with_manner(may_strand=True)
 def reload(
     context: typer.Context,
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", parser=_parsed_by(parse_source), help="A Hugging Face id or a folder.")
+        str, typer.Argument(metavar="SOURCE", parser=parsed_by(parse_source), help="A Hugging Face id or a folder.")
     ],
     canary: Annotated[
         float | None,
-        typer.Option(metavar="SHARE", parser=_parsed_by(parse_share), help="First try it on this share, such as 10%."),
+        typer.Option(metavar="SHARE", parser=parsed_by(parse_share), help="First try it on this share, such as 10%."),
     ] = None,
     canary_s: Annotated[float | None, _seconds("--canary-for", "How long the canary runs. [60]")] = None,
     swap: Annotated[bool, typer.Option("--swap", help="Drain and swap, even where both versions fit.")] = False,
     drain_s: _DrainOption = None,
     name: _NameOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    typed_name: ConfirmOption = None,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Replace the weights behind a served name, while it serves."""
     if canary_s and not canary:
@@ -144,44 +111,40 @@ def reload(
     config = fleet_of(context, fleet)
     change = Reload(choose_model(config, name), source, canary, swap=swap)
     change = replace(change, canary_s=canary_s or change.canary_s, drain_s=drain_s or change.drain_s)
-    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, manner)
 
 
+@with_manner(may_strand=True)
 def rollback(
     context: typer.Context,
     drain_s: _DrainOption = None,
     name: _NameOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    typed_name: ConfirmOption = None,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Go back to a model's previous weights."""
     config = fleet_of(context, fleet)
     change = Rollback(choose_model(config, name))
     change = replace(change, drain_s=drain_s or change.drain_s)
-    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, manner)
 
 
+@with_manner(may_strand=True)
 def move(
     context: typer.Context,
     worker: Annotated[str, typer.Argument(help="A worker's id, as `stoker status` shows it.")],
     model: Annotated[str, typer.Option("--to", metavar="MODEL", help="The model that it is to serve.")],
     drain_s: _DrainOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    typed_name: ConfirmOption = None,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Give a worker to another model."""
     config = fleet_of(context, fleet)
     change = Move(choose_model(config, model), worker)
     change = replace(change, drain_s=drain_s or change.drain_s)
-    carry_out_change(config, change, Manner(dry_run, yes, typed_name, no_wait, as_json))
+    carry_out_change(config, change, manner)
 
 
 def carry_out_change(config: FleetConfig, change: Change, manner: Manner) -> None:
@@ -194,11 +157,8 @@ def carry_out_change(config: FleetConfig, change: Change, manner: Manner) -> Non
     if preview.forecast:
         _print_forecast(preview.forecast, view, change.model, output)
         output.say("")
-    show_preview(preview, manner.as_json)
-
     operation = None
-    if not manner.dry_run:
-        confirm_preview(preview, manner.yes, manner.typed_name)
+    if manner.agrees_to(preview):
         try:
             operation = ask(config, lambda client: client.submit(change, preview.name_to_type))
         except UnreachableError as error:

@@ -1,17 +1,17 @@
 """Options and habits that commands share."""
 
+import asyncio
 import difflib
 import json
 import math
-import shlex
 import signal
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 import typer
@@ -20,23 +20,19 @@ from stoker_console.contexts import context_in_use, default_fleet_file, use_bast
 from stoker_console.formatting import plain
 from stoker_core.errors import StokerError
 from stoker_core.parallel.layout import MAX_RANKS, Layout
+from stoker_fleet.client.fleet_client import read_fleet
 from stoker_fleet.config import ByteCount, FleetConfig
 from stoker_fleet.fleet_file.files import find_fleet_file, load_fleet
-from stoker_fleet.preview import Preview
 from stoker_fleet.sizes import parse_size
 from stoker_fleet.view import FleetView
+
+Value = TypeVar("Value")
 
 FleetOption = Annotated[
     Path | None,
     typer.Option("--fleet", metavar="FILE", help="The fleet file. Else $STOKER_FLEET, the context, or `up`'s."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
-YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-NoWaitOption = Annotated[bool, typer.Option("--no-wait", help="Do not wait for the result.")]
-ConfirmOption = Annotated[
-    str | None, typer.Option("--confirm", metavar="MODEL", help="Needed to leave a model with no worker.")
-]
 TpOption = Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, metavar="N", help="Ranks that share each layer.")]
 PpOption = Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, metavar="N", help="Pipeline stages.")]
 EpOption = Annotated[
@@ -73,15 +69,21 @@ def layout_of(tp: int | None, pp: int | None, ep: int | None) -> Layout:
     return layout
 
 
-def size_option(meaning: str) -> object:
-    return typer.Option(metavar="SIZE", parser=_checked_size, help=meaning)
-
-
-def _checked_size(text: str) -> ByteCount:
+def parsed(parse: Callable[[str], Value], typed: str, option: str | None = None) -> Value:
+    """A `ValueError` becomes bad usage."""
     try:
-        return ByteCount(parse_size(text))
+        return parse(typed)
     except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
+        raise typer.BadParameter(str(error), param_hint=option) from None
+
+
+def parsed_by(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    """For an option's `parser`."""
+    return lambda typed: parsed(parse, typed)
+
+
+def size_option(meaning: str) -> object:
+    return typer.Option(metavar="SIZE", parser=parsed_by(lambda typed: ByteCount(parse_size(typed))), help=meaning)
 
 
 def target_option(latency: str) -> object:
@@ -131,41 +133,23 @@ def print_json(body: object) -> None:
     print(json.dumps(msgspec.to_builtins(body), indent=2))
 
 
+def read_view(config: FleetConfig) -> FleetView:
+    """Raises `StokerError` if no agent answers."""
+    view = asyncio.run(read_fleet(config))
+    require_an_agent(view)
+    return view
+
+
 def require_an_agent(view: FleetView) -> None:
     if all(node.status is None for node in view.nodes):
         first = view.nodes[0]
         raise StokerError(f"no node agent answers; {first.id} at {first.url}: {first.error}. Is the fleet running?")
 
 
-def show_preview(preview: Preview, as_json: bool) -> None:
-    warning = [f"Warning: {preview.warning}"] if preview.warning else []
-    say([preview.summary, *(f"  {line}" for line in (*preview.effects, *warning))], as_json)
-
-
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> StokerError:
     close = difflib.get_close_matches(name, list(known), n=3)
     hint = f"did you mean {' or '.join(sorted(close))}?" if close else "`stoker status` lists them"
     return StokerError(f"there is no {kind} {name!r}; {hint}")
-
-
-def confirm(yes: bool) -> None:
-    if yes:
-        return
-    if sys.stdin is None or not sys.stdin.isatty():
-        raise StokerError("nothing was changed: there is no terminal to ask on, so add --yes")
-    if not typer.confirm("Go ahead?", default=False, err=True):
-        raise StokerError("nothing was changed")
-
-
-def confirm_preview(preview: Preview, yes: bool, typed: str | None) -> None:
-    """`yes` is not enough where the preview wants a name."""
-    if (model := preview.name_to_type) is None:
-        confirm(yes)
-        return
-    if typed is None and not yes and sys.stdin and sys.stdin.isatty():
-        typed = typer.prompt(plain(f"Type {model} to go ahead"), default="", show_default=False, err=True)
-    if typed is None or typed.strip() != model:
-        raise StokerError(f"nothing was changed: this needs the model's name, as in --confirm {shlex.quote(model)}")
 
 
 def say(lines: list[str], as_json: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stoker_console.cli.common import JsonOption, complain, print_json, say
+from stoker_console.cli.common import JsonOption, complain, parsed, print_json, say
 from stoker_console.cli.ssh import SshOption
 from stoker_console.contexts import check_name, editing_contexts, load_contexts
 from stoker_core.errors import StokerError
@@ -26,10 +26,7 @@ def add(
     ssh: SshOption = None,
 ) -> None:
     """Save a fleet file under a name."""
-    try:
-        check_name(name)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="NAME") from None
+    parsed(check_name, name, "NAME")
     path = expand_home(file).absolute()
     load_fleet(path)
     with editing_contexts() as contexts:

@@ -13,16 +13,10 @@ from stoker_agent.node import stop_leftovers
 from stoker_agent.placement import node_directory, state_root
 from stoker_agent.store import NodeBusyError, open_store
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
-    print_json,
-    say,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.local.layout import owner_pid
 from stoker_core.errors import StokerError
 from stoker_fleet.client.fleet_client import FleetClient, connect, read_fleet
@@ -32,13 +26,12 @@ from stoker_fleet.view import FleetView, NodeView
 _OWNER_WAIT_S = 30.0
 
 
+@with_manner()
 def down(
     context: typer.Context,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Stop the fleet: its gateways, workers and node agents."""
     config = fleet_of(context, fleet)
@@ -48,22 +41,16 @@ def down(
     if nodes:
         workers = sum(len(node.workers) for node in nodes)
         cut_off = "unknown" if running is None else running
-        say(
-            [f"Stop {view.name}", f"  Nodes: {len(nodes)}, workers: {workers}", f"  Requests cut off: {cut_off}"],
-            as_json,
-        )
-    if nodes and not dry_run:
-        confirm(yes)
+        manner.say(f"Stop {view.name}", f"  Nodes: {len(nodes)}, workers: {workers}", f"  Requests cut off: {cut_off}")
+    if nodes and manner.goes_ahead():
         if owner:
-            _stop_owner(config, owner, wait=not no_wait)
+            _stop_owner(config, owner, wait=not manner.no_wait)
         else:
-            asyncio.run(_stop_nodes(config, nodes, wait=not no_wait))
-    if as_json:
-        print_json({"nodes": [node.id for node in nodes], "running_requests": running, "dry_run": dry_run})
-    elif not nodes:
-        say([f"{view.name} is not running."], as_json)
+            asyncio.run(_stop_nodes(config, nodes, wait=not manner.no_wait))
+    if nodes or manner.as_json:
+        manner.conclude({"nodes": [node.id for node in nodes], "running_requests": running})
     else:
-        print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+        manner.say(f"{view.name} is not running.")
 
 
 def _may_be_running(config: FleetConfig, node: NodeView) -> bool:

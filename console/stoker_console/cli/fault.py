@@ -7,24 +7,20 @@ import typer
 
 from stoker_agent.simulation.faults import EFFECTS, FAULTS_PATH, Fault, FaultKind
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    YesOption,
-    confirm,
     fleet_of,
-    print_json,
-    require_an_agent,
-    say,
+    read_view,
     unknown_name,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_core.errors import StokerError
 from stoker_fleet.client.agents import operator_name
-from stoker_fleet.client.fleet_client import connect, read_fleet
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.view import FleetView
 
 
+@with_manner()
 def fault(
     context: typer.Context,
     kind: Annotated[
@@ -32,9 +28,8 @@ def fault(
     ],
     target: Annotated[str | None, typer.Argument(help="The id of a worker or a node. `clear` needs none.")] = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Break part of a simulated fleet, or mend it."""
     if target is None and kind is not FaultKind.CLEAR:
@@ -42,18 +37,13 @@ def fault(
     config = fleet_of(context, fleet)
     if config.simulation is None:
         raise StokerError(f"{config.name} is a real fleet; faults are only for one from `stoker up --simulate N`")
-    view = asyncio.run(read_fleet(config))
-    require_an_agent(view)
+    view = read_view(config)
     if target is not None:
         _check_target(view, kind, target)
-    say([f"SIMULATED: {kind} {target or 'every node'}", f"  {EFFECTS[kind]}"], as_json)
-    if not dry_run:
-        confirm(yes)
+    manner.say(f"SIMULATED: {kind} {target or 'every node'}", f"  {EFFECTS[kind]}")
+    if manner.goes_ahead():
         asyncio.run(_send(config, view, Fault(kind, target, operator_name())))
-    if as_json:
-        print_json({"fault": kind, "target": target, "dry_run": dry_run})
-    else:
-        print("Nothing was changed." if dry_run else "Done.")
+    manner.conclude({"fault": kind, "target": target}, "Done.")
 
 
 def _check_target(view: FleetView, kind: FaultKind, target: str) -> None:

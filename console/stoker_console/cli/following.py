@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
-import typer
 from rich.live import Live
 
-from stoker_console.cli.common import complain
 from stoker_console.cli.lead import ask, read_operation
+from stoker_console.cli.manner import detaching
 from stoker_console.cli.output import Output, as_text
-from stoker_console.formatting import duration, percent, size
+from stoker_console.formatting import doing, duration
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.palette import MUTED
 from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem, operations_of
@@ -25,7 +24,6 @@ from stoker_fleet.operation import Operation, OperationState, Step, StepState
 
 LEAD_RETURN_S = 600.0
 _POLL_S = 0.1
-_INTERRUPTED = 130
 
 
 class _Display(Protocol):
@@ -34,12 +32,8 @@ class _Display(Protocol):
 
 def follow(config: FleetConfig, operation: Operation, output: Output) -> Operation:
     """Its record once it has ended."""
-    try:
-        with _display(output) as display:
-            operation = ask(config, lambda client: _until_ended(client, operation, display, output))
-    except KeyboardInterrupt:
-        complain(f"detached. {how_to_return(operation)}")
-        raise typer.Exit(_INTERRUPTED) from None
+    with detaching(how_to_return(operation)), _display(output) as display:
+        operation = ask(config, lambda client: _until_ended(client, operation, display, output))
     steps = step_lines(operation, output.width) if output.console.is_interactive else []
     if lines := steps + canary_lines(operation, output.width) + phase_lines(operation, output.width):
         output.draw(lines)
@@ -141,8 +135,6 @@ def _stage(step: Step) -> object:
 
 def _doing(step: Step) -> str:
     if step.state is StepState.RUNNING and (progress := step.progress):
-        if not progress.total_bytes:
-            return progress.phase
-        return f"{progress.phase} {percent(progress.done_bytes / progress.total_bytes)} of {size(progress.total_bytes)}"
+        return doing(progress)
     detail = step_detail(step)
     return f"{step.state} ({detail})" if detail else step.state

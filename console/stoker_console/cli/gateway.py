@@ -8,17 +8,11 @@ import typer
 
 from stoker_console.cli.apply import DrainOption, SettleOption
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
-    print_json,
-    say,
     unknown_name,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_core.errors import StokerError
 from stoker_fleet.client.agent_link import AgentLink
 from stoker_fleet.client.agents import operator_name
@@ -35,47 +29,44 @@ _POLL_S = 0.2
 
 
 @app.command()
+@with_manner()
 def drain(
     context: typer.Context,
     node: NodeArgument,
     fleet: FleetOption = None,
     drain_s: DrainOption = DEFAULT_DRAIN_S,
     settle_s: SettleOption = DEFAULT_SETTLE_S,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Make its /health fail, and wait for its requests to end. It still serves whoever comes."""
     config = fleet_of(context, fleet)
     alone = ["  Warning: it is the fleet's only gateway."] if _gateways(config, node) == [node] else []
-    say([f"Drain the gateway of {node}", "  Its /health fails until `stoker gateway resume`.", *alone], as_json)
-    if not dry_run:
-        confirm(yes)
+    manner.say(f"Drain the gateway of {node}", "  Its /health fails until `stoker gateway resume`.", *alone)
+    if manner.goes_ahead():
         asyncio.run(_order(config, node, drained=True))
-        if not no_wait:
+        if not manner.no_wait:
             time.sleep(settle_s)
             asyncio.run(_until_idle(config, node, drain_s))
-    _conclude(node, "drain", dry_run, as_json)
+    manner.conclude({"action": "drain", "node": node}, "Done.")
 
 
 @app.command()
+@with_manner()
 def resume(
     context: typer.Context,
     node: NodeArgument,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Let its /health pass again."""
     config = fleet_of(context, fleet)
     _gateways(config, node)
-    say([f"Resume the gateway of {node}"], as_json)
-    if not dry_run:
-        confirm(yes)
+    manner.say(f"Resume the gateway of {node}")
+    if manner.goes_ahead():
         asyncio.run(_order(config, node, drained=False))
-    _conclude(node, "resume", dry_run, as_json)
+    manner.conclude({"action": "resume", "node": node}, "Done.")
 
 
 def _gateways(config: FleetConfig, node: str) -> list[str]:
@@ -84,13 +75,6 @@ def _gateways(config: FleetConfig, node: str) -> list[str]:
     if node not in nodes:
         raise unknown_name("gateway on", node, nodes)
     return nodes
-
-
-def _conclude(node: str, action: str, dry_run: bool, as_json: bool) -> None:
-    if as_json:
-        print_json({"action": action, "node": node, "dry_run": dry_run})
-    else:
-        print("Nothing was changed." if dry_run else "Done.")
 
 
 async def _order(config: FleetConfig, node: str, drained: bool) -> None:

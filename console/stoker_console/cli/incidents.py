@@ -2,33 +2,29 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from msgspec.structs import replace
-from typer.core import TyperGroup
 
 from stoker_console.cli.common import (
-    ConfirmOption,
-    DryRunOption,
     FleetOption,
     JsonOption,
-    NoWaitOption,
-    YesOption,
     complain,
-    confirm,
     fleet_of,
+    parsed_by,
     print_json,
     require_an_agent,
-    say,
-    show_preview,
 )
+from stoker_console.cli.default_command import DefaultCommandGroup
 from stoker_console.cli.lead import ask
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import Output
 from stoker_console.triage_inputs import parse_note, parse_silence
 from stoker_console.ui.panels.incident import incident_lines, incident_list
 from stoker_console.ui.panels.marks import counted
 from stoker_core.errors import StokerError
+from stoker_core.words import named
 from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.incident import Incident, IncidentsQuery, Triage, TriageVerb
@@ -37,28 +33,10 @@ from stoker_fleet.view import FleetView
 
 _MOST_INCIDENTS = 1000
 _WIDEST_COLUMNS = 120
-_VALUE_OPTIONS = ("--fleet", "--last", "--for", "--confirm")
 
 
-class _ListByDefault(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Options may come before the subcommand, and any other first word is an id to show."""
-        words = [at for at, arg in enumerate(args) if arg[:1] != "-" and (not at or args[at - 1] not in _VALUE_OPTIONS)]
-        if words and args[words[0]] in self.commands:
-            args = [args[words[0]], *args[: words[0]], *args[words[0] + 1 :]]
-        elif args != ["--help"]:
-            args = ["show" if words else "list", *args]
-        return super().parse_args(ctx, args)
-
-
-def _parsed_by(parse: Callable[[str], object]) -> Callable[[str], object]:
-    def parser(typed: str) -> object:
-        try:
-            return parse(typed)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
-
-    return parser
+class _ListByDefault(DefaultCommandGroup):
+    WITH_NO_WORD = "list"
 
 
 _Id = Annotated[str, typer.Argument(metavar="ID", help="An incident's id.")]
@@ -89,8 +67,8 @@ def list_incidents(
     if not (as_json or still_open):
         output.say("No open incident is known." if unheard else "No incident is open.")
     if unheard:
-        names = ", ".join(unheard[:8]) + (", …" if len(unheard) > 8 else "")
-        complain(f"warning: {counted(len(unheard), 'agent')} did not answer, so some may be missing: {names}")
+        missing = f"{counted(len(unheard), 'agent')} did not answer, so some may be missing"
+        complain(f"warning: {missing}: {named(unheard, 8)}")
 
 
 @app.command()
@@ -106,94 +84,85 @@ def show(context: typer.Context, incident_id: _Id, fleet: FleetOption = None, as
 
 
 @app.command()
+@with_manner()
 def ack(
     context: typer.Context,
     ids: _Ids,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Say that you have it in hand."""
-    _triage(fleet_of(context, fleet), ids, Triage(TriageVerb.ACKNOWLEDGE, ""), dry_run, yes, as_json)
+    _triage(fleet_of(context, fleet), ids, Triage(TriageVerb.ACKNOWLEDGE, ""), manner)
 
 
 @app.command()
+@with_manner()
 def silence(
     context: typer.Context,
     ids: _Ids,
     span_s: Annotated[
         float | None,
-        typer.Option("--for", metavar="TIME", parser=_parsed_by(parse_silence), help="Such as 30m; 0 ends it. [1h]"),
+        typer.Option("--for", metavar="TIME", parser=parsed_by(parse_silence), help="Such as 30m; 0 ends it. [1h]"),
     ] = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Keep it from paging for a while."""
     triage = Triage(TriageVerb.SILENCE, "")
     triage = triage if span_s is None else replace(triage, silence_s=span_s)
-    _triage(fleet_of(context, fleet), ids, triage, dry_run, yes, as_json)
+    _triage(fleet_of(context, fleet), ids, triage, manner)
 
 
 @app.command()
+@with_manner()
 def note(
     context: typer.Context,
     incident_id: _Id,
-    text: Annotated[str, typer.Argument(metavar="TEXT", parser=_parsed_by(parse_note), help="In quotes.")],
+    text: Annotated[str, typer.Argument(metavar="TEXT", parser=parsed_by(parse_note), help="In quotes.")],
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Add a note to it, open or closed."""
-    _triage(fleet_of(context, fleet), [incident_id], Triage(TriageVerb.NOTE, "", text=text), dry_run, yes, as_json)
+    _triage(fleet_of(context, fleet), [incident_id], Triage(TriageVerb.NOTE, "", text=text), manner)
 
 
 @app.command()
+@with_manner(may_strand=True)
 def fix(
     context: typer.Context,
     incident_id: _Id,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    typed_name: ConfirmOption = None,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Preview its remedy, and apply it."""
-    from stoker_console.cli.changes import Manner  # these load every command that changes a fleet
-    from stoker_console.cli.remedy import apply_remedy
+    from stoker_console.cli.remedy import apply_remedy  # it loads every command that changes a fleet
 
     config = fleet_of(context, fleet)
     view, (incident,) = _find(config, [incident_id])
-    apply_remedy(config, view, incident, Manner(dry_run, yes, typed_name, no_wait, as_json))
+    apply_remedy(config, view, incident, manner)
 
 
 @app.command("test-page")
+@with_manner()
 def page_as_a_test(
     context: typer.Context,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Have an agent send each webhook a page that is marked as a test."""
     config = fleet_of(context, fleet)
-    show_preview(preview_test_page(), as_json)
     outcomes: list[str] = []
-    if not dry_run:
-        confirm(yes)
+    if manner.agrees_to(preview_test_page()):
         outcomes = _with_view(config, lambda client: client.incidents.send_test_page())
-    if as_json:
-        print_json({"dry_run": dry_run, "webhooks": outcomes})
+    if manner.as_json:
+        manner.conclude({"webhooks": outcomes})
     else:
-        say(outcomes or ["Nothing was sent."], as_json)
+        manner.say(*outcomes or ["Nothing was sent."])
 
 
 def _read(config: FleetConfig) -> tuple[FleetView, list[Incident]]:
@@ -229,7 +198,7 @@ def _with_view(config: FleetConfig, call: Callable[[FleetClient], Awaitable[list
     return ask(config, calling)
 
 
-def _triage(config: FleetConfig, ids: list[str], triage: Triage, dry_run: bool, yes: bool, as_json: bool) -> None:
+def _triage(config: FleetConfig, ids: list[str], triage: Triage, manner: Manner) -> None:
     _, incidents = _find(config, ids)
     for incident in incidents:
         if incident.closed_at is not None and triage.verb is not TriageVerb.NOTE:
@@ -241,11 +210,6 @@ def _triage(config: FleetConfig, ids: list[str], triage: Triage, dry_run: bool, 
             await client.incidents.triage(replace(triage, incident_id=each))
         return ids
 
-    show_preview(preview_triage(incidents, triage), as_json)
-    if not dry_run:
-        confirm(yes)
+    if manner.agrees_to(preview_triage(incidents, triage)):
         _with_view(config, record)
-    if as_json:
-        print_json({"action": triage.verb, "incidents": ids, "dry_run": dry_run})
-    else:
-        print("Nothing was changed." if dry_run else "Done.")
+    manner.conclude({"action": triage.verb, "incidents": ids}, "Done.")

@@ -5,20 +5,16 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
     Globals,
     JsonOption,
-    NoWaitOption,
-    YesOption,
     complain,
-    confirm,
     fleet_of,
     print_json,
     say,
-    show_preview,
 )
 from stoker_console.cli.lead import ask
+from stoker_console.cli.manner import Manner, preview_lines, with_manner
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.ui.panels.usage import keys_table
 from stoker_core.errors import StokerError
@@ -60,6 +56,7 @@ def list_keys(context: typer.Context, fleet: FleetOption = None, as_json: JsonOp
 
 
 @app.command()
+@with_manner()
 def create(
     context: typer.Context,
     tenant: Annotated[str, typer.Argument(help="Whose it is. Tenants share no cache and no batch.")],
@@ -67,10 +64,8 @@ def create(
     rpm: Annotated[int | None, _limit_option("Requests")] = None,
     tpm: Annotated[int | None, _limit_option("Input and output tokens")] = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,  # as every change takes it, though this one has nothing to wait for
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Make one. Its secret alone goes to stdout, and is never shown again."""
     try:
@@ -79,61 +74,55 @@ def create(
         raise typer.BadParameter(str(error)) from error
     config = fleet_of(context, fleet)
     refuse_if_watching(config.watch_only)  # the key would lock the gateway of a later `stoker watch --port`
-    if not _agreed(preview_creation(ask(config, lambda client: client.accounts.keys()), terms), dry_run, yes, as_json):
+    if not _agreed(preview_creation(ask(config, lambda client: client.accounts.keys()), terms), manner):
         return
     secret, change = ask(config, lambda client: client.accounts.create_key(terms))
-    _report(change, f"Created {id_of(secret)}. Copy its secret now:", as_json, secret=secret)
-    if not as_json:
+    _report(change, f"Created {id_of(secret)}. Copy its secret now:", manner.as_json, secret=secret)
+    if not manner.as_json:
         print(secret)
 
 
 @app.command()
+@with_manner()
 def revoke(
     context: typer.Context,
     key: Annotated[str, typer.Argument(help="Its id, or its secret.")],
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """End one for good. It fails if a gateway has not learnt of that, and may be run again to check."""
     config = fleet_of(context, fleet)
     known = ask(config, lambda client: client.accounts.keys())
     if (found := next((each for each in known.keys if each.id == id_of(key)), None)) is None:
         raise StokerError("there is no such key; `stoker keys list` has their ids")  # what was typed may be a secret
-    if _agreed(preview_revocation(known, found), dry_run, yes, as_json):
+    if _agreed(preview_revocation(known, found), manner):
         change = ask(config, lambda client: client.accounts.revoke_key(found.id))
-        _report(change, f"Revoked {found.id}.", as_json)
-        if change.behind and not no_wait:
+        _report(change, f"Revoked {found.id}.", manner.as_json)
+        if change.behind and not manner.no_wait:
             raise typer.Exit(1)
 
 
 @app.command("open")
+@with_manner()
 def open_gateways(
     context: typer.Context,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Once every key is revoked, let gateways on loopback serve without one again."""
     config = fleet_of(context, fleet)
-    if _agreed(preview_opening(), dry_run, yes, as_json):
-        _report(ask(config, lambda client: client.accounts.stop_requiring_keys()), "Done.", as_json)
+    if _agreed(preview_opening(), manner):
+        _report(ask(config, lambda client: client.accounts.stop_requiring_keys()), "Done.", manner.as_json)
 
 
-def _agreed(preview: Preview, dry_run: bool, yes: bool, as_json: bool) -> bool:
+def _agreed(preview: Preview, manner: Manner) -> bool:
     """Talk goes to stderr, so that a script can take a secret from stdout."""
-    show_preview(preview, as_json or not dry_run)
-    if not dry_run:
-        confirm(yes)
-        return True
-    say(["Nothing was changed."], as_json)
-    if as_json:
-        print_json({"dry_run": True})
-    return False
+    say(preview_lines(preview), manner.as_json or not manner.dry_run)
+    if manner.dry_run:
+        manner.conclude({})
+    return manner.goes_ahead()
 
 
 def _report(change: KeyChange, done: str, as_json: bool, **more: str) -> None:

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import typer
 
-from stoker_console.cli.common import require_an_agent, unknown_name
+from stoker_console.cli.common import read_view, unknown_name
 from stoker_console.ui.figures.lead import lead_problem
 from stoker_core.errors import StokerError
-from stoker_fleet.client.fleet_client import FleetClient, connect, read_fleet
+from stoker_fleet.client.fleet_client import FleetClient, connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.operation import LeadStatus, Operation
 from stoker_fleet.view import FleetView
@@ -26,8 +26,7 @@ def ask(config: FleetConfig, question: Callable[[FleetClient], Awaitable[Answer]
 
 
 def read_led_fleet(config: FleetConfig) -> tuple[FleetView, LeadStatus]:
-    view = asyncio.run(read_fleet(config))
-    require_an_agent(view)
+    view = read_view(config)
     if view.lead is None:
         raise StokerError(f"{lead_problem(view)}. Commands for one worker or node do not need it")
     return view, view.lead

@@ -10,24 +10,23 @@ import msgspec
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
     Globals,
     JsonOption,
-    NoWaitOption,
-    YesOption,
     complain,
-    confirm,
     fleet_of,
+    parsed,
     print_json,
 )
+from stoker_console.cli.manner import Manner, detaching, with_manner
+from stoker_console.cli.model_stores import Outcome, Store, ask_each, read_stores, wait_for
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
-from stoker_console.cli.stores import Outcome, Store, ask_each, doing, read_stores, wait_for
-from stoker_console.formatting import duration, size
+from stoker_console.formatting import doing, duration, size
 from stoker_console.inputs import parse_source
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_core.errors import StokerError
+from stoker_core.words import named
 from stoker_fleet.client.agents import operator_name
 from stoker_fleet.inventory import (
     BY_HAND_PREFIX,
@@ -43,7 +42,6 @@ from stoker_fleet.stored import Pull, SourceFacts
 
 _SHORTEST_PREFIX = 4
 _MOST_SENDERS = 4
-_INTERRUPTED = 130
 
 NodeOption = Annotated[list[str] | None, typer.Option("--node", metavar="NODE", help="Only this node. Repeatable.")]
 _VERSION_HELP = "A version's id, or the start of it."
@@ -87,11 +85,8 @@ class _Command:
         return [node for node in answers if not self.outcomes[node].failed]
 
     def wait(self, nodes: Iterable[str], outcome_of: Callable[[str, Inventory], Outcome]) -> None:
-        try:
+        with detaching("The nodes go on: `stoker models` shows them, and `stoker models cancel` stops a pull"):
             self.outcomes |= wait_for(self.config, nodes, outcome_of, self.output)
-        except KeyboardInterrupt:
-            complain("detached. The nodes go on: `stoker models` shows them, and `stoker models cancel` stops a pull")
-            raise typer.Exit(_INTERRUPTED) from None
 
     def finish(self, dry_run: bool, **facts: object) -> None:
         if self.as_json:
@@ -136,105 +131,96 @@ def list_versions(
 
 
 @app.command()
+@with_manner()
 def pull(
     context: typer.Context,
     source: Annotated[str, typer.Argument(help="owner/name, owner/name@revision, or a folder on the nodes.")],
     fleet: FleetOption = None,
     node: NodeOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Fetch a model into the stores, where it stays until it is removed. What is served does not change."""
-    try:
-        source = parse_source(source)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="SOURCE") from None
-    command = _Command(context, fleet, node, as_json)
+    source = parsed(parse_source, source, "SOURCE")
+    command = _Command(context, fleet, node, manner.as_json)
     first = command.stores[0].node
     facts = ask_each(command.config, "describe", {first: PullRequest(source, operator_name())}, SourceFacts)[first]
     if isinstance(facts, StokerError):
         raise StokerError(f"{first}: {facts}")
     command.output.say(f"Pull {facts.source}: {facts.family}, {size(facts.weight_bytes)} of weights")
     command.output.say(*(f"  to {store.name}: {size(store.inventory.free_bytes)} free" for store in command.stores))
-    if not dry_run:
-        confirm(yes)
+    if manner.goes_ahead():
         requests = {store.node: PullRequest(facts.source, operator_name()) for store in command.stores}
         answers = ask_each(command.config, "pull", requests, Pull)
         keys = {node: answer.key for node, answer in answers.items() if isinstance(answer, Pull)}
         started = command.note(answers, "started")
-        if not no_wait:
+        if not manner.no_wait:
             command.wait(started, lambda node, inventory: _pull_outcome(keys[node], inventory))
-    command.finish(dry_run, action="pull", source=facts.source, weight_bytes=facts.weight_bytes)
+    command.finish(manner.dry_run, action="pull", source=facts.source, weight_bytes=facts.weight_bytes)
 
 
 @app.command()
+@with_manner()
 def cancel(
     context: typer.Context,
     fleet: FleetOption = None,
     node: NodeOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Stop the pulls that `stoker models pull` began. What they have fetched is kept for the next."""
-    command = _Command(context, fleet, node, as_json)
+    command = _Command(context, fleet, node, manner.as_json)
     running = [each for store in command.stores for each in _running_pulls(store)]
     pulls = [(node_id, each) for node_id, each in running if each.key.startswith(BY_HAND_PREFIX)]
     if not pulls:
         raise StokerError("no pull that `stoker models pull` began is running")
     command.output.say(*(f"Stop the pull of {each.source} on {node_id}" for node_id, each in pulls))
-    if not dry_run:
-        confirm(yes)
+    if manner.goes_ahead():
         for node_id, each in pulls:
             request = CancelRequest(each.key, operator_name())
             command.note(ask_each(command.config, "cancel", {node_id: request}, object), "cancelled")
-    command.finish(dry_run, action="cancel", sources=sorted({each.source for _, each in pulls}))
+    command.finish(manner.dry_run, action="cancel", sources=sorted({each.source for _, each in pulls}))
 
 
 @app.command()
+@with_manner()
 def verify(
     context: typer.Context,
     version: Annotated[str | None, typer.Argument(help=f"{_VERSION_HELP} By default, all.")] = None,
     fleet: FleetOption = None,
     node: NodeOption = None,
-    dry_run: DryRunOption = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Accepted, but this command never asks.")] = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Compare stored files with their checksums. A damaged version is not used until a pull repairs it."""
-    command = _Command(context, fleet, node, as_json)
+    command = _Command(context, fleet, node, manner.as_json)
     version_id, stores = None, command.stores
     if version is not None:
         version_id, holders = command.holders_of(version)
         stores = [store for store, _ in holders]
     command.output.say(*(f"Verify {version_id or 'every version'} on {store.name}" for store in stores))
-    if not dry_run:
+    if not manner.dry_run:
         requests = {store.node: VerifyRequest(version_id, operator_name()) for store in stores}
         answers = ask_each(command.config, "verify", requests, Verification)
         keys = {node: answer.key for node, answer in answers.items() if isinstance(answer, Verification)}
         started = command.note(answers, "started")
-        if not no_wait:
+        if not manner.no_wait:
             command.wait(started, lambda node, inventory: _verification_outcome(keys[node], inventory))
-    command.finish(dry_run, action="verify", version=version_id)
+    command.finish(manner.dry_run, action="verify", version=version_id)
 
 
 @app.command()
+@with_manner()
 def remove(
     context: typer.Context,
     version: Annotated[str, typer.Argument(help=_VERSION_HELP)],
     fleet: FleetOption = None,
     node: NodeOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Delete a version that no node needs."""
-    command = _Command(context, fleet, node, as_json)
+    command = _Command(context, fleet, node, manner.as_json)
     version_id, holders = command.holders_of(version)
     fleet_nodes = [each.id for each in command.config.nodes]
     if needing := [each for _, holding in holders for each in holding.needed_by if each in fleet_nodes]:
@@ -243,11 +229,10 @@ def remove(
         command.output.say(
             f"Remove {version_id} ({holding.version.source}, {size(holding.size_bytes)}) from {store.name}"
         )
-    if not dry_run:
-        confirm(yes)
+    if manner.goes_ahead():
         requests = {store.node: RemoveRequest(version_id, operator_name(), fleet_nodes) for store, _ in holders}
         command.note(ask_each(command.config, "remove", requests, object), f"removed {version_id}")
-    command.finish(dry_run, action="remove", version=version_id)
+    command.finish(manner.dry_run, action="remove", version=version_id)
 
 
 def _pull_outcome(key: str, inventory: Inventory) -> Outcome:
@@ -260,9 +245,7 @@ def _pull_outcome(key: str, inventory: Inventory) -> Outcome:
 
 
 def _senders(pull: Pull) -> str:
-    more = len(pull.senders) - _MOST_SENDERS
-    named = ", ".join(pull.senders[:_MOST_SENDERS]) + (f" and {more} more" if more > 0 else "")
-    return named and f", sent by {named}"
+    return f", sent by {named(pull.senders, _MOST_SENDERS)}" if pull.senders else ""
 
 
 def _verification_outcome(key: str, inventory: Inventory) -> Outcome:

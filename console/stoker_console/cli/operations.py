@@ -5,18 +5,14 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
     JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
     print_json,
-    show_preview,
 )
 from stoker_console.cli.following import follow, require_done
 from stoker_console.cli.lead import ask, read_led_fleet, read_operation
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import Output
 from stoker_console.ui.figures.lead import running_operations
 from stoker_console.ui.panels.operation import history_lines, operation_lines
@@ -67,14 +63,13 @@ def operations(
         require_done(operation, output)
 
 
+@with_manner()
 def cancel(
     context: typer.Context,
     operation_id: Annotated[int, typer.Argument(metavar="ID", min=1, max=_LARGEST_ID)],
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Stop a running operation, and undo it."""
     config = fleet_of(context, fleet)
@@ -82,20 +77,18 @@ def cancel(
     operation = ask(config, lambda client: read_operation(client, operation_id))
     if operation.ended_at is not None:
         raise StokerError(f"operation #{operation_id} has already ended: {operation.state}")
-    preview, output = preview_cancellation(operation), Output(as_json)
-    show_preview(preview, as_json)
-    if not dry_run:
-        confirm(yes)
+    preview, output = preview_cancellation(operation), Output(manner.as_json)
+    if manner.agrees_to(preview):
         ask(config, lambda client: client.cancel(operation_id))
         operation = ask(config, lambda client: read_operation(client, operation_id))
-        if not no_wait:
+        if not manner.no_wait:
             operation = follow(config, operation, output)
-    if as_json:
-        print_json({"dry_run": dry_run, "preview": preview, "operation": operation})
+    if manner.as_json:
+        manner.conclude({"preview": preview, "operation": operation})
     if operation.state in (OperationState.DONE, OperationState.FAILED):
         cause = f": {operation.cause}" if operation.cause else ""
         raise StokerError(f"operation #{operation_id} was not cancelled, but ended as {operation.state}{cause}")
-    output.say("Nothing was changed." if dry_run else "Asked." if no_wait else "Cancelled.")
+    output.say("Nothing was changed." if manner.dry_run else "Asked." if manner.no_wait else "Cancelled.")
 
 
 def _the_running_one(view: FleetView) -> int:

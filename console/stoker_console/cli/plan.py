@@ -14,6 +14,7 @@ from stoker_console.cli.common import (
     StepTokensOption,
     TpOption,
     layout_of,
+    parsed_by,
     print_json,
     say,
 )
@@ -33,16 +34,9 @@ from stoker_fleet.speculation import names_ngram
 LOAD_S = 20
 
 
-def _checked_gpus(text: str) -> Gpus:
-    try:
-        return parse_gpus(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
-
-
 def plan(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A config file, a folder or a Hugging Face id.")],
-    gpus: Annotated[Gpus, typer.Option(metavar="COUNTxTYPE", parser=_checked_gpus, help="Such as 8xH100.")],
+    gpus: Annotated[Gpus, typer.Option(metavar="COUNTxTYPE", parser=parsed_by(parse_gpus), help="Such as 8xH100.")],
     tp: TpOption = None,
     pp: PpOption = None,
     ep: EpOption = None,

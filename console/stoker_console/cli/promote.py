@@ -8,22 +8,16 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
-    print_json,
-    require_an_agent,
-    show_preview,
+    read_view,
     unknown_name,
 )
 from stoker_console.cli.lead import ask
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.ui.figures.lead import lead_problem
 from stoker_core.errors import StokerError
-from stoker_fleet.client.fleet_client import FleetClient, read_fleet
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.previews.promotion import preview_promotion
 
@@ -31,14 +25,13 @@ _RESULT_WAIT_S = 30.0
 _POLL_S = 0.1
 
 
+@with_manner()
 def promote(
     context: typer.Context,
     node: Annotated[str, typer.Argument(help="A node's id, as `stoker status` shows it.")],
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Hand the lead to another node. Serving goes on, and operations resume there."""
     config = fleet_of(context, fleet)
@@ -46,22 +39,16 @@ def promote(
         raise unknown_name("node", node, known)
     if config.store is None and node != config.lead:
         raise StokerError(_steps_by_hand(config, node))
-    view = asyncio.run(read_fleet(config))
-    require_an_agent(view)
+    view = read_view(config)
     if (config.store and not view.acting_lead) or (config.store is None and lead_problem(view)):
         raise StokerError(f"{lead_problem(view) or 'No agent was started with the `store`'}. Nothing was changed")
     changes = node != view.lead_id
-    if changes:
-        show_preview(preview_promotion(view, node), as_json)
-    if changes and not dry_run:
-        confirm(yes)
-        ask(config, partial(_hand_over, node_id=node, wait=not no_wait))
-    if as_json:
-        print_json({"from": view.lead_id, "to": node, "dry_run": dry_run})
-    elif not changes:
-        print(f"{node} leads already.")
+    if changes and manner.agrees_to(preview_promotion(view, node)):
+        ask(config, partial(_hand_over, node_id=node, wait=not manner.no_wait))
+    if changes or manner.as_json:
+        manner.conclude({"from": view.lead_id, "to": node})
     else:
-        print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+        print(f"{node} leads already.")
 
 
 async def _hand_over(client: FleetClient, node_id: str, wait: bool) -> None:

@@ -1,25 +1,21 @@
 """`stoker queue`."""
 
-import asyncio
 from typing import Annotated
 
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
     Globals,
     JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
+    parsed,
     print_json,
-    require_an_agent,
-    show_preview,
+    read_view,
 )
 from stoker_console.cli.lead import ask
-from stoker_console.cli.output import Output
+from stoker_console.cli.manner import Manner, with_manner
+from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.formatting import duration
 from stoker_console.inputs import parse_throttle
 from stoker_console.ui.drawing.lines import Line, text
@@ -28,7 +24,6 @@ from stoker_console.ui.figures.lead import lead_problem
 from stoker_console.ui.panels.queue import lane_table, state_mark, summary_lines
 from stoker_core.errors import StokerError
 from stoker_fleet.abilities import refuse_if_watching
-from stoker_fleet.client.fleet_client import read_fleet
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.previews.queue import preview_queue_change
 from stoker_fleet.queue import BatchesQuery, BatchSummary, QueueChange, QueueStatus, QueueVerb
@@ -71,64 +66,59 @@ def batches(
     if as_json:
         print_json({"batches": found})
     elif found:  # at full width, since a cut id is of no use
-        output.draw(table(_BATCH_HEADINGS, [_row(batch, view.at) for batch in found], 5000, right=range(4, 9)))
+        output.draw(
+            table(_BATCH_HEADINGS, [_row(batch, view.at) for batch in found], UNFOLDED_COLUMNS, right=range(4, 9))
+        )
     else:
         output.say("The queue holds no batch.")
 
 
 @app.command()
+@with_manner()
 def pause(
     context: typer.Context,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,  # as every change takes it, though these have nothing to wait for
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Start no more items. Batches are still accepted."""
-    change_queue(fleet_of(context, fleet), QueueChange(QueueVerb.PAUSE), dry_run, yes, as_json)
+    change_queue(fleet_of(context, fleet), QueueChange(QueueVerb.PAUSE), manner)
 
 
 @app.command()
+@with_manner()
 def resume(
     context: typer.Context,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """End a pause."""
-    change_queue(fleet_of(context, fleet), QueueChange(QueueVerb.RESUME), dry_run, yes, as_json)
+    change_queue(fleet_of(context, fleet), QueueChange(QueueVerb.RESUME), manner)
 
 
 @app.command()
+@with_manner()
 def throttle(
     context: typer.Context,
     items: Annotated[str, typer.Argument(metavar="N|off", help="The most items that run at once, in the fleet.")],
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Limit the items that run at once."""
-    try:
-        most = parse_throttle(items)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="N|off") from None
-    change_queue(fleet_of(context, fleet), QueueChange(QueueVerb.THROTTLE, most), dry_run, yes, as_json)
+    most = parsed(parse_throttle, items, "N|off")
+    change_queue(fleet_of(context, fleet), QueueChange(QueueVerb.THROTTLE, most), manner)
 
 
 @app.command()
+@with_manner()
 def cancel(
     context: typer.Context,
     batch: Annotated[str, typer.Argument(metavar="ID", help="The batch's request_id.")],
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Cancel any tenant's batch."""
     config, query = fleet_of(context, fleet), BatchesQuery(id=batch)
@@ -137,25 +127,20 @@ def cancel(
         raise StokerError(f"there is no batch {batch[:_LONGEST_ID_CHARS]!r}; `stoker queue batches` lists them")
     if found[0].ended_at is not None:
         raise StokerError(f"nothing was changed: batch {batch} is {found[0].state} already")
-    change_queue(config, QueueChange(QueueVerb.CANCEL, batch=batch), dry_run, yes, as_json)
+    change_queue(config, QueueChange(QueueVerb.CANCEL, batch=batch), manner)
 
 
-def change_queue(config: FleetConfig, change: QueueChange, dry_run: bool, yes: bool, as_json: bool) -> None:
-    (view, status), output = _read(config), Output(as_json)
+def change_queue(config: FleetConfig, change: QueueChange, manner: Manner) -> None:
+    view, status = _read(config)
     refuse_if_watching(view.watch_only)
-    output.label_if_simulated(view)
-    show_preview(preview_queue_change(status, change), as_json)
-    if not dry_run:
-        confirm(yes)
+    Output(manner.as_json).label_if_simulated(view)
+    if manner.agrees_to(preview_queue_change(status, change)):
         ask(config, lambda client: client.queue.change(change))
-    output.say("Nothing was changed." if dry_run else "Done.")
-    if as_json:
-        print_json({"change": change, "dry_run": dry_run})
+    manner.conclude({"change": change}, "Done.")
 
 
 def _read(config: FleetConfig) -> tuple[FleetView, QueueStatus]:
-    view = asyncio.run(read_fleet(config))
-    require_an_agent(view)
+    view = read_view(config)
     if view.queue is None:
         raise StokerError(f"{lead_problem(view) or f'The lead ({view.lead_id}) has no queue yet'}. It keeps the queue")
     return view, view.queue

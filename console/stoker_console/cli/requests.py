@@ -6,19 +6,15 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
     complain,
-    confirm,
     fleet_of,
     print_json,
-    show_preview,
 )
+from stoker_console.cli.lead import ask
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import Output
-from stoker_console.request_words import preview_cancel
+from stoker_console.request_cancelling import cancel_requests, preview_cancel
 from stoker_console.ui.drawing.lines import Line, text
 from stoker_console.ui.drawing.palette import MUTED, STRONG
 from stoker_console.ui.panels.marks import counted, utc_moment
@@ -26,7 +22,6 @@ from stoker_console.ui.panels.requests.marks import outcome_mark, phase_legend
 from stoker_console.ui.panels.requests.table import request_rows, short_id
 from stoker_console.ui.panels.requests.timeline import routing, summary, waterfall
 from stoker_core.errors import StokerError
-from stoker_fleet.client.agents import each, listed
 from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.tracing import MAX_FOUND, SHORT_ID_CHARS, Outcome, RequestRecord, RequestsQuery, Selection
@@ -41,6 +36,7 @@ _NOTHING = {
 }
 
 
+@with_manner()
 def requests(
     context: typer.Context,
     ids: Annotated[
@@ -51,10 +47,8 @@ def requests(
     count: Annotated[int, typer.Option(min=1, max=MAX_FOUND, metavar="N", help="At most N requests.")] = 20,
     cancel: Annotated[bool, typer.Option("--cancel", help="Cancel the requests that are named.")] = False,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,  # a cancel takes effect at once, so there is nothing to wait for
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """List live, slow or recent requests; show where one's time went; or cancel some."""
     ids = list(dict.fromkeys(given.strip() for given in ids or ()))
@@ -62,14 +56,14 @@ def requests(
         raise typer.BadParameter(f"each is 1 to {_LONGEST_ID_CHARS} printable characters", param_hint="ID")
     if cancel and not ids:
         raise typer.BadParameter("name the requests to cancel", param_hint="ID")
-    config, output = fleet_of(context, fleet), Output(as_json)
+    config, output = fleet_of(context, fleet), Output(manner.as_json)
     queries = [RequestsQuery(count=MAX_FOUND if cancel else count, request_id=given) for given in ids]
     found, warnings = asyncio.run(_read(config, queries or [RequestsQuery(which, count)], output))
     if cancel:
-        _cancel(config, list(map(_the_live_one, ids, found)), dry_run, yes, as_json)
+        _cancel(config, list(map(_the_live_one, ids, found)), manner)
         return
     records, width = [record for answer in found for record in answer], min(output.width, PIPED_COLUMNS)
-    if as_json:
+    if manner.as_json:
         print_json({"requests": records, "warnings": warnings})
     elif ids:
         output.draw([line for record in records for line in (*timeline_lines(record, width), [])][:-1])
@@ -119,19 +113,9 @@ def _the_live_one(given: str, records: list[RequestRecord]) -> RequestRecord:
     return live[0]
 
 
-def _cancel(config: FleetConfig, records: list[RequestRecord], dry_run: bool, yes: bool, as_json: bool) -> None:
-    async def carry_out() -> None:
-        async with connect(config) as client:
-            done, failures = await each(map(client.requests.cancel, records))
-        if failures:
-            raise StokerError(f"{len(done)} of {len(records)} were cancelled: {listed(failures)}")
-
+def _cancel(config: FleetConfig, records: list[RequestRecord], manner: Manner) -> None:
     records = list({record.key: record for record in records}.values())
-    show_preview(preview_cancel(records), as_json)
-    if not dry_run:
-        confirm(yes)
-        asyncio.run(carry_out())
-    if as_json:
-        print_json({"action": "cancel", "requests": [record.key for record in records], "dry_run": dry_run})
-    else:
-        print("Nothing was changed." if dry_run else f"Cancelled {counted(len(records), 'request')}.")
+    if manner.agrees_to(preview_cancel(records)):
+        ask(config, lambda client: cancel_requests(client.requests, records))
+    done = f"Cancelled {counted(len(records), 'request')}."
+    manner.conclude({"action": "cancel", "requests": [record.key for record in records]}, done)

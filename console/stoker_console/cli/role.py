@@ -7,21 +7,15 @@ from typing import Annotated
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
-    print_json,
-    require_an_agent,
-    show_preview,
+    read_view,
     unknown_name,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
-from stoker_fleet.client.fleet_client import connect, read_fleet
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.previews.direct import preview_role_change
 from stoker_fleet.state import WorkerStatus
@@ -31,31 +25,26 @@ _RESULT_WAIT_S = 15.0
 _POLL_S = 0.1
 
 
+@with_manner()
 def role(
     context: typer.Context,
     worker: Annotated[str, typer.Argument(help="A worker's id, as `stoker status` shows it.")],
     role: Annotated[Role, typer.Argument(case_sensitive=False)],
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Move a worker to another pool. It keeps its weights, its cache and its running requests."""
     config = fleet_of(context, fleet)
-    view = asyncio.run(read_fleet(config))
-    require_an_agent(view)
+    view = read_view(config)
     target = _find_worker(view, worker)
     preview = preview_role_change(view, target, role)
-    show_preview(preview, as_json)
-    if not dry_run:
-        if target.role is not role:
-            confirm(yes)
-        asyncio.run(_change_role(config, target, role, wait=not no_wait))
-    if as_json:
-        print_json({"worker": target.id, "from": target.role, "to": role, "dry_run": dry_run})
-    elif target.role is not role:
-        print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+    manner.show(preview)
+    changes = target.role is not role
+    if manner.goes_ahead() if changes else not manner.dry_run:
+        asyncio.run(_change_role(config, target, role, wait=not manner.no_wait))
+    if changes or manner.as_json:
+        manner.conclude({"worker": target.id, "from": target.role, "to": role})
 
 
 def _find_worker(view: FleetView, worker_id: str) -> WorkerStatus:

@@ -12,7 +12,7 @@ import typer
 
 from stoker_agent.renewal.difference import entry_of
 from stoker_agent.renewal.own_file import OwnFile, load_as
-from stoker_console.cli.common import FleetOption, fleet_file_of, say
+from stoker_console.cli.common import FleetOption, fleet_file_of, parsed, say
 from stoker_console.setting_up import files
 from stoker_console.setting_up.files import AGENT_PORT, CA_KEY_NAME, GATEWAY_PORT, HOST_FILE_NAMES
 from stoker_console.setting_up.invitation import Invitation, Welcome, accept, await_guest, read_code
@@ -120,10 +120,7 @@ def invite(
 
 def join(folder: FolderArgument, code: Annotated[str, typer.Argument(help="What `stoker invite` printed.")]) -> None:
     """Get this host its fleet file, token and certificate. Its key is made here, and never sent."""
-    try:
-        invitation = read_code(code)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="CODE") from None
+    invitation = parsed(read_code, code, "CODE")
     folder = expand_home(folder).absolute()
     _make_room(folder, HOST_FILE_NAMES)  # before the invitation is spent
     signing_request, key = make_request()

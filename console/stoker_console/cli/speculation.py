@@ -8,25 +8,21 @@ import msgspec
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    NoWaitOption,
-    YesOption,
-    confirm,
     fleet_of,
+    parsed,
     print_json,
-    require_an_agent,
-    show_preview,
+    read_view,
     unknown_name,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.inputs import parse_draft_length
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.panels.speculation import NONE_DRAFTS, summary_lines, worker_table
 from stoker_core.errors import StokerError
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS, DraftLength, SpeculationReport
-from stoker_fleet.client.fleet_client import connect, read_fleet
+from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.speculation import drafting_of, no_proposer, preview_draft_change, speculating
 from stoker_fleet.view import FleetView
@@ -35,6 +31,7 @@ _RESULT_WAIT_S = 15.0
 _POLL_S = 0.2
 
 
+@with_manner()
 def speculation(
     context: typer.Context,
     length: Annotated[
@@ -42,34 +39,23 @@ def speculation(
     ] = None,
     name: Annotated[str | None, typer.Option(metavar="MODEL", help="Which model, when several speculate.")] = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    no_wait: NoWaitOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Show acceptance, tokens per step and net gain, or set the draft length live."""
-    try:
-        tokens = None if length is None else parse_draft_length(length)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
+    tokens = None if length is None else parsed(parse_draft_length, length)
     config = fleet_of(context, fleet)
     if name is not None and name not in (names := [model.name for model in config.models]):
         raise unknown_name("model", name, names)
-    view = asyncio.run(read_fleet(config))
-    require_an_agent(view)
+    view = read_view(config)
     if tokens is None:
-        _show(view, name, as_json)
+        _show(view, name, manner.as_json)
         return
     model = _chosen_model(config, name)
     preview = preview_draft_change(view, model, tokens)
-    show_preview(preview, as_json)
-    if not dry_run:
-        confirm(yes)
-        asyncio.run(_set_length(config, model, tokens, wait=not no_wait))
-    if as_json:
-        print_json({"dry_run": dry_run, "model": model, "tokens": tokens, "preview": preview})
-    else:
-        print("Nothing was changed." if dry_run else "Asked." if no_wait else "Done.")
+    if manner.agrees_to(preview):
+        asyncio.run(_set_length(config, model, tokens, wait=not manner.no_wait))
+    manner.conclude({"model": model, "tokens": tokens, "preview": preview})
 
 
 def speculation_json(report: SpeculationReport | None) -> dict[str, Any]:
@@ -83,6 +69,7 @@ def _show(view: FleetView, name: str | None, as_json: bool) -> None:
         listed = [{"id": worker.id, "model": worker.model, **speculation_json(report)} for worker, report in workers]
         print_json({"models": models, "workers": listed})
         return
+    output.label_if_simulated(view)
     for each in models:
         shares = " ".join(f"{share:.0%}" for share in each.acceptance_by_position) or "nothing drafted yet"
         first, second = summary_lines(each, UNFOLDED_COLUMNS)

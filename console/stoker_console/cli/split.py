@@ -1,36 +1,32 @@
 """`stoker split`."""
 
-import asyncio
 from typing import Annotated, Any
 
 import msgspec
 import typer
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
-    JsonOption,
-    YesOption,
-    confirm,
     fleet_of,
+    parsed,
     print_json,
-    require_an_agent,
-    show_preview,
+    read_view,
     unknown_name,
 )
+from stoker_console.cli.lead import ask
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import Output
 from stoker_console.inputs import parse_percent
 from stoker_console.ui.drawing.lines import Line
 from stoker_console.ui.panels.split import split_rows, split_title, verdict_line
 from stoker_core.errors import StokerError
-from stoker_fleet.client.fleet_client import connect, read_fleet
-from stoker_fleet.config import FleetConfig
 from stoker_fleet.split_view import Comparison, SplitSide, compare, preview_split, splits_of
 from stoker_fleet.view import FleetView
 
 _WIDEST_COLUMNS = 100
 
 
+@with_manner()
 def split(
     context: typer.Context,
     name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The model that clients ask for.")] = None,
@@ -38,9 +34,8 @@ def split(
     to: Annotated[str | None, typer.Option(metavar="MODEL", help="Which takes them; by default, as now.")] = None,
     off: Annotated[bool, typer.Option("--off", help="End the split.")] = False,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Send a share of a name's requests to another model, or compare the two."""
     percent = _asked_percent(name, share, to, off)
@@ -49,21 +44,15 @@ def split(
     for given in (name, to):
         if given is not None and given not in names:
             raise unknown_name("model", given, names)
-    view = asyncio.run(read_fleet(config))
-    require_an_agent(view)
+    view = read_view(config)
     if name is None or percent is None:
-        _show(view, name, as_json)
+        _show(view, name, manner.as_json)
         return
     target = "" if off else to or _target_now(view, name)
     preview = preview_split(view, names, name, target, percent)
-    show_preview(preview, as_json)
-    if not dry_run:
-        confirm(yes)
-        asyncio.run(_set_split(config, name, target, percent))
-    if as_json:
-        print_json({"dry_run": dry_run, "model": name, "to": target or None, "percent": percent, "preview": preview})
-    else:
-        print("Nothing was changed." if dry_run else "Done.")
+    if manner.agrees_to(preview):
+        ask(config, lambda client: client.set_split(name, target, percent))
+    manner.conclude({"model": name, "to": target or None, "percent": percent, "preview": preview}, "Done.")
 
 
 def _asked_percent(name: str | None, share: str | None, to: str | None, off: bool) -> float | None:
@@ -72,10 +61,7 @@ def _asked_percent(name: str | None, share: str | None, to: str | None, off: boo
         raise typer.BadParameter("it takes neither a share nor --to", param_hint="--off")
     if (off and name is None) or (to is not None and share is None):
         raise typer.BadParameter("use `stoker split NAME --to MODEL 25%`, or `stoker split NAME --off`")
-    try:
-        return 0.0 if off else None if share is None else parse_percent(share)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
+    return 0.0 if off else None if share is None else parsed(parse_percent, share)
 
 
 def _target_now(view: FleetView, name: str) -> str:
@@ -119,8 +105,3 @@ def _side_json(side: SplitSide) -> dict[str, Any]:
     }
     pool = {"model": side.model, "engine": side.engine, "workers": side.workers, "ready_workers": side.ready_workers}
     return pool | figures
-
-
-async def _set_split(config: FleetConfig, model: str, to: str, percent: float) -> None:
-    async with connect(config) as client:
-        await client.set_split(model, to, percent)

@@ -4,24 +4,23 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from stoker_agent.database.choice import postgres_of
 from stoker_agent.database.contents import snapshot, tally
 from stoker_agent.database.loading import check_vacant, fingerprint, last_migrated, load_postgres
 from stoker_agent.database.members import Member, read_members
 from stoker_agent.store import open_store
-from stoker_console.cli.backup import NodeOption, conclude, files_of, require_state
+from stoker_console.cli.backup import NodeOption, files_of, require_state
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
     JsonOption,
-    YesOption,
-    confirm,
     fleet_file_of,
     fleet_of,
     print_json,
     say,
 )
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.ui.drawing.lines import text as drawn
 from stoker_console.ui.drawing.table import table
@@ -44,13 +43,13 @@ _FLAG_WORDS = {
 
 
 @app.command()
+@with_manner(always_waits=True)
 def migrate(
     context: typer.Context,
     node: NodeOption = None,
     fleet: FleetOption = None,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Copy the lead's SQLite files into the fleet file's `store`. Run it on the lead's host, with its agent stopped."""
     config = fleet_of(context, fleet)
@@ -61,19 +60,18 @@ def migrate(
     with snapshot(files) as rows:
         is_repeat = fingerprint(rows) == last_migrated(target)
     if is_repeat:
-        say([f"{files.directory} is in the store already."], as_json)
-        conclude("Nothing was changed.", counts, dry_run, as_json, already_migrated=True)
+        manner.say(f"{files.directory} is in the store already.")
+        manner.conclude({**asdict(counts), "already_migrated": True}, "Nothing was changed.")
         return
     check_vacant(target)
-    say([f"Copy {files.directory} into {config.store}", f"  {counts}"], as_json)
-    if not dry_run:
-        confirm(yes)
+    manner.say(f"Copy {files.directory} into {config.store}", f"  {counts}")
+    if manner.goes_ahead():
         with open_store(files.directory):  # so that no agent adds to them meanwhile
             with snapshot(files) as rows:
                 source = fingerprint(rows)
             with snapshot(files) as rows:
                 load_postgres(target, rows, replace=False, migrated=source)
-    conclude("Copied. The files are left as they were.", counts, dry_run, as_json, already_migrated=False)
+    manner.conclude({**asdict(counts), "already_migrated": False}, "Copied. The files are left as they were.")
 
 
 @app.command()

@@ -8,18 +8,16 @@ import typer
 from msgspec.structs import replace
 
 from stoker_console.cli.common import (
-    DryRunOption,
     FleetOption,
     Globals,
     JsonOption,
-    YesOption,
     complain,
-    confirm,
     fleet_of,
     print_json,
     say,
 )
 from stoker_console.cli.lead import ask
+from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
@@ -60,14 +58,14 @@ def list_tokens(context: typer.Context, fleet: FleetOption = None, as_json: Json
 
 
 @app.command()
+@with_manner(always_waits=True)
 def create(
     context: typer.Context,
     name: NameArgument,
     role: Annotated[TokenRole, typer.Option(case_sensitive=False, help="A viewer changes nothing.")] = TokenRole.VIEWER,
-    dry_run: DryRunOption = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="As for other commands; this one never asks.")] = False,
     fleet: FleetOption = None,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Print a new token, this once."""
     if not re.match(NAME_PATTERN, name):
@@ -75,39 +73,39 @@ def create(
     config = fleet_of(context, fleet)
     if _in_force(_known(config), name):
         raise StokerError(f"{name} has a token already; `stoker tokens rotate {name}` replaces it")
-    if dry_run:
-        _end_dry_run(f"{name} would get a token as {role}.", name, as_json)
-    _issue(config, name, role, [], as_json)
+    if manner.dry_run:
+        _end_dry_run(f"{name} would get a token as {role}.", name, manner.as_json)
+    _issue(config, name, role, [], manner.as_json)
 
 
 @app.command()
+@with_manner(always_waits=True)
 def rotate(
     context: typer.Context,
     name: NameArgument,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
     fleet: FleetOption = None,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """Revoke a token, and print its successor."""
     config = fleet_of(context, fleet)
-    revoked = _revocations(config, name, dry_run, yes, as_json)
-    _issue(config, revoked[-1].name, revoked[-1].role, revoked, as_json)
+    revoked = _revocations(config, name, manner)
+    _issue(config, revoked[-1].name, revoked[-1].role, revoked, manner.as_json)
 
 
 @app.command()
+@with_manner(always_waits=True)
 def revoke(
     context: typer.Context,
     name: NameArgument,
-    dry_run: DryRunOption = False,
-    yes: YesOption = False,
     fleet: FleetOption = None,
-    as_json: JsonOption = False,
+    *,
+    manner: Manner,
 ) -> None:
     """End a token, and the connections that use it."""
     config = fleet_of(context, fleet)
-    _spread(config, _revocations(config, name, dry_run, yes, as_json))
-    print_json({"name": name, "revoked": True}) if as_json else print(f"The token of {name} is revoked.")
+    _spread(config, _revocations(config, name, manner))
+    print_json({"name": name, "revoked": True}) if manner.as_json else print(f"The token of {name} is revoked.")
 
 
 def _in_force(known: list[NamedToken], name: str) -> list[NamedToken]:
@@ -115,14 +113,14 @@ def _in_force(known: list[NamedToken], name: str) -> list[NamedToken]:
     return [token for token in known if token.name.lower() == name.lower() and token.revoked_at is None]
 
 
-def _revocations(config: FleetConfig, name: str, dry_run: bool, yes: bool, as_json: bool) -> list[NamedToken]:
+def _revocations(config: FleetConfig, name: str, manner: Manner) -> list[NamedToken]:
     if not (found := _in_force(_known(config), name)):
         raise StokerError(f"{name!r} has no token in force; `stoker tokens` lists them")
     effect = f"The {found[-1].role} token of {name} will stop working at once."
-    if dry_run:
-        _end_dry_run(effect, name, as_json)
+    if manner.dry_run:
+        _end_dry_run(effect, name, manner.as_json)
     say([effect], as_json=True)
-    confirm(yes)
+    manner.goes_ahead()
     return [replace(token, revoked_at=time.time()) for token in found]
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from stoker_console.node_actions import send_actions, subject_of_remedy
 from stoker_console.ui.asking import Asking, in_a_worker
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action, Verb
-from stoker_fleet.client.agents import each, listed
 from stoker_fleet.previews.direct import DISRUPTIVE_VERBS, Subject, plan_actions, stranded_model, subjects_by_name
 from stoker_fleet.state import Pin
 from stoker_fleet.view import FleetView
@@ -13,21 +13,8 @@ from stoker_fleet.view import FleetView
 
 class NodeControls(Asking):
     @in_a_worker
-    async def act(self, verb: Verb, worker_id: str) -> None:
-        """A cordon or a pin that is already there is lifted."""
-        await self._toggle(verb, [worker_id])
-
-    @in_a_worker
-    async def act_on_node(self, verb: Verb, node_id: str) -> None:
-        """A cordon that is already there is lifted."""
-        await self._toggle(verb, [node_id])
-
-    @in_a_worker
-    async def act_on_many(self, verb: Verb, targets: list[str]) -> None:
-        """Marked workers or nodes, under one preview. A cordon or a pin that all of them have is lifted."""
-        await self._toggle(verb, targets)
-
-    async def _toggle(self, verb: Verb, names: list[str]) -> None:
+    async def act(self, verb: Verb, names: list[str]) -> None:
+        """On workers or nodes, under one preview. A cordon or a pin that all of them have is lifted."""
         view = self._source.view()
         if not (subjects := self._subjects(view, names)):
             return
@@ -42,13 +29,12 @@ class NodeControls(Asking):
 
     async def _act_as_told(self, action: Action, reason: str) -> None:
         view = self._source.view()
-        if not (subjects := self._subjects(view, [action.worker or action.node])):
-            return
-        worker = subjects[0][1]
-        if worker and action.incarnation not in (None, worker.incarnation):
-            self.tell(f"{worker.id} has restarted since this remedy was worked out. Nothing was changed", "warning")
+        try:
+            subject = subject_of_remedy(view, action)
+        except StokerError as error:
+            self.tell(f"{error}. Nothing was changed", "warning")
         else:
-            await self._act(view, action.verb, subjects, reason)
+            await self._act(view, action.verb, [subject], reason)
 
     async def _act(self, view: FleetView, verb: Verb, subjects: list[Subject], reason: str | None = None) -> None:
         try:
@@ -66,12 +52,7 @@ class NodeControls(Asking):
         else:
             them, done = f"all {len(actions)}", f"Asked to {verb} all {len(actions)}"
         if await self._agrees(verb.capitalize(), f"Yes, {verb} {them}", preview, reason):
-            await self._call(self._send(actions), done, f"Cannot {verb}")
-
-    async def _send(self, actions: list[Action]) -> None:
-        taken, failures = await each(self._source.act(action) for action in actions)
-        if failures:
-            raise StokerError((f"only {len(taken)} of {len(actions)} were asked: " if taken else "") + listed(failures))
+            await self._call(send_actions(self._source, actions), done, f"Cannot {verb}")
 
     def _subjects(self, view: FleetView, names: list[str]) -> list[Subject]:
         """None at all if any has gone: the rest are not what the operator chose."""

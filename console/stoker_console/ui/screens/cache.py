@@ -126,7 +126,7 @@ class CacheScreen(ListScreen[str]):
         """On the marked workers, else the selected one, else all that leak."""
         marked = list(filter(self._listing.is_marked, self.desk.fleet.workers))
         if leaking := [each.status.id for each in marked or self._shown().workers if leaked_blocks(each)]:
-            self.desk.controls.act_on_many(Verb.RECLAIM, leaking)
+            self.desk.controls.act(Verb.RECLAIM, leaking)
         else:
             self.desk.controls.tell("No blocks have leaked there, so there is nothing to reclaim")
 

@@ -13,7 +13,7 @@ from stoker_console.ui.panels.incident import incident_lines
 from stoker_console.ui.panels.incident_board import Board, board_lines
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_console.ui.screens.page import Page
-from stoker_console.ui.screens.subject import act_on_subjects, subject_bindings
+from stoker_console.ui.screens.subject import subject_bindings
 from stoker_console.ui.triage import TriageControls
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
@@ -161,7 +161,7 @@ class IncidentsScreen(ListScreen[str]):
 
     def action_change_state(self, verb: str) -> None:
         if subjects := list(dict.fromkeys(filter(None, map(_at_fault, self._chosen)))):
-            act_on_subjects(self.desk, Verb(verb), subjects)
+            self.desk.controls.act(Verb(verb), subjects)
         elif self._chosen:
             self.desk.controls.tell(f"No one worker or node is at fault, so there is none to {verb}", "warning")
 

@@ -13,7 +13,7 @@ from stoker_console.ui.panels.logs import Columns, Look, columns_for, printed_ro
 from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_console.ui.screens.page import Page
-from stoker_console.ui.screens.subject import act_on_subjects, subject_bindings
+from stoker_console.ui.screens.subject import subject_bindings
 from stoker_fleet.action import Verb
 from stoker_fleet.config import AGENT_ID
 from stoker_fleet.incident import Incident
@@ -117,7 +117,7 @@ class LogsScreen(ListScreen[int]):
     def action_change_state(self, verb: str) -> None:
         """Never of the selected record's process: while it follows, that changes under the operator's finger."""
         if self._target and self._home():
-            act_on_subjects(self.desk, Verb(verb), [self._target])
+            self.desk.controls.act(Verb(verb), [self._target])
         else:
             self.desk.controls.tell(f"To {verb} a worker or node, first narrow to it with n", "warning")
 

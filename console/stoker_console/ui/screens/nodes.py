@@ -72,10 +72,8 @@ class NodesScreen(ListScreen[str]):
             self.desk.go("Logs", self.selected)
 
     def action_change_state(self, verb: str) -> None:
-        if marked := self._marked():
-            self.desk.controls.act_on_many(Verb(verb), marked)
-        elif self.selected:
-            self.desk.controls.act_on_node(Verb(verb), self.selected)
+        if chosen := self._marked() or list(filter(None, [self.selected])):
+            self.desk.controls.act(Verb(verb), chosen)
 
     def _marked(self) -> list[str]:
         return [node.id for node in self.desk.fleet.view.nodes if self._listing.is_marked(node)]

@@ -124,9 +124,9 @@ class OverviewScreen(ListScreen[str]):
     def action_change_state(self, verb: str) -> None:
         marked = [worker.status.id for worker in self.desk.fleet.workers if self._listing.is_marked(worker)]
         if marked and Verb(verb) is not Verb.PIN:
-            self.desk.controls.act_on_many(Verb(verb), marked)
+            self.desk.controls.act(Verb(verb), marked)
         elif self.selected:
-            self.desk.controls.act(Verb(verb), self.selected)
+            self.desk.controls.act(Verb(verb), [self.selected])
 
     def action_change_model(self) -> None:
         if self.selected:

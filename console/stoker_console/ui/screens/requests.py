@@ -7,7 +7,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from stoker_console.formatting import duration
-from stoker_console.request_words import preview_cancel
+from stoker_console.request_cancelling import cancel_requests, preview_cancel
 from stoker_console.ui.drawing.lines import Line, joined, text
 from stoker_console.ui.drawing.palette import BADGE, BRAND, MUTED, WARNING
 from stoker_console.ui.figures.requests import (
@@ -25,9 +25,6 @@ from stoker_console.ui.panels.requests.table import empty_box, requests_box
 from stoker_console.ui.panels.requests.timeline import SUSPECTS_ROWS, suspects_box, timeline_box, timeline_rows
 from stoker_console.ui.polled import Polled
 from stoker_console.ui.screens.base import NEEDS_A_GATEWAY, Desk, ListScreen
-from stoker_core.errors import StokerError
-from stoker_fleet.client.agents import each, listed
-from stoker_fleet.sources import RequestSource
 from stoker_fleet.tracing import WINDOW_S, Outcome, RequestRecord, RequestsQuery, Selection, selected
 from stoker_fleet.view import STALE_AFTER_S
 
@@ -159,7 +156,7 @@ class RequestsScreen(ListScreen[str]):
         wanted = marked or list(filter(None, [self._record()]))
         if live := [record for record in wanted if record.outcome is Outcome.RUNNING]:
             self._picked = self._picked or self._record()
-            call = partial(_cancel, self.desk.source.requests, live)
+            call = partial(cancel_requests, self.desk.source.requests, live)
             self.desk.controls.confirm(
                 "Cancel", preview_cancel(live), call, f"Cancelled {counted(len(live), 'request')}"
             )
@@ -244,9 +241,3 @@ class RequestsScreen(ListScreen[str]):
         if self._polled.value is None:
             return ["Asking the gateways…"]
         return [_LISTS[self._which][1], "Send one of your own with :try"]
-
-
-async def _cancel(source: RequestSource, records: list[RequestRecord]) -> None:
-    done, failures = await each(map(source.cancel, records))
-    if failures:
-        raise StokerError((f"{len(done)} of {len(records)} were cancelled; " if done else "") + listed(failures))

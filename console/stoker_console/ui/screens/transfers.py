@@ -17,7 +17,7 @@ from stoker_console.ui.panels.requests.paths import paths_box
 from stoker_console.ui.panels.requests.table import empty_box
 from stoker_console.ui.polled import Polled
 from stoker_console.ui.screens.base import Desk, ListScreen
-from stoker_console.ui.screens.subject import act_on_subjects, subject_bindings
+from stoker_console.ui.screens.subject import subject_bindings
 from stoker_fleet.action import Verb
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.tracing import ANY, WINDOW_S, TransferPath
@@ -121,7 +121,7 @@ class TransfersScreen(ListScreen[str]):
     def action_change_state(self, verb: str) -> None:
         end = self._grid.end_at_fault(self._cursor)
         if subjects := sorted(map(str, self._listing.marks)) or ([end] if end else []):
-            act_on_subjects(self.desk, Verb(verb), subjects)
+            self.desk.controls.act(Verb(verb), subjects)
         else:
             self.desk.controls.tell("Select a sender or a receiver first", "warning")
 

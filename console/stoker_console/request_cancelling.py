@@ -1,10 +1,13 @@
-"""What cancelling requests would do, in the words that the console and the command line share."""
+"""Cancelling requests, as the console and the command line both preview it and do it."""
 
 import shlex
 from collections.abc import Sequence
 
 from stoker_console.formatting import duration
+from stoker_core.errors import StokerError
+from stoker_fleet.client.agents import each, listed
 from stoker_fleet.preview import Preview
+from stoker_fleet.sources import RequestSource
 from stoker_fleet.tracing import RequestRecord
 
 _MOST_LISTED = 5
@@ -19,6 +22,12 @@ def preview_cancel(records: Sequence[RequestRecord]) -> Preview:
         None,
         shlex.join(["stoker", "requests", "--cancel", *(record.key for record in records)]),
     )
+
+
+async def cancel_requests(source: RequestSource, records: Sequence[RequestRecord]) -> None:
+    done, failures = await each(map(source.cancel, records))
+    if failures:
+        raise StokerError((f"only {len(done)} of {len(records)} were cancelled: " if done else "") + listed(failures))
 
 
 def _describe(record: RequestRecord) -> str:

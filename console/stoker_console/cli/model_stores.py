@@ -10,7 +10,6 @@ from rich.live import Live
 
 from stoker_console.cli.common import unknown_name
 from stoker_console.cli.output import Output, as_text
-from stoker_console.formatting import percent, size
 from stoker_console.ui.drawing.lines import text
 from stoker_core.errors import StokerError
 from stoker_core.report import Progress
@@ -108,12 +107,6 @@ def wait_for(
     with _display(outcomes, output) as show:
         errors = asyncio.run(follow_all(show))
     return outcomes | {node: Outcome(str(error), failed=True) for node, error in errors.items() if error}
-
-
-def doing(progress: Progress) -> str:
-    if not progress.total_bytes:
-        return progress.phase
-    return f"{progress.phase} {percent(progress.done_bytes / progress.total_bytes)} of {size(progress.total_bytes)}"
 
 
 async def _ask(client: FleetClient, node: str, verb: str, body: object, answer_type: type[Answer]) -> Answer:
