@@ -7,7 +7,7 @@ from aiohttp import web
 
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
-from stoker_agent.workers.managed import POLL_S
+from stoker_agent.host.polling import POLL_S
 from stoker_core.checkpoint.draft import outline_draft
 from stoker_core.checkpoint.hub import cached_snapshot, split_revision
 from stoker_core.checkpoint.source import find_config, local_folder

@@ -2,16 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
 
+from stoker_agent.host.polling import CHANGING_POLL_S, POLL_S, POLL_TIMEOUT_S, SILENT_AFTER_S, call
 from stoker_agent.host.supervisor import NodeContext, Program, Supervisor
-from stoker_agent.workers.managed import CHANGING_POLL_S, POLL_S
-from stoker_agent.workers.process import POLL_TIMEOUT_S, SILENT_AFTER_S
 from stoker_core.errors import StokerError
 from stoker_core.network import http_url
 from stoker_fleet.client.agent_link import LINK_ERRORS, describe_failure
@@ -44,7 +43,7 @@ from stoker_fleet.trial import TRIAL_PATIENCE_S, Trial
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
-Record = TypeVar("Record")
+Answer = TypeVar("Answer")
 
 
 class ManagedGateway:
@@ -83,7 +82,7 @@ class ManagedGateway:
                 return
             query = {"since": self.traffic[-1].second if self.traffic else 0}
             try:
-                poll = msgspec.json.decode(await self._read(GATEWAY_REPORT_PATH, query), type=GatewayPoll)
+                poll = await self._call("GET", GATEWAY_REPORT_PATH, GatewayPoll, params=query)
             except LINK_ERRORS:
                 return
             if self._last_poll is None or self._last_poll.report.workers != poll.report.workers:
@@ -92,10 +91,10 @@ class ManagedGateway:
             self.traffic = recent_traffic(self.traffic + poll.traffic, time.time())
 
     async def shapes(self, query: ShapesQuery) -> list[RequestShape]:
-        return await self._ask(GATEWAY_SHAPES_PATH, query, list[RequestShape])
+        return await self._get(GATEWAY_SHAPES_PATH, query, list[RequestShape])
 
     async def routes(self, query: RoutesQuery) -> list[RouteRecord]:
-        return await self._ask(GATEWAY_ROUTES_PATH, query, list[RouteRecord])
+        return await self._get(GATEWAY_ROUTES_PATH, query, list[RouteRecord])
 
     async def requests(self, query: RequestsQuery) -> list[RequestRecord]:
         return await self._post(GATEWAY_REQUESTS_PATH, query, list[RequestRecord])
@@ -118,19 +117,17 @@ class ManagedGateway:
                 async for line in reply.content:
                     yield line
 
-    async def _ask(self, path: str, query: msgspec.Struct, answer_type: type[list[Record]]) -> list[Record]:
+    async def _get(self, path: str, query: msgspec.Struct, answer_type: type[Answer]) -> Answer:
         with self._reaching():
-            return msgspec.json.decode(await self._read(path, msgspec.structs.asdict(query)), type=answer_type)
+            return await self._call("GET", path, answer_type, params=msgspec.structs.asdict(query))
 
-    async def _post(self, path: str, body: msgspec.Struct | None, answer_type: type[list[Record]]) -> list[Record]:
-        url, data = self._local_url + path, msgspec.json.encode(body)
+    async def _post(self, path: str, body: msgspec.Struct | None, answer_type: type[Answer]) -> Answer:
         with self._reaching():
-            async with (
-                asyncio.timeout(POLL_TIMEOUT_S),
-                self._session.post(url, data=data, server_hostname=self._tls_name) as reply,
-            ):
-                reply.raise_for_status()
-                return msgspec.json.decode(await reply.read(), type=answer_type)
+            return await self._call("POST", path, answer_type, body=body)
+
+    async def _call(self, method: str, path: str, answer_type: type[Answer], **options: Any) -> Answer:
+        url = self._local_url + path
+        return await call(self._session, method, url, answer_type, server_hostname=self._tls_name, **options)
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -138,14 +135,6 @@ class ManagedGateway:
             yield
         except LINK_ERRORS as error:
             raise StokerError(f"cannot reach the gateway at {self._url}: {describe_failure(error)}") from error
-
-    async def _read(self, path: str, query: Mapping[str, str | float]) -> bytes:
-        async with (
-            asyncio.timeout(POLL_TIMEOUT_S),
-            self._session.get(self._local_url + path, params=query, server_hostname=self._tls_name) as reply,
-        ):
-            reply.raise_for_status()
-            return await reply.read()
 
     def status(self) -> GatewayStatus:
         process, error, poll = self.supervisor.process, self.supervisor.error, self._last_poll

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from stoker_agent.cluster_cache.parts import ManagedPart, cluster_parts
 from stoker_agent.gateway import ManagedGateway
 from stoker_agent.host.machine import Hooks, Machine
+from stoker_agent.host.polling import POLL_S
 from stoker_agent.host.processes import find_survivors
 from stoker_agent.host.supervisor import NodeContext
 from stoker_agent.host.trend import TrendKeeper
@@ -24,7 +25,7 @@ from stoker_agent.workers.drafts import Drafts
 from stoker_agent.workers.guests import Guests
 from stoker_agent.workers.keeper import Keeper
 from stoker_agent.workers.kinds import OtherEngine, OwnEngine
-from stoker_agent.workers.managed import POLL_S, ManagedWorker
+from stoker_agent.workers.managed import ManagedWorker
 from stoker_agent.workers.roster import Roster
 from stoker_core.errors import StokerError
 from stoker_core.external import AdapterSpec

@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import aiohttp
-import msgspec
 
-from stoker_agent.workers.managed import POLL_S, ManagedWorker
-from stoker_agent.workers.process import POLL_TIMEOUT_S
+from stoker_agent.host.polling import POLL_S, call
+from stoker_agent.workers.managed import ManagedWorker
 from stoker_fleet.client.agent_link import LINK_ERRORS
 from stoker_fleet.control import recent_traffic
 from stoker_fleet.traffic import TrafficSample
@@ -49,8 +48,6 @@ class ServerTraffic:
         known = self._by_worker[worker_id]
         query = {"since": known[-1].second if known else 0}
         try:
-            async with asyncio.timeout(POLL_TIMEOUT_S), self._session.get(f"{url}/v1/traffic", params=query) as reply:
-                reply.raise_for_status()
-                return msgspec.json.decode(await reply.read(), type=list[TrafficSample])
+            return await call(self._session, "GET", f"{url}/v1/traffic", list[TrafficSample], params=query)
         except LINK_ERRORS:
             return []

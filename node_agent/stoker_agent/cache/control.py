@@ -11,10 +11,10 @@ import msgspec
 from stoker_agent.cache.capacity import disk_shortage, memory_shortage, shortage
 from stoker_agent.cache.reclaim import reclaim
 from stoker_agent.cache.restarts import DeviceResizer
+from stoker_agent.host.polling import CHANGING_POLL_S, POLL_S, call
 from stoker_agent.node import Node
 from stoker_agent.placement import with_sizes
-from stoker_agent.workers.managed import CHANGING_POLL_S, POLL_S
-from stoker_agent.workers.process import POLL_TIMEOUT_S, WorkerProcess
+from stoker_agent.workers.process import WorkerProcess
 from stoker_core.cache_report import TierBudget, TierName, Trim
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action
@@ -129,7 +129,7 @@ class CacheControl:
         """One that misses it is given it again, since its report will still differ."""
         if process.report and process.state in SERVING_STATES and process.report.kv.budget != budget:
             with suppress(*LINK_ERRORS):
-                await self._send("PUT", f"{process.url}/v1/cache/budget", budget, POLL_TIMEOUT_S)
+                await call(self._session, "PUT", f"{process.url}/v1/cache/budget", object, budget)
 
     async def _trim(self, change: CacheChange, worker_ids: list[str]) -> None:
         async def trim(worker_id: str, process: WorkerProcess) -> str | None:
@@ -138,7 +138,7 @@ class CacheControl:
             tiers = process.report.kv.tiers
             body = Trim({tier: change.kept_bytes(tiers[tier].used_bytes) for tier in change.tiers})
             try:
-                await self._send("POST", f"{process.url}/v1/cache/trim", body, TRIM_TIMEOUT_S)
+                await call(self._session, "POST", f"{process.url}/v1/cache/trim", object, body, TRIM_TIMEOUT_S)
             except LINK_ERRORS as error:
                 return f"{worker_id}: {describe_failure(error)}"
             return None
@@ -146,14 +146,6 @@ class CacheControl:
         processes = [(each, p) for each in worker_ids for p in self._node.worker(each).generations.processes]
         if failures := list(filter(None, await asyncio.gather(*(trim(*pair) for pair in processes)))):
             raise StokerError("; ".join(failures))
-
-    async def _send(self, method: str, url: str, body: object, timeout_s: float) -> None:
-        async with (
-            asyncio.timeout(timeout_s),
-            self._session.request(method, url, data=msgspec.json.encode(body)) as reply,
-        ):
-            reply.raise_for_status()
-            await reply.read()
 
     def _journal(self, order: CacheOrder, what: str) -> None:
         subject = order.change.target or self._node.id

@@ -3,10 +3,10 @@
 import asyncio
 
 import aiohttp
-import msgspec
 
+from stoker_agent.host.polling import call
 from stoker_agent.node import Node
-from stoker_agent.workers.process import POLL_TIMEOUT_S, WorkerProcess
+from stoker_agent.workers.process import WorkerProcess
 from stoker_core.cache_report import Reclaimed
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Action
@@ -33,7 +33,7 @@ async def reclaim(node: Node, session: aiohttp.ClientSession, action: Action) ->
 
     async def reclaim_on(worker_id: str, process: WorkerProcess) -> str | None:
         try:
-            found = await _ask(session, process)
+            found = await call(session, "POST", f"{process.url}/v1/cache/reclaim", Reclaimed)
         except LINK_ERRORS as error:
             return f"{worker_id}: {describe_failure(error)}"
         if found.blocks or found.leases:
@@ -45,12 +45,6 @@ async def reclaim(node: Node, session: aiohttp.ClientSession, action: Action) ->
     node.announce()
     if any(failures):
         raise StokerError("; ".join(filter(None, failures)))
-
-
-async def _ask(session: aiohttp.ClientSession, process: WorkerProcess) -> Reclaimed:
-    async with asyncio.timeout(POLL_TIMEOUT_S), session.post(f"{process.url}/v1/cache/reclaim") as reply:
-        reply.raise_for_status()
-        return msgspec.json.decode(await reply.read(), type=Reclaimed)
 
 
 def _describe(found: Reclaimed) -> str:

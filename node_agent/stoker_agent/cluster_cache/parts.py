@@ -7,9 +7,8 @@ import aiohttp
 import msgspec
 
 from stoker_agent.cluster_cache.specs import HEALTH_PATH, METRICS_PORT_PARAMETER, Health, MasterSpec, StorageSpec
+from stoker_agent.host.polling import CHANGING_POLL_S, POLL_S, SILENT_AFTER_S, call
 from stoker_agent.host.supervisor import NodeContext, Program, Supervisor
-from stoker_agent.workers.managed import CHANGING_POLL_S, POLL_S
-from stoker_agent.workers.process import POLL_TIMEOUT_S, SILENT_AFTER_S
 from stoker_core.mooncake import split_address
 from stoker_fleet.client.agent_link import LINK_ERRORS
 from stoker_fleet.config import CACHE_MASTER_ID, CACHE_STORAGE_ID, FleetConfig, NodeEntry, host_and_port
@@ -55,11 +54,7 @@ class ManagedPart:
         master = self._master.supervisor.record if self._master else None
         query = {METRICS_PORT_PARAMETER: host_and_port(master.url)[1]} if master else {}
         try:
-            async with (
-                asyncio.timeout(POLL_TIMEOUT_S),
-                self._session.get(record.url + HEALTH_PATH, params=query, raise_for_status=True) as reply,
-            ):
-                health = msgspec.json.decode(await reply.read(), type=Health)
+            health = await call(self._session, "GET", record.url + HEALTH_PATH, Health, params=query)
         except LINK_ERRORS:
             return
         if (process.pid, health) != (self._heard_pid, self._health):

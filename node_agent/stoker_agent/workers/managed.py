@@ -9,6 +9,7 @@ from contextlib import suppress
 import aiohttp
 from msgspec.structs import replace
 
+from stoker_agent.host.polling import CHANGING_POLL_S, POLL_S
 from stoker_agent.host.supervisor import NodeContext
 from stoker_agent.store import PendingRestart
 from stoker_agent.workers import succession
@@ -28,8 +29,6 @@ from stoker_fleet.state import SERVING_STATES, Pin, State, WorkerStatus
 
 log = logging.getLogger(__name__)
 
-POLL_S = 1.0
-CHANGING_POLL_S = 0.15
 _STRICTNESS = list(Availability)
 RESTART_STALLED_AFTER_S = 30.0
 RESTART_CORDONED_AFTER_S = 900.0  # a cordon keeps a stalled process for whoever wants to debug it

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import aiohttp
-import msgspec
 
+from stoker_agent.host.polling import SILENT_AFTER_S, call
 from stoker_agent.host.supervisor import NodeContext, Program, Supervisor
 from stoker_core.protocol import Availability, Duty
 from stoker_core.report import WAITING_PHASE, Progress, WorkerReport
@@ -17,8 +17,6 @@ from stoker_fleet.cache_history import CacheRecorder, sample_between
 from stoker_fleet.client.agent_link import LINK_ERRORS
 from stoker_fleet.state import SERVING_STATES, State, WorkerRates
 
-POLL_TIMEOUT_S = 2.0
-SILENT_AFTER_S = 7.0
 _SILENT_WHILE_LOADING_S = 60.0  # importing torch from a slow disk holds up the listener
 STUCK_LOADING_S = 600.0
 _RATE_WINDOW_S = 10.0
@@ -134,7 +132,7 @@ class WorkerProcess:
                 # An adapter reports its server's role, which hides a change that it has yet to make.
                 if Duty(report.role, report.availability) != duty or (report.external and self._told != duty):
                     self._told = None
-                    report = await self._call("PUT", f"{url}/v1/duty", msgspec.json.encode(duty))
+                    report = await self._call("PUT", f"{url}/v1/duty", duty)
                     self._told = duty
             except LINK_ERRORS:
                 self._unanswered = True
@@ -156,7 +154,7 @@ class WorkerProcess:
         speculation = self.report.speculation if self.report else None
         if speculation and speculation.order != tokens and self.state in SERVING_STATES:
             with suppress(*LINK_ERRORS):
-                await self._call("PUT", f"{self.url}/v1/speculation", msgspec.json.encode(DraftOrder(tokens)))
+                await self._call("PUT", f"{self.url}/v1/speculation", DraftOrder(tokens))
 
     def _is_stuck(self) -> bool:
         loading = self.report.loading if self.report else None
@@ -170,10 +168,8 @@ class WorkerProcess:
         """An agent that was itself held up, and asked nothing, has no silence to blame on its workers."""
         return time.monotonic() - max(self._heard_s, self.supervisor.started_s) if self._unanswered else 0.0
 
-    async def _call(self, method: str, url: str, body: bytes | None = None) -> WorkerReport:
-        async with asyncio.timeout(POLL_TIMEOUT_S), self._session.request(method, url, data=body) as response:
-            response.raise_for_status()
-            return msgspec.json.decode(await response.read(), type=WorkerReport)
+    async def _call(self, method: str, url: str, body: object = None) -> WorkerReport:
+        return await call(self._session, method, url, WorkerReport, body)
 
     def _hear(self, pid: int, report: WorkerReport) -> None:
         before, now_s = self.report, time.monotonic()
