@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,8 +13,10 @@ from aiohttp import web
 from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_core.errors import StokerError
+from stoker_fleet.api_keys import digest_of
 from stoker_fleet.client.agent_link import UnreachableError
-from stoker_fleet.tokens import EXCHANGE_PATH, MAX_TOKENS, Exchange, NamedToken, TokenRole, digest_of, merged
+from stoker_fleet.saved import read_saved, save
+from stoker_fleet.tokens import EXCHANGE_PATH, MAX_TOKENS, Exchange, NamedToken, TokenRole, merged
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,8 @@ COMPARE_S = 5.0
 _PEERS_AT_ONCE = 3
 
 
-class _Versioned(msgspec.Struct):
+class _Saved(msgspec.Struct):
     version: int
-
-
-class _Saved(_Versioned):
     tokens: list[NamedToken]
 
 
@@ -93,7 +91,7 @@ class TokenDesk:
         if every != self._tokens or self._unsaved:
             self._use(every)  # first, so that a full disk does not keep a revoked token working
             self._unsaved = True
-            _write(self._file, every)
+            save(self._file, msgspec.json.encode(_Saved(FILE_VERSION, every)))
             self._unsaved = False
 
     def _use(self, tokens: list[NamedToken]) -> None:
@@ -108,23 +106,7 @@ class TokenDesk:
 
 def _read(file: Path) -> list[NamedToken]:
     try:
-        data = file.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Versioned).version) > FILE_VERSION:
-            raise StokerError(f"{file} has format {version}, from a newer Stoker; this one reads {FILE_VERSION}")
-        return msgspec.json.decode(data, type=_Saved).tokens
-    except FileNotFoundError:
-        return []
-    except (OSError, ValueError) as error:
-        raise StokerError(f"cannot read {file}: {error}; move it away, and the other agents restore it") from error
-
-
-def _write(file: Path, tokens: list[NamedToken]) -> None:
-    draft = file.with_suffix(".tmp")
-    try:
-        with draft.open("wb") as output:
-            output.write(msgspec.json.encode(_Saved(FILE_VERSION, tokens)))
-            output.flush()
-            os.fsync(output.fileno())
-        draft.replace(file)
-    except OSError as error:
-        raise StokerError(f"cannot save {file}: {error.strerror}") from error
+        saved = read_saved(file, _Saved, FILE_VERSION)
+    except StokerError as error:
+        raise StokerError(f"{error}; move it away, and the other agents restore it") from error
+    return saved.tokens if saved else []

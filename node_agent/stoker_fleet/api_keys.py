@@ -114,7 +114,7 @@ def id_of(secret_or_id: str) -> str:
 
 
 def digest_of(secret: str) -> str:
-    """A secret has 192 random bits, so a slow or salted hash would add nothing."""
+    """A key or a named token has at least 192 random bits, so a slow or salted hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 

@@ -1,10 +1,8 @@
 """Makes a fleet's certificate authority and its hosts' certificates, all as PEM. Import it late: it loads slowly."""
 
 import ipaddress
-import os
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import NamedTuple
 
 from cryptography import x509
@@ -68,15 +66,6 @@ def sign_request(ca: Pair, request: bytes, hosts: Iterable[str], days: float = H
 def make_host(ca: Pair, hosts: Iterable[str], days: float = HOST_DAYS) -> Pair:
     request, key = make_request()
     return Pair(sign_request(ca, request, hosts, days), key)
-
-
-def write_private(path: Path, content: bytes) -> None:
-    """At once or not at all, and readable by its owner alone from the first byte."""
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(content)
-    draft.replace(path)
 
 
 def expiry_of(certificates: bytes) -> datetime:

@@ -1,4 +1,4 @@
-"""Small JSON files that carry a `version` and are replaced whole."""
+"""Small files that are replaced whole. Those of JSON carry a `version`."""
 
 import os
 from pathlib import Path
@@ -32,18 +32,28 @@ def read_saved(path: Path, content_type: type[Content], version: int) -> Content
 
 
 def save(path: Path, data: bytes) -> None:
-    """Returns once it is on the disk, for its owner's eyes only. A crash leaves the old file or the new one."""
-    draft = path.with_suffix(".tmp")
+    """As `write_whole`, but it raises `StokerError`."""
     try:
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        write_whole(path, data)
     except OSError as error:
         raise StokerError(f"cannot save {path}: {error.strerror}") from error
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Returns once it is on the disk, for its owner's eyes only. A crash leaves the old file or the new one."""
+    draft = path.with_suffix(".tmp")
+    draft.unlink(missing_ok=True)  # a leftover would keep its own permissions
+    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    flush_folder(path.parent)
+
+
+def flush_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,6 +1,5 @@
 """Named tokens for people. Agents keep only their hashes, and each has all of them, so that none needs the lead."""
 
-import hashlib
 import secrets
 import time
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from stoker_core.auth import READONLY_PREFIX, readonly_token
+from stoker_fleet.api_keys import Digest, digest_of
 from stoker_fleet.operation import Actor
 
 EXCHANGE_PATH = "/v1/tokens/exchange"
@@ -17,7 +17,6 @@ MAX_TOKENS = 2000  # revoked ones too
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,62}\Z"
 OPERATOR_PREFIX = "operator-"
 
-Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Time = Annotated[float, Meta(ge=0, le=2**35)]
 
 
@@ -40,11 +39,6 @@ class Exchange(Struct, frozen=True):
 
     tokens: Annotated[tuple[NamedToken, ...], Meta(max_length=MAX_TOKENS)] = ()
     actor: Actor = ""  # given to one agent only, which journals the change
-
-
-def digest_of(secret: str) -> str:
-    """A plain hash is enough for 256 random bits."""
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def new_token(name: str, role: TokenRole) -> tuple[NamedToken, str]:

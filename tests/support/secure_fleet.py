@@ -8,9 +8,10 @@ import tomli_w
 from stoker_agent.simulation.cluster import run_simulation
 from stoker_core.network import listen
 from stoker_core.tls import TlsFiles
-from stoker_fleet.certificates import make_ca, make_host, write_private
+from stoker_fleet.certificates import make_ca, make_host
 from stoker_fleet.client.fleet_client import read_fleet
 from stoker_fleet.fleet_file.files import load_fleet
+from stoker_fleet.saved import write_whole
 from support.fleet import DEADLINE_S
 
 TOKEN = "the-token-of-a-secure-fleet"
@@ -22,7 +23,7 @@ def write_tls(folder, host, days=90, signer=CA):
     for name, content in zip(
         ("ca.pem", "host.pem", "host.key"), (CA.certificate, *make_host(signer, [host], days)), strict=True
     ):
-        write_private(folder / name, content)
+        write_whole(folder / name, content)
     return files
 
 

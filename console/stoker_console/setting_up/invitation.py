@@ -21,8 +21,9 @@ from stoker_core.errors import StokerError
 from stoker_core.launch import json_response, serving
 from stoker_core.network import http_url, listen
 from stoker_core.tls import TlsFiles, describe_tls_failure
-from stoker_fleet.certificates import Pair, der_of, make_host, write_private
+from stoker_fleet.certificates import Pair, der_of, make_host
 from stoker_fleet.client.agent_link import LINK_ERRORS, describe_failure
+from stoker_fleet.saved import write_whole
 
 _PREFIX = "stoker1_"  # with the version of the code, and of the exchange
 _PATH = "/v1/join"
@@ -80,8 +81,8 @@ async def await_guest(
     app.router.add_post(_PATH, join)
     with listen(*address) as listener, tempfile.TemporaryDirectory() as folder:
         files, own = TlsFiles("", f"{folder}/host.pem", f"{folder}/host.key"), make_host(ca, address[:1], days=2)
-        write_private(Path(files.cert_file), own.certificate)
-        write_private(Path(files.key_file), own.key)
+        write_whole(Path(files.cert_file), own.certificate)
+        write_whole(Path(files.key_file), own.key)
         async with serving(app, listener, grace_s=5.0, tls=files):
             url = http_url(address[0], listener.getsockname()[1], True)
             announce(Invitation(url, secret, der_of(ca.certificate)))

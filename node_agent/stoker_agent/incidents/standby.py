@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from stoker_agent.incidents.archive import Case
-from stoker_agent.models.files import write_whole
 from stoker_core.errors import StokerError
 from stoker_fleet.client.agent_link import AgentLink
 from stoker_fleet.control import READ_PREFIX
+from stoker_fleet.saved import write_whole
 
 log = logging.getLogger(__name__)
 

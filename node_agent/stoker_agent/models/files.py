@@ -77,23 +77,6 @@ def flush(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    draft = path.with_name(f"{path.name}.draft")
-    with open_private(draft, "wb") as file:
-        file.write(data)
-        flush(file)
-    draft.replace(path)
-    flush_folder(path.parent)
-
-
 def try_lock(folder: Path) -> int | None:
     """A descriptor that holds the folder's lock until it is closed, or None if someone else has it or it is gone."""
     try:

@@ -21,8 +21,9 @@ import msgspec
 from msgspec import Struct
 
 from stoker_agent.models.catalog import FORMAT, Catalog, Entry
-from stoker_agent.models.files import explain, flush_folder, size_of, try_lock, write_whole
+from stoker_agent.models.files import explain, size_of, try_lock
 from stoker_core.errors import StokerError
+from stoker_fleet.saved import flush_folder, write_whole
 
 _LOCK_WAIT_S = 60.0
 _LOCK_POLL_S = 0.005

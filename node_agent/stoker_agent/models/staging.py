@@ -13,10 +13,11 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from stoker_agent.models.catalog import Blob
-from stoker_agent.models.files import in_thread, size_of, try_lock, write_whole
+from stoker_agent.models.files import in_thread, size_of, try_lock
 from stoker_agent.models.shelf import Shelf
 from stoker_core.errors import StokerError
 from stoker_core.report import WAITING_PHASE, OnProgress, Progress
+from stoker_fleet.saved import write_whole
 
 RESERVE_BYTES = 256 * 2**20  # left free for the agents' state and logs
 _MAX_LEFTOVERS = 4
