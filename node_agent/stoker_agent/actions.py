@@ -82,4 +82,4 @@ def _publish(node: Node, release: Release) -> None:
         raise StokerError(f"the fleet file of {node.id} gives {release.model} another source than the lead's does")
     known = node.store.releases.get(release.model)
     if known is None or known.serial < release.serial:
-        node.store.save_release(release)
+        node.store.releases.save(release.model, release)

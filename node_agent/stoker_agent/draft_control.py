@@ -52,7 +52,7 @@ class DraftControl:
             elif pull.error:
                 raise StokerError(pull.error)
             elif pull.version:
-                node.store.save_draft_copy(source, pull.version)
+                node.store.draft_copies.save(source, pull.version)
                 node.keeper.claim()
                 models.stop_pull(key)
         except (StokerError, OSError, ValueError) as error:

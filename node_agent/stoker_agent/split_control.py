@@ -18,7 +18,7 @@ class SplitControl:
         self._models = [model.name for model in post.fleet.models]
         self._configured = {model.name: _configured(model) for model in post.fleet.models if model.split}
         while outdated := next(filter(self._is_outdated, store.splits.values()), None):
-            store.forget_split(outdated.model)
+            store.splits.forget(outdated.model)
             store.journal(self._node.id, f"split of {outdated.model} follows the fleet file again")
         self._node.splits = list(self._splits.values())
 
@@ -51,7 +51,7 @@ class SplitControl:
             return {}
         if held and held.serial >= split.serial:
             raise StokerError(f"{node.id}: a later change has set the split of {held.model} to {held.words}")
-        node.store.save_split(split)
+        node.store.splits.save(split.model, split)
         node.store.journal(node.id, f"split of {split.model} set: {split.words}{by(change.actor)}", change.actor)
         node.splits = list(self._splits.values())
         node.announce()

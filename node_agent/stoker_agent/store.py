@@ -91,6 +91,28 @@ class ChosenLength:
     tokens: DraftLength
 
 
+class Records(dict[str, Record]):
+    """A table of JSON records by key, all in memory. Change it only by these methods, which raise `StokerError`."""
+
+    def __init__(self, database: Database, table: str, key_column: str, record_type: type[Record]) -> None:
+        rows = database.execute(f"SELECT * FROM {table} ORDER BY rowid")
+        super().__init__((key, msgspec.json.decode(record, type=record_type)) for key, record in rows)
+        self._database, self._table, self._key_column = database, table, key_column
+
+    def save(self, key: str, record: Record) -> None:
+        text = msgspec.json.encode(record).decode()
+        _write(self._database, f"INSERT OR REPLACE INTO {self._table} VALUES (?, ?)", key, text)
+        self[key] = record
+
+    def forget(self, key: str) -> None:
+        _write(self._database, f"DELETE FROM {self._table} WHERE {self._key_column} = ?", key)
+        self.pop(key, None)
+
+    def forget_all(self) -> None:
+        _write(self._database, f"DELETE FROM {self._table}")
+        self.clear()
+
+
 class NodeStore:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -99,11 +121,11 @@ class NodeStore:
         self._restarts = {worker: PendingRestart(*rest) for worker, *rest in database.execute("SELECT * FROM restarts")}
         sizes = database.execute("SELECT * FROM sizes")
         self.sizes = {(subject, TierName(tier)): Resized(*rest) for subject, tier, *rest in sizes}
-        self.workers = _read_records(database, "workers", WorkerRecord)
-        self.releases = _read_records(database, "releases", Release)
-        self.drafts = _read_records(database, "drafts", ChosenLength)  # by model
-        self.draft_copies = _read_records(database, "draft_copies", Version)  # in the model store, by source
-        self.splits = _read_records(database, "splits", Split)  # by model
+        self.workers = Records(database, "workers", "id", WorkerRecord)
+        self.releases = Records(database, "releases", "model", Release)
+        self.drafts = Records(database, "drafts", "model", ChosenLength)
+        self.draft_copies = Records(database, "draft_copies", "source", Version)  # in the model store
+        self.splits = Records(database, "splits", "model", Split)
         self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
         self._settings: str | None = database.execute("SELECT max(settings) FROM settings").fetchone()[0]
 
@@ -130,51 +152,14 @@ class NodeStore:
             self._write("DELETE FROM sizes WHERE subject = ? AND tier = ?", subject, tier.value)
             del self.sizes[subject, tier]
 
-    def save_worker(self, worker_id: str, record: WorkerRecord) -> None:
-        self._write("INSERT OR REPLACE INTO workers VALUES (?, ?)", worker_id, msgspec.json.encode(record).decode())
-        self.workers[worker_id] = record
-
     def forget_worker(self, worker_id: str) -> None:
         """So that the next to take its id starts afresh."""
-        for table, key in (("roles", "worker"), ("holds", "subject"), ("workers", "id")):
+        for table, key in (("roles", "worker"), ("holds", "subject")):
             self._write(f"DELETE FROM {table} WHERE {key} = ?", worker_id)
         for tier in TierName:
             self.forget_size(worker_id, tier)
         self._holds.pop(worker_id, None)
-        self.workers.pop(worker_id, None)
-
-    def save_release(self, release: Release) -> None:
-        record = msgspec.json.encode(release).decode()
-        self._write("INSERT OR REPLACE INTO releases VALUES (?, ?)", release.model, record)
-        self.releases[release.model] = release
-
-    def forget_release(self, model: str) -> None:
-        self._write("DELETE FROM releases WHERE model = ?", model)
-        del self.releases[model]
-
-    def save_draft_length(self, model: str, chosen: ChosenLength) -> None:
-        self._write("INSERT OR REPLACE INTO drafts VALUES (?, ?)", model, msgspec.json.encode(chosen).decode())
-        self.drafts[model] = chosen
-
-    def forget_draft_length(self, model: str) -> None:
-        self._write("DELETE FROM drafts WHERE model = ?", model)
-        del self.drafts[model]
-
-    def save_draft_copy(self, source: str, version: Version) -> None:
-        self._write("INSERT OR REPLACE INTO draft_copies VALUES (?, ?)", source, msgspec.json.encode(version).decode())
-        self.draft_copies[source] = version
-
-    def forget_draft_copy(self, source: str) -> None:
-        self._write("DELETE FROM draft_copies WHERE source = ?", source)
-        del self.draft_copies[source]
-
-    def save_split(self, split: Split) -> None:
-        self._write("INSERT OR REPLACE INTO splits VALUES (?, ?)", split.model, msgspec.json.encode(split).decode())
-        self.splits[split.model] = split
-
-    def forget_split(self, model: str) -> None:
-        self._write("DELETE FROM splits WHERE model = ?", model)
-        del self.splits[model]
+        self.workers.forget(worker_id)
 
     def raise_epoch(self, epoch: int) -> None:
         self._write("UPDATE fence SET epoch = ?", epoch)
@@ -182,14 +167,11 @@ class NodeStore:
 
     def forget_changes(self) -> None:
         """Go back to what the fleet file says. Cordons stay."""
-        for table in ("roles", "sizes", "workers", "releases", "drafts", "draft_copies", "splits"):
+        for table in ("roles", "sizes"):
             self._write(f"DELETE FROM {table}")
         self.sizes.clear()
-        self.workers.clear()
-        self.releases.clear()
-        self.drafts.clear()
-        self.draft_copies.clear()
-        self.splits.clear()
+        for records in (self.workers, self.releases, self.drafts, self.draft_copies, self.splits):
+            records.forget_all()
 
     def availability(self, subject: str) -> Availability:
         """Of a worker or of the node."""
@@ -249,16 +231,15 @@ class NodeStore:
         return before
 
     def _write(self, statement: str, *values: object) -> None:
-        try:
-            with self._database.conn:
-                self._database.execute(statement, values)
-        except sqlite3.Error as error:
-            raise StokerError(f"cannot save the node's state: {error}") from error
+        _write(self._database, statement, *values)
 
 
-def _read_records(database: Database, table: str, record_type: type[Record]) -> dict[str, Record]:
-    rows = database.execute(f"SELECT * FROM {table} ORDER BY rowid")
-    return {key: msgspec.json.decode(record, type=record_type) for key, record in rows}
+def _write(database: Database, statement: str, *values: object) -> None:
+    try:
+        with database.conn:
+            database.execute(statement, values)
+    except sqlite3.Error as error:
+        raise StokerError(f"cannot save the node's state: {error}") from error
 
 
 @contextmanager

@@ -33,8 +33,8 @@ def start(store, source="first", workers=WORKERS, kv_disk=None):
 
 def test_a_new_source_ends_the_release_but_not_what_was_added_or_retired(store):
     start(store).add(AddWorker("c", "chat", RELOADED, Role.DECODE, "cuda:2"), "operator")
-    store.save_worker("a", replace(store.workers["a"], retiring=True, retired=True))
-    store.save_release(Release("chat", "first", 1, RELOADED))
+    store.workers.save("a", replace(store.workers["a"], retiring=True, retired=True))
+    store.releases.save("chat", Release("chat", "first", 1, RELOADED))
     assert list(start(store).specs()) == ["b", "c"] and store.workers["c"].current.version == RELOADED
 
     assert list(start(store, "second").specs()) == ["b", "c"]
@@ -43,7 +43,7 @@ def test_a_new_source_ends_the_release_but_not_what_was_added_or_retired(store):
 
 
 def test_a_worker_that_is_new_to_the_file_starts_on_the_release(store):
-    store.save_release(Release("chat", "first", 1, RELOADED))
+    store.releases.save("chat", Release("chat", "first", 1, RELOADED))
     start(store)
     assert [record.current.version for record in store.workers.values()] == [RELOADED, None]
 
@@ -52,7 +52,7 @@ def test_an_added_worker_keeps_its_settings_when_it_is_moved(store):
     roster = start(store)
     roster.add(AddWorker("c", "code", RELOADED, Role.MIXED, "cpu"), "operator")
     before, record = roster.specs()["c"], store.workers["c"]
-    store.save_worker("c", replace(record, current=replace(record.current, model="chat", origin="first")))
+    store.workers.save("c", replace(record, current=replace(record.current, model="chat", origin="first")))
     assert (start(store).specs()["c"], before.kv_device_bytes) == (before, 2**20)
 
 
@@ -64,7 +64,7 @@ def test_shares_of_the_disk_follow_the_workers_that_come_and_go(store):
     assert shares() == {"a": 300, "b": 300}
     roster.add(AddWorker("c", "chat", RELOADED, Role.MIXED, "cpu"), "operator")
     assert shares() == {"a": 200, "b": 200, "c": 200}
-    store.save_worker("a", replace(store.workers["a"], retiring=True, retired=True))
+    store.workers.save("a", replace(store.workers["a"], retiring=True, retired=True))
     assert shares() == {"b": 300, "c": 300}
 
 

@@ -55,7 +55,7 @@ def test_a_change_holds_until_the_fleet_file_says_something_new_or_rules_it_out(
             return {split.model: split.words for split in node.splits}
 
     with open_store(tmp_path) as store:
-        store.save_split(change := Split("a", "c", 60, 1, "10% to b"))
+        store.splits.save("a", change := Split("a", "c", 60, 1, "10% to b"))
     assert after_a_start(fleet_with(tmp_path, splits, names)) == held
     came_back = after_a_start(fleet_with(tmp_path, {"a": ("b", 10)}))["a"] == change.words
     assert came_back == (held.get("a") == change.words)

@@ -221,7 +221,7 @@ async def test_a_stalled_server_is_restarted_only_if_it_was_launched(tmp_path, m
         async with fleet_session("the-token-of-this-test", None) as session:
 
             def manage(worker_id, **where):
-                store.save_worker(worker_id, WorkerRecord("model", Posting("model", "weights-1")))
+                store.workers.save(worker_id, WorkerRecord("model", Posting("model", "weights-1")))
                 spec = AdapterSpec(worker_id, "model", "weights-1", Role.MIXED, "127.0.0.1", **where)
                 context = NodeContext(tmp_path, store, "the-token-of-this-test", lambda: None, machine)
                 return workers_module.ManagedWorker(OtherEngine(spec, store), "node", context, session)

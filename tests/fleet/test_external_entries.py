@@ -178,7 +178,7 @@ def test_secrets_are_not_shown_and_a_new_one_restarts_its_worker(load, tmp_path)
 def test_a_model_that_changes_engine_forgets_the_other_engines_versions(load, tmp_path):
     ours, theirs = load([{}], {"engine": "stoker"}), load([LAUNCHED])
     with open_store(tmp_path / "node") as store:
-        store.save_release(Release("theirs", "a/b", 1, Version("0123456789ab", "c/d")))
+        store.releases.save("theirs", Release("theirs", "a/b", 1, Version("0123456789ab", "c/d")))
         Roster(ours, ours.nodes[0], store)
         assert store.workers["w0"].current.version.source == "c/d"
         Roster(theirs, theirs.nodes[0], store)

@@ -29,9 +29,9 @@ class Drafts:
         self._models = {model.name: model for model in fleet.models if model.speculate}
         for name, chosen in list(store.drafts.items()):
             if name not in self._models or self._models[name].speculate_tokens != chosen.configured:
-                store.forget_draft_length(name)
+                store.drafts.forget(name)
         for source in store.draft_copies.keys() - {model.speculate for model in self._models.values()}:
-            store.forget_draft_copy(source)
+            store.draft_copies.forget(source)
 
     def source(self, model: str) -> str | None:
         """As the fleet file gives it."""
@@ -48,7 +48,7 @@ class Drafts:
     def set_length(self, model: str, tokens: DraftLength) -> None:
         if model not in self._models:
             raise no_proposer(model)
-        self._store.save_draft_length(model, ChosenLength(self._models[model].speculate_tokens, tokens))
+        self._store.drafts.save(model, ChosenLength(self._models[model].speculate_tokens, tokens))
 
     def applied(self, spec: WorkerSpec, model: str, folder_of: Callable[[str], str | None]) -> WorkerSpec:
         """They go by the model, since a worker may be moved to another. `folder_of` finds a stored version."""
@@ -71,7 +71,7 @@ class Drafts:
             return pull.progress
         with suppress(StokerError):  # a full disk must not keep a worker from being started
             if pull.version:
-                self._store.save_draft_copy(source, pull.version)
+                self._store.draft_copies.save(source, pull.version)
             else:
                 self._left_to_workers.add(source)
                 models.stop_pull(key)

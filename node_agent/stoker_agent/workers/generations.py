@@ -77,7 +77,7 @@ class Generations:
 
     def save(self, record: WorkerRecord) -> None:
         if record != self.record:
-            self._node.store.save_worker(self._spec.id, record)
+            self._node.store.workers.save(self._spec.id, record)
             self._node.on_change()
 
     async def poll(self) -> None:

@@ -27,7 +27,7 @@ class Roster:
         self._configured = {worker.id: worker.model for worker in entry.workers}
         for release in list(store.releases.values()):
             if not self._holds(release.model, release.origin, release.current):
-                store.forget_release(release.model)
+                store.releases.forget(release.model)
         for worker_id in {**self._configured, **store.workers}:
             self._check_record(worker_id)
         for (subject, tier), resized in list(store.sizes.items()):
@@ -78,7 +78,7 @@ class Roster:
         addition = Addition(order.model, order.role, order.device, actor)
         self._store.forget_worker(order.worker)
         record = WorkerRecord(self._configured.get(order.worker, ""), posting, addition=addition)
-        self._store.save_worker(order.worker, record)
+        self._store.workers.save(order.worker, record)
 
     def remove(self, worker_id: str) -> None:
         """Of one that has retired. If the fleet file has it, its record is what keeps it from coming back."""
@@ -104,10 +104,10 @@ class Roster:
             if any(not self._holds(posting.model, posting.origin, posting.version) for posting in postings):
                 current = self._fresh_posting(record.current.model, record.generations)
                 renewed = replace(record, current=current, succession=None, failure=None)
-                self._store.save_worker(worker_id, replace(renewed, generations=current.generation + 1))
+                self._store.workers.save(worker_id, replace(renewed, generations=current.generation + 1))
         elif configured:
             current = self._fresh_posting(configured, record.generations if record else 0)
-            self._store.save_worker(worker_id, WorkerRecord(configured, current, generations=current.generation + 1))
+            self._store.workers.save(worker_id, WorkerRecord(configured, current, generations=current.generation + 1))
         else:
             self._store.forget_worker(worker_id)
 
