@@ -101,7 +101,7 @@ class Node:
         self.stop_wanted = stop_wanted
         self.stopped = asyncio.Event()
 
-    async def run(self, lead: Callable[[], Coroutine[None, None, None]] | None) -> None:
+    async def run(self, duties: Callable[[], Coroutine[None, None, None]]) -> None:
         """Supervise until `stop_wanted`, then stop it all. If the agent ends in any other way, all keeps running."""
         await self._adopt_or_stop_survivors()
         async with asyncio.TaskGroup() as self._group:
@@ -113,8 +113,7 @@ class Node:
             self._spawn(self._keep_versions())
             if self._server_traffic:
                 self._spawn(self._server_traffic.watch())
-            if lead:
-                self._spawn(lead())
+            self._spawn(duties())
             await self.stop_wanted.wait()
             for task in self._tasks:
                 task.cancel()

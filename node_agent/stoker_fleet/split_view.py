@@ -7,7 +7,7 @@ from typing import Literal
 
 from stoker_core.errors import StokerError
 from stoker_fleet import canary
-from stoker_fleet.abilities import ONLY_WATCHED
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.operation import CanarySide
 from stoker_fleet.preview import Preview
 from stoker_fleet.split import Split, SplitChange, latest_splits, split_problem
@@ -74,8 +74,7 @@ def compare(view: FleetView, split: Split) -> Comparison:
 
 def preview_split(view: FleetView, models: Collection[str], model: str, to: str, percent: float) -> Preview:
     """With no `to` it is switched off. Raises `StokerError` for a split that cannot be."""
-    if view.watch_only:
-        raise StokerError(ONLY_WATCHED)
+    refuse_if_watching(view.watch_only)
     splits = splits_of(view)
     if problem := split_problem(model, to, models, {name: each.to for name, each in splits.items()}):
         raise StokerError(problem)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from sqlite_utils import Database
 
 from stoker_agent.database import sqlite_schema as schemas
 from stoker_agent.database.interface import Part, Store, StoreError
@@ -46,11 +45,8 @@ class FileStore:
 
 
 class FileConnection:
-    def __init__(self, path: Path | Database, part: Part) -> None:
+    def __init__(self, path: Path, part: Part) -> None:
         self._path, self._part = path, part
-        if isinstance(path, Database):
-            self._connection = path.conn
-            return
         try:
             self._connection = open_database(path, *_FORMATS[part]).conn
             self._connection.execute("PRAGMA synchronous = FULL")

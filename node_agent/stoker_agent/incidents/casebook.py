@@ -8,6 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from stoker_agent.host.machine import Journal
 from stoker_agent.incidents.archive import Archive, Case
 from stoker_core.errors import StokerError
 from stoker_fleet.diagnosis.words import duration
@@ -36,7 +37,6 @@ _RESEND_END_S = 86_400.0
 _ID_LETTERS, _ID_LENGTH = "abcdefghjkmnpqrstuvwxyz23456789", 6
 
 Page = Callable[[Incident, Callable[[], None]], None]
-Journal = Callable[[str, str, str | None], None]
 
 
 class Casebook:

@@ -6,7 +6,7 @@ from stoker_agent.lead.crew import Crew
 from stoker_core.errors import StokerError
 from stoker_core.external import Ability
 from stoker_core.protocol import HandOff, Role
-from stoker_fleet.abilities import ONLY_WATCHED
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.config import FleetConfig, WorkerEntry
 from stoker_fleet.fleet_file.external_entries import placeholders_in, role_problem, workers_of
 from stoker_fleet.operation import Change, Move, Scale
@@ -18,8 +18,7 @@ _BY_FILE = "change its workers in the fleet file, and run `stoker apply`"
 
 def check_change(crew: Crew, change: Change) -> None:
     fleet = crew.config
-    if fleet.watch_only:
-        raise StokerError(ONLY_WATCHED)
+    refuse_if_watching(fleet.watch_only)
     models = [change.model]
     if isinstance(change, Move):
         models += [worker.model for worker in crew.view().workers if worker.id == change.worker]

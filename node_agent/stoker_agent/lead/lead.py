@@ -6,12 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import assert_never
 
+from stoker_agent.host.machine import Journal
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import serving_draft
 from stoker_agent.lead.election import Term
 from stoker_agent.lead.external_rules import check_change
 from stoker_agent.lead.ledger import Ledger
-from stoker_agent.lead.operations import Journal, Operations
+from stoker_agent.lead.operations import Operations
 from stoker_agent.lead.pilot import Pilot
 from stoker_agent.lead.plans import Shrinkage
 from stoker_agent.lead.proposal import Proposal

@@ -7,11 +7,10 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from sqlite_utils import Database
 
-from stoker_agent.database.files import FileConnection, as_store
+from stoker_agent.database.files import as_store
 from stoker_agent.database.hurried import Hurried
-from stoker_agent.database.interface import Connection, Part, Store
+from stoker_agent.database.interface import Part, Store
 from stoker_agent.database.sqlite_schema import LEDGER_FILE as LEDGER_FILE
 from stoker_agent.database.sqlite_schema import LEDGER_VERSION as LEDGER_VERSION
 from stoker_agent.lead.plans import Plan
@@ -39,13 +38,10 @@ class Settings(Struct, frozen=True):
 class Ledger:
     """A write that fails may still have reached the store, so each leaves a statement that puts its row right."""
 
-    def __init__(self, database: Store | Database) -> None:
-        is_remote = not isinstance(database, Database) and database.is_remote
-        self._database: Connection = (
-            FileConnection(database, Part.LEDGER) if isinstance(database, Database) else database.connect(Part.LEDGER)
-        )
-        self._hurried = Hurried() if is_remote else None
-        self._damage = "the ledger is damaged ({})" if is_remote else _DAMAGED_FILE
+    def __init__(self, store: Store) -> None:
+        self._database = store.connect(Part.LEDGER)
+        self._hurried = Hurried() if store.is_remote else None
+        self._damage = "the ledger is damaged ({})" if store.is_remote else _DAMAGED_FILE
         self._owed: dict[int | None, Statement] = {}  # by operation; None for the settings
         try:
             rows = self._run("SELECT settings FROM settings")

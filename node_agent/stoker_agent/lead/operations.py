@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from stoker_agent.host.machine import Journal
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.ledger import Ledger
 from stoker_agent.lead.plans import Growth, Plan, Seat, Withdrawal
@@ -18,8 +19,6 @@ from stoker_fleet.control import MAX_OPERATIONS, recent_operations
 from stoker_fleet.operation import Change, Operation, OperationState, Reload
 
 log = logging.getLogger(__name__)
-
-Journal = Callable[[str, str, str | None], None]  # a subject, a text, and who asked for it
 
 
 class Operations:

@@ -8,14 +8,14 @@ from stoker_agent.lead.draft_fit import draft_effects
 from stoker_agent.lead.external_rules import check_roles, is_external
 from stoker_agent.lead.fit import UNDRAFTED, Drafted, load_s
 from stoker_agent.lead.plans import Growth, Reshuffle, RoleMove, Seat, Shrinkage
-from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
+from stoker_agent.lead.proposal import Proposal, counted, pool_sizes, running, served_by
 from stoker_core.errors import StokerError
 from stoker_core.launch import device_of, each_device
 from stoker_core.protocol import Role
 from stoker_fleet.operation import AUTOPILOT, LEAD, Rebalance, Scale
 from stoker_fleet.planning.scaling import choose_to_add, choose_to_retire
 from stoker_fleet.preview import Preview
-from stoker_fleet.previews.direct import describe_pools, empty_pool_warning
+from stoker_fleet.previews.direct import advised_command, describe_pools, empty_pool_warning
 from stoker_fleet.state import NodeStatus, Pin, State, WorkerStatus
 
 MAX_CPU_WORKERS = 64  # of a node
@@ -43,7 +43,7 @@ def propose_rebalance(crew: Crew, change: Rebalance, roles: dict[str, Role]) -> 
         if moving
         else f"{change.model} already has {describe_pools(after)}"
     )
-    words = command(crew, change.model, "rebalance", "--prefill", change.prefill, "--decode", change.decode)
+    words = advised_command(change, len(crew.config.models) > 1)
     return Proposal(Preview(summary, effects if moving else [], empty_pool_warning(after), words), plan, [change.model])
 
 
@@ -74,7 +74,7 @@ def propose_scale(crew: Crew, change: Scale, actor: str, booked: list[Seat], dra
             effects.append(f"Of those that stay, these take no requests: {', '.join(idle)}")
         if going and not any(worker.state is State.READY for worker in staying):
             name_to_type = change.model
-    words = command(crew, change.model, "scale", change.workers, *(["--role", change.role] if change.role else []))
+    words = advised_command(change, len(crew.config.models) > 1)
     if change.workers == len(workers):
         preview = Preview(f"{change.model} already has {counted(len(workers), 'worker')}", [], None, words)
     else:

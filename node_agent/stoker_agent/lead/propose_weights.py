@@ -10,7 +10,7 @@ from stoker_agent.lead.fit import UNDRAFTED, Drafted, fit, gib, load_s
 from stoker_agent.lead.placing import Target, Wanted, lacks_folder
 from stoker_agent.lead.plans import Reassignment, Withdrawal
 from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
-from stoker_agent.lead.rollout import Rollout, Trial
+from stoker_agent.lead.rollout import Canary, Rollout
 from stoker_core.errors import StokerError
 from stoker_core.external import external_version
 from stoker_core.protocol import Role
@@ -173,7 +173,7 @@ def _rollout(crew: Crew, model: str, wanted: Wanted, change: Reload, drafted: Dr
         targets = [Target(each.id, each.node, beside=False, broken=each.state in _BROKEN) for each in ordered]
     else:
         targets = fit(crew.config, crew.view(), ordered, wanted.weight_bytes, swap=change.swap, drafted=drafted)
-    trial = Trial(len(first), change.canary_share, change.canary_s) if change.canary_share else None
+    trial = Canary(len(first), change.canary_share, change.canary_s) if change.canary_share else None
     return Rollout(model, old, release.previous if release else None, wanted, targets, change.drain_s, trial)
 
 

@@ -3,9 +3,10 @@
 import time
 from contextlib import suppress
 
+from stoker_agent.host.machine import Journal
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.ledger import Ledger
-from stoker_agent.lead.operations import Journal, Operations
+from stoker_agent.lead.operations import Operations
 from stoker_agent.lead.propose_pools import propose_scale
 from stoker_agent.lead.upkeep import RETRY_AFTER_FAILURE_S
 from stoker_core.errors import StokerError

@@ -25,7 +25,7 @@ _CANARY = "compare the canary"
 _CANARY_WATCH_S = 0.5
 
 
-class Trial(Struct):
+class Canary(Struct):
     workers: int  # the first of the targets
     share: float
     duration_s: float
@@ -39,7 +39,7 @@ class Rollout(Struct, tag=True):
     wanted: Wanted
     targets: list[Target]
     drain_s: float
-    trial: Trial | None = None
+    trial: Canary | None = None
     new: Version | None = None  # once gateways may know of it
 
     @property
@@ -92,7 +92,7 @@ class Rollout(Struct, tag=True):
         if not (await placing.roll(rest, self.swaps_at_once) or placed):
             raise StokerError("none of its workers could take it")
 
-    async def _compare(self, run: Run, step: Step, trial: Trial, new: Version) -> None:
+    async def _compare(self, run: Run, step: Step, trial: Canary, new: Version) -> None:
         # A release of its own, so that the gateways count both versions over the same span.
         release = await run.crew.publish(self.model, self.old, self.previous, new, trial.share)
         run.show(step, Progress("comparing"))
@@ -106,7 +106,7 @@ class Rollout(Struct, tag=True):
             await asyncio.wait(probes.values())
 
     async def _judge(
-        self, run: Run, trial: Trial, serial: int, new: Version, probes: Mapping[str, asyncio.Future[Probe]]
+        self, run: Run, trial: Canary, serial: int, new: Version, probes: Mapping[str, asyncio.Future[Probe]]
     ) -> None:
         end_s = time.monotonic() + trial.duration_s
         while True:

@@ -4,11 +4,8 @@ import asyncio
 from collections.abc import Awaitable
 from itertools import cycle
 
-import msgspec
-from aiohttp import web
-
-from stoker_agent.access import signed
 from stoker_agent.agent import serve_node
+from stoker_agent.endpoint import endpoint
 from stoker_agent.placement import node_directory, state_root
 from stoker_agent.simulation.costs import GPU_TYPES
 from stoker_agent.simulation.fabric import Fabric
@@ -17,7 +14,6 @@ from stoker_agent.simulation.logs import log_file, split_logs
 from stoker_agent.simulation.machine import SimulatedMachine
 from stoker_core.errors import StokerError
 from stoker_core.host import allow_open_files
-from stoker_core.launch import json_response
 from stoker_fleet.config import AGENT_ID, FleetConfig, NodeEntry, SimulationEntry
 
 _POLLS_PER_S = 250  # of all agents together, which here share one core
@@ -88,7 +84,7 @@ class _Host:
 
 class _Cluster:
     def __init__(self, fleet: FleetConfig, settings: SimulationEntry) -> None:
-        fabric, routes = Fabric(settings.slowdown), [web.post(FAULTS_PATH, self._take_fault)]
+        fabric, routes = Fabric(settings.slowdown), [endpoint(FAULTS_PATH, Fault, self._take_fault)]
         self._hosts, workers = [], sum(len(entry.workers) for entry in fleet.nodes)
         for entry, gpu in zip(fleet.nodes, cycle(settings.gpus)):
             directory = node_directory(state_root(fleet), entry.id)
@@ -115,18 +111,11 @@ class _Cluster:
     def _reachable(self) -> list[_Host]:
         return [host for host in self._hosts if not host.ended and not host.lost]
 
-    async def _take_fault(self, request: web.Request) -> web.Response:
+    async def _take_fault(self, fault: Fault) -> object:
         """Any agent takes a fault for any node, since a lost node has no agent to bring it back."""
-        try:
-            fault = signed(request, msgspec.json.decode(await request.read(), type=Fault))
-        except ValueError as error:
-            return json_response({"error": str(error)}, 400)
-        try:
-            for host in self._hosts_of(fault):
-                self._apply(fault, host, fault.target or host.id)
-        except StokerError as error:
-            return json_response({"error": str(error)}, 409)
-        return json_response({})
+        for host in self._hosts_of(fault):
+            self._apply(fault, host, fault.target or host.id)
+        return {}
 
     def _hosts_of(self, fault: Fault) -> list[_Host]:
         if fault.target is None:

@@ -149,7 +149,7 @@ class FleetClient:
 
     async def routes_and_gaps(self, query: RoutesQuery) -> tuple[list[RouteRecord], list[StokerError]]:
         """Also why each gateway that is missing from them is."""
-        links = [self._links[node.id] for node in self.config.nodes if node.gateway]
+        links = self._agents.with_gateways
         answers, failures = await each(link.ask("/v1/routes", query, list[RouteRecord]) for link in links)
         if not answers:
             raise StokerError(f"no gateway answers: {listed(failures)}" if links else "the fleet has no gateway")

@@ -14,7 +14,7 @@ from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.history.archive import Archive, Moment
 from stoker_fleet.history.scene import gap_view, view_of
-from stoker_fleet.incident import Incident, IncidentsQuery, Triage
+from stoker_fleet.incident import Incident, IncidentsQuery, Triage, was_open_in
 from stoker_fleet.logs import LogPage, LogQuery
 from stoker_fleet.operation import AutopilotMode, Change, Operation
 from stoker_fleet.preview import Preview
@@ -53,10 +53,6 @@ class Replay:
         self.queue = _Queue()
         self.accounts = _Accounts()
         self.incidents = _Incidents(self)
-
-    @property
-    def replayed_at(self) -> float:
-        return self.scene.view.at
 
     def view(self) -> FleetView:
         return self.scene.view
@@ -97,6 +93,9 @@ class Replay:
         _refuse()
 
     async def cancel(self, operation_id: int) -> None:
+        _refuse()
+
+    async def promote(self, node_id: str) -> None:
         _refuse()
 
     async def set_autopilot(self, mode: AutopilotMode) -> None:
@@ -147,12 +146,7 @@ class _Incidents:
 
     async def find(self, query: IncidentsQuery) -> list[Incident]:
         """As they stood then."""
-        found = [
-            incident
-            for incident in self._replay.view().incidents
-            if (incident.closed_at is None or incident.closed_at >= query.since)
-            and (query.until is None or incident.opened_at <= query.until)
-        ]
+        found = [incident for incident in self._replay.view().incidents if was_open_in(incident, query)]
         return sorted(found, key=lambda incident: -incident.opened_at)[: query.count]
 
     async def triage(self, triage: Triage) -> None:

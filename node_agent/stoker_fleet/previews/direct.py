@@ -7,7 +7,7 @@ from stoker_core.errors import StokerError
 from stoker_core.external import Ability
 from stoker_core.protocol import Role
 from stoker_fleet import known
-from stoker_fleet.abilities import ONLY_WATCHED, refusal
+from stoker_fleet.abilities import refusal, refuse_if_watching
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.operation import AutopilotMode, Operation, OperationState, Rebalance, Scale
 from stoker_fleet.preview import Preview
@@ -118,8 +118,7 @@ def plan_actions(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> t
 
 def _able(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> list[Subject]:
     """A node stands for those of its workers that the verb applies to."""
-    if fleet.watch_only:
-        raise StokerError(ONLY_WATCHED)
+    refuse_if_watching(fleet.watch_only)
     able: list[Subject] = []
     for node_id, named in subjects:
         workers = [named] if named else [each for each in fleet.workers if each.node == node_id]
