@@ -13,7 +13,12 @@ ROOT = Path(__file__).parents[2]
 # For the placeholders of a synopsis that take only certain values. Any other stands for itself.
 _SAMPLES = {
     **dict.fromkeys(("N", "K", "ID", "COUNT", "LENGTH", "SECONDS", "P"), "1"),
-    **{"SIZE": "1GiB", "SHARE": "50%", "TIER": "disk", "ROLE": "decode", "KIND": "crash", "COMMAND": "status"},
+    "SIZE": "1GiB",
+    "SHARE": "50%",
+    "TIER": "disk",
+    "ROLE": "decode",
+    "KIND": "crash",
+    "COMMAND": "status",
     "URL": "http://127.0.0.1:8000",
 }
 _STOKER = re.compile(r"(?:^|[;(]|&&) *(?:\$ )?(?:\.venv/bin/)?stoker(?![\w./-])([^;)>|#\n]*)", re.MULTILINE)
