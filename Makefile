@@ -9,7 +9,6 @@ TEST_JOBS ?= 3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n $(TEST_JOBS) --dist loadfile
-DEMO := $(BIN)/stoker up --traffic agent --kv-device 192MiB --kv-host 384MiB --kv-disk 1GiB
 
 .PHONY: install demo test test-full lint bench peers llama routers gpu-deps
 
@@ -28,7 +27,7 @@ install: .venv/installed
 	@touch $@
 
 demo: install
-	@if [ -t 0 ] && [ -t 1 ]; then $(DEMO); else $(DEMO) --duration 20; fi
+	@$(BIN)/stoker demo
 
 test: .venv/installed-dev
 	$(PYTEST) -m 'not full'

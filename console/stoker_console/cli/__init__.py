@@ -16,6 +16,7 @@ from stoker_fleet.client.bastion import BASTION
 from stoker_fleet.fleet_file.files import FleetFileError
 
 _MODULES = {  # of each command, in the order of the help
+    "demo": "demo",
     "up": "up",
     "watch": "watch",
     "console": "console",
@@ -78,7 +79,7 @@ def _top(
     """Run a fleet of LLM servers. With no command, open the console."""
     context.obj = Globals(fleet)
     BASTION.set(ssh)
-    if context.invoked_subcommand != "up":  # which first sets its own handlers
+    if context.invoked_subcommand not in ("up", "demo"):  # which first set their own handlers
         accept_signals()
     if version:
         from importlib import metadata

@@ -1,7 +1,8 @@
 """What `stoker up` does once its fleet is laid out: start it, load it, and show it."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from stoker_console.cli.console import checked_looks, print_first_screen, show_console, stop_on_signals
@@ -35,24 +36,30 @@ class Serving:
 
 async def serve(fleet: LocalFleet, serving: Serving) -> None:
     stop, traffic = stop_on_signals(), serving.traffic
-    async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, AsyncExitStack() as following:
-        await following.enter_async_context(client.following())
+    async with LocalAgents(fleet, stop) as agents, connect(fleet.config) as client, AsyncExitStack() as running:
+        await running.enter_async_context(client.following())
         if not await wait_until_serving(client, agents, stop):
             return
         if not serving.draws:
-            await following.aclose()
+            await running.aclose()  # nothing reads the view from here on
         url, token = fleet.gateway_url, read_token(fleet.config)  # which lets the traffic in once there are keys
-        running = asyncio.create_task(run_traffic(url, client.view(), traffic, token)) if traffic else None
-        if running:  # it ends only by failing, and a demo that has silently stopped is worse than one that says why
-            running.add_done_callback(lambda _: stop.set())
-        try:
-            unattended = serving.headless or serving.duration_s is not None
-            await (_serve_unattended if unattended else serve_on_screen)(fleet, client, stop, serving)
-        finally:
-            if running:
-                running.cancel()
-                with suppress(asyncio.CancelledError):
-                    await running
+        if traffic:
+            await running.enter_async_context(beside(run_traffic(url, client.view(), traffic, token), stop))
+        unattended = serving.headless or serving.duration_s is not None
+        await (_serve_unattended if unattended else serve_on_screen)(fleet, client, stop, serving)
+
+
+@asynccontextmanager
+async def beside(work: Coroutine[None, None, None], stop: asyncio.Event) -> AsyncIterator[asyncio.Task[None]]:
+    """Its end sets `stop`, and its error is raised here, so that no load stops without saying why."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: stop.set())
+    try:
+        yield task
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
 
 
 async def serve_on_screen(fleet: LocalFleet, client: FleetClient, stop: asyncio.Event, serving: Serving) -> None:

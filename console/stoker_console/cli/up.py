@@ -2,17 +2,13 @@
 
 import asyncio
 import os
-import signal
-import sys
 from contextlib import ExitStack
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, get_args
 
 import msgspec
 import typer
 
-from stoker_agent.cache.capacity import require_room
 from stoker_agent.simulation.costs import default_targets
 from stoker_agent.simulation.sources import DEFAULT_SOURCE
 from stoker_console.cli.common import (
@@ -21,7 +17,6 @@ from stoker_console.cli.common import (
     PpOption,
     StepTokensOption,
     TpOption,
-    accept_signals,
     checked_text,
     has_terminal,
     layout_of,
@@ -33,19 +28,17 @@ from stoker_console.cli.console import (
     ThemeOption,
     checked_looks,
 )
+from stoker_console.cli.preparing import PortOption, StateDirOption, checked_state_dir, prepare
 from stoker_console.cli.serving import Serving, serve
-from stoker_console.formatting import size
 from stoker_console.inputs import parse_draft_length
 from stoker_console.load.profiles import Profile
-from stoker_console.local.layout import DEFAULT_PORT, CacheOptions, LocalFleet, LocalOptions, claim_local_fleet
-from stoker_console.local.startup import StartupProgress
-from stoker_core.checkpoint.draft import open_draft
-from stoker_core.checkpoint.source import open_checkpoint
+from stoker_console.local.layout import (
+    DEFAULT_MODEL,
+    CacheOptions,
+    LocalOptions,
+)
 from stoker_core.host import expand_home
-from stoker_core.mooncake import LENDING_UNIT_BYTES, load_transfer_engine, master_program
-from stoker_core.parallel.advice import require_divides
-from stoker_core.parallel.draft import draw_draft
-from stoker_core.parallel.footprint import Setup
+from stoker_core.mooncake import LENDING_UNIT_BYTES
 from stoker_core.protocol import Role
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS, NGRAM, DraftLength
 from stoker_fleet.config import (
@@ -59,13 +52,11 @@ from stoker_fleet.config import (
     SimulationEntry,
     canonical_address,
 )
-from stoker_fleet.fleet_file.files import default_state_dir
 from stoker_fleet.fleet_file.webhook_urls import check_url
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.speculation import names_ngram
 from stoker_fleet.view import Targets
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MAX_WORKERS = 64  # of each role
 _MAX_SIMULATED_WORKERS = 1024
 _ROLE_OPTIONS = "--prefill, --decode, --mixed"
@@ -187,13 +178,11 @@ def up(
     slowdown: Annotated[
         float | None, typer.Option(metavar="X", help=f"Multiplies simulated times. Default: {DEFAULT_SLOWDOWN:g}.")
     ] = None,
-    port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help=f"The gateway's. Default: {DEFAULT_PORT}, or else a free one.")
-    ] = None,
+    port: PortOption = None,
     max_wait: Annotated[
         float | None, typer.Option(min=0, max=3600, metavar="SECONDS", help="The wait for room before a 429.")
     ] = None,
-    state_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="For the fleet file, state and logs.")] = None,
+    state_dir: StateDirOption = None,
     headless: Annotated[bool, typer.Option("--headless", help="No console; print `ready URL` once serving.")] = False,
     duration: Annotated[
         float | None,
@@ -240,7 +229,7 @@ def up(
         port=port,
         max_wait_s=max_wait,
         image_hosts=tuple(checked_text(host, "--image-host") for host in image_host or ()),
-        state_dir=expand_home(checked_text(str(state_dir or default_state_dir()), "--state-dir")).absolute(),
+        state_dir=checked_state_dir(state_dir),
         targets=Targets(ttft_ms or targets.ttft_ms, inter_token_ms or targets.inter_token_ms),
         autopilot=autopilot,
         simulation=simulation,
@@ -257,45 +246,7 @@ def up(
     if serving.draws:
         checked_looks(theme, ascii)
     with ExitStack() as stack:
-        asyncio.run(serve(_prepare(options, stack), serving))
-
-
-def _prepare(options: LocalOptions, stack: ExitStack) -> LocalFleet:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
-    try:
-        accept_signals()
-        if options.transport == "mooncake" and options.simulation is None:
-            load_transfer_engine()
-        if options.cache.uses_cluster:
-            master_program()
-        fleet = stack.enter_context(claim_local_fleet(options))
-        if options.simulation:
-            print(f"SIMULATED: no model runs and no GPU is used ({len(options.roles)} workers)", file=sys.stderr)
-            return fleet
-        require_room(fleet.config, fleet.config.nodes[0])
-        _say_disk_total(options.cache, len(fleet.config.nodes))
-        with StartupProgress() as progress:
-            checkpoint = open_checkpoint(
-                fleet.config.models[0].source, lambda step: progress.show(options.source, step)
-            )
-            if (draft := fleet.config.models[0].speculate) and draft != NGRAM:
-                draw_draft(open_draft(draft, checkpoint, lambda step: progress.show(draft, step)), None)
-        setup = Setup(checkpoint.config, checkpoint.tensors, "cpu")
-        setup.require_whole()
-        require_divides(setup, options.layout)
-    except KeyboardInterrupt:
-        sys.stdout.flush()
-        os._exit(0)  # nothing has been started, and a download's threads would hold up a normal exit
-    return fleet
-
-
-def _say_disk_total(cache: CacheOptions, nodes: int) -> None:
-    """A local fleet has a node for each worker, so it takes more than the flag says."""
-    for what, each in (("Disk tier", cache.disk), ("Cluster SSD", cache.cluster_ssd)):
-        if each:
-            shares = f", {size(each)} for each of {nodes} nodes" if nodes > 1 else ""
-            print(f"{what}: up to {size(each * nodes)} on this host{shares}", file=sys.stderr)
+        asyncio.run(serve(prepare(options, stack), serving))
 
 
 def _simulation(workers: int | None, gpus: str | None, slowdown: float | None) -> SimulationEntry | None:

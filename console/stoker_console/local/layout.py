@@ -46,6 +46,7 @@ from stoker_fleet.fleet_file.files import FILE_NAME, load_fleet, save_fleet
 from stoker_fleet.operation import AutopilotMode
 from stoker_fleet.view import Targets
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PORT = 8000
 _HOST = "127.0.0.1"
 TOKEN_FILE = "local.token"
@@ -72,17 +73,19 @@ class LocalOptions:
     source: str
     name: str
     roles: list[Role]
-    transport: TransportChoice
-    wire: WireChoice
-    routing: RoutingChoice
     cache: CacheOptions
     step_tokens: int | None
     port: int | None
     max_wait_s: float | None
     state_dir: Path
     targets: Targets
-    autopilot: AutopilotMode
-    simulation: SimulationEntry | None
+    transport: TransportChoice = "auto"
+    wire: WireChoice = "auto"
+    routing: RoutingChoice = "cache"
+    autopilot: AutopilotMode = AutopilotMode.ADVISE
+    simulation: SimulationEntry | None = None
+    device: str = "auto"
+    threads: int | None = None
     webhook_url: str | None = None
     layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
     kv_dtype: KvDtype | None = None
@@ -216,6 +219,7 @@ def _workers_by_node(options: LocalOptions) -> list[tuple[WorkerEntry, ...]]:
     cache, layout = options.cache, options.layout
     alike = WorkerEntry("", kv_device=cache.device, kv_host=cache.host, kv_dtype=options.kv_dtype)
     alike = replace(alike, kernels=options.kernels, step_tokens=options.step_tokens)
+    alike = replace(alike, device=options.device, threads=options.threads)
     alike = replace(alike, tp=layout.tp, pp=layout.pp, ep=layout.ep)
     workers = [replace(alike, id=f"worker-{index}", role=role) for index, role in enumerate(options.roles)]
     if options.simulation is None:

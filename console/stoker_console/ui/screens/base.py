@@ -46,6 +46,7 @@ class Desk:
     go: Callable[[str, str | None], None]  # to the screen with that `TAB`, and there to the row with that id
     replay: Callable[[str], None] = lambda when: None  # as `:replay WHEN` does
     bar: Bar | None = None  # that is being typed in
+    banner: Callable[[int], list[Line]] = lambda width: []  # under every screen's header
 
 
 def changes_the_fleet(action: str) -> bool:
@@ -104,7 +105,7 @@ class FleetScreen(Screen[None]):
     def top_lines(self, width: int) -> list[Line]:
         """The header, the incident at hand, and the most pressing news."""
         fleet, session = self.desk.fleet, self.session
-        lines = header(fleet, session, width, HEADER_ROWS)
+        lines = header(fleet, session, width, HEADER_ROWS) + self.desk.banner(width)
         if self.TAB not in _LISTING_INCIDENTS and (incidents := fleet.view.open_incidents):
             at_hand = self.incident_at_hand()
             if (shown := at_hand or incidents[0]).silenced_until is None:
