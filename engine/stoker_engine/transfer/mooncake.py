@@ -31,7 +31,6 @@ _SETTINGS = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "2",  # below the transfer timeout: a read that ends this way writes nothing late
     "MC_TRANSFER_TIMEOUT": "5",
-    "MC_LOG_LEVEL": "WARNING",
 }
 _RETIRED_PER_LANE = 64  # address ranges, with no memory behind them
 _READ_DEADLINE_S = 5.0
@@ -162,7 +161,7 @@ class MooncakeReader:
 
     def _new_engine(self) -> MooncakeEngine:
         engine = self._like.twin()
-        if self._device:
+        if self._device:  # this thread keeps the device too: over NVLink, reads use whichever is current
             self._device.register_with(engine.register)
         return engine
 

@@ -81,7 +81,6 @@ class Storage:
         spec = self._spec
         if spec.memory_bytes < LENDING_UNIT_BYTES:
             raise StokerError(f"cluster_cache.memory must be at least {LENDING_UNIT_BYTES // 2**20}MiB, for Mooncake")
-        os.environ.setdefault("MC_LOG_LEVEL", "ERROR")  # Mooncake reads it as it loads
         load_store()
         if spec.ssd_bytes:
             await self._prepare_ssd()
