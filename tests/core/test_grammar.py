@@ -10,10 +10,10 @@ import pytest
 
 from stoker_core.grammar import compiler as compiler_module
 from stoker_core.grammar.compiler import Compiler
-from stoker_core.grammar.recent import Recent
 from stoker_core.grammar.schema import SchemaError, check_grammar, json_rule
 from stoker_core.grammar.vocabulary import token_texts
 from stoker_core.protocol import MAX_GRAMMAR_CHARACTERS, Sampling, Submit
+from stoker_core.recent import Recent
 from stoker_gateway.text.codec import TextCodec
 from support.schemas import assert_valid, grammar_for, varied_schemas
 from support.text_models import sentencepiece_files, smollm_files
@@ -132,7 +132,7 @@ def test_the_vocabulary_is_read_at_the_first_grammar_and_a_grammar_is_compiled_o
 
 
 def test_the_cache_keeps_the_last_used_within_both_bounds():
-    recent = Recent(most_entries=2, most_bytes=10)
+    recent = Recent(most_entries=2, most_size=10)
     recent.put("a", 1, 4)
     recent.put("b", 2, 4)
     recent.get("a")

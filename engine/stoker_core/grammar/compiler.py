@@ -8,10 +8,10 @@ from llguidance import LLMatcher, LLTokenizer
 
 from stoker_core.errors import StokerError
 from stoker_core.grammar.guide import Guide
-from stoker_core.grammar.recent import Recent
 from stoker_core.grammar.schema import PARSER_LIMITS, SchemaError, cause_of
 from stoker_core.grammar.vocabulary import grammar_tokenizer
 from stoker_core.protocol import MAX_GRAMMAR_CHARACTERS, Submit
+from stoker_core.recent import Recent
 
 _CACHED_GRAMMARS = 128
 _CACHED_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS
@@ -27,7 +27,7 @@ class Compiler:
         self._tokenizer: LLTokenizer | None = None
         self._indexing = threading.Lock()
         self._copying = threading.Lock()  # a matcher may be used by one thread at a time
-        self._compiled: Recent[LLMatcher] = Recent(_CACHED_GRAMMARS, _CACHED_CHARACTERS)
+        self._compiled: Recent[LLMatcher] = Recent(_CACHED_CHARACTERS, _CACHED_GRAMMARS)
 
     def guide(self, request: Submit) -> Guide:
         """Blocks. Raises `SchemaError`."""

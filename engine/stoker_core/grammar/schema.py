@@ -13,8 +13,8 @@ import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from stoker_core.grammar.keywords import MAX_DEPTH, SchemaError, reduce_schema
-from stoker_core.grammar.recent import Recent
 from stoker_core.protocol import MAX_GRAMMAR_CHARACTERS
+from stoker_core.recent import Recent
 
 __all__ = ["MAX_SCHEMA_BYTES", "PARSER_LIMITS", "SchemaError", "cause_of", "check_grammar", "json_rule"]
 
@@ -30,7 +30,7 @@ _PLAINER = {
     "NoExtension": "nothing satisfies it from here on",
 }
 
-_answers: Recent[str | SchemaError] = Recent(most_entries=4096, most_bytes=32 * 2**20)
+_answers: Recent[str | SchemaError] = Recent(most_entries=4096, most_size=32 * 2**20)
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:

@@ -1,7 +1,5 @@
 """The vision tower: from an image's pixels to the embeddings of its tokens."""
 
-from collections import OrderedDict
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +8,7 @@ from stoker_core.checkpoint.vision import Vision
 from stoker_core.images import Image
 from stoker_core.parallel.tower import Affine, BlockPlan, TowerPlan, kept_tokens
 from stoker_core.pixels import unpack
+from stoker_core.recent import Recent
 from stoker_engine.bus import download
 from stoker_engine.models.layers import Parts, is_finite
 
@@ -26,21 +25,17 @@ class Tower:
         # On a CPU, only the kernels have threads. On a GPU, they would be compiled in the middle of a request.
         self._uses_kernels = self._device.type == "cpu"
         self._weights = {held: parts.weights.tensor(held) for held in plan.held}
-        self._kept = OrderedDict[bytes, Tensor]()  # by digest, the least recently used first
-        self._room_tokens = kept_tokens(vision)
+        self._kept = Recent[Tensor](kept_tokens(vision))  # by digest
 
     def is_finite(self) -> bool:
         return all(map(is_finite, self._weights.values()))
 
     def embeddings(self, image: Image, tokens: slice) -> Tensor:
         """A prompt may take several steps to cross one image, and the tower runs in the first."""
-        if (whole := self._kept.pop(image.digest, None)) is None:
+        if (whole := self._kept.get(image.digest)) is None:
             whole = self._encode(image)
             whole = download(whole) if whole.is_cuda else whole
-            self._room_tokens -= len(whole)
-            while self._room_tokens < 0:
-                self._room_tokens += len(self._kept.popitem(last=False)[1])
-        self._kept[image.digest] = whole
+            self._kept.put(image.digest, whole, len(whole))
         return self._on_device(whole[tokens])
 
     def _encode(self, image: Image) -> Tensor:

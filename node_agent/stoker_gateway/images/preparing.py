@@ -1,8 +1,6 @@
 """Turns files into what a worker takes, and remembers them, since each turn of a chat brings its images again."""
 
 import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +9,7 @@ import numpy as np
 
 from stoker_core.images import MAX_PACKED_BYTES, Image, Patching
 from stoker_core.pixels import pack
+from stoker_core.recent import Recent
 from stoker_gateway.backend import ImageUrl
 from stoker_gateway.images.decoding import decode, measure
 from stoker_gateway.images.errors import refusal
@@ -37,9 +36,7 @@ class Preparer:
 
     def __init__(self, patching: Patching, framing: Framing) -> None:
         self.patching, self._framing = patching, framing
-        self._kept = OrderedDict[bytes, Prepared]()  # the least recently used first
-        self._kept_bytes = 0
-        self._lock = threading.Lock()
+        self._kept = Recent[Prepared](KEPT_BYTES)
 
     def prepare(self, files: Sequence[tuple[ImageUrl, bytes]], tenant: str, limit_tokens: int) -> list[Prepared]:
         """Blocks, but lets other threads run."""
@@ -67,18 +64,12 @@ class Preparer:
     def _prepare(self, image: ImageUrl, file: bytes, tenant: str) -> Prepared:
         # Tenants share nothing, or the time of an answer would tell one what another has sent.
         key = _digest(tenant, image.low_detail, hashlib.sha256(file).digest())
-        with self._lock:
-            if kept := self._kept.get(key):
-                self._kept.move_to_end(key)
-                return kept
+        if kept := self._kept.get(key):
+            return kept
         picture = decode(file, image.param)
         content = _digest(tenant, picture.size, hashlib.sha256(picture.tobytes()).digest())
         prepared = self._packed(self._framing.frame(picture, image.low_detail), content)
-        with self._lock:
-            if self._kept.setdefault(key, prepared) is prepared:
-                self._kept_bytes += prepared.size_bytes + _ENTRY_BYTES
-            while self._kept_bytes > KEPT_BYTES:
-                self._kept_bytes -= self._kept.popitem(last=False)[1].size_bytes + _ENTRY_BYTES
+        self._kept.put(key, prepared, prepared.size_bytes + _ENTRY_BYTES)
         return prepared
 
     def _packed(self, framed: Framed, content: bytes) -> Prepared:
