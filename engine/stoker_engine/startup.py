@@ -22,7 +22,7 @@ from stoker_core.launch import WorkerSpec
 from stoker_core.parallel.advice import require_fit
 from stoker_core.parallel.draft import feature_rows
 from stoker_core.parallel.footprint import Footprint, Setup, footprint
-from stoker_core.parallel.overhead import CONTEXT_BYTES
+from stoker_core.parallel.overhead import CONTEXT_BYTES, NCCL_BYTES
 from stoker_core.protocol import Sampling
 from stoker_core.report import OnProgress, Progress, RankReport
 from stoker_core.scheduling.limits import Limits
@@ -119,6 +119,7 @@ def start_engine(
 
     if spec.spans and device.type == "cuda":
         _wait_for_predecessor(hardware)
+    links.open()
     with _share_of_memory(hardware, spec, arena.settle() if arena else 0) as share_bytes:
         kv_blocks = _pool_blocks(planned, spec, device, share_bytes)
         parts = Parts(config, weights, selection.kernels, links, torch_dtype(setup.activation_dtype))
@@ -222,8 +223,9 @@ def _share_of_memory(hardware: Hardware, spec: WorkerSpec, early_bytes: int) -> 
             own_bytes=lambda: torch.cuda.memory_reserved(device),
         ) as share_bytes:
             try:
-                # The plan counts the context, which is no longer free.
-                yield share_bytes + min(CONTEXT_BYTES, hardware.total_bytes() - hardware.free_bytes())
+                # The plan counts the context and NCCL's buffers, which are no longer free.
+                taken_bytes = CONTEXT_BYTES + (NCCL_BYTES if spec.own_layout.ranks > 1 else 0)
+                yield share_bytes + min(taken_bytes, hardware.total_bytes() - hardware.free_bytes())
             except torch.OutOfMemoryError as error:
                 raise StokerError(f"the model does not fit in {share_bytes / 2**30:.1f} GiB of {device}") from error
 

@@ -12,6 +12,7 @@ IDLE, WAITS, STUCK = Pulse(5, 50), Pulse(4, 45, waiting=True), Pulse(4, 45)
     [
         ([IDLE, IDLE, IDLE, WAITS, WAITS, WAITS], [4], "rank 4 is behind: its process is frozen"),
         ([WAITS, WAITS, STUCK, WAITS, WAITS, WAITS], [], "rank 2 is behind: it stands"),
+        ([Pulse(4, 49), STUCK, Pulse(4, 49), WAITS, WAITS, WAITS], [], "rank 1 is behind: it stands"),
         ([WAITS, IDLE, WAITS, WAITS, WAITS, WAITS], [], "rank 1 is out of step"),
         ([IDLE, IDLE, WAITS, WAITS, WAITS, WAITS], [], "rank 2 is behind: it waits in a collective"),
         ([IDLE, IDLE, IDLE, WAITS, WAITS, WAITS], [], "stage 1 (ranks 3 to 5) is behind"),

@@ -13,6 +13,7 @@ EXPANDED_TOKENS = 8192  # of a latent context, expanded to keys and values
 
 _MIB = 2**20
 CONTEXT_BYTES = 768 * _MIB
+NCCL_BYTES = 768 * _MIB
 _SAMPLER_BYTES_PER_LOGIT = 48  # float32 copies, a sort with its int64 indices, and the noise
 _PENALTY_BYTES_PER_LOGIT = 5
 _SPLIT_QUERIES = 2 * 264 * 64  # the most partial results of a long latent context that is split over a GPU
@@ -26,7 +27,7 @@ def gpu_allowance(layout: Layout, device_bytes: int) -> dict[str, int]:
     return {
         "CUDA context": CONTEXT_BYTES,
         "graphs": min(512 * _MIB, device_bytes // 64),
-        "NCCL": 768 * _MIB if several else 0,
+        "NCCL": NCCL_BYTES if several else 0,
         "KV staging": 128 * _MIB if several else min(512 * _MIB, device_bytes // 32),
         "fragmentation": min(512 * _MIB, device_bytes // 64),
     }

@@ -11,9 +11,10 @@ def culprit(layout: Layout, pulses: Sequence[Pulse], silent: Collection[int], st
     unfinished = [rank for rank, pulse in enumerate(pulses) if pulse.steps < steps_given[rank // layout.tp]]
     if silent:
         return f"rank {min(silent)} is behind: its process is frozen or cut off, and sends no heartbeat"
-    for rank in unfinished:
-        if not pulses[rank].waiting:
-            return f"rank {rank} is behind: it stands in the middle of a step, and the others wait for it"
+    if standing := [rank for rank in unfinished if not pulses[rank].waiting]:
+        # On GPUs, the others of its stage launch on past it, and stand too once their queues of kernels are full.
+        rank = min(standing, key=lambda rank: (rank // layout.tp, pulses[rank].layers))
+        return f"rank {rank} is behind: it stands in the middle of a step, and the others wait for it"
     for first in range(0, layout.ranks, layout.tp):
         # Each layer ends in a collective, so only a rank that has left one out can be further than its stage.
         reached = [(pulse.layers, pulse.steps) for pulse in pulses[first : first + layout.tp]]

@@ -17,6 +17,7 @@ from stoker_core.parallel.layout import Layout
 from stoker_engine.ranks.messages import Pulse
 
 _PATIENCE = timedelta(days=1)  # it is for the agent to end a stall, once it has named the rank
+_OPENING_ELEMENTS = 2**20  # since NCCL opens few of its channels for a small message
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Links:
     def join(cls, layout: Layout, meeting: Meeting, own_host: str, device: torch.device) -> "Links":
         if interface := _interface_of(own_host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # or eth1 would match eth10 too
         store = dist.TCPStore(  # type: ignore[attr-defined]
             meeting.host, meeting.port, layout.ranks, meeting.rank == 0, _PATIENCE, master_listen_fd=meeting.listener_fd
         )
@@ -52,6 +53,18 @@ class Links:
             for first in range(0, layout.ranks if layout.tp > 1 else 0, layout.tp)
         ]
         return cls(layout, meeting.rank, device, stages[meeting.rank // layout.tp] if stages else None)
+
+    def open(self) -> None:
+        """On every rank, before the KV pool is sized: NCCL connects, takes its buffers and fails only at first use."""
+        if self._layout.ranks == 1:
+            return
+        stage, last_stage = self._rank // self.width, self._layout.pp - 1
+        x = torch.zeros(_OPENING_ELEMENTS, device=self._device)
+        self.sum(self.receive(x.shape, x.dtype) if stage else x)
+        if stage < last_stage:
+            self.send(x)
+        elif self.width > 1:
+            self.gather_to_first(x)
 
     def least(self, number: int) -> int:
         """Over all of the worker's ranks."""
