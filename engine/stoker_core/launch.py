@@ -97,6 +97,7 @@ class WorkerSpec(Struct, frozen=True):
     layout: Layout | UnsetType = UNSET  # unset with one rank
     spans: tuple[Span, ...] | UnsetType = UNSET  # the other hosts that have some of its ranks, in their order
     gpu_order: tuple[int, ...] | UnsetType = UNSET  # in which "auto" takes the GPUs; else by number
+    named_gpus: tuple[int, ...] | UnsetType = UNSET  # by other workers of this host, and so passed over by "auto"
     graphs: bool | UnsetType = UNSET
     overlap: bool | UnsetType = UNSET
     speculate: str | UnsetType = UNSET  # "ngram", or the source of a draft model or an EAGLE-3 head
@@ -114,8 +115,24 @@ class WorkerSpec(Struct, frozen=True):
         """One for each of its ranks on this host, or none if it runs on the CPU."""
         if self.device != "auto":
             return gpu_numbers(self.device)
-        order = self.gpu_order if self.gpu_order and len(self.gpu_order) == gpu_count else range(gpu_count)
-        return [order[(self.peer_index + rank) % gpu_count] for rank in range(self.local_ranks if gpu_count else 0)]
+        order = self.auto_gpus(gpu_count)
+        return [order[(self.peer_index + rank) % len(order)] for rank in range(self.local_ranks if order else 0)]
+
+    def auto_gpus(self, gpu_count: int) -> list[int]:
+        """Those that "auto" takes in turn. Named ones are among them only if the rest are too few for its ranks."""
+        order = list(self.gpu_order if self.gpu_order and len(self.gpu_order) == gpu_count else range(gpu_count))
+        unnamed = _whole_runs_first(order, set(self.named_gpus or ()))
+        return unnamed if len(unnamed) >= self.local_ranks else order
+
+
+def _whole_runs_first(order: list[int], taken: set[int]) -> list[int]:
+    """The rest, so that an aligned run of them is one of `order` too, and so as well connected."""
+    rest: dict[int, None] = {}
+    for size in (2**power for power in reversed(range(len(order).bit_length()))):
+        for first in range(0, len(order) - size + 1, size):
+            if taken.isdisjoint(run := order[first : first + size]):
+                rest |= dict.fromkeys(run)
+    return list(rest)
 
 
 class RankSpec(Struct, frozen=True):

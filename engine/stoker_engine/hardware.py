@@ -54,7 +54,8 @@ def choose_hardware(spec: WorkerSpec, gpu_count: int, local_rank: int = 0) -> Ha
             f"the device {spec.device} was asked for, but torch {torch.__version__} sees {gpu_count} GPUs"
         )
     if spec.device == "auto":
-        sharers = even_share(spec.peer_count, gpu_count, (spec.peer_index + local_rank) % gpu_count)
+        count = len(spec.auto_gpus(gpu_count))
+        sharers = even_share(spec.peer_count, count, (spec.peer_index + local_rank) % count)
     else:
         sharers = spec.peer_count // spec.local_ranks
     return Hardware(torch.device("cuda", gpus[local_rank]), threads, max(1, sharers))

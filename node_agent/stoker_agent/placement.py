@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stoker_core.cache_report import TierBudget, TierName
 from stoker_core.external import AdapterSpec
 from stoker_core.host import even_share
-from stoker_core.launch import Span, WorkerSpec
+from stoker_core.launch import Span, WorkerSpec, gpu_numbers
 from stoker_core.protocol import Engine
 from stoker_fleet.config import (
     DEFAULT_DISK_WRITE_BYTES_PER_S,
@@ -96,6 +96,13 @@ def _tenants(fleet: FleetConfig, node: NodeEntry) -> list[tuple[str, WorkerEntry
     return [(other.id, worker) for other in nodes for worker in (*own_workers(other), *_guests(fleet, other))]
 
 
+def _named_gpus(fleet: FleetConfig, node: NodeEntry) -> set[int]:
+    """On its host, by workers of any engine."""
+    nodes = [other for other in fleet.nodes if host_of(other) == host_of(node)]
+    workers = (worker for other in nodes for worker in (*other.workers, *_guests(fleet, other)))
+    return {gpu for worker in workers for gpu in gpu_numbers(worker.device)}
+
+
 def _first_places(sizes: list[int], gpu_count: int) -> list[int]:
     """Each takes the first free run that is aligned to its size, so one that is appended moves no other.
 
@@ -124,6 +131,8 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
     unpinned, first = (ranks(other for other in some if other.threads is None) for some in (neighbours, earlier))
     shares = (max(1, even_share(spare_cores, unpinned, first + rank)) for rank in range(worker.local_ranks))
     peers = [other.local_ranks for other in neighbours if other.device == worker.device]
+    named = _named_gpus(fleet, node) if worker.device == "auto" else set()
+    places = _first_places(peers, len(set(gpu_order) - named))
     urls = {other.id: other.url for other in fleet.nodes}
     return WorkerSpec(
         id=worker.id,
@@ -134,7 +143,7 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
         transport=fleet.transport,
         wire=fleet.wire,
         device=worker.device,
-        peer_index=_first_places(peers, len(gpu_order))[sum(other.device == worker.device for other in earlier)],
+        peer_index=places[sum(other.device == worker.device for other in earlier)],
         peer_count=sum(peers),
         peer_dir=str(state_root(fleet) / "memory"),
         sole_reader=ranks(other for other in neighbours if other.model == worker.model) == 1,
@@ -152,6 +161,7 @@ def _spec(fleet: FleetConfig, node: NodeEntry, worker: WorkerEntry, cores: int, 
         layout=layout if layout.ranks > 1 else UNSET,
         spans=tuple(Span(other, urls[other]) for other in worker.spans) or UNSET,
         gpu_order=gpu_order if worker.device == "auto" and list(gpu_order) != sorted(gpu_order) else UNSET,
+        named_gpus=tuple(sorted(named)) or UNSET,
     )
 
 

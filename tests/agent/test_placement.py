@@ -63,6 +63,18 @@ def test_an_appended_group_moves_no_worker_and_shares_with_none(gpu_count, expec
     assert [spec.gpus_among(gpu_count) for spec in specs] == [[0], [1], expected]
 
 
+@pytest.mark.parametrize(
+    ("gpu_count", "expected"), [(8, [[4], [6, 7], [5]]), (5, [[3], [4, 3], [4]]), (3, [[0], [1, 2], [0]])]
+)
+def test_auto_passes_over_the_gpus_that_others_name_unless_too_few_are_left(gpu_count, expected):
+    server = WorkerEntry("server", url="http://127.0.0.1:2", device="cuda:0,1")
+    autos = [WorkerEntry("a"), WorkerEntry("b", tp=2), WorkerEntry("c")]
+    fleet = fleet_of([server, *autos, WorkerEntry("named", device="cuda:2")], [WorkerEntry("far", device="cuda:3")])
+    *specs, named = worker_specs(fleet, fleet.nodes[0], 8, tuple(range(gpu_count)))
+    assert [spec.gpus_among(gpu_count) for spec in specs] == expected
+    assert named.gpus_among(gpu_count) == [2]
+
+
 def test_a_spanning_worker_takes_its_share_of_the_second_host():
     fleet = fleet_of([WorkerEntry("wide", tp=4, pp=2, spans=("node-1",))], [WorkerEntry("own")])
     (guest,), (own,) = guest_specs(fleet, fleet.nodes[1], 8, ()), worker_specs(fleet, fleet.nodes[1], 8)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from stoker_agent.external import adapter, health, meter, monitor, relay, roles, server
+from stoker_agent.external import adapter, child, health, meter, monitor, relay, roles, server
 from stoker_agent.external.api import serve
 from stoker_agent.external.engines import vllm
 from stoker_agent.external.recognition import recognise
@@ -344,8 +344,16 @@ async def test_mooncakes_engine_id_is_asked_again_after_a_restart(adapt):
         assert report.role is Role.PREFILL and not report.external.abilities
 
 
+def test_a_servers_gpus_are_counted_within_those_that_its_agent_sees(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, GPU-5e1f,7")
+    assert child.environment_for(spec_of(device="cuda:2,1"), {}, TOKEN)["CUDA_VISIBLE_DEVICES"] == "7,GPU-5e1f"
+    with pytest.raises(StokerError, match="the agent's CUDA_VISIBLE_DEVICES is"):
+        child.environment_for(spec_of(device="cuda:3"), {}, TOKEN)
+
+
 @pytest.mark.full
 async def test_a_launched_server_is_relaunched_for_a_role_and_its_death_is_the_adapters(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("A_COPY", f"Bearer {TOKEN}")
     flags = ("--port", "{port}", "--connector", "nixl", "--role", "{kv_role}")
     spec = spec_of(

@@ -42,8 +42,19 @@ def environment_for(spec: AdapterSpec, values: Mapping[str, object], token: str)
         if name == MARK_VARIABLE or not (name.startswith("STOKER_") or token in value)
     }
     if spec.device != "auto":
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpu_numbers(spec.device)))
+        environment["CUDA_VISIBLE_DEVICES"] = _as_the_driver_names(spec.device)
     return environment | {name: fill(value, values) for name, value in spec.environment.items()}
+
+
+def _as_the_driver_names(device: str) -> str:
+    """`cuda:N` counts within the agent's own CUDA_VISIBLE_DEVICES, which the server's will replace."""
+    numbers, visible = gpu_numbers(device), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return ",".join(map(str, numbers))
+    names = [name.strip() for name in visible.split(",") if name.strip()]
+    if any(number >= len(names) for number in numbers):
+        raise StokerError(f"the device {device} was asked for, but the agent's CUDA_VISIBLE_DEVICES is {visible!r}")
+    return ",".join(names[number] for number in numbers)
 
 
 class Child:

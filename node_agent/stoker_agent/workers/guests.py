@@ -99,7 +99,7 @@ class Guests:
             source=self._node.machine.models.folder(spec.version) or theirs.source,
             **{
                 key: getattr(own, key)
-                for key in ("host", "peer_index", "peer_count", "peer_dir", "threads", "gpu_order")
+                for key in ("host", "peer_index", "peer_count", "peer_dir", "threads", "gpu_order", "named_gpus")
             },
         )
         return replace(spec, worker=self._with_own_draft(replace(worker, sole_reader=own.sole_reader)))
