@@ -71,8 +71,8 @@ class Node:
         self.roster = Roster(fleet, entry, store, gpu_order)
         self.drafts = Drafts(fleet, store)
         external_models = {model.name for model in fleet.models if model.is_external}
-        self.keeper = Keeper(entry.id, store, self.machine.models, external_models)
         guests = guest_specs(fleet, entry, usable_cores(), gpu_order)
+        self.keeper = Keeper(entry.id, store, self.machine.models, external_models, [spec.id for spec in guests])
         self.guests = Guests(
             entry.id, guests, self._context, self.keeper.keep_for_guest, lambda: self._host().gpus, self.drafts
         )

@@ -53,6 +53,7 @@ _OPTIONAL_TABLES = """
     CREATE TABLE IF NOT EXISTS drafts (model TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS draft_copies (source TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS splits (model TEXT PRIMARY KEY, record TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS guests (worker TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS actors (event INTEGER PRIMARY KEY, actor TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL);
 """
@@ -91,6 +92,14 @@ class ChosenLength:
     tokens: DraftLength
 
 
+@dataclass(frozen=True)
+class GuestVersions:
+    """Of another node's worker that has ranks on this one."""
+
+    latest: Version
+    before: Version  # for a rollback
+
+
 class Records(dict[str, Record]):
     """A table of JSON records by key, all in memory. Change it only by these methods, which raise `StokerError`."""
 
@@ -126,6 +135,7 @@ class NodeStore:
         self.drafts = Records(database, "drafts", "model", ChosenLength)
         self.draft_copies = Records(database, "draft_copies", "source", Version)  # in the model store
         self.splits = Records(database, "splits", "model", Split)
+        self.guests = Records(database, "guests", "worker", GuestVersions)
         self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
         self._settings: str | None = database.execute("SELECT max(settings) FROM settings").fetchone()[0]
 
@@ -170,7 +180,7 @@ class NodeStore:
         for table in ("roles", "sizes"):
             self._write(f"DELETE FROM {table}")
         self.sizes.clear()
-        for records in (self.workers, self.releases, self.drafts, self.draft_copies, self.splits):
+        for records in (self.workers, self.releases, self.drafts, self.draft_copies, self.splits, self.guests):
             records.forget_all()
 
     def availability(self, subject: str) -> Availability:

@@ -1,9 +1,10 @@
 """Sees to it that the model store holds every version that this node runs, or might go back to."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from stoker_agent.host.machine import ModelStore
-from stoker_agent.store import NodeStore
+from stoker_agent.store import GuestVersions, NodeStore
 from stoker_agent.workers import drafts, first_copy
 from stoker_agent.workers.record import WorkerRecord
 from stoker_core.errors import StokerError
@@ -14,7 +15,14 @@ _KEY_PREFIX = "keep-"
 
 
 class Keeper:
-    def __init__(self, node_id: str, store: NodeStore, models: ModelStore, external: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        node_id: str,
+        store: NodeStore,
+        models: ModelStore,
+        external: Collection[str] = (),
+        guest_ids: Collection[str] = (),
+    ) -> None:
         """The files of the `external` models are their servers' business."""
         self._external = external
         self._node_id = node_id
@@ -22,11 +30,17 @@ class Keeper:
         self._models = models
         self._claimed: set[str] | None = None
         self._given_up: set[str] = set()
-        self._for_guests: dict[str, tuple[Version, Version]] = {}  # by worker: the latest, and the one before
+        for worker_id in store.guests.keys() - set(guest_ids):
+            store.guests.forget(worker_id)
+        self._for_guests = dict(store.guests)
 
     def keep_for_guest(self, worker_id: str, version: Version) -> None:
-        latest, before = self._for_guests.get(worker_id, (version, version))
-        self._for_guests[worker_id] = (version, before if latest.id == version.id else latest)
+        known = self._for_guests.get(worker_id, GuestVersions(version, version))
+        kept = GuestVersions(version, known.before if known.latest.id == version.id else known.latest)
+        self._for_guests[worker_id] = kept
+        if self._store.guests.get(worker_id) != kept:
+            with suppress(StokerError):  # a full disk must not keep a rank from being started
+                self._store.guests.save(worker_id, kept)
 
     def awaited_for_guest(self, worker_id: str, version: Version) -> Progress | None:
         """None once the store has it, or will not get it from a peer."""
@@ -46,7 +60,7 @@ class Keeper:
         for release in self._store.releases.values():  # with no worker here too: its last may just have left
             if release.model not in self._external:
                 versions += [release.current, release.previous, release.candidate]
-        versions += [version for pair in self._for_guests.values() for version in pair]
+        versions += [version for kept in self._for_guests.values() for version in (kept.latest, kept.before)]
         versions += self._store.draft_copies.values()
         needed = {version.id for version in versions if version}
         if needed != self._claimed:
@@ -72,8 +86,8 @@ class Keeper:
         for record in self._records():
             if record.current.version:
                 self._copy(record.current.version)
-        for latest, _ in self._for_guests.values():
-            self._copy(latest)
+        for kept in self._for_guests.values():
+            self._copy(kept.latest)
 
     def _records(self) -> list[WorkerRecord]:
         serving = (record for record in self._store.workers.values() if not record.retired)
