@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import sqlite3
 from contextlib import closing
 from types import SimpleNamespace
@@ -193,6 +194,21 @@ def test_the_journal_keeps_actors_in_a_file_that_had_none(tmp_path):
         store.journal("w", "drain asked for by ana", "ana")
     with open_store(tmp_path) as store:
         assert [(event.id, event.actor) for event in store.events] == [(1, None), (2, "ana")]
+
+
+def test_the_journal_has_neither_a_servers_environment_nor_its_key(tmp_path):
+    fleet = Studio(tmp_path).config
+    with open_store(tmp_path / "node") as store:
+        for key, environment in (("k1", {"LICENCE": "old-seat"}), ("k2", {"LICENCE": "new-seat", "MORE": "seat"})):
+            server = WorkerEntry("w", command=("serve", "--api-key", key), environment=environment)
+            fleet = replace(fleet, nodes=(replace(fleet.nodes[0], workers=(server,)),))
+            journal_fleet_changes(fleet, "node-0", store, Scrubber([]))
+    lines = [re.sub(r"\[hidden\] \w{4}", "*", event.text.partition("workers[w].")[2]) for event in store.events]
+    assert lines == [
+        "command changed from serve, --api-key, * to serve, --api-key, *",
+        "environment[LICENCE] changed from * to *",
+        "environment[MORE] was added",
+    ]
 
 
 def test_changes_to_the_fleet_file_are_journalled_without_their_secrets(tmp_path):

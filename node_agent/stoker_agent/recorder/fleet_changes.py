@@ -11,8 +11,9 @@ from msgspec.structs import asdict, replace
 
 from stoker_agent.store import NodeStore
 from stoker_core.errors import StokerError
-from stoker_fleet.config import ByteCount, FleetConfig, QueueEntry, WebhookEntry
+from stoker_fleet.config import ByteCount, FleetConfig, QueueEntry, WebhookEntry, WorkerEntry
 from stoker_fleet.event import FLEET_FILE
+from stoker_fleet.fleet_file.external_entries import with_secrets_hidden
 from stoker_fleet.hiding import fingerprint
 from stoker_fleet.history.secrecy import Scrubber
 from stoker_fleet.sizes import spell_size
@@ -66,6 +67,8 @@ def _concerns(path: str, node_id: str) -> bool:
 
 
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, WorkerEntry):
+        value = with_secrets_hidden(value, fingerprint)
     if isinstance(value, Struct):
         if path:
             yield path, "" if path.endswith("]") else "set"
@@ -78,6 +81,8 @@ def _flattened(value: Any, path: str) -> Iterator[tuple[str, str]]:
                 yield from _flattened(each, f"{path}[{getattr(each, 'id', None) or getattr(each, 'name', index)}]")
         else:
             yield path, ", ".join(map(str, value)) or _UNSET
+    elif isinstance(value, dict):
+        yield from ((f"{path}[{name}]", each) for name, each in value.items())
     elif isinstance(value, ByteCount):
         yield path, spell_size(value)
     else:
