@@ -127,7 +127,9 @@ def _named_lead(post: Post) -> Iterator[tuple[list[Work], list[web.RouteDef]]]:
     """The work and routes of the lead that the fleet file names. With a `store`, the `Office` has them."""
     if post.fleet.store:
         yield [], []
-    elif not post.leads:
+        return
+    post.node.store.note_sqlite_lead(post.fleet.lead)
+    if not post.leads:
         yield [], refusing_routes(f"by its own fleet file, {post.node.id} is not the lead: {post.fleet.lead} is")
     else:
         with seated(post, partial(open_ledger, post.directory)) as (lead, routes):

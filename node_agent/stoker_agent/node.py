@@ -176,6 +176,7 @@ class Node:
             leadership=self.leadership(),
             fleet_file=self.fleet_file,
             splits=self.splits,
+            sqlite_lead=self.store.sqlite_lead,
             watching_since=self._watched.since if self._watched else None,
         )
 

@@ -191,4 +191,5 @@ class NodeStatus(Struct, frozen=True):
     leadership: Leadership | None = None  # in a fleet with a `store`
     fleet_file: FileStamp | None = None  # that its agent runs; a simulated node has none of its own
     splits: list[Split] = []
+    sqlite_lead: str = ""  # the lead when this node last ran with no `store`
     watching_since: float | None = None  # under `watch_only`: the Unix time from which servers' `traffic` is known

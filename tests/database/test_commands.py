@@ -1,5 +1,6 @@
 """`stoker backup`, `restore` and `store`, and the fleet file's `store`."""
 
+import asyncio
 import json
 import sys
 import time
@@ -24,6 +25,7 @@ from stoker_agent.store import open_store
 from stoker_console.cli import build_app
 from stoker_core.errors import StokerError
 from stoker_fleet.api_keys import ApiKey, KeyRing, KeyTerms
+from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import NodeEntry
 from stoker_fleet.fleet_file.files import FleetFileError, load_fleet
 from stoker_fleet.usage_report import UsageQuery
@@ -179,11 +181,11 @@ def test_a_migration_leaves_the_files_may_be_repeated_and_overwrites_nothing(sou
 @pytest.mark.full
 def test_a_restore_too_lets_a_node_with_sqlite_data_stand(source, saved):
     site = Site(source.file.parent, "postgres")
-    admittance, store = Admittance(site.config, "n", site.directory), postgres_of(site.config)
+    admittance, store = Admittance(FleetClient(site.config, None), "n", site.directory, "n"), postgres_of(site.config)
     with pytest.raises(StokerError, match="stoker store migrate"):
-        admittance.check(1, last_migrated(store) is not None)
+        asyncio.run(admittance.check(1, last_migrated(store) is not None))
     site.stoker("restore", saved, "--yes")
-    admittance.check(1, last_migrated(store) is not None)
+    asyncio.run(admittance.check(1, last_migrated(store) is not None))
 
 
 @pytest.mark.full

@@ -123,12 +123,14 @@ def test_a_store_is_not_led_from_until_it_has_the_data_and_then_lists_its_member
         secret = rack.change("keys", "create", "ana").stdout.strip()
         end_agents(rack, "a")
         rack.settings["store"] = shared_server().new_database()
-        rack.start("b")  # whose gateway has never had the keys
-        give_every_host_the_file(rack)
+        rack.settings["lead"] = "b"
+        rack.save()
+        (tmp_path / "a" / "fleet.toml").write_text(rack.file.read_text())
         rack.start("a")
+        rack.start("b")  # which is new, so its gateway has never had the keys
         of_a, of_b = eventually(store_errors, "both agents to hold")
         assert "`stoker store migrate --node a`" in of_a and "waits for a" in of_b
-        assert lead_of(rack)["problem"] == f"Nobody leads: {of_a}"
+        assert lead_of(rack)["problem"] in (f"Nobody leads: {of_a}", f"Nobody leads: {of_b}")
         assert eventually(lambda: call(rack, "/v1/models", None, "a-key-that-nobody-has")[0]) == 503
 
         end_agents(rack, "a")

@@ -33,7 +33,7 @@ class PostgresLease:
         if len(rows) != 1:
             raise StokerError(f"the store's table `lease` has {len(rows)} rows, and must have one")
         epoch, holder, left, successor, was_filled = rows[0]
-        self._admittance.check(epoch, was_filled)
+        await self._admittance.check(epoch, was_filled)
         return Lease(epoch, holder or "", left, successor or "")
 
     async def take(self, node_id: str, seen_epoch: int, epoch: int) -> bool:

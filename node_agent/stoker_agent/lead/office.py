@@ -44,7 +44,7 @@ class Office:
         """`duties` are the lead's alone, and are made anew for each term."""
         self._post, self._node, self._duties = post, post.node, duties
         close = self._node.id in [node.id for node in post.fleet.nodes[:_CLOSE_CANDIDATES]]
-        admittance = Admittance(post.fleet, self._node.id, post.directory)
+        admittance = Admittance(post.client, self._node.id, post.directory, self._node.store.sqlite_lead)
         self._table = PostgresLease(post.fleet, admittance, stay_connected=close)
         poll_s = POLL_S if close else _LOOSE_POLL_S
         self._election = Election(self._node.id, post.fleet.lead, self._table, _running_s, self._tell, poll_s)
