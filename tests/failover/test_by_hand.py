@@ -143,7 +143,7 @@ def test_a_store_is_not_led_from_until_it_has_the_data_and_then_lists_its_member
         assert {node: (each["url"], each["flags"]) for node, each in before.items()} == {
             node: (each["url"], []) for node, each in rack.nodes.items()
         }
-        del rack.nodes["b"]
+        del rack.nodes["b"], rack.settings["lead"]
         assert re.search(r"^b .*not in this fleet file, runs another", done(rack.run("store", "members")), re.MULTILINE)
         rack.change("apply", "--settle", 0)
         assert rack.agents["b"].wait(DEADLINE_S) == 0
