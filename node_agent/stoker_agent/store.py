@@ -54,7 +54,7 @@ _OPTIONAL_TABLES = """
     CREATE TABLE IF NOT EXISTS draft_copies (source TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS splits (model TEXT PRIMARY KEY, record TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS guests (worker TEXT PRIMARY KEY, record TEXT NOT NULL);
-    CREATE TABLE IF NOT EXISTS sqlite_lead (id INTEGER PRIMARY KEY, node TEXT NOT NULL);
+    CREATE TABLE IF NOT EXISTS named_lead (id INTEGER PRIMARY KEY, node TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS actors (event INTEGER PRIMARY KEY, actor TEXT NOT NULL);
     CREATE TABLE IF NOT EXISTS settings (id INTEGER PRIMARY KEY, settings TEXT NOT NULL);
 """
@@ -138,7 +138,7 @@ class NodeStore:
         self.splits = Records(database, "splits", "model", Split)
         self.guests = Records(database, "guests", "worker", GuestVersions)
         self.epoch: int = database.execute("SELECT epoch FROM fence").fetchone()[0]
-        self.sqlite_lead: str = database.execute("SELECT coalesce(max(node), '') FROM sqlite_lead").fetchone()[0]
+        self.sqlite_lead: str = database.execute("SELECT coalesce(max(node), '') FROM named_lead").fetchone()[0]
         self._settings: str | None = database.execute("SELECT max(settings) FROM settings").fetchone()[0]
 
     def role(self, worker_id: str, configured: Role) -> Role:
@@ -182,7 +182,7 @@ class NodeStore:
         if node_id != self.sqlite_lead:
             self.sqlite_lead = node_id
             with suppress(StokerError):  # the next agent tries again
-                self._write("INSERT OR REPLACE INTO sqlite_lead VALUES (0, ?)", node_id)
+                self._write("INSERT OR REPLACE INTO named_lead VALUES (0, ?)", node_id)
 
     def forget_changes(self) -> None:
         """Go back to what the fleet file says. Cordons stay."""
