@@ -13,7 +13,7 @@ from stoker_agent.kernel_log import KernelLog
 from stoker_agent.xids import merged, xid_of
 from stoker_fleet.gpu import GpuStatus, Xid
 
-_IDLE_MEMORY_SHARE = 0.05  # the driver itself holds a little
+_IDLE_MEMORY_SHARE = 0.05  # beside what the driver says it reserves; an old one does not say
 _WEAR_INTERVAL_S = 10.0
 _MOST_EVENTS = 1000  # at a time
 
@@ -25,14 +25,13 @@ def named_for_workers(gpus: list[GpuStatus], visible: str | None) -> list[GpuSta
 
 
 def idle_devices(gpus: list[GpuStatus]) -> list[str]:
-    return [
-        gpu.device
-        for gpu in gpus
-        if gpu.device
-        and not gpu.error
-        and gpu.memory_used_bytes is not None
-        and gpu.memory_used_bytes < _IDLE_MEMORY_SHARE * (gpu.memory_total_bytes or 0)
-    ]
+    return [gpu.device for gpu in gpus if gpu.device and not gpu.error and _is_empty(gpu)]
+
+
+def _is_empty(gpu: GpuStatus) -> bool:
+    if gpu.memory_used_bytes is None:
+        return False
+    return gpu.memory_used_bytes - (gpu.memory_reserved_bytes or 0) < _IDLE_MEMORY_SHARE * (gpu.memory_total_bytes or 0)
 
 
 def _visible(gpus: list[GpuStatus], visible: str) -> list[GpuStatus]:

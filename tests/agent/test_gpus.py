@@ -270,3 +270,8 @@ def test_idle_gpus_are_named_as_a_worker_would_see_them(visible, idle):
         for index, (used, error) in enumerate([(60, None), (1, None), (0, "lost"), (0, None)])
     ]
     assert idle_devices(named_for_workers(gpus, visible)) == idle
+
+
+def test_what_the_driver_reserves_does_not_make_a_gpu_busy():
+    card = GpuStatus(0, memory_used_bytes=8, memory_total_bytes=100, memory_reserved_bytes=7, device="cuda:0")
+    assert (idle_devices([card]), idle_devices([replace(card, memory_used_bytes=13)])) == (["cuda:0"], [])

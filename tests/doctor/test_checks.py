@@ -13,7 +13,7 @@ from stoker_console.doctor.network import check_rdma
 from stoker_console.doctor.software import check_compiler, check_mooncake, check_webhooks
 from stoker_fleet.checkup import About
 from stoker_fleet.config import ByteCount, FleetConfig, NodeEntry, WebhookEntry, WorkerEntry
-from stoker_fleet.gpu import GpuStatus
+from stoker_fleet.gpu import GpuStatus, Recovery
 from support.compiler import needs_compiler
 
 NODE = NodeEntry("a", "http://127.0.0.1:1")
@@ -34,6 +34,8 @@ def write(root, files):
 
 @pytest.fixture
 def with_gpus(monkeypatch, tmp_path):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
     def check(found, torch_cuda="12.9", nodes=()):
         answer = (found, None if found else "no NVIDIA driver")
         monkeypatch.setattr(gpus, "GpuReader", lambda _: SimpleNamespace(read=lambda: answer))
@@ -65,6 +67,8 @@ def test_torch_must_suit_the_driver(with_gpus, torch_cuda, expected):
         ({"error": "GPU is lost"}, "failed", "restart the host"),
         ({"remap_pending": True}, "failed", "--gpu-reset -i 0"),
         ({"remap_failed": True}, "failed", "replaced"),
+        ({"driver_verdict": Recovery.NONE}, "ok", "None"),
+        ({"driver_verdict": Recovery.RESTART_HOST}, "failed", "then restart the host"),
         ({"ecc_uncorrected": 2}, "warning", "--gpu-reset -i 0"),
         ({"slowed": True, "throttled_by": ["heat"]}, "warning", "cooling"),
         ({"nvlinks": 18, "nvlinks_up": 17}, "warning", "fabricmanager"),
@@ -75,10 +79,14 @@ def test_each_gpu_fault_has_its_fix(with_gpus, fault, verdict, fix):
     assert line.startswith(f"{verdict} GPU 0") and fix in line.partition("|")[2]
 
 
-def test_a_worker_on_a_gpu_that_is_not_there(with_gpus):
+def test_a_worker_on_a_gpu_that_is_not_there(with_gpus, monkeypatch):
     node = replace(NODE, workers=(WorkerEntry("w0", device="cuda:0"), WorkerEntry("w1", device="cuda:1")))
     findings = with_gpus([H100], nodes=[node])
     assert "w1 is placed on cuda:1" in findings and "w0" not in findings
+    two = [H100, replace(H100, index=1, uuid="GPU-2")]
+    assert "w1" not in with_gpus(two, nodes=[node])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert "sees 2 GPUs, of which CUDA_VISIBLE_DEVICES leaves 1" in with_gpus(two, nodes=[node])
 
 
 def test_the_cuda_of_torch_is_what_torch_says():

@@ -1,17 +1,19 @@
 """The NVIDIA driver and its GPUs."""
 
+import os
 import re
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 
-from stoker_agent.gpus import GpuReader
+from stoker_agent.gpus import GpuReader, named_for_workers
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.formatting import size
 from stoker_core.launch import gpu_numbers
+from stoker_core.words import counted
 from stoker_fleet.config import NodeEntry
-from stoker_fleet.gpu import GpuStatus, Recovery
+from stoker_fleet.gpu import GpuStatus
 
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -32,9 +34,11 @@ def check_gpus(nvml: ModuleType, sysfs: Path, nodes: list[NodeEntry], torch_cuda
         return
     yield _driver(nvml, torch_cuda)
     yield from map(_gpu, gpus)
+    seen = sum(gpu.device is not None for gpu in named_for_workers(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")))
+    hidden = f", of which CUDA_VISIBLE_DEVICES leaves {seen}" if seen < len(gpus) else ""
     for worker, index in wanted.items():
-        if index >= len(gpus):
-            detail = f"{worker} is placed on cuda:{index}, and the driver sees {len(gpus)} GPUs"
+        if index >= seen:
+            detail = f"{worker} is placed on cuda:{index}, and the driver sees {counted(len(gpus), 'GPU')}{hidden}"
             yield Finding("GPUs", Verdict.FAILED, detail, f"give it another `device`; if one is missing, {_KERNEL_LOG}")
 
 
@@ -80,8 +84,8 @@ def _gpu(gpu: GpuStatus) -> Finding:
         return found(Verdict.FAILED, "a memory row could not be remapped", "drain its workers and have it replaced")
     if gpu.remap_pending:
         return found(Verdict.FAILED, "a memory row is waiting to be remapped", reset)
-    if gpu.recovery in (Recovery.RESET_GPU, Recovery.RESTART_HOST):
-        return found(Verdict.FAILED, "the driver asks for a recovery", f"drain its workers, then {gpu.recovery}")
+    if (asked := gpu.driver_verdict) and asked.needs_a_person:
+        return found(Verdict.FAILED, "the driver asks for a recovery", f"drain its workers, then {asked}")
     if gpu.ecc_uncorrected:
         return found(Verdict.WARNING, f"{gpu.ecc_uncorrected} uncorrected ECC errors since the driver loaded", reset)
     if gpu.slowed:
