@@ -1,6 +1,7 @@
 """What this process may use of its host: cores and memory, inside a container too, and its home."""
 
 import math
+import mmap
 import os
 import resource
 from contextlib import suppress
@@ -32,6 +33,14 @@ def total_memory_bytes() -> int:
     with suppress(OSError, ValueError):
         total = min(total, int((_CGROUP / "memory.max").read_text()))
     return total
+
+
+def huge_page_memory(size_bytes: int) -> mmap.mmap:
+    """Untouched, and so not yet resident. It has small pages where the kernel gives no others."""
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def allow_open_files() -> None:

@@ -80,7 +80,7 @@ class WorkerReport(Struct):
     kernels: str | None = None
     threads: int | None = None
     transport: str | None = None  # "tcp" or "mooncake"
-    wire: str | None = None  # what the transport really uses, such as "tcp" or "rdma via mlx5_0, GPU memory"
+    wire: str | None = None  # what the transport really uses, such as "tcp" or "rdma mlx5_0, GPU-direct"
     weight_bytes: int = 0
     start_phases_s: dict[str, float] = {}  # how long each phase of `Progress` took
     running: int = 0

@@ -6,13 +6,12 @@ torch is being imported. This module must not import torch.
 
 import mmap
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from stoker_core.checkpoint.source import Checkpoint
-from stoker_core.host import available_memory_bytes
+from stoker_core.host import available_memory_bytes, huge_page_memory
 from stoker_core.launch import WorkerSpec
 
 _STRIDE_BYTES = 256 * 2**20  # long, since each must win the interpreter's lock back from the import
@@ -22,9 +21,7 @@ _GPU_DRIVER = Path("/dev/nvidiactl")
 
 class Arena:
     def __init__(self, size_bytes: int, *, touches: bool = True) -> None:
-        self._memory = mmap.mmap(-1, _whole_pages(size_bytes), flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = huge_page_memory(_whole_pages(size_bytes))
         self._taken_bytes = 0
         self._touched_bytes = 0
         self._settled = threading.Event()

@@ -44,7 +44,7 @@ class KvStore:
         # NumPy moves whole rows, where torch's scatter on a CPU moves single words.
         self._host_pools = {group: pool.numpy() for group, pool in self._pools.items() if device.type == "cpu"}
         # Blocks are copied only after the step that wrote them has ended, so copies need not queue behind steps.
-        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._copy_stream = _urgent_stream(device) if device.type == "cuda" else None
 
     def read_blocks(self, blocks: Blocks, into: Pieces) -> None:
         if self._host_pools:
@@ -112,6 +112,11 @@ class KvStore:
 
     def _batches(self, blocks: Blocks, pieces: Pieces) -> Iterator[tuple[Blocks, Rows]]:
         return rows_of(self.format, blocks, pieces, _BATCH_BYTES)
+
+
+def _urgent_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch deals out 32 streams of each priority in turn, so an ordinary one may be NCCL's, or one under capture."""
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
 
 
 def rows_of(kv_format: KvFormat, blocks: Blocks, pieces: Pieces, batch_bytes: int) -> Iterator[tuple[Blocks, Rows]]:

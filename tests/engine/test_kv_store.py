@@ -1,14 +1,18 @@
 """Copies between the pools and host memory, and the checksum that a device takes."""
 
+import ctypes
+import queue
 import random
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_engine import kv_store
+from stoker_engine.host_memory import ThreadedMemory
 from stoker_engine.kv_store import KvStore
-from stoker_engine.lower_tiers import ThreadedMemory
 from stoker_engine.transfer.device_staging import DeviceChecksum
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -82,3 +86,26 @@ async def test_the_host_tiers_memory_is_pinned_beside_a_gpu():
     host = torch.frombuffer(view, dtype=torch.uint8).fill_(7)
     assert host.is_pinned()
     assert int(host.cuda(non_blocking=True).sum()) == 7 * 2**20
+
+
+async def test_pinned_memory_is_given_back_on_its_own_gpu_while_it_is_mapped_and_off_the_event_loop(monkeypatch):
+    current, device, unpinned = threading.local(), torch.device("cuda", 3), queue.Queue()
+
+    def unregister(address):
+        unpinned.put((getattr(current, "device", None), ctypes.string_at(address, 2), threading.current_thread()))
+
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda _address, size_bytes, _flags: 2 * (size_bytes > 2**20),
+        cudaHostUnregister=unregister,
+        cudaGetErrorString={2: "out of memory"}.get,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda chosen: setattr(current, "device", chosen))
+    memory = ThreadedMemory(device, executor=None)
+    part = (await memory.allocate(2**20))[:2]
+    with pytest.raises(MemoryError, match="could not pin host memory: out of memory"):
+        await memory.allocate(2**21)
+    part[:] = b"kv"
+    del part
+    *where, thread = unpinned.get(timeout=10)
+    assert where == [device, b"kv"] and thread is not threading.current_thread()

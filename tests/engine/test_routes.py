@@ -344,7 +344,10 @@ async def test_device_memory_that_mooncake_refuses_is_a_warning_and_kv_goes_thro
     holder, puller = pair("device", "mooncake")
     staging = puller.refused = DeviceStaging(puller.store, puller.mover.executor.copy, BLOCK_BYTES)
     staging.register_with(puller.transport._mooncake.register)  # so that the second time is refused
+    register, threads = staging.register_with, []
+    staging.register_with = lambda how: threads.append(threading.current_thread()) or register(how)
     puller.transport.stage_on_device(lambda: staging)
+    assert not threads[0].is_alive()  # CUDA keeps the refusal for the next kernel that its thread launches
     assert "KV passes through host memory" in puller.transport.warning
     assert (puller.transport.wire, holder.transport.wire) == ("tcp", "tcp, GPU-direct")
     async with holding(holder) as ticket:

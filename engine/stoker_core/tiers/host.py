@@ -146,7 +146,8 @@ class HostTier:
                 self._slabs.append(await self._memory.allocate(self._slab_blocks * self._block_bytes))
             except MemoryError as error:
                 self._capacity = min(self._capacity, self._slots_made)
-                self._warning = f"the {self.name} tier stays smaller than its budget: {error or 'out of memory'}"
+                cause = str(error) or "out of memory"
+                self._warning = f"the {self.name} tier stays smaller than its budget: {cause}"
                 return
         made = max(self._slots_made, min(self._capacity, len(self._slabs) * self._slab_blocks))
         self._free += reversed(range(self._slots_made, made))

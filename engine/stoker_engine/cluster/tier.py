@@ -22,17 +22,7 @@ log = logging.getLogger(__name__)
 READ_DEADLINE_S = 3.0
 SURVEY_S = 1.0
 REFRESH_S = 0.5
-FULL_PAUSES_S = (
-    0.025,
-    0.1,
-    0.2,
-    0.4,
-    0.5,
-    0.5,
-    0.5,
-    0.75,
-    1.0,
-)  # in all, longer than a lease or an offload takes
+FULL_PAUSES_S = (0.025, 0.1, 0.2, 0.4, 0.5, 0.5, 0.5, 0.75, 1.0)  # in all, longer than a lease or an offload takes
 _JOIN_DEADLINE_S = 30.0
 _FLUSH_DEADLINE_S = 10.0
 _LONGEST_LEASE_S = 10.0  # Mooncake's default

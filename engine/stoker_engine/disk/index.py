@@ -33,9 +33,7 @@ class BlockIndex:
         self._clock = clock
         self._segments: dict[int, Segment] = {}  # by number
         self._last_number = 0
-        self._places: dict[
-            bytes, int
-        ] = {}  # segment number and slot in one integer, which the garbage collector ignores
+        self._places: dict[bytes, int] = {}  # segment number and slot in one integer, which is no work to collect
         self.last_serial = 0
 
     def attach(self, segment: Segment) -> None:

@@ -2,14 +2,13 @@
 
 import ctypes
 import mmap
-from contextlib import suppress
+
+from stoker_core.host import huge_page_memory
 
 
 class Staging:
     def __init__(self, size_bytes: int) -> None:
-        self._memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every kernel
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = huge_page_memory(size_bytes)
         self.view = memoryview(self._memory)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from stoker_core.errors import StokerError
@@ -65,7 +66,9 @@ class Transport:
         assert self._mooncake
         try:
             device = allocate()
-            device.register_with(self._mooncake.register)
+            # Mooncake leaves a refusal as its thread's last CUDA error, which would fail torch's next kernel there.
+            with ThreadPoolExecutor(1, "register") as apart:
+                apart.submit(device.register_with, self._mooncake.register).result()
         except (TransferError, RuntimeError) as error:  # torch's errors, running out of memory among them
             self._warn(
                 f"KV passes through host memory, because Mooncake cannot use the GPU's: {str(error).splitlines()[0]}. "
