@@ -13,6 +13,7 @@ import msgspec
 
 from stoker_core.errors import StokerError
 from stoker_core.training import Example
+from stoker_core.words import counted
 from stoker_gateway.backend import Chat, RequestError
 from stoker_gateway.openai_api.decoding import decode_body
 from stoker_gateway.openai_api.parsing import read_chat
@@ -52,7 +53,11 @@ class Examples:
         )
         count = held_out or min(MOST_HELD_OUT, max(1, len(prompts) // 20))
         if len(prompts) <= count:
-            why = f", and {len(self.too_long_lines):,} lines are over --max-tokens" if self.too_long_lines else ""
+            why = (
+                f", and --max-tokens leaves out {counted(len(self.too_long_lines), 'line')}"
+                if self.too_long_lines
+                else ""
+            )
             raise ExamplesError(
                 f"holding {count:,} out takes at least {count + 1:,} different prompts; there are {len(prompts):,}{why}"
             )

@@ -5,6 +5,7 @@ import re
 import unicodedata
 
 from stoker_core.report import Progress
+from stoker_core.words import noun_for
 
 UNKNOWN = "n/a"
 
@@ -55,6 +56,11 @@ def duration(seconds: float | None) -> str:
     return f"{_digits(seconds / 86400)} d"
 
 
+def age(seconds: float) -> str:
+    """In whole seconds and never zero, so that it holds still."""
+    return duration(max(1, int(seconds)))
+
+
 def count(n: float | None) -> str:
     """Such as "0.4", "62", "1.2k" or "35M": at most four characters."""
     if n is None or not math.isfinite(n):
@@ -62,6 +68,11 @@ def count(n: float | None) -> str:
     if 0 < n < 0.05:
         return "<0.1"
     return _scaled(n, 1000, ("", "k", "M", "G", "T"))
+
+
+def count_of(n: int | None, noun: str) -> str:
+    """Such as "1 token" or "1.2k tokens"."""
+    return f"{count(n)} {noun_for(n or 0, noun)}"
 
 
 def percent(share: float | None) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from stoker_console.formatting import duration
 from stoker_core.errors import StokerError
+from stoker_core.words import counted
 from stoker_fleet.client.agents import each, listed
 from stoker_fleet.preview import Preview
 from stoker_fleet.sources import RequestSource
@@ -32,5 +33,5 @@ async def cancel_requests(source: RequestSource, records: Sequence[RequestRecord
 
 def _describe(record: RequestRecord) -> str:
     place = f"in {record.spans[-1].phase} on {record.spans[-1].worker or 'the gateway'}" if record.spans else "running"
-    progress = f"{duration(record.elapsed_s)} old, {record.output_tokens:,} tokens sent"
+    progress = f"{duration(record.elapsed_s)} old, {counted(record.output_tokens, 'token')} sent"
     return f"{record.key[:8]} of {record.tenant}: {place}, {progress}"

@@ -1,6 +1,9 @@
 """Why a request went where it did, in the words that the console and the command line share."""
 
-from stoker_fleet.routes import Bid, Reason
+from msgspec.structs import asdict
+
+from stoker_core.words import counted
+from stoker_fleet.routes import Bid, Misses, Reason, RouteRecord
 
 BECAUSE = {
     Reason.ONLY: "no other worker could take it",
@@ -12,6 +15,22 @@ BECAUSE = {
 }
 
 
+def describe_route(record: RouteRecord) -> list[str]:
+    chosen, computed = record.chosen, describe_misses(record.misses)
+    handed = f", and handed to {record.decode}" if record.decode != chosen.worker else ""
+    cached = f"Cached: {record.cached_tokens:,} of {counted(record.prompt_tokens, 'prompt token')}"
+    return [
+        f"Sent to {chosen.worker} because {BECAUSE[record.reason]}{handed}",
+        f"{cached}; computed: {computed}" if computed else cached,
+        f"Chosen: {describe_bid(chosen)}",
+        *([f"Next best: {describe_bid(record.runner_up)}"] if record.runner_up else []),
+    ]
+
+
+def describe_misses(misses: Misses) -> str:
+    return ", ".join(f"{tokens:,} {cause.replace('_', ' ')}" for cause, tokens in asdict(misses).items() if tokens)
+
+
 def describe_bid(bid: Bid) -> str:
     places = {
         "on its device": bid.device_tokens,
@@ -20,4 +39,4 @@ def describe_bid(bid: Bid) -> str:
         f"from {bid.peer}": bid.peer_tokens,
     }
     held = ", ".join(f"{tokens:,} {place}" for place, tokens in places.items() if tokens) or "none"
-    return f"{bid.worker} would cost {bid.cost:,} tokens, {bid.load:,} of them in flight; cached: {held}"
+    return f"{bid.worker} would cost {counted(bid.cost, 'token')}, {bid.load:,} of them in flight; cached: {held}"

@@ -187,6 +187,9 @@ class FleetSource(Protocol):
 
     async def cancel(self, operation_id: int) -> None: ...
 
+    async def promote(self, node_id: str) -> None:
+        """Returns once the lead has stepped down for it."""
+
     async def set_autopilot(self, mode: AutopilotMode) -> None: ...
 
     async def history(self, count: int, before_id: int | None = None) -> list[Operation]: ...

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from stoker_console.cli.cache_summary import print_summary, summarize
 from stoker_console.ui.drawing.lines import width_of
+from stoker_console.ui.figures import cache as cache_figures
 from stoker_console.ui.figures.cache import PEERS, CacheFigures, hit_share, survival_s
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.panels.cache.layout import CacheScene, cache_body
 from stoker_console.ui.panels.cache.lists import Requests, WorkerRows
 from stoker_console.ui.panels.cache.page import cache_page, requests_page
+from stoker_console.ui.screens import cache as cache_screen
 from stoker_core.cache_report import TierName
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
@@ -166,15 +168,6 @@ async def test_the_details_lead_to_the_remedy_unless_read_only(readonly):
         assert ("Yes, trim" in operator.screen()) != readonly
 
 
-def test_a_large_fleets_history_fills_in_over_a_few_views():
-    view, settled = cache_views.cached_fleet(600, [DEVICE]), {}
-    figures = [CacheFigures(FleetFigures(view), settled=settled) for _ in range(8)]
-    assert [each.recent_s for each in figures] == [20, 36, 52, *[60] * 5]
-    one_node = CacheFigures(FleetFigures(cache_views.cached_fleet(4, [DEVICE])))
-    expected = [150 * sample.tiers[DEVICE].active_bytes for sample in one_node.series(60)]
-    assert [sample.tiers[DEVICE].active_bytes for sample in figures[-1].series(60)] == pytest.approx(expected)
-
-
 def test_the_command_line_has_the_same_facts(capsys):
     view = cache_views.paged_fleet()
     print_summary(view, summary := summarize(view, None))
@@ -204,7 +197,7 @@ async def test_selecting_a_worker_narrows_the_screen_and_its_pages():
         await operator.press("5", sees="of 16 GiB")
         await operator.press("j", "j", "j", sees="Hit rate · w-2")
         assert "of 2 GiB" in operator.screen() and "of 512 GiB" in operator.screen()
-        await operator.press("w", sees="Went to w-0: it had less work in flight. w-2 decoded it.")
+        await operator.press("w", sees="Sent to w-0 because it had less work in flight, and handed to w-2")
         assert "req-29" not in operator.screen()
         await operator.press("escape", "v", sees="Hottest prefixes")
         await operator.press("d", sees="tokens declined")
@@ -233,3 +226,37 @@ async def test_changes_are_checked_previewed_and_default_to_no():
             CacheChange(CacheVerb.RESIZE, "node-0", DISK, 0),
             CacheChange(CacheVerb.TRIM, "w-0", keep_share=0.2),
         ]
+
+
+def test_a_large_fleets_history_is_added_up_between_views_and_only_once(monkeypatch):
+    added, over_workers = [], cache_figures._over_workers
+    monkeypatch.setattr(cache_figures, "_over_workers", lambda these: added.append(len(these)) or over_workers(these))
+    view, settled = cache_views.cached_fleet(600, [DEVICE]), {}
+
+    def draw(later_s):
+        """The figures, and how often drawing them went over all the workers."""
+        nodes = [cache_views.with_status(node, at=NOW + later_s) for node in view.nodes]
+        fleet = FleetFigures(views.fleet(*nodes, at=NOW + later_s))
+        added.clear()
+        whole = CacheFigures(fleet, settled=settled)
+        cache_body(CacheScene(whole, whole, 0, Requests(), False, WorkerRows([None, *fleet.workers])), 200, 47)
+        return whole, added.count(600)
+
+    first, passes = draw(0)
+    assert (first.recent_s, passes) == (2, 2)  # the present, and one slot
+    assert sum(iter(first.catch_up, False)) == 59
+    full, passes = draw(0)
+    assert (full.recent_s, passes) == (60, 1)
+    four = [cache_views.with_status(cache_views.cached_fleet(4, [DEVICE]).nodes[0], at=NOW - 4)]
+    expected = [150 * each.tiers[DEVICE].active_bytes for each in scene(views.fleet(*four)).fleet.series(60)]
+    assert [sample.tiers[DEVICE].active_bytes for sample in full.series(60)] == pytest.approx(expected)
+    later, passes = draw(2)
+    assert (passes, sum(iter(later.catch_up, False)), len(settled)) == (1, 1, 60)
+    assert draw(600)[0].recent_s == 2  # and not the minute before it was left
+
+
+async def test_the_screen_of_a_large_fleet_fills_in_by_itself(monkeypatch):
+    monkeypatch.setattr(cache_screen, "_CATCH_UP_PAUSE_S", 0.001)
+    async with console(cache_views.cached_fleet(40, [DEVICE])) as operator:
+        await operator.press("5", sees="Hit rate")
+        await operator.sees("last 60 s")

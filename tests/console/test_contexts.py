@@ -10,13 +10,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from stoker_console.cli import build_app
+from stoker_console.cli import build_app, doctor
 from stoker_console.contexts import contexts_file, default_fleet_file, load_contexts
 from stoker_console.ui.app import ConsoleApp
 from stoker_console.ui.time_travel import ReplayState, TimeTravel
 from stoker_core.errors import StokerError
 from stoker_fleet.action import Verb
-from stoker_fleet.fleet_file.files import FleetFileError
+from stoker_fleet.fleet_file.files import FleetFileError, load_fleet
 from support import fleet_views as views
 from support.keyboard import Operator, console
 
@@ -191,3 +191,16 @@ async def test_a_replay_is_unmistakable_has_no_actions_and_never_holds_up_the_ke
         await operator.burst(":live\n", sees="● LIVE")
         await operator.sees("R restart")
         await operator.burst("[", sees="07:59:50 UTC")
+
+
+def test_the_doctor_examines_the_context_in_use(monkeypatch):
+    examined = []
+
+    async def report(config, timed, output):
+        examined.append(config)
+        return []
+
+    monkeypatch.setattr(doctor, "_report", report)
+    assert context("add", "prod", EXAMPLE).exit_code == context("use", "prod").exit_code == 0
+    assert CliRunner().invoke(build_app("doctor"), ["doctor"]).exit_code == 0
+    assert examined == [load_fleet(Path(EXAMPLE))]

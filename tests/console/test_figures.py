@@ -4,8 +4,10 @@ from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.chart import Bar, chart
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.traffic import TimeScale, Traffic
+from stoker_console.ui.panels.details import details_page
 from stoker_console.ui.panels.traffic import against_target
 from stoker_core.protocol import Role
+from support import fleet_views as views
 from support.fleet_views import NOW, busy_fleet, degraded_fleet, fleet, gateway, node, sample, worker
 
 
@@ -69,3 +71,9 @@ def test_a_shared_host_and_a_shared_warning_are_listed_once():
     assert len(FleetFigures(busy_fleet()).hosts) == 1
     view = fleet(node(workers=[worker("a", warnings=["slow"]), worker("b", warnings=["slow"])]))
     assert [(each.subject, each.text) for each in FleetFigures(view).warnings] == [("a +1", "slow")]
+
+
+def test_drawing_a_stalled_workers_details_adds_no_warning_to_its_report():
+    view = views.fleet(views.node(workers=[views.worker(stacks_file="/state/stacks.txt")]))
+    (worker,) = FleetFigures(view).workers
+    assert details_page(worker, 100) == details_page(worker, 100) and view.workers[0].report.warnings == []

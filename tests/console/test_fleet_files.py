@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from stoker_console.cli.read import status_json
 from stoker_console.ui.panels.header import Session
-from stoker_console.ui.panels.ticker import ticker, ticker_rows
+from stoker_console.ui.panels.ticker import ticker
 from stoker_fleet.file_stamp import FileStamp
 from stoker_fleet.operation import AutopilotMode, LeadStatus
 from support import fleet_views
@@ -29,6 +29,5 @@ def test_status_and_the_console_name_the_nodes_that_lack_the_file_saved_last(sta
     nodes = (dataclasses.replace(view.nodes[0], id=each.id, status=each, age_s=0.0, error=None) for each in statuses)
     view = dataclasses.replace(view, nodes=tuple(nodes), lead_id="n0")
     lines = ["".join(part.text for part in line) for line in ticker(view, Session(), 120)]
-    assert len(lines) == ticker_rows(view)
     for shown in (str(lines), str(status_json(view)["warnings"])):
         assert words in shown if words else "fleet file" not in shown

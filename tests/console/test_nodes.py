@@ -1,5 +1,6 @@
 """The nodes screen."""
 
+import dataclasses
 import random
 
 import pytest
@@ -13,6 +14,8 @@ from stoker_console.ui.panels.nodes.page import node_page
 from stoker_core.parallel.layout import Layout
 from stoker_core.report import ExpertLoad, RankReport
 from stoker_fleet.action import Verb
+from stoker_fleet.leadership import Leadership
+from stoker_fleet.operation import AutopilotMode, LeadStatus
 from stoker_fleet.state import TREND_SAMPLES, TREND_STEP_S
 from support import fleet_views as views
 from support import node_views
@@ -111,3 +114,21 @@ async def test_a_workers_ranks_stages_and_experts_are_shown_and_each_gpu_has_onl
         shown = " ".join(operator.screen().split())
     assert "1 1 30-59 40% 34 GiB 21 GiB 9 GiB cuda:1 71" in shown
     assert "3 experts: a layer's busiest gets 2.10x the mean" in shown and "#1 70.0% · #2 20.0%" in shown
+
+
+async def test_the_lead_is_handed_over_by_key_or_from_the_palette_and_only_where_it_can_be():
+    def led(node, leadership):
+        lead = LeadStatus(AutopilotMode.OFF, [], []) if leadership and leadership.acting else None
+        return dataclasses.replace(node, status=replace(node.status, leadership=leadership, lead=lead))
+
+    rack, follower = node_views.rack(3), Leadership("node-0", 1)
+    leaderships = replace(follower, acting=True), follower, replace(follower, store_error="no store here")
+    async with console(rack, (120, 30)) as operator:
+        await operator.burst(":nodes node-1\nP", sees="the lead moves by hand")
+        operator.serve(dataclasses.replace(rack, nodes=tuple(map(led, rack.nodes, leaderships)), lead_id="node-0"))
+        await operator.burst("kP", sees="node-0 leads already")
+        await operator.burst("jjP", sees="node-2 cannot lead")
+        await operator.burst("k\x10promote\n", sees="$ stoker promote node-1")
+        assert operator.source.promoted == []
+        await operator.burst("y", sees="stepped down for node-1")
+        assert operator.source.promoted == ["node-1"]

@@ -93,7 +93,7 @@ async def test_marked_requests_are_cancelled_only_after_a_yes():
     async with desk() as operator:
         await operator.burst(":requests\n", sees="1 of 39")
         await operator.burst("\t", sees="1 of 5")
-        await operator.burst("g ", sees="●│")
+        await operator.burst("g ", sees="*►")
         await operator.burst("G X", sees="Cancel 2 requests")
         assert "stoker requests --cancel" in operator.screen()
         await operator.burst("\n", sees="oldest first")

@@ -1,6 +1,9 @@
 """Other engines' servers in the console and in `stoker status`: what is not reported, and what cannot be done."""
 
+import dataclasses
+
 import pytest
+from msgspec.structs import replace
 from rich.cells import cell_len
 
 from stoker_console.cli.read import status_json
@@ -8,6 +11,7 @@ from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.panels.details import details_page
 from stoker_console.ui.panels.header import Session
 from stoker_console.ui.panels.overview import Overview, screen_layout
+from stoker_console.ui.panels.rebalance import Outlook, rebalance_body
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.action import Verb
@@ -15,6 +19,8 @@ from stoker_fleet.history.archive import Moment
 from stoker_fleet.history.frames import pack_view
 from stoker_fleet.history.impact import Impact, impact_of
 from stoker_fleet.history.scene import view_of
+from stoker_fleet.operation import AutopilotMode, LeadStatus, ModelStatus
+from stoker_fleet.planning.splits import NOT_FORECAST
 from stoker_fleet.previews.direct import plan_action, preview_role_change
 from stoker_fleet.view import Targets
 from support import fleet_views as views
@@ -121,3 +127,13 @@ def test_previews_say_what_happens_to_a_server():
         preview_role_change(view, adopted, Role.DECODE)
     with pytest.raises(StokerError, match="only watches"):
         plan_action(servers.watched(adopted), Verb.CORDON, "node-0", adopted)
+
+
+def test_pools_says_once_why_another_engine_has_no_forecast():
+    view = servers.routed(servers.server())
+    (node,), model = view.nodes, view.workers[0].model
+    lead = LeadStatus(AutopilotMode.ADVISE, [ModelStatus(model, None, autopilot_note=NOT_FORECAST)], [])
+    view = dataclasses.replace(view, nodes=(dataclasses.replace(node, status=replace(node.status, lead=lead)),))
+    outlook = Outlook(model, replace(views.forecast(), splits=[], best=None, caveat=NOT_FORECAST))
+    lines = rebalance_body(FleetFigures(view), outlook, [], 0, (), 200, 20)
+    assert "".join(part.text for line in lines for part in line).count("Another engine serves it") == 1

@@ -8,7 +8,12 @@ import socket
 import openai
 import pytest
 
+from stoker_console.cli.lead import ask
 from stoker_console.local.watching import MAX_SERVERS, server_urls, worker_ids
+from stoker_core.errors import StokerError
+from stoker_fleet.api_keys import KeyTerms
+from stoker_fleet.fleet_file.files import load_fleet
+from stoker_fleet.queue import QueueChange, QueueVerb
 from support.fleet import Family, eventually, stoker
 from support.stand_ins import Sglang, Vllm
 from support.watching import id_of, watching
@@ -100,6 +105,12 @@ def test_a_late_server_joins_its_model_and_the_history_outlasts_the_run(tmp_path
             assert "restart it where it runs" in incident["remedy"]["text"]
             for change in (f"cordon {id_of(first)}", "autopilot act", "queue pause", "keys create ana"):
                 assert "only watches" in fleet.run(*change.split(), "--yes").stderr
+            for call in (  # the agent refuses too, whatever the client
+                lambda client: client.queue.change(QueueChange(QueueVerb.PAUSE)),
+                lambda client: client.accounts.create_key(KeyTerms("ana")),
+            ):
+                with pytest.raises(StokerError, match="only watches"):
+                    ask(load_fleet(fleet.file), call)
 
         with watching(tmp_path, first.url, late.url, "--port", 0) as fleet:
             entries = json.loads(fleet.run("history", "--json").stdout)["entries"]

@@ -377,7 +377,7 @@ class FakeSource:
         self.requests = FakeRequests()
         self.logs = self.incidents = self.past = self.accounts = NothingYet()
         self.role_changes, self.actions, self.submitted, self.cancelled, self.modes = [], [], [], [], []
-        self.cache_changes, self.records = [], []
+        self.cache_changes, self.records, self.promoted = [], [], []
         self.refusal = None
         self.unreachable = set()
         self.name_to_type = None
@@ -413,6 +413,9 @@ class FakeSource:
 
     async def cancel(self, operation_id):
         self.cancelled.append(operation_id)
+
+    async def promote(self, node_id):
+        self.promoted.append(node_id)
 
     async def set_autopilot(self, mode):
         self.modes.append(mode)

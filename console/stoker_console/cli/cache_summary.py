@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.formatting import UNKNOWN, duration, percent, size
+from stoker_console.route_words import describe_misses
 from stoker_console.ui.drawing.lines import Line, text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures import cache_health
@@ -18,6 +19,7 @@ from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import is_simulated
 from stoker_console.ui.figures.workers import Worker, list_workers
 from stoker_core.cache_report import KvReport, PeerReport, TierName, TierReport
+from stoker_core.words import counted
 from stoker_fleet.routes import MAX_HOT_PREFIXES, HotPrefix, Misses, Reason, RoutingReport
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
@@ -159,7 +161,7 @@ def _warnings(view: FleetView, workers: list[WorkerStatus]) -> list[str]:
 
 def _leak(worker: Worker) -> str:
     name, blocks = worker.status.id, cache_health.leaked_blocks(worker)
-    return f"{name} has leaked {blocks:,} KV blocks: run `{shlex.join(['stoker', 'reclaim', name])}`"
+    return f"{name} has leaked {counted(blocks, 'KV block')}: run `{shlex.join(['stoker', 'reclaim', name])}`"
 
 
 def _health(summary: CacheSummary) -> list[str]:
@@ -185,7 +187,7 @@ def print_summary(view: FleetView, summary: CacheSummary) -> None:
     if total is None or not total.tiers[TierName.DEVICE].capacity_bytes:
         output.say(f"{summary.target or view.name}: no worker is reporting", *(f"! {w}" for w in summary.warnings))
         return
-    served = f"{_share(total.hit_rate)} of {total.prompt_tokens:,} prompt tokens came from the cache"
+    served = f"{_share(total.hit_rate)} of {counted(total.prompt_tokens, 'prompt token')} came from the cache"
     output.say(f"{summary.target or view.name}: {served if total.prompt_tokens else 'no prompt has come yet'}")
     output.draw([[], *_tier_table(total)])
     if len(summary.workers) > 1:
@@ -254,20 +256,16 @@ def _misses(misses: Misses) -> str:
     return f"Tokens computed, by cause: {describe_misses(misses) or 'none yet'}"
 
 
-def describe_misses(misses: Misses) -> str:
-    return ", ".join(f"{tokens:,} {cause.replace('_', ' ')}" for cause, tokens in asdict(misses).items() if tokens)
-
-
 def _troubles(total: Totals) -> list[str]:
     lines = []
     sources: list[tuple[str, TierReport | PeerReport]] = [*total.tiers.items(), ("peers", total.peers)]
     for name, source in sources:
         counts = {
-            "failed reads": source.failed_reads,
-            "tokens that were faster to compute": source.declined_tokens,
-            "blocks that never reached it": source.dropped_blocks if isinstance(source, TierReport) else 0,
+            ("failed read", ""): source.failed_reads,
+            ("token", " computed sooner than read"): source.declined_tokens,
+            ("block", " that never reached it"): source.dropped_blocks if isinstance(source, TierReport) else 0,
         }
-        if listed := ", ".join(f"{count:,} {what}" for what, count in counts.items() if count):
+        if listed := ", ".join(counted(count, noun) + rest for (noun, rest), count in counts.items() if count):
             lines.append(f"{name.capitalize()}: {listed}")
     return lines
 

@@ -9,6 +9,7 @@ from stoker_agent.cache.capacity import nodes_beside, shortage
 from stoker_agent.placement import disk_directories, own_workers, tier_budget
 from stoker_console.cli.common import JsonOption, complain, print_json, say
 from stoker_console.formatting import size
+from stoker_core.words import counted
 from stoker_fleet.config import FleetConfig, NodeEntry, host_of
 from stoker_fleet.fleet_file.exposure import exposures
 from stoker_fleet.fleet_file.files import FleetFileError, as_plain_data, load_fleet, read_webhook
@@ -27,7 +28,7 @@ def check(file: Annotated[Path, typer.Argument(help="A fleet file.")], as_json: 
             "worker": sum(len(node.workers) for node in config.nodes),
             "gateway": sum(node.gateway is not None for node in config.nodes),
         }
-        summary = ", ".join(_counted(count, noun) for noun, count in counts.items())
+        summary = ", ".join(counted(count, noun) for noun, count in counts.items())
         say([f"{file} is valid: {summary}", *_cache_plan(config), *_paging_plan(config)], as_json)
     for number, webhook in enumerate(config.webhooks, 1):
         try:
@@ -66,7 +67,7 @@ def _cache_plan(config: FleetConfig) -> list[str]:
 def _node_plan(config: FleetConfig, node: NodeEntry) -> list[str]:
     lines = []
     if sized := [worker.kv_host for worker in node.workers if worker.kv_host]:
-        lines.append(f"host tiers of {size(sum(sized))} in all, for {_counted(len(sized), 'worker')}")
+        lines.append(f"host tiers of {size(sum(sized))} in all, for {counted(len(sized), 'worker')}")
     if node.kv_disk:
         workers = max(1, len(own_workers(node)))
         whole, share = tier_budget(node, None, 1), tier_budget(node, None, workers)
@@ -75,7 +76,3 @@ def _node_plan(config: FleetConfig, node: NodeEntry) -> list[str]:
         folders = ", ".join(map(str, disk_directories(config, node)))
         lines.append(f"disk tier of {size(node.kv_disk)} in all{each}, written at {rate} to {folders}")
     return lines
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -8,6 +8,7 @@ import typer
 
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json
 from stoker_console.cli.output import Output
+from stoker_console.contexts import context_in_use
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.doctor.network import nodes_here
 from stoker_console.doctor.rounds import examine
@@ -38,7 +39,7 @@ def doctor(
         rules = firewall_rules(guarded, nodes_here(guarded))
         print_json({"nftables": rules}) if as_json else print(rules)
         return
-    named = fleet or context.obj.fleet or os.environ.get(FLEET_VARIABLE)
+    named = fleet or context.obj.fleet or os.environ.get(FLEET_VARIABLE) or context_in_use()
     config = fleet_of(context, fleet) if named or _has_default_fleet() else None
     findings = asyncio.run(_report(config, not quick, None if as_json else Output()))
     failed = any(finding.verdict is Verdict.FAILED for finding in findings)

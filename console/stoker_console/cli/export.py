@@ -13,8 +13,8 @@ from stoker_console.cli.common import FleetOption, JsonOption, print_json
 from stoker_console.cli.history import BundleOption, SinceOption, UntilOption, opened_past, stretch_of
 from stoker_console.cli.output import Output
 from stoker_console.formatting import UNKNOWN, size
-from stoker_console.ui.panels.marks import counted
 from stoker_core.errors import StokerError
+from stoker_core.words import counted
 from stoker_fleet.history import export as exporting
 from stoker_fleet.history.times import utc_range
 

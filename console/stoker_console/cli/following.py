@@ -14,7 +14,7 @@ from stoker_console.cli.output import Output, as_text
 from stoker_console.formatting import doing, duration
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.palette import MUTED
-from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem, operations_of
+from stoker_console.ui.figures.lead import elapsed_s, lead_problem, operations_of, steps_words
 from stoker_console.ui.panels.operation import canary_lines, operation_mark, phase_lines, step_detail, step_lines
 from stoker_core.errors import StokerError
 from stoker_fleet.client.agent_link import UnreachableError
@@ -101,8 +101,9 @@ class _Bars:
 
     def show(self, operation: Operation) -> None:
         width, height = self._live.console.size
-        tally = f" {finished_steps(operation)} of {len(operation.steps)} steps"
-        status = text(f"{tally} · {duration(elapsed_s(operation, time.time()))} · Ctrl+C detaches", MUTED)
+        status = text(
+            f" {steps_words(operation)} · {duration(elapsed_s(operation, time.time()))} · Ctrl+C detaches", MUTED
+        )
         below = [*canary_lines(operation, width), operation_mark(operation) + status]
         lines = step_lines(operation, width, max(1, height - len(below) - 1)) + below
         self._live.update(as_text(lines), refresh=True)

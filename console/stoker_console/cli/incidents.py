@@ -22,9 +22,8 @@ from stoker_console.cli.manner import Manner, with_manner
 from stoker_console.cli.output import Output
 from stoker_console.triage_inputs import parse_note, parse_silence
 from stoker_console.ui.panels.incident import incident_lines, incident_list
-from stoker_console.ui.panels.marks import counted
 from stoker_core.errors import StokerError
-from stoker_core.words import named
+from stoker_core.words import counted, named
 from stoker_fleet.client.fleet_client import FleetClient
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.incident import Incident, IncidentsQuery, Triage, TriageVerb

@@ -73,7 +73,7 @@ def create(
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     config = fleet_of(context, fleet)
-    refuse_if_watching(config.watch_only)  # the key would lock the gateway of a later `stoker watch --port`
+    refuse_if_watching(config.watch_only)
     if not _agreed(preview_creation(ask(config, lambda client: client.accounts.keys()), terms), manner):
         return
     secret, change = ask(config, lambda client: client.accounts.create_key(terms))

@@ -12,11 +12,11 @@ from stoker_console.cli.cache_summary import cluster_cache_problems
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.cli.speculation import speculation_json
-from stoker_console.formatting import UNKNOWN, duration, percent, size
+from stoker_console.formatting import UNKNOWN, age, percent, size
 from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.fleet_files import file_problem
-from stoker_console.ui.figures.lead import finished_steps, is_simulated, lead_problem, running_operations
+from stoker_console.ui.figures.lead import is_simulated, lead_problem, running_operations, steps_words
 from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
 from stoker_fleet import known
@@ -168,8 +168,7 @@ def _print_status(view: FleetView) -> None:
     for name, split in splits_of(view).items():
         output.say(f"split of {name}: {split.words}; `stoker split` compares them")
     for operation in running_operations(view):
-        steps = f"{finished_steps(operation)} of {len(operation.steps)} steps"
-        output.say(f"operation #{operation.id} is {operation.state}, {steps}: {operation.summary}")
+        output.say(f"operation #{operation.id} is {operation.state}, {steps_words(operation)}: {operation.summary}")
     if view.lead and not view.watch_only:
         output.say(*autopilot_lines(view, view.lead))
 
@@ -183,8 +182,8 @@ def _print_status(view: FleetView) -> None:
 def _incidents(view: FleetView) -> list[str]:
     lines = []
     for incident in view.open_incidents:
-        age = duration(max(1, int(view.at - incident.opened_at)))
-        lines.append(f"! incident {incident.id} ({incident.severity}, open for {age}): {incident.summary}")
+        lasted = age(view.at - incident.opened_at)
+        lines.append(f"! incident {incident.id} ({incident.severity}, open for {lasted}): {incident.summary}")
     return [*lines, "`stoker incidents` has their causes and remedies"] if lines else []
 
 

@@ -17,11 +17,12 @@ from stoker_console.cli.output import Output
 from stoker_console.request_cancelling import cancel_requests, preview_cancel
 from stoker_console.ui.drawing.lines import Line, text
 from stoker_console.ui.drawing.palette import MUTED, STRONG
-from stoker_console.ui.panels.marks import counted, utc_moment
+from stoker_console.ui.panels.marks import utc_moment
 from stoker_console.ui.panels.requests.marks import outcome_mark, phase_legend
 from stoker_console.ui.panels.requests.table import request_rows, short_id
 from stoker_console.ui.panels.requests.timeline import routing, summary, waterfall
 from stoker_core.errors import StokerError
+from stoker_core.words import counted
 from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.tracing import MAX_FOUND, SHORT_ID_CHARS, Outcome, RequestRecord, RequestsQuery, Selection

@@ -1,15 +1,14 @@
 """`stoker routes`."""
 
 import asyncio
-import time
 from typing import Annotated
 
 import typer
 
-from stoker_console.cli.cache_summary import describe_misses
 from stoker_console.cli.common import FleetOption, JsonOption, complain, fleet_of, print_json
 from stoker_console.cli.output import Output
-from stoker_console.route_words import BECAUSE, describe_bid
+from stoker_console.route_words import describe_route
+from stoker_console.ui.panels.marks import utc_clock
 from stoker_core.errors import StokerError
 from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
@@ -48,14 +47,5 @@ async def _read(config: FleetConfig, query: RoutesQuery) -> tuple[list[RouteReco
 
 
 def _describe(record: RouteRecord) -> list[str]:
-    chosen, when = record.chosen, time.strftime("%H:%M:%S UTC", time.gmtime(record.at))
-    handed = f", and handed to {record.decode}" if record.decode != chosen.worker else ""
-    computed = describe_misses(record.misses)
-    return [
-        f"{when}  {record.request_id}  {record.model}",
-        f"  Sent to {chosen.worker} because {BECAUSE[record.reason]}{handed}",
-        f"  {record.cached_tokens:,} of {record.prompt_tokens:,} prompt tokens were cached"
-        + (f"; computed: {computed}" if computed else ""),
-        f"  Chosen:    {describe_bid(chosen)}",
-        *([f"  Next best: {describe_bid(record.runner_up)}"] if record.runner_up else []),
-    ]
+    heading = f"{utc_clock(record.at)} UTC  {record.request_id}  {record.model}"
+    return [heading, *(f"  {sentence}" for sentence in describe_route(record))]

@@ -110,7 +110,7 @@ def invite(
         return welcome
 
     def announce(invitation: Invitation) -> None:
-        heading = f"Within {minutes:g} minutes, run this on {node}. It gives the fleet's token to the first who does:"
+        heading = f"Within {minutes:g} min, run this on {node}. It gives the fleet's token to the first who does:"
         say([heading, shlex.join(["stoker", "join", str(file.path.parent), invitation.code])], as_json=False)
 
     welcome_for(make_request()[0])  # a rehearsal, so that a mistake shows here and now

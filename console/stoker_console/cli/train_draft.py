@@ -24,6 +24,7 @@ from stoker_core.errors import StokerError
 from stoker_core.host import expand_home, usable_cores
 from stoker_core.speculation.settings import MAX_DRAFT_TOKENS
 from stoker_core.training import TRAINER_MODULE, Advanced, Event, Failed, Job, Measured, Recipe, Resumed
+from stoker_core.words import counted
 from stoker_gateway.text.codec import TextCodec
 
 _LOGGED_EVERY_S = 15.0  # without a terminal
@@ -147,7 +148,8 @@ class _Display:
             case Advanced():
                 self._advance(event)
             case Resumed():
-                self._output.say(f"Resuming, with {event.answers:,} answers written and {event.steps:,} steps taken")
+                answers, steps = counted(event.answers, "answer"), counted(event.steps, "step")
+                self._output.say(f"Resuming, with {answers} written and {steps} taken")
             case Measured():
                 self.measured.append(event)
                 shares = " ".join(f"{share:.0%}" for share in event.acceptance_by_position)

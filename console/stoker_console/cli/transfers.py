@@ -10,6 +10,7 @@ from stoker_console.cli.output import Output
 from stoker_console.ui.figures.transfers import Cell, Grid
 from stoker_console.ui.panels.requests.grid import grid_rows, legend, verdict
 from stoker_core.errors import StokerError
+from stoker_core.words import counted
 from stoker_fleet.client.fleet_client import connect
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.tracing import ANY, WINDOW_S, TransferPath
@@ -44,7 +45,10 @@ def transfers(
         lines, hidden = grid_rows(grid, [ANY, *grid.senders], output.width)
         output.say(f"The median pull, over the last {WINDOW_S} s")
         output.draw([*lines, legend()])
-        output.say(verdict(grid), *([f"{hidden} more receivers do not fit; see --by-node or --json."] * bool(hidden)))
+        output.say(
+            verdict(grid),
+            *([f"No room for {counted(hidden, 'more receiver')}; see --by-node or --json."] * bool(hidden)),
+        )
     else:
         output.say(f"No KV has moved in the last {WINDOW_S} s.")
 

@@ -10,6 +10,7 @@ import aiohttp
 
 from stoker_console.doctor.finding import Finding, Verdict
 from stoker_console.formatting import duration
+from stoker_core.words import named
 from stoker_fleet.checkup import ABOUT_PATH, FILLER_PATH, About
 from stoker_fleet.client.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.client.agents import each
@@ -17,7 +18,6 @@ from stoker_fleet.config import NodeEntry, host_of
 from stoker_fleet.view import FleetView
 
 _MOST_SKEW_S = 1.0  # traffic is merged second by second
-_MOST_NAMED_NODES = 5
 _MOST_TIMED_LINKS = 4
 _LINK_DEADLINE_S = 10.0
 _SLOWEST_LINK_BITS_PER_S = 2e9  # this way of timing tops out at several times that
@@ -52,13 +52,13 @@ def check_reach(view: FleetView) -> Iterator[Finding]:
         yield Finding("agents", Verdict.OK, f"{len(answering)} of {len(view.nodes)} answer")
     for error, nodes in by_error.items():
         if "token" in str(error):
-            yield Finding("agents", Verdict.FAILED, f"{_named(nodes)}: {error}", "copy one token file to every host")
+            yield Finding("agents", Verdict.FAILED, f"{named(nodes)}: {error}", "copy one token file to every host")
         elif "certificate" in str(error) or "TLS" in str(error):
             fix = "run `stoker doctor` there, and give every host the same ca_file"
-            yield Finding("agents", Verdict.FAILED, f"{_named(nodes)}: {error}", fix)
+            yield Finding("agents", Verdict.FAILED, f"{named(nodes)}: {error}", fix)
         else:  # with none up, this is a check before the first start
             fix = "start `stoker agent` there, and let its port through any firewall"
-            yield Finding("agents", Verdict.FAILED if answering else Verdict.WARNING, f"{_named(nodes)}: {error}", fix)
+            yield Finding("agents", Verdict.FAILED if answering else Verdict.WARNING, f"{named(nodes)}: {error}", fix)
 
 
 def check_clocks(replies: list[Reply]) -> Iterator[Finding]:
@@ -68,7 +68,7 @@ def check_clocks(replies: list[Reply]) -> Iterator[Finding]:
             for reply in skewed
         ]
         fix = "`sudo timedatectl set-ntp true`, there and here"
-        yield Finding("clocks", Verdict.FAILED, f"against this host, {_named(offsets)}", fix)
+        yield Finding("clocks", Verdict.FAILED, f"against this host, {named(offsets)}", fix)
     elif replies:
         within_s = max(abs(reply.skew_s) + reply.answered_at - reply.asked_at for reply in replies)
         yield Finding("clocks", Verdict.OK, f"all are within {duration(within_s)} of this host's")
@@ -82,7 +82,7 @@ def check_versions(replies: list[Reply], here: dict[str, str]) -> Iterator[Findi
             nodes_by_version[reply.about.versions.get(package, "none")].append(reply.about.node)
         ours = package == "stoker"  # this host's torch does not matter unless it has a node
         if len(nodes_by_version.keys() | ({version} if ours else set())) > 1:
-            others = "; ".join(f"{each} on {_named(nodes)}" for each, nodes in nodes_by_version.items())
+            others = "; ".join(f"{each} on {named(nodes)}" for each, nodes in nodes_by_version.items())
             detail = f"{package} is {version} here; {others}"
             fix = f"install one version of {package} everywhere, then restart those agents and their workers"
             findings.append(Finding("versions", Verdict.FAILED if ours else Verdict.WARNING, detail, fix))
@@ -112,8 +112,3 @@ async def _link(node: NodeEntry, session: aiohttp.ClientSession) -> Finding:
     if bits_per_s < _SLOWEST_LINK_BITS_PER_S and host_of(node) != "localhost":
         return Finding("link", Verdict.WARNING, detail, fix)
     return Finding("link", Verdict.OK, detail)
-
-
-def _named(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED_NODES
-    return ", ".join(names[:_MOST_NAMED_NODES]) + (f" and {more} more" if more > 0 else "")

@@ -22,7 +22,7 @@ try:
 except errors.StokerError as error:
     sys.exit(str(error))
 """
-_BUILD_DEADLINE_S = 60
+_BUILD_DEADLINE_S = 28  # within that of every check, whose advice is for a sick device
 _BUILD_KERNELS = """
 import ctypes, sys
 from stoker_kernels.cpu import build

@@ -40,7 +40,10 @@ def in_a_worker(
             if asker.off_because:
                 asker.tell(f"Actions are off: {asker.off_because}", "warning")
             elif not asker.app.screen.is_modal:  # keys typed ahead may ask for a second dialog
-                await flow(asker, *arguments, **options)
+                try:
+                    await flow(asker, *arguments, **options)
+                except StokerError as error:  # from a preview, so the fleet has not been asked
+                    asker.tell(f"Nothing was changed: {error}", "error")
 
         asker.app.run_worker(run)  # type: ignore[arg-type]  # it takes an async function too
         asker.app.finish_before_next_key(_until_set(begun))

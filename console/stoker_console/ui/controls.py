@@ -30,6 +30,7 @@ from stoker_fleet.operation import AutopilotMode, Change, Move, Operation, Reloa
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews.cache import preview_cache_change
 from stoker_fleet.previews.direct import preview_autopilot, preview_cancellation, preview_role_change
+from stoker_fleet.previews.promotion import preview_promotion
 from stoker_fleet.previews.queue import preview_queue_change
 from stoker_fleet.queue import QueueChange, QueueStatus
 from stoker_fleet.speculation import drafting_of, length_words, preview_draft_change
@@ -83,12 +84,7 @@ class Controls(NodeControls, KeyControls):
         elif remedy.change:
             await self._propose(remedy.change, reason)
         elif remedy.cache_change:
-            try:
-                preview = preview_cache_change(view, remedy.cache_change)
-            except StokerError as error:
-                self.tell(f"Cannot {remedy.cache_change.verb}: {error}", "error")
-            else:
-                await self._change_cache(remedy.cache_change, preview, reason)
+            await self._change_cache(remedy.cache_change, preview_cache_change(view, remedy.cache_change), reason)
         elif remedy.queue_change:
             await self._change_queue(remedy.queue_change, reason)
         else:
@@ -169,6 +165,20 @@ class Controls(NodeControls, KeyControls):
             await self._call(call, f"The autopilot is set to {dialog.chosen}", "Cannot switch the autopilot")
 
     @in_a_worker
+    async def promote(self, node_id: str) -> None:
+        view = self._source.view()
+        if not view.leaderships:
+            self.tell(f"With no `store`, the lead moves by hand: `stoker promote {node_id}` has the steps", "warning")
+        elif problem := lead_problem(view):
+            self.tell(problem, "warning")
+        elif node_id == view.lead_id:
+            self.tell(f"{node_id} leads already")
+        elif await self._agrees("Promote", "Yes, hand it over", preview_promotion(view, node_id)):
+            await self._call(
+                self._source.promote(node_id), f"The lead has stepped down for {node_id}", "Cannot promote"
+            )
+
+    @in_a_worker
     async def change_queue(self, asked: QueueChange | Form[QueueChange]) -> None:
         if change := await self.app.push_screen_wait(FormDialog(asked)) if isinstance(asked, Form) else asked:
             await self._change_queue(change)
@@ -194,11 +204,7 @@ class Controls(NodeControls, KeyControls):
             return
         form = split_form(model, others, splits_of(view).get(model))
         if answer := await self.app.push_screen_wait(FormDialog(form)):
-            try:
-                preview = preview_split(self._source.view(), [model, *others], model, *answer)
-            except StokerError as error:
-                self.tell(f"Cannot split: {error}", "error")
-                return
+            preview = preview_split(self._source.view(), [model, *others], model, *answer)
             if await self._agrees("Split", "Yes, set it", preview):
                 await self._call(self._source.set_split(model, *answer), f"Done: {preview.summary}", "Split")
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from stoker_console.node_actions import send_actions, subject_of_remedy
 from stoker_console.ui.asking import Asking, in_a_worker
-from stoker_core.errors import StokerError
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.previews.direct import DISRUPTIVE_VERBS, Subject, plan_actions, stranded_model, subjects_by_name
 from stoker_fleet.state import Pin
@@ -29,19 +28,10 @@ class NodeControls(Asking):
 
     async def _act_as_told(self, action: Action, reason: str) -> None:
         view = self._source.view()
-        try:
-            subject = subject_of_remedy(view, action)
-        except StokerError as error:
-            self.tell(f"{error}. Nothing was changed", "warning")
-        else:
-            await self._act(view, action.verb, [subject], reason)
+        await self._act(view, action.verb, [subject_of_remedy(view, action)], reason)
 
     async def _act(self, view: FleetView, verb: Verb, subjects: list[Subject], reason: str | None = None) -> None:
-        try:
-            actions, preview = plan_actions(view, verb, subjects)
-        except StokerError as error:
-            self.tell(f"Cannot {verb}: {error}", "error")
-            return
+        actions, preview = plan_actions(view, verb, subjects)
         if verb in DISRUPTIVE_VERBS and not preview.name_to_type:
             names = {action.worker or action.node for action in actions}
             targets = [worker for worker in view.workers if worker.id in names or worker.node in names]

@@ -20,6 +20,7 @@ from stoker_agent.duty import Post
 from stoker_agent.endpoint import endpoint
 from stoker_core.errors import StokerError
 from stoker_fleet import api_keys
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.client.account_client import CREATE_PATH, KEYS_PATH, OPEN_PATH, REVOKE_PATH, RING_PATH, USAGE_PATH
 from stoker_fleet.usage import CREDIT_PATH, Credit
 from stoker_fleet.usage_report import UsageQuery, UsageReport
@@ -47,7 +48,7 @@ class AccountDesk:
             endpoint(USAGE_PATH, UsageQuery, self._report),
             endpoint(KEYS_PATH, None, keys.listed),
             endpoint(RING_PATH, api_keys.RingQuery, keys.next_ring),
-            endpoint(CREATE_PATH, api_keys.KeyCreation, keys.create),
+            endpoint(CREATE_PATH, api_keys.KeyCreation, self._create_key),
             endpoint(REVOKE_PATH, api_keys.KeyRevocation, keys.revoke),
             endpoint(OPEN_PATH, api_keys.Opening, keys.stop_requiring),
         ]
@@ -77,6 +78,10 @@ class AccountDesk:
     def _keep_books(self, gpus: dict[str, float], running_since: float, now: float) -> None:
         self._store.count_gpus(gpus, running_since, now)
         self._store.forget_old(now)
+
+    async def _create_key(self, creation: api_keys.KeyCreation) -> api_keys.KeyChange:
+        refuse_if_watching(self._post.fleet.watch_only)  # it would lock the gateway of a later `stoker watch --port`
+        return await self._keys.create(creation)
 
     async def _credit(self, credit: Credit) -> None:
         await self._off_loop(self._store.credit, credit, time.time())

@@ -19,6 +19,7 @@ from stoker_agent.incidents.webhook import DeliveryError, post_json
 from stoker_agent.queue.events import BatchEvent, signed
 from stoker_agent.queue.store import QueueStore
 from stoker_core.errors import StokerError
+from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.event import by
 from stoker_fleet.queue import BATCHES_PATH, CHANGE_PATH, BatchesQuery, BatchSummary, QueueChange, QueueStatus
 from stoker_fleet.queue_wire import (
@@ -171,6 +172,8 @@ class QueueDuty:
         return await self._use(lambda store: store.census.batches(query))
 
     async def _change(self, change: QueueChange) -> None:
+        refuse_if_watching(self._post.fleet.watch_only)
+
         async def make() -> None:
             line = await self._use(lambda store: store.change(change, time.time()))
             self._node.store.journal(SUBJECT, line + by(change.actor), change.actor)

@@ -1,11 +1,11 @@
 """Rounded frames whose edges carry captions, which saves rows on a small terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from rich.style import Style
 
 from stoker_console.ui.drawing.lines import Line, clip, fit, restyled, space, text, width_of, window
-from stoker_console.ui.drawing.palette import BRAND, FAINT, MUTED, SELECTED
+from stoker_console.ui.drawing.palette import BRAND, FAINT, MUTED, SELECTED, STRONG
 
 FRAME_COLUMNS = 4  # a border and a space on each side
 FRAME_ROWS = 2
@@ -22,17 +22,32 @@ def box(
 
 
 def list_box(
-    lines: Sequence[Line], selected: int, width: int, height: int, top: Captions, caption: Line | None = None
+    lines: Sequence[Line],
+    selected: int,
+    width: int,
+    height: int,
+    top: Captions,
+    caption: Line | None = None,
+    marked: Container[int] = (),
 ) -> list[Line]:
     """A heading, then as many rows as fit around the selected one."""
     heading, *rows = lines
     shown = window(len(rows), selected, height - FRAME_ROWS - 1)
     position = text(f"{selected + 1} of {len(rows)}", MUTED) if len(shown) < len(rows) else []
-    drawn = box([heading, *(rows[index] for index in shown)], width, height, top, (caption or [], position))
-    if selected in shown:
-        row = restyled(text("►", BRAND) + fit(rows[selected], width - FRAME_COLUMNS) + space(), SELECTED)
-        drawn[2 + selected - shown.start] = text("│", FAINT) + row + text("│", FAINT)
+    drawn = box([heading], width, height, top, (caption or [], position))
+    for at, index in enumerate(shown, 2):
+        drawn[at] = list_row(rows[index], width, index == selected, index in marked)
     return drawn
+
+
+def list_row(row: Line, width: int, selected: bool, marked: bool = False) -> Line:
+    """One row of a box. The cursor is in its margin, and a mark takes the place of its left edge."""
+    inner = (text("►", BRAND) if selected else space()) + fit(row, width - FRAME_COLUMNS) + space()
+    return left_edge(marked) + (restyled(inner, SELECTED) if selected else inner) + text("│", FAINT)
+
+
+def left_edge(marked: bool) -> Line:
+    return text("*", BRAND + STRONG) if marked else text("│", FAINT)
 
 
 def framed(line: Line, width: int, frame: Style = FAINT) -> Line:

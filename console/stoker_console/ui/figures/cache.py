@@ -1,9 +1,11 @@
 """The KV cache of the fleet, or of one worker: now, over the last minute, and as series for charts."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import dropwhile
+from operator import attrgetter
 from typing import Literal
 
 from stoker_console.ui.figures import cache_health
@@ -24,11 +26,12 @@ Slots = dict[int, CacheSample | None]  # by Unix time in `SAMPLE_S`
 
 _SLOTS = 60
 _UNSETTLED_SLOTS = 2  # the newest, which a report on its way may still change
-_SAMPLES_AT_ONCE = 6000  # added up for one view; a larger fleet's history fills in over the next
+_MOST_WORKERS_AT_ONCE = 32  # whose whole history is added up while a screen is drawn
 _LISTED_LEASES = 6
 _SHORTEST_CHART_SLOTS = 15
 _SMOOTHING_SLOTS = 4
 _WIDEST_BAR_COLUMNS = 4
+_SECOND_OF = attrgetter("second")
 _SIZE_FIELDS = TierSample._fields.index("hit_tokens_per_s")
 _EVICTIONS_FIELD = TierSample._fields.index("evicted_blocks_per_s")
 
@@ -60,7 +63,7 @@ class CacheFigures:
     """Sums over the workers that are reporting; None when none is."""
 
     def __init__(self, fleet: FleetFigures, worker: Worker | None = None, settled: Slots | None = None) -> None:
-        """`settled` keeps the sums of past slots from one view of a fleet to the next."""
+        """`settled` keeps a large fleet's sums of past slots from one view to the next; `catch_up` fills it."""
         self.fleet, self.worker = fleet, worker
         self._settled = {} if settled is None else settled
         self.workers = [worker] if worker else fleet.workers
@@ -69,7 +72,25 @@ class CacheFigures:
         self.now = _over_workers([rates.cache for rates in self._rates if rates.cache])
         self.tiers = [name for name in TierName if tier_of(self.now, name)]
         self.sources: list[Source] = [*self.tiers, PEERS] if self.now else []
+        self.is_large = self.reporting > _MOST_WORKERS_AT_ONCE
         self._series: dict[int, list[CacheSample | None]] = {}
+        self._narrowed: dict[str, CacheFigures] = {}
+
+    def narrowed_to(self, worker: Worker) -> "CacheFigures":
+        if worker.status.id not in self._narrowed:
+            self._narrowed[worker.status.id] = CacheFigures(self.fleet, worker)
+        return self._narrowed[worker.status.id]
+
+    def catch_up(self) -> bool:
+        """Adds up the newest slot that a large fleet lacks, if any. One at a time, so that no key waits for long."""
+        slots = range(self._heard_slot - _UNSETTLED_SLOTS - _SLOTS, self._heard_slot - _UNSETTLED_SLOTS)
+        missing = next((slot for slot in reversed(slots) if slot not in self._settled), None)
+        if missing is None or not self.is_large:
+            return False
+        self._settled[missing] = self._add_up(missing)
+        for slot in [slot for slot in self._settled if slot not in slots]:
+            del self._settled[slot]
+        return True
 
     @property
     def all_external(self) -> bool:
@@ -127,7 +148,7 @@ class CacheFigures:
         if not self.routing:
             return None
         if self.worker is None:
-            return self.fleet.traffic.window.total.misses
+            return self.fleet.traffic.window.misses
         total = Misses()
         for report in self.routing:
             total.add(report.misses.get(self.worker.status.id, Misses()))
@@ -189,34 +210,34 @@ class CacheFigures:
         return max(1, round(slots / max(columns, 1))), max(1, min(math.ceil(columns / slots), _WIDEST_BAR_COLUMNS))
 
     @cached_property
-    def _end_slot(self) -> int:
+    def _heard_slot(self) -> int:
         """Time ends where the reports do, by the nodes' clocks."""
         heard_at = [each.node.status.at for each in self.workers if each.rates and each.node.status]
         return int(min(heard_at, default=0)) // SAMPLE_S
 
     @cached_property
+    def _end_slot(self) -> int:
+        """A large fleet's history ends with what has been added up."""
+        if not self.is_large:
+            return self._heard_slot
+        if not any(self._heard_slot - _UNSETTLED_SLOTS - back in self._settled for back in (1, 2, 3)):
+            self.catch_up()  # the screen has just been opened, and would show nothing, or the distant past
+        return min(self._heard_slot, max(self._settled) + 1)
+
+    @cached_property
     def _history(self) -> list[CacheSample | None]:
         """One for each slot of `SAMPLE_S`, from the first that is known."""
         slots = range(self._end_slot - _SLOTS, self._end_slot)
-        sums = {slot: self._settled[slot] for slot in slots[:-_UNSETTLED_SLOTS] if slot in self._settled}
-        most = max(_SAMPLES_AT_ONCE // max(len(self._rates), 1), 2 * _UNSETTLED_SLOTS)
-        sums |= self._add_up([slot for slot in reversed(slots) if slot not in sums][:most])
-        self._settled.clear()
-        self._settled |= {slot: sums[slot] for slot in slots[:-_UNSETTLED_SLOTS] if slot in sums}
-        return list(dropwhile(lambda sample: sample is None, map(sums.get, slots)))
+        sums = map(self._settled.get if self.is_large else self._add_up, slots)
+        return list(dropwhile(lambda sample: sample is None, sums))
 
-    def _add_up(self, slots: list[int]) -> Slots:
-        """`slots` run from the newest."""
-        members: dict[int, list[CacheSample]] = {slot: [] for slot in slots}
+    def _add_up(self, slot: int) -> CacheSample | None:
+        samples, end_s = [], (slot + 1) * SAMPLE_S
         for rates in self._rates:
-            samples = reversed(rates.cache_history)
-            sample = next(samples, None)
-            for slot in slots:
-                while sample and sample.second // SAMPLE_S > slot:
-                    sample = next(samples, None)
-                if sample and sample.tiers:
-                    members[slot].append(sample)
-        return {slot: _over_workers(each) for slot, each in members.items()}
+            history = rates.cache_history
+            if (after := bisect_left(history, end_s, key=_SECOND_OF)) and history[after - 1].tiers:
+                samples.append(history[after - 1])
+        return _over_workers(samples)
 
 
 def _over_workers(samples: Sequence[CacheSample]) -> CacheSample | None:

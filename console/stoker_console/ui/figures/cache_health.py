@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from stoker_console.formatting import count, duration, size
+from stoker_console.formatting import count_of, duration, size
 from stoker_console.ui.figures.workers import Worker, searched_words
 from stoker_core.cache_report import LeaseReport
+from stoker_core.words import counted
 from stoker_fleet.known import native
 from stoker_fleet.view import FleetView
 
@@ -118,11 +119,11 @@ def lease_words(lease: LeaseReport) -> str:
 def disk_words(disk: NodeDisk) -> list[str]:
     return [
         f"{size(disk.volume_free_bytes)} free",
-        f"{disk.write_errors:,} write error{'s' * (disk.write_errors != 1)}",
-        f"{disk.checksum_failures:,} checksum failure{'s' * (disk.checksum_failures != 1)}",
+        counted(disk.write_errors, "write error"),
+        counted(disk.checksum_failures, "checksum failure"),
     ]
 
 
 def writer_words(writer: TopWriter) -> str:
     who = f"tenant {writer.tenant[:_LONGEST_NAME_CHARS]}"
-    return f"{who} writes most: {count(writer.tokens)} tokens in the last minute"
+    return f"{who} writes most: {count_of(writer.tokens, 'token')} in the last minute"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stoker_console.formatting import percent
-from stoker_console.ui.figures.lead import operations_of
+from stoker_console.ui.figures.lead import canary_share, operations_of
 from stoker_fleet.event import Event
 from stoker_fleet.incident import TRIAGE_PREFIX
 from stoker_fleet.operation import Operation, OperationState
@@ -23,7 +23,9 @@ def last_change(view: FleetView) -> LastChange | None:
     """An operation that is under way outranks the orders that it gives, and a canary outranks all."""
     operations = operations_of(view)
     if running := [each for each in operations if each.ended_at is None]:
-        return _of_operation(view, max(running, key=lambda each: (bool(_canary_share(view, each)), each.id)))
+        return _of_operation(
+            view, max(running, key=lambda each: (bool(canary_share(view, each.change.model)), each.id))
+        )
     last = max(operations, key=lambda each: each.ended_at or 0.0, default=None)
     asked = (event for node in view.nodes if node.status for event in node.status.events if event.actor)
     changes = (event for event in asked if not event.text.startswith(TRIAGE_PREFIX))
@@ -43,14 +45,7 @@ def _tells_of(event: Event, operation: Operation) -> bool:
 
 def _of_operation(view: FleetView, operation: Operation) -> LastChange:
     state = None if operation.state is OperationState.DONE else str(operation.state)
-    if operation.state is OperationState.RUNNING and (share := _canary_share(view, operation)):
+    if operation.state is OperationState.RUNNING and (share := canary_share(view, operation.change.model)):
         state = f"canary at {percent(share)}"
     at, failed = operation.ended_at or operation.started_at, operation.state is OperationState.FAILED
     return LastChange(at, operation.actor, operation.summary, state, failed)
-
-
-def _canary_share(view: FleetView, operation: Operation) -> float | None:
-    releases = (each for node in view.nodes if node.status for each in node.status.releases)
-    of_model = (release for release in releases if release.model == operation.change.model)
-    latest = max(of_model, key=lambda release: release.serial, default=None)
-    return latest.canary_share if latest and latest.candidate else None

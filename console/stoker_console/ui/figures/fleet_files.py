@@ -1,5 +1,6 @@
 """Whether every agent runs the same fleet file."""
 
+from stoker_core.words import named
 from stoker_fleet.view import FleetView
 
 _MOST_NAMED = 5
@@ -14,6 +15,5 @@ def file_problem(view: FleetView) -> str | None:
     newest = max(stamps, key=lambda node: stamps[node].saved_at)
     if not (behind := [node for node, stamp in stamps.items() if stamp.digest != stamps[newest].digest]):
         return None
-    more = f" and {len(behind) - _MOST_NAMED} more" if len(behind) > _MOST_NAMED else ""
-    subject = f"{', '.join(behind[:_MOST_NAMED])}{more} {'runs' if len(behind) == 1 else 'run'}"
+    subject = f"{named(behind, _MOST_NAMED)} {'runs' if len(behind) == 1 else 'run'}"
     return f"{subject} an older fleet file than {newest}: run `stoker apply` with the current one"

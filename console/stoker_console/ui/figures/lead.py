@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stoker_core.protocol import Role
-from stoker_fleet.operation import Advice, Operation, Rebalance, Scale, Step, StepState
+from stoker_core.words import counted
+from stoker_fleet.operation import Advice, ModelStatus, Operation, Rebalance, Scale, Step, StepState
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
@@ -37,6 +38,18 @@ def model_names(view: FleetView) -> list[str]:
     """The lead also knows those that have no worker."""
     known = [model.name for model in view.lead.models] if view.lead else []
     return list(dict.fromkeys([*known, *(worker.model for worker in view.workers)]))
+
+
+def model_status(view: FleetView, model: str) -> ModelStatus:
+    """With no versions, if the lead has not told of it."""
+    known = view.lead.models if view.lead else []
+    return next((each for each in known if each.name == model), ModelStatus(model, None))
+
+
+def canary_share(view: FleetView, model: str) -> float | None:
+    releases = (each for node in view.nodes if node.status for each in node.status.releases if each.model == model)
+    latest = max(releases, key=lambda release: release.serial, default=None)
+    return latest.canary_share if latest and latest.candidate else None
 
 
 def is_simulated(view: FleetView) -> bool:
@@ -82,12 +95,16 @@ def advised(view: FleetView, change: Rebalance | Scale) -> str:
         now = ready_split_of(view, change.model)
         move = f"{now} → {Split(change.prefill, change.decode, max(0, sum(now) - change.prefill - change.decode))}"
     else:
-        move = f"{sum(split_of(view, change.model))} → {change.workers} workers"
+        move = f"{sum(split_of(view, change.model))} → {counted(change.workers, 'worker')}"
     return f"{move} for {change.model}" if len(model_names(view)) > 1 else move
 
 
 def finished_steps(operation: Operation) -> int:
     return sum(step.state not in (StepState.WAITING, StepState.RUNNING) for step in operation.steps)
+
+
+def steps_words(operation: Operation) -> str:
+    return f"{finished_steps(operation)} of {counted(len(operation.steps), 'step')}"
 
 
 def current_step(operation: Operation) -> Step | None:

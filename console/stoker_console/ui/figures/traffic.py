@@ -8,6 +8,7 @@ from functools import cached_property
 from stoker_core.external import Figure
 from stoker_fleet import known
 from stoker_fleet.histogram import Histogram
+from stoker_fleet.routes import Misses
 from stoker_fleet.state import SERVING_STATES, NodeStatus, State
 from stoker_fleet.tracing import Phase
 from stoker_fleet.traffic import HISTORY_S, TrafficSample
@@ -39,6 +40,13 @@ class Period:
     @cached_property
     def inter_token(self) -> Histogram:
         return _merged([sample.inter_token for sample in self.samples])
+
+    @cached_property
+    def misses(self) -> Misses:
+        total = Misses()
+        for sample in self.samples:
+            total.add(sample.misses)
+        return total
 
     def phase(self, phase: Phase) -> Histogram:
         if phase not in self._phases:

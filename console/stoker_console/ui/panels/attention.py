@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from stoker_console.formatting import duration
+from stoker_console.formatting import age
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
 from stoker_console.ui.drawing.lines import Line, clip, fit, joined, restyled, space, spread, text, width_of
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, FAINT, GOOD, MUTED, STRONG, TEXT, WARNING
@@ -11,9 +11,10 @@ from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import lead_problem
 from stoker_console.ui.figures.warnings import FleetWarning
 from stoker_console.ui.panels.header import Session
-from stoker_console.ui.panels.marks import CHANGING, counted, utc_clock
+from stoker_console.ui.panels.marks import CHANGING, key_hint, utc_clock
 from stoker_console.ui.panels.notices import warning_line, warning_lines
 from stoker_console.ui.panels.traffic import complaints
+from stoker_core.words import counted
 from stoker_fleet.event import Event
 from stoker_fleet.incident import Incident, Severity
 from stoker_fleet.state import State
@@ -88,7 +89,7 @@ def _incident_lines(incidents: Sequence[Incident], now: float, width: int, rows:
 def _headline(incident: Incident, now: float, width: int) -> Line:
     word, style = (" CRIT ", BAD + BADGE) if incident.severity is Severity.CRITICAL else (" WARN ", WARNING + STRONG)
     handled = "silenced" if incident.silenced_until else "acked" if incident.acknowledged_by else ""
-    right = joined([text(handled, MUTED), text(_age(now - incident.opened_at), MUTED)], width // 3)
+    right = joined([text(handled, MUTED), text(age(now - incident.opened_at), MUTED)], width // 3)
     left = text(word, style) + space() + text(incident.summary, STRONG)
     return spread(restyled(left, MUTED) if incident.silenced_until else left, right, width)
 
@@ -111,7 +112,7 @@ def _keys(incidents: Sequence[Incident], offered: bool, *, more_warnings: bool) 
     keys = [("Enter", "opens")] if incidents else [("e", "shows all")] if more_warnings else []
     if incidents and offered and incidents[0].remedy.has_fix:
         keys.append(("A", "fixes"))
-    return joined([text(key, BRAND + STRONG) + text(f" {does}", MUTED) for key, does in keys], 40, "  ")
+    return joined([key_hint(key, does) for key, does in keys], 40, "  ")
 
 
 def _verdict(fleet: FleetFigures, width: int) -> Line:
@@ -137,7 +138,7 @@ def _at_rest(view: FleetView, width: int) -> list[Line]:
     """For rows that nothing more pressing needs."""
     closed = sorted((each for each in view.incidents if each.closed_at), key=lambda each: -(each.closed_at or 0))
     lines = [
-        spread(text(f"○ {each.summary}", MUTED), text(f"resolved {_age(view.at - closed_at)} ago", MUTED), width)
+        spread(text(f"○ {each.summary}", MUTED), text(f"resolved {age(view.at - closed_at)} ago", MUTED), width)
         for each in closed[:TOP_INCIDENTS]
         if (closed_at := each.closed_at)
     ]
@@ -149,12 +150,8 @@ def _at_rest(view: FleetView, width: int) -> list[Line]:
 def _last_change(view: FleetView, width: int) -> Line:
     if (change := last_change(view)) is None:
         return text("no recent change", MUTED)
-    lead = text("last change ", MUTED) + text(f"{_age(view.at - change.at)} ago", STRONG) + space()
+    lead = text("last change ", MUTED) + text(f"{age(view.at - change.at)} ago", STRONG) + space()
     if change.state:
         lead += text(f"{change.state}: ", BAD if change.failed else CHANGING)
     who = text(" by ", MUTED) + clip(text(change.actor), width // 5)
     return lead + clip(text(change.what), width - width_of(lead + who)) + who
-
-
-def _age(seconds: float) -> str:
-    return duration(max(1, int(seconds)))

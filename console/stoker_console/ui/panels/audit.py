@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.style import Style
 
 from stoker_console.formatting import duration
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_row
 from stoker_console.ui.drawing.lines import (
     Line,
     fit,
@@ -28,14 +28,14 @@ from stoker_console.ui.drawing.palette import (
     FAINT,
     GOOD,
     MUTED,
-    SELECTED,
     STRONG,
     TEXT,
     VIOLET,
     WARNING,
     accent,
 )
-from stoker_console.ui.panels.marks import counted, utc_clock, utc_moment
+from stoker_console.ui.panels.marks import utc_clock, utc_moment
+from stoker_core.words import counted
 from stoker_fleet.history.entries import said
 from stoker_fleet.history.times import utc_time
 from stoker_fleet.timeline import EntryKind, TimelineEntry
@@ -108,10 +108,7 @@ def audit_body(page: AuditPage, selected: int, width: int, height: int) -> list[
     position = text(f"{selected + 1:,} of {len(page.rows):,}", MUTED)
     lines = box([*above, columns.heading(), *rows], width, height, top, (problem, position))
     for line, index in enumerate(shown, len(above) + 2):
-        is_marked = page.rows[index].key in page.marks
-        if index == selected or is_marked:
-            row = text("*" if is_marked else "►", BRAND) + fit(rows[index - shown.start], inner) + space()
-            lines[line] = text("│", FAINT) + (restyled(row, SELECTED) if index == selected else row) + text("│", FAINT)
+        lines[line] = list_row(rows[index - shown.start], width, index == selected, page.rows[index].key in page.marks)
     return lines + details
 
 

@@ -6,9 +6,10 @@ from stoker_console.ui.drawing.lines import Line, beside, clip, fit, joined, spa
 from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.warnings import worker_warnings
 from stoker_console.ui.figures.workers import Worker
-from stoker_console.ui.panels.marks import CHANGING, ROLE_STYLES, counted, stale_mark, state_mark, tier_fill
+from stoker_console.ui.panels.marks import CHANGING, ROLE_STYLES, silence_mark, state_mark, tier_fill
 from stoker_console.ui.panels.ranks import parallel_facts, rank_lines
 from stoker_core.cache_report import TierName, TierReport
+from stoker_core.words import counted
 from stoker_fleet import known
 from stoker_fleet.state import Pin
 
@@ -37,7 +38,9 @@ def details_caption(worker: Worker, width: int) -> Line:
         ]
     )
     name = clip(text(status.id, BRAND), width // 3)
-    return joined([name, _age(worker), *(text(fact, MUTED) for fact in facts if isinstance(fact, str))], width)
+    return joined(
+        [name, silence_mark(worker.node), *(text(fact, MUTED) for fact in facts if isinstance(fact, str))], width
+    )
 
 
 def _server_facts(worker: Worker) -> list[str | None]:
@@ -51,11 +54,13 @@ def details_box(worker: Worker | None, width: int) -> list[Line]:
         return box([], width, DETAILS_ROWS, (text("Details", STRONG), []))
     problems = [text(f"▲ {message}", BAD if severe else WARNING) for message, severe in _problems(worker)]
     body = _grids(worker, width - FRAME_COLUMNS)[0]
-    return box(body, width, DETAILS_ROWS, (_title(worker, width), _age(worker)), (joined(problems, width - 4), []))
+    return box(
+        body, width, DETAILS_ROWS, (_title(worker, width), silence_mark(worker.node)), (joined(problems, width - 4), [])
+    )
 
 
 def details_page(worker: Worker, width: int) -> list[Line]:
-    lines = [joined([_title(worker, width), _age(worker)], width)]
+    lines = [joined([_title(worker, width), silence_mark(worker.node)], width)]
     for message, severe in _problems(worker):
         lines += wrapped(f"▲ {message}", width, BAD if severe else WARNING)
     lines += rank_lines(worker, width)
@@ -84,17 +89,13 @@ def _changes(worker: Worker) -> list[str]:
     return changes
 
 
-def _age(worker: Worker) -> Line:
-    return stale_mark(worker.node.age_s) if worker.node.stale and worker.node.age_s is not None else []
-
-
 def _problems(worker: Worker) -> list[tuple[str, bool]]:
     """Each message, and whether it is severe."""
     report = worker.status.report
     errors = [(error, True) for error in (worker.node.error, worker.status.error) if error]
     if worker.status.halted:
         errors.append(("halted: its agent no longer restarts it", True))
-    warnings = worker_warnings(report) if report else []
+    warnings = list(worker_warnings(report)) if report else []
     if worker.status.stacks_file:
         warnings.append(f"stacks of its last stall: {worker.status.stacks_file} on {worker.node.id}")
     return errors + [(warning, False) for warning in warnings]

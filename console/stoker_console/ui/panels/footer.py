@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from stoker_console.ui.drawing.lines import Line, clip, joined, space, spread, text, width_of
-from stoker_console.ui.drawing.palette import BADGE, BRAND, MUTED, STRONG, WARNING
+from stoker_console.ui.drawing.palette import BADGE, BRAND, STRONG, WARNING
 from stoker_console.ui.listing import Listing
+from stoker_console.ui.panels.marks import key_hint
 from stoker_console.ui.typing_line import TypingLine
 
 Hint = tuple[str, str]  # a key, and what it does
@@ -48,4 +49,4 @@ def _arrangement(listing: Listing[Any], filter_width: int) -> Line:
 
 
 def _hints(hints: Sequence[Hint], width: int) -> Line:
-    return joined([text(key, BRAND + STRONG) + text(f" {meaning}", MUTED) for key, meaning in hints], width, "  ")
+    return joined([key_hint(key, meaning) for key, meaning in hints], width, "  ")

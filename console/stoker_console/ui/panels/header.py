@@ -7,9 +7,10 @@ from stoker_console.formatting import UNKNOWN, duration
 from stoker_console.ui.drawing.lines import Line, clip, joined, space, spread, text, widest_that_fits, width_of
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, GOOD, MUTED, SIMULATED, STRONG, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
-from stoker_console.ui.panels.marks import counted, utc_clock
+from stoker_console.ui.panels.marks import utc_clock
 from stoker_console.ui.panels.replay import replay_banner
 from stoker_console.ui.time_travel import ReplayState
+from stoker_core.words import counted
 from stoker_fleet.incident import Severity
 from stoker_fleet.state import State
 from stoker_fleet.view import FleetView

@@ -9,8 +9,7 @@ from stoker_console.ui.drawing.bars import meter
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
 from stoker_console.ui.drawing.lines import Line, clip, joined, text, width_of
 from stoker_console.ui.drawing.palette import BRAND, MUTED, STRONG, WARNING
-from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem
-from stoker_console.ui.panels.marked import with_marks
+from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem, steps_words
 from stoker_console.ui.panels.marks import CHANGING
 from stoker_console.ui.panels.operation import (
     canary_lines,
@@ -38,8 +37,7 @@ def history_body(
     rows = FRAME_ROWS + 1 + min(len(operations), max(1, height // 3 - FRAME_ROWS - 1))
     listed = history_table(operations, view.at, width - FRAME_COLUMNS)
     order = "newest first" if all(a.id > b.id for a, b in pairwise(operations)) else ""
-    lines = list_box(listed, selected, width, rows, (title, text(order, MUTED)))
-    lines = with_marks(lines, len(operations), selected, marked)
+    lines = list_box(listed, selected, width, rows, (title, text(order, MUTED)), marked=marked)
     return lines + operation_box(view, operations[selected], width, height - rows)
 
 
@@ -66,6 +64,6 @@ def operation_box(view: FleetView, operation: Operation, width: int, height: int
 def _tally(operation: Operation, width: int) -> Line:
     done, total = finished_steps(operation), len(operation.steps)
     if total and operation.ended_at is None:
-        return meter(done / total, min(total, width // 3), CHANGING) + text(f" {done} of {total} steps", MUTED)
+        return meter(done / total, min(total, width // 3), CHANGING) + text(f" {steps_words(operation)}", MUTED)
     states = Counter(step.state for step in operation.steps)
     return joined([text(f"{amount:,} {state}", MUTED) for state, amount in sorted(states.items())], width)

@@ -8,7 +8,8 @@ from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
 from stoker_console.ui.drawing.lines import Line, clip, fit, fit_right, joined, restyled, space, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, STRONG, pressure
 from stoker_console.ui.figures.hosts import Host
-from stoker_console.ui.panels.marks import counted, stale_mark
+from stoker_console.ui.panels.marks import stale_mark
+from stoker_core.words import counted
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.state import HostStatus
 

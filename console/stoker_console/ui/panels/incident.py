@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.style import Style
 
-from stoker_console.formatting import duration
+from stoker_console.formatting import age, duration
 from stoker_console.ui.drawing.lines import Line, clip, fit, hanging, joined, space, text, width_of, wrapped
 from stoker_console.ui.drawing.palette import BAD, BRAND, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.drawing.table import table
@@ -34,14 +34,14 @@ def severity_mark(incident: Incident) -> Line:
 
 
 def lasted(incident: Incident, now: float) -> str:
-    return duration(max(1, int((incident.closed_at or now) - incident.opened_at)))
+    return age((incident.closed_at or now) - incident.opened_at)
 
 
 def triage_words(incident: Incident, now: float) -> list[str]:
     words = [f"goes on as {incident.joined}"] if incident.joined else []
     words += [f"acknowledged by {incident.acknowledged_by}"] if incident.acknowledged_by else []
     if is_silenced(incident, now):
-        words.insert(0, f"silenced for {duration(max(1, int((incident.silenced_until or now) - now)))} more")
+        words.insert(0, f"silenced for {age((incident.silenced_until or now) - now)} more")
     return words
 
 

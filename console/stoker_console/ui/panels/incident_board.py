@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stoker_console.formatting import count, duration, percent
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
-from stoker_console.ui.drawing.lines import Line, beside, clip, fit, fit_centre, joined, text, window, wrapped
+from stoker_console.ui.drawing.lines import Line, beside, clip, fit_centre, joined, text, window, wrapped
 from stoker_console.ui.drawing.palette import BRAND, GOOD, MUTED, STRONG, WARNING
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.fleet import FleetFigures
@@ -13,7 +13,8 @@ from stoker_console.ui.figures.workers import Worker
 from stoker_console.ui.log_feed import LogFeed
 from stoker_console.ui.panels.incident import incident_table, lasted, story, timeline_lines, tone, triage_words
 from stoker_console.ui.panels.logs import last_rows
-from stoker_console.ui.panels.marks import counted, role_mark, state_mark, utc_moment
+from stoker_console.ui.panels.marks import key_hint, role_mark, state_mark, utc_moment
+from stoker_core.words import counted
 from stoker_fleet.incident import Incident, IncidentKind
 from stoker_fleet.incident_text import can_be_applied, kind_name
 from stoker_fleet.known import kv_share, queued, running
@@ -56,14 +57,11 @@ def board_lines(board: Board, width: int, height: int) -> list[Line]:
         return box(body, width, height, top, (warning, []))
     rows = min(len(board.listed), max(2, min(height // 3, height - _STORY_ROWS) - FRAME_ROWS - 1))
     shown = window(len(board.listed), board.selected, rows)
-    marked = any(incident.id in board.marks for incident in board.listed)
-    heading, *drawn = incident_table(board.listed[shown.start : shown.stop], view.at, inner - 2 * marked)
+    marked = [index for index in shown if board.listed[index].id in board.marks]
     lines: list[Line] = [[] for _ in board.listed]
-    for index, line in zip(shown, drawn, strict=True):
-        lines[index] = fit(text("●" * (board.listed[index].id in board.marks), BRAND), 2 * marked) + line
-    listed = list_box(
-        [fit([], 2 * marked) + heading, *lines], board.selected, width, rows + FRAME_ROWS + 1, top, warning
-    )
+    heading, *drawn = incident_table(board.listed[shown.start : shown.stop], view.at, inner)
+    lines[shown.start : shown.stop] = drawn
+    listed = list_box([heading, *lines], board.selected, width, rows + FRAME_ROWS + 1, top, warning, marked)
     return listed + _detail(board, board.listed[board.selected], width, max(FRAME_ROWS, height - len(listed)))
 
 
@@ -108,7 +106,7 @@ def _log_box(feed: LogFeed, width: int, height: int) -> list[Line]:
     empty = feed.problem or ("Nothing is logged yet." if feed.heard else "Reading…")
     title = joined([text("Log", STRONG), text(feed.target or "every node", MUTED)], inner // 2)
     state = text("× not updating", WARNING) if feed.problem and body else []
-    return box(body or wrapped(empty, inner, MUTED), width, height, (title, state), (_key("l", "opens it"), []))
+    return box(body or wrapped(empty, inner, MUTED), width, height, (title, state), (key_hint("l", "opens it"), []))
 
 
 def _story_box(board: Board, incident: Incident, width: int, height: int, with_history: bool) -> list[Line]:
@@ -120,8 +118,8 @@ def _story_box(board: Board, incident: Incident, width: int, height: int, with_h
         state = text(f"closed {utc_moment(incident.closed_at)[5:]} after {lasted(incident, now)}", GOOD)
     names = [text(kind_name(incident.kind), STRONG), text(incident.subject or "", STRONG)]
     title = joined([text(incident.id, BRAND + STRONG), *names], inner * 3 // 5)
-    hints = [_key("A", "previews the fix")] if board.may_act and _is_fixable(incident) else []
-    hints += [] if whole else [_key("d", "shows all")]
+    hints = [key_hint("A", "previews the fix")] if board.may_act and _is_fixable(incident) else []
+    hints += [] if whole else [key_hint("d", "shows all")]
     hint = joined(hints, inner // 2)
     held = joined([text(words, MUTED) for words in triage_words(incident, now)], inner // 2)
     return box(body, width, height, (title, state), (hint, held))
@@ -129,10 +127,6 @@ def _story_box(board: Board, incident: Incident, width: int, height: int, with_h
 
 def _is_fixable(incident: Incident) -> bool:
     return incident.closed_at is None and can_be_applied(incident.remedy)
-
-
-def _key(key: str, meaning: str) -> Line:
-    return text(key, BRAND + STRONG) + text(f" {meaning}", MUTED)
 
 
 def _worker_table(workers: Sequence[Worker], width: int) -> list[Line]:

@@ -10,7 +10,7 @@ from rich.style import Style
 
 from stoker_console.formatting import plain
 from stoker_console.ui.drawing import palette
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, left_edge
 from stoker_console.ui.drawing.lines import Line, fit, restyled, space, text, width_of
 from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, SELECTED, STRONG, TEXT, WARNING
 from stoker_console.ui.log_feed import Entry
@@ -144,17 +144,17 @@ def scrolled_rows(
         if len(lines) < height:
             marked = entries[index].serial in look.marks
             for number, row in enumerate(rows_of(index)):
-                glyph = "●" if marked else "►" if index == selected else " "
-                lines.append(_framed(_picked_out(row, look.found), " " if number else glyph, index == selected, width))
+                lines.append(_framed(_picked_out(row, look.found), width, index == selected, marked, not number))
     if top and len(lines) < height:  # the end of the record before fills the rest
         before = rows_of(top - 1)[len(lines) - height :]
-        lines = [_framed(_picked_out(row, look.found), " ", False, width) for row in before] + lines
-    return lines[:height] + [_framed([], " ", False, width)] * (height - len(lines)), top
+        lines = [_framed(_picked_out(row, look.found), width) for row in before] + lines
+    return lines[:height] + [_framed([], width)] * (height - len(lines)), top
 
 
-def _framed(row: Line, glyph: str, selected: bool, width: int) -> Line:
-    inner = text(glyph, BRAND) + fit(row, width - FRAME_COLUMNS) + space()
-    return text("│", FAINT) + (restyled(inner, SELECTED.background_style) if selected else inner) + text("│", FAINT)
+def _framed(row: Line, width: int, selected: bool = False, marked: bool = False, first: bool = False) -> Line:
+    """A record may take several rows, so the selection is not bold, and only the first has the cursor."""
+    inner = text("►" if selected and first else " ", BRAND) + fit(row, width - FRAME_COLUMNS) + space()
+    return left_edge(marked) + (restyled(inner, SELECTED.background_style) if selected else inner) + text("│", FAINT)
 
 
 def _picked_out(row: Line, words: Sequence[str]) -> Line:

@@ -2,6 +2,8 @@
 
 import time
 
+from rich.style import Style
+
 from stoker_console.formatting import UNKNOWN, duration, percent, size
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.bars import meter
@@ -12,6 +14,7 @@ from stoker_core.cache_report import TierReport
 from stoker_core.protocol import Role
 from stoker_core.report import Progress
 from stoker_fleet.state import SERVING_STATES, Pin, State
+from stoker_fleet.view import NodeView
 
 ROLE_STYLES = {
     Role.PREFILL: palette.accent(palette.AMBER),
@@ -76,13 +79,22 @@ def stale_mark(age_s: float) -> Line:
     return text(f"{duration(age_s)} old", palette.WARNING)
 
 
+def silence_mark(node: NodeView) -> Line:
+    """Nothing while it is live, or if it was never heard."""
+    return stale_mark(node.age_s) if node.stale and node.age_s is not None else []
+
+
+def figure_mark(figure: str, style: Style = palette.TEXT) -> Line:
+    return text(figure, palette.MUTED if figure == UNKNOWN else style)
+
+
+def key_hint(key: str, meaning: str) -> Line:
+    return text(key, palette.BRAND + palette.STRONG) + text(f" {meaning}", palette.MUTED)
+
+
 def utc_clock(at: float) -> str:
     return time.strftime("%H:%M:%S", time.gmtime(at))
 
 
 def utc_moment(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(at))
-
-
-def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -12,14 +12,14 @@ from stoker_console.ui.drawing.lines import Line, clip, fit_right, joined, space
 from stoker_console.ui.drawing.palette import BAD, BRAND, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.fleet import FleetFigures
-from stoker_console.ui.figures.lead import operations_of, split_of
+from stoker_console.ui.figures.lead import canary_share, model_status, operations_of, split_of
 from stoker_console.ui.panels.canary import CANARY_ROWS, canary_box, is_in_canary
 from stoker_console.ui.panels.history import operation_box
-from stoker_console.ui.panels.marked import with_marks
-from stoker_console.ui.panels.marks import CHANGING, counted, progress_mark, split_mark
+from stoker_console.ui.panels.marks import CHANGING, progress_mark, split_mark
 from stoker_console.ui.panels.operation import operation_mark
 from stoker_console.ui.panels.split import split_box
-from stoker_fleet.operation import ModelStatus, Operation
+from stoker_core.words import counted
+from stoker_fleet.operation import Operation
 from stoker_fleet.split_view import compare, split_with
 from stoker_fleet.view import FleetView, NodeView
 
@@ -42,8 +42,7 @@ def models_body(
     headings = ["MODEL", "POOLS", "READY", "VERSION", "LAST OPERATION"]
     listed = table(headings, [_model_row(fleet, name, inner) for name in models], inner, right=(2,))
     top = (text("Models", STRONG), text(counted(spare_gpus(view), "spare GPU"), MUTED))
-    lines = list_box(listed, selected, width, _HEAD_ROWS + min(len(models), max(1, height // 6)), top)
-    lines = with_marks(lines, len(models), selected, marked)
+    lines = list_box(listed, selected, width, _HEAD_ROWS + min(len(models), max(1, height // 6)), top, marked=marked)
 
     versions = _versions(fleet, model, inner)
     title = text("Versions ", STRONG) + text(model, BRAND)
@@ -75,11 +74,6 @@ def _rollout(view: FleetView, operation: Operation, versions: list[Line], width:
     return lines
 
 
-def _status(view: FleetView, model: str) -> ModelStatus:
-    known = view.lead.models if view.lead else []
-    return next((each for each in known if each.name == model), ModelStatus(model, None))
-
-
 def _last_operation(view: FleetView, model: str) -> Operation | None:
     """A rollout that is being called off has more to show than the rollback that waits for it."""
     own = [each for each in reversed(operations_of(view)) if model in each.models]
@@ -87,7 +81,7 @@ def _last_operation(view: FleetView, model: str) -> Operation | None:
 
 
 def _model_row(fleet: FleetFigures, model: str, width: int) -> list[Line]:
-    status, last = _status(fleet.view, model), _last_operation(fleet.view, model)
+    status, last = model_status(fleet.view, model), _last_operation(fleet.view, model)
     workers = [worker for worker in fleet.workers if worker.status.model == model]
     ready = sum(worker.ready for worker in workers)
     version = text(short_version(status.current.id)) if status.current else text(UNKNOWN, MUTED)
@@ -103,7 +97,7 @@ def _model_row(fleet: FleetFigures, model: str, width: int) -> list[Line]:
 
 
 def _versions(fleet: FleetFigures, model: str, width: int) -> list[Line]:
-    status, nodes = _status(fleet.view, model), fleet.view.nodes
+    status, nodes = model_status(fleet.view, model), fleet.view.nodes
     running = Counter(worker.status.version for worker in fleet.workers if worker.status.model == model)
     stored = Counter(each.version.id for node in nodes if node.status for each in node.status.store.versions)
     stages = [
@@ -135,9 +129,7 @@ def _tail(source: str, columns: int) -> Line:
 
 
 def _canary(view: FleetView, model: str) -> Line:
-    releases = [each for node in view.nodes if node.status for each in node.status.releases if each.model == model]
-    release = max(releases, key=lambda each: each.serial, default=None)
-    return text(f"canary at {percent(release.canary_share)}", CHANGING) if release and release.canary_share else []
+    return text(f"canary at {percent(share)}", CHANGING) if (share := canary_share(view, model)) else []
 
 
 def _pulls(node: NodeView) -> list[Line]:

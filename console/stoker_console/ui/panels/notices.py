@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from stoker_console.formatting import plain
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
-from stoker_console.ui.drawing.lines import Line, clip, hanging, joined, space, text, wrapped
+from stoker_console.ui.drawing.lines import Line, hanging, space, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.warnings import FleetWarning
-from stoker_console.ui.panels.marks import counted, utc_clock
-from stoker_fleet.event import Event
+from stoker_console.ui.panels.marks import utc_clock
 from stoker_fleet.incident import Incident
 
 _PAGE_EVENTS = 200
@@ -28,23 +26,6 @@ def warning_lines(warnings: Sequence[FleetWarning], width: int) -> list[Line]:
 
 def warning_line(warning: FleetWarning) -> Line:
     return text(f"▲ {_message(warning)}", BAD if warning.severe else WARNING)
-
-
-def notices_box(fleet: FleetFigures, width: int, height: int) -> list[Line]:
-    inner, rows = width - FRAME_COLUMNS, height - FRAME_ROWS
-    shown = fleet.warnings[:rows]
-    body = warning_lines(shown, inner)
-    if len(body) > rows:
-        body = [warning_line(warning) for warning in shown]
-    events = fleet.events[: rows - len(body)]
-    subject_width = min(max((len(event.subject) for event in events), default=0), inner // 4)
-    body += [_event_line(event, subject_width) for event in events]
-
-    title = [text("Events", STRONG)]
-    if fleet.warnings:
-        title.append(text(counted(len(fleet.warnings), "warning"), BAD if fleet.warnings[0].severe else WARNING))
-    more = text(f"+{len(fleet.warnings) - rows} more", WARNING) if len(fleet.warnings) > rows else []
-    return box(body or [text("nothing yet", MUTED)], width, height, (joined(title, inner), []), ([], more))
 
 
 def notices_page(fleet: FleetFigures, width: int) -> list[Line]:
@@ -71,8 +52,3 @@ def _message(warning: FleetWarning) -> str:
 
 def _subject(name: str) -> str:
     return plain(name[:_LONGEST_SUBJECT_CHARS])
-
-
-def _event_line(event: Event, subject_width: int) -> Line:
-    subject = clip(text(event.subject.ljust(subject_width), STRONG), subject_width)
-    return text(f"{utc_clock(event.at)} ", MUTED) + subject + space() + text(event.text)

@@ -25,9 +25,10 @@ from stoker_console.ui.drawing.lines import (
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, FAINT, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.workers import KvShares, Pool
-from stoker_console.ui.panels.marks import ROLE_STYLES, counted
+from stoker_console.ui.panels.marks import ROLE_STYLES
 from stoker_console.ui.panels.tile import bars_of
 from stoker_core.protocol import Role
+from stoker_core.words import counted
 from stoker_fleet.tracing import Phase
 
 _GRADIENTS = {

@@ -9,7 +9,7 @@ from stoker_console.ui.drawing.chart import AXIS_COLUMNS, Bar, axis, chart, roun
 from stoker_console.ui.drawing.lines import Line, beside, figure, joined, split_width, text
 from stoker_console.ui.drawing.palette import BAD, BADGE, GOOD, MUTED, STRONG, TEAL, TEXT, VIOLET, WARNING, Gradient
 from stoker_console.ui.drawing.table import table
-from stoker_console.ui.panels.marked import with_marks
+from stoker_core.words import noun_for
 from stoker_fleet.queue import LATE_AFTER_S, QUEUE_TREND_SAMPLES, QUEUE_TREND_STEP_S, Backlog, Lane, QueueStatus
 from stoker_fleet.view import FleetView
 
@@ -43,8 +43,7 @@ def queue_body(
         )
         return lines + box([text(empty, MUTED)], width, height - len(lines), top)
     caption = text(f"oldest batch {lanes[selected].oldest_batch}", MUTED)
-    listed = list_box(lane_table(lanes, inner), selected, width, height - len(lines), top, caption)
-    return lines + with_marks(listed, len(lanes), selected, marked)
+    return lines + list_box(lane_table(lanes, inner), selected, width, height - len(lines), top, caption, marked)
 
 
 def state_mark(view: FleetView, status: QueueStatus) -> Line:
@@ -78,7 +77,9 @@ def summary_lines(view: FleetView, status: QueueStatus, width: int) -> list[Line
         figure(f"{status.succeeded:,}", "succeeded"),
         figure(f"{status.failed:,}", "failed", WARNING if status.failed else TEXT),
         figure(size(status.used_bytes), f"of {size(status.max_bytes)} stored", BAD if status.full else TEXT),
-        figure(f"{status.unsent_events:,}", "events unsent") if status.unsent_events else [],
+        figure(f"{status.unsent_events:,}", f"{noun_for(status.unsent_events, 'event')} unsent")
+        if status.unsent_events
+        else [],
     ]
     troubles = [f"The queue {trouble}" for trouble in status.troubles]
     troubles += [f"{tenant} waits: its share is full of unfetched results" for tenant in status.full_tenants]

@@ -7,9 +7,8 @@ from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list
 from stoker_console.ui.drawing.lines import Line, beside, clip, hanging, joined, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, GOOD, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.fleet import FleetFigures
-from stoker_console.ui.figures.lead import advice_of, advised, lead_problem, running_operations
+from stoker_console.ui.figures.lead import advice_of, advised, lead_problem, model_status, running_operations
 from stoker_console.ui.panels.forecast import Choice, load_lines, splits_table, targets_line, traffic_lines
-from stoker_console.ui.panels.marked import with_marks
 from stoker_console.ui.panels.traffic import traffic_tiles
 from stoker_fleet.forecast import Forecast
 from stoker_fleet.operation import AutopilotMode
@@ -40,7 +39,7 @@ def rebalance_body(
 ) -> list[Line]:
     view, left = fleet.view, max(width * 2 // 5, min(width // 2, 42))
     traffic = _traffic(outlook, left - FRAME_COLUMNS)
-    autopilot = _autopilot(view, outlook.model, width - left - FRAME_COLUMNS)
+    autopilot = _autopilot(view, outlook, width - left - FRAME_COLUMNS)
     shown = max(len(traffic), _UPPER_ROWS)
     if len(autopilot) > shown:
         autopilot[shown - 1] = clip(autopilot[shown - 1] + text(" ") + autopilot[shown], width - left - FRAME_COLUMNS)
@@ -59,8 +58,11 @@ def rebalance_body(
     best = [text(f"best: {choice.split}", GOOD) for choice in choices if choice.best]
     top = (joined([text("Splits", STRONG), *best], inner), text("predicted for this traffic", MUTED))
     splits = splits_table(choices, view.targets, inner)
-    listed = list_box(splits, selected, width, free - len(tiles), top, targets_line(view.targets, inner))
-    return lines + with_marks(listed, len(choices), selected, marked) + tiles
+    return (
+        lines
+        + list_box(splits, selected, width, free - len(tiles), top, targets_line(view.targets, inner), marked)
+        + tiles
+    )
 
 
 def _traffic(outlook: Outlook, width: int) -> list[Line]:
@@ -83,13 +85,16 @@ def _modes(view: FleetView) -> Line:
     return joined(marks, 30, " ") if now else []
 
 
-def _autopilot(view: FleetView, model: str, width: int) -> list[Line]:
+def _autopilot(view: FleetView, outlook: Outlook, width: int) -> list[Line]:
+    model = outlook.model
     if view.lead is None or lead_problem(view):
         return wrapped("It waits for the lead.", width, MUTED)
     if holding := next((each for each in running_operations(view) if model in each.models), None):
         return wrapped(f"It waits for #{holding.id} to end.", width, MUTED)
     if advice := next((each for each in advice_of(view) if each.change.model == model), None):
         return [text(advised(view, advice.change), WARNING + STRONG), *wrapped(advice.reason, width)]
-    note = next((each.autopilot_note for each in view.lead.models if each.name == model), None)
+    note = model_status(view, model).autopilot_note
+    if note and outlook.forecast and note == outlook.forecast.caveat:  # which is said just below
+        note = "It has no forecast to go by."
     usual = "It is switched off." if view.lead.autopilot is AutopilotMode.OFF else "No change is advised."
     return wrapped(note or usual, width, MUTED)

@@ -8,7 +8,6 @@ from stoker_console.ui.drawing.chart import Bar, chart
 from stoker_console.ui.drawing.lines import Line, beside, figure, fit_centre, joined, space, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, STRONG, TEAL, WARNING
 from stoker_console.ui.drawing.table import table
-from stoker_console.ui.panels.marked import with_marks
 from stoker_console.ui.panels.marks import ROLE_STYLES
 from stoker_core.speculation.settings import AUTO, MAX_DRAFT_TOKENS, SpeculationReport
 from stoker_fleet.speculation import Drafting, drafting_of, length_words, speculating
@@ -48,8 +47,7 @@ def speculation_body(
             _positions(drafting.acceptance_by_position, inner, chart_rows - FRAME_ROWS), width, chart_rows, top
         )
     top = text("Workers", STRONG), []
-    listed = list_box(worker_table(rows, inner), selected, width, height - len(lines), top, _note(report))
-    return lines + with_marks(listed, len(rows), selected, marked)
+    return lines + list_box(worker_table(rows, inner), selected, width, height - len(lines), top, _note(report), marked)
 
 
 def summary_lines(drafting: Drafting, width: int) -> list[Line]:

@@ -1,6 +1,6 @@
 """The lines under the header: an incident, a lead that is down, operations, advice, an old file, or the last change."""
 
-from stoker_console.formatting import duration
+from stoker_console.formatting import age, duration
 from stoker_console.ui.drawing.bars import meter
 from stoker_console.ui.drawing.lines import Line, clip, fit, joined, space, spread, text, width_of
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, MUTED, STRONG, WARNING
@@ -31,12 +31,8 @@ def news_count(view: FleetView) -> int:
     return len(running_operations(view)) + len(advice_of(view)) + bool(file_problem(view))
 
 
-def ticker_rows(view: FleetView) -> int:
-    return min(news_count(view), _MOST_ROWS) or int(view.lead is not None)
-
-
 def ticker(view: FleetView, session: Session, width: int) -> list[Line]:
-    """`ticker_rows` of them, the most pressing first."""
+    """A few at most, the most pressing first."""
     if any(node.id == view.lead_id and node.error == UNRECORDED for node in view.nodes):
         return [fit(space() + text("▲ The lead recorded nothing at this time", BAD + STRONG), width)]
     if problem := lead_problem(view):
@@ -56,7 +52,7 @@ def incident_line(incident: Incident, view: FleetView, offered: bool, width: int
     """`offered` says that `A` would apply this one's remedy."""
     style, remedy = BAD if incident.severity is Severity.CRITICAL else WARNING, incident.remedy
     left = text(f" ▲ {incident.summary}", style + STRONG)
-    right = text(f" {duration(max(1, int(view.at - incident.opened_at)))}", MUTED)
+    right = text(f" {age(view.at - incident.opened_at)}", MUTED)
     if offered:
         right += text("  A", BRAND + STRONG) + text(" fix" if remedy.has_fix else " what to do", MUTED)
     return spread(joined([left, text(remedy.text, MUTED)], width - width_of(right) - 2), right + space(), width)
@@ -89,5 +85,5 @@ def _at_rest(lead: LeadStatus, now: float, width: int) -> Line:
         return left + text(" · no operation yet", MUTED)
     last = lead.operations[-1]
     left += text(f" · last: #{last.id} {last.summary}", MUTED)
-    ago = text(f" {duration(max(1, int(now - (last.ended_at or now))))} ago", MUTED)
+    ago = text(f" {age(now - (last.ended_at or now))} ago", MUTED)
     return spread(left, space() + operation_mark(last) + ago, width)

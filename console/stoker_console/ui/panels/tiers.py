@@ -26,7 +26,6 @@ from stoker_core.cache_report import TierName
 from stoker_core.external import Figure
 from stoker_fleet.cache_history import CacheSample
 
-_MOST_WORKERS_FOR_A_MINUTE = 32  # a larger fleet has hits enough in its last seconds, and far more history to add up
 _SIZES_FROM_COLUMNS = 32
 _SMOOTHING_S = 5
 _ONLY_SOME = ("only some servers count hits", "on Cache, by server", "see Cache")
@@ -37,7 +36,7 @@ def tiers_tile(fleet: FleetFigures, width: int, height: int) -> list[Line]:
     if fleet.all_external:
         return _servers_tile(fleet, width, height)
     cache = CacheFigures(fleet)
-    hits = (cache.recent if len(fleet.workers) <= _MOST_WORKERS_FOR_A_MINUTE else None) or cache.now
+    hits = (None if cache.is_large else cache.recent) or cache.now  # a large fleet has hits enough in its last seconds
     body = [_tier(cache, name, hits, inner) for name in TierName]
     if rows > len(body) and (from_peers := hit_share(hits, PEERS)):
         body.append(fit(text(PEERS, source_style(PEERS)), 7) + fit_right(text(percent(from_peers), STRONG), 4))

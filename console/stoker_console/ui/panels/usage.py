@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple
 
-from stoker_console.formatting import count, money, percent
+from stoker_console.formatting import count, count_of, money, percent
 from stoker_console.ui.drawing.bars import HOLLOW, SOLID
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, Captions, box
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, Captions, box, list_row
 from stoker_console.ui.drawing.lines import Line, clip, figure, joined, restyled, space, text, width_of, window
 from stoker_console.ui.drawing.palette import AMBER, BAD, BLUE, GOOD, MUTED, STRONG, TEXT, WARNING, accent
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.usage import Account
-from stoker_console.ui.panels.requests.table import picked_row
+from stoker_core.words import noun_for
 from stoker_fleet.api_keys import ApiKey, limit_words
 from stoker_fleet.history.times import utc_time
 from stoker_fleet.usage_report import Grouping, RunningCost, UsageReport, UsageRow
@@ -99,7 +99,7 @@ def _label_columns(by: Collection[Grouping], revoked: Container[str]) -> list[_C
 
 
 def unpriced_note(total: UsageRow) -> list[Line]:
-    note = f"{count(total.unpriced_tokens)} tokens are of models that have no `price` in the fleet file."
+    note = f"Models that have no `price` in the fleet file took {count_of(total.unpriced_tokens, 'token')}."
     return [text(note, MUTED)] if total.unpriced_tokens else []
 
 
@@ -125,8 +125,8 @@ def summary_box(report: UsageReport, width: int, top: Captions) -> list[Line]:
     parts = [
         *(billed if total.cost is not None else [text("no price is set", MUTED)] if total.tokens else []),
         figure(percent(total.hit_rate), "hits"),
-        figure(count(total.tokens), "tokens"),
-        figure(count(total.requests), "requests"),
+        figure(count(total.tokens), noun_for(total.tokens, "token")),
+        figure(count(total.requests), noun_for(total.requests, "request")),
     ]
     return box([joined(parts, inner), *running_cost_lines(report, inner, by_model=False)], width, SUMMARY_ROWS, top)
 
@@ -145,7 +145,7 @@ def accounts_box(accounts: Sequence[Account], by: Grouping, selected: int, size:
     position = text(f"{selected + 1} of {len(accounts)}", MUTED)
     drawn = box([headings], width, height, (text(f"By {by}", STRONG), []), (legend, position))
     for at, row in zip(shown, rows, strict=True):
-        drawn[2 + at - shown.start] = picked_row(row, width, at == selected)
+        drawn[2 + at - shown.start] = list_row(row, width, at == selected)
     return drawn
 
 

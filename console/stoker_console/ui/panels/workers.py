@@ -8,15 +8,16 @@ from rich.cells import cell_len
 
 from stoker_console.formatting import UNKNOWN, count, duration, percent, short_version, size
 from stoker_console.ui.drawing.bars import EMPTY, HOLLOW, SOLID, meter, stacked_meter
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, framed, top_edge
-from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, joined, restyled, space, text, width_of
-from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, SELECTED, STRONG, TEXT, WARNING, pressure
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, framed, list_row, top_edge
+from stoker_console.ui.drawing.lines import Line, figure, fit, fit_right, joined, space, text, width_of
+from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, TEXT, WARNING, pressure
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.workers import Worker, kv_shares
 from stoker_console.ui.panels.marks import (
     CHANGING,
     PIN_MARKS,
     ROLE_STYLES,
+    figure_mark,
     progress_mark,
     role_mark,
     state_mark,
@@ -25,8 +26,6 @@ from stoker_console.ui.panels.marks import (
 from stoker_core.report import Progress, WorkerReport
 from stoker_fleet import known
 from stoker_fleet.state import State, WorkerRates
-
-MARK = "*"
 
 _SHORTEST_KV_BAR_COLUMNS = 24  # before optional columns are added
 
@@ -43,21 +42,17 @@ class _Column:
         return fit_right(line, self.width) if self.numeric else fit(line, self.width)
 
 
-def _figure(value: str) -> Line:
-    return text(value, MUTED if value == UNKNOWN else TEXT)
-
-
 def _reported(value: Callable[[WorkerReport], str]) -> Callable[[Worker], Line]:
-    return lambda worker: _figure(value(report) if (report := known.native(worker.report)) else UNKNOWN)
+    return lambda worker: figure_mark(value(report) if (report := known.native(worker.report)) else UNKNOWN)
 
 
 def _rated(value: Callable[[WorkerRates], str]) -> Callable[[Worker], Line]:
-    return lambda worker: _figure(value(rates) if (rates := worker.native_rates) else UNKNOWN)
+    return lambda worker: figure_mark(value(rates) if (rates := worker.native_rates) else UNKNOWN)
 
 
 def _queued(worker: Worker) -> Line:
     queued = known.queued(worker.report)
-    return text(count(queued), WARNING) if queued else _figure(count(queued))
+    return text(count(queued), WARNING) if queued else figure_mark(count(queued))
 
 
 def _busy_meter(worker: Worker) -> Line:
@@ -70,9 +65,9 @@ def _restarts(worker: Worker) -> Line:
 
 
 _FIGURES = (
-    _Column("RUN", 3, lambda worker: _figure(count(known.running(worker.report)))),
+    _Column("RUN", 3, lambda worker: figure_mark(count(known.running(worker.report)))),
     _Column("QUEUE", 5, _queued),
-    _Column("TOK/S", 5, lambda worker: _figure(count(worker.tokens_per_s))),
+    _Column("TOK/S", 5, lambda worker: figure_mark(count(worker.tokens_per_s))),
     _Column("BUSY", 4, _rated(lambda rates: percent(rates.busy_share))),
     _Column("", 10, _busy_meter, optional=True),
     _Column("KV SIZE", 7, _reported(lambda report: size(report.kv.tiers.device.capacity_bytes or None)), optional=True),
@@ -86,9 +81,9 @@ _FIGURES = (
 )
 _SERVER_FIGURES = (  # where every worker is external, and most of the above would be n/a
     *_FIGURES[:3],
-    _Column("PROMPT/S", 8, lambda worker: _figure(count(worker.prompt_tokens_per_s)), optional=True),
-    _Column("OUTPUT/S", 8, lambda worker: _figure(count(worker.output_tokens_per_s)), optional=True),
-    _Column("PREEMPTED", 9, lambda worker: _figure(count(known.preemptions(worker.report))), optional=True),
+    _Column("PROMPT/S", 8, lambda worker: figure_mark(count(worker.prompt_tokens_per_s)), optional=True),
+    _Column("OUTPUT/S", 8, lambda worker: figure_mark(count(worker.output_tokens_per_s)), optional=True),
+    _Column("PREEMPTED", 9, lambda worker: figure_mark(count(known.preemptions(worker.report))), optional=True),
     _Column("RESTARTS", 8, _restarts, optional=True),
 )
 
@@ -123,10 +118,8 @@ class WorkerRows:
                 body, chosen, marked = self._row(workers[index]), index == selected, is_marked(workers[index])
             elif index == 0:
                 body = text("no worker matches the filter" if self._workers else "no workers", MUTED)
-            body = (text("►", BRAND) if chosen else space()) + fit(body, self.width - FRAME_COLUMNS) + space()
-            left = text(MARK, BRAND + STRONG) if marked else text("│", FAINT)
-            right = text("┃", BRAND) if index - shown.start in thumb else text("│", FAINT)
-            lines.append(left + (restyled(body, SELECTED) if chosen else body) + right)
+            line = list_row(body, self.width, chosen, marked)
+            lines.append(line[:-1] + text("┃", BRAND) if index - shown.start in thumb else line)
         return lines
 
     def _head(self) -> list[Line]:

@@ -24,6 +24,7 @@ from stoker_fleet.routes import RoutesQuery
 
 _FLEET = ""  # the first row's key, which no worker has
 _REQUESTS_EVERY_S = 2.0
+_CATCH_UP_PAUSE_S = 0.03  # between the slots of a large fleet's history, for keys to get in
 _FLEET_REQUESTS = 50
 _SEARCHED_REQUESTS = 500  # for those of one worker
 _SORTS: dict[str, Callable[[Worker], Any]] = {
@@ -69,8 +70,9 @@ class CacheScreen(ListScreen[str]):
     def __init__(self, desk: Desk) -> None:
         super().__init__(desk)
         self._settled: Slots = {}
-        self._settled_for: object = None
-        self._whole = CacheFigures(desk.fleet)
+        self._settled_for = self._heard_from()
+        self._whole = CacheFigures(desk.fleet, settled=self._settled)
+        self._is_catching_up = False
         self.listing = self._listing = Listing[Worker](lambda worker: worker.identity, cache_words, _SORTS)
         self._rows = WorkerRows([None])
         self._requests = Requests()
@@ -116,6 +118,9 @@ class CacheScreen(ListScreen[str]):
 
     def body(self, index: int, width: int, height: int) -> list[Line]:
         scene = CacheScene(self._fleet(), self._shown(), index, self._requests, self._prefers_prefixes, self._rows)
+        if scene.fleet.is_large and not self._is_catching_up:
+            self._is_catching_up = True
+            self.set_timer(_CATCH_UP_PAUSE_S, self._catch_up)
         return cache_body(scene, width, height)
 
     def action_change_cache(self, verb: str) -> None:
@@ -152,17 +157,25 @@ class CacheScreen(ListScreen[str]):
 
     def _fleet(self) -> CacheFigures:
         if self._whole.fleet is not self.desk.fleet:
-            heard_from = self.desk.source, sum(len(node.workers) for node in self.desk.fleet.view.nodes if node.status)
-            if self._settled_for != heard_from:
+            if self._settled_for != (heard_from := self._heard_from()):
                 self._settled, self._settled_for = {}, heard_from
             self._whole = CacheFigures(self.desk.fleet, settled=self._settled)
         return self._whole
+
+    def _heard_from(self) -> tuple[object, int]:
+        return self.desk.source, sum(len(node.workers) for node in self.desk.fleet.view.nodes if node.status)
+
+    def _catch_up(self) -> None:
+        """The next view shows what this adds."""
+        self._is_catching_up = self.is_current and self._whole.catch_up()
+        if self._is_catching_up:
+            self.set_timer(_CATCH_UP_PAUSE_S, self._catch_up)
 
     def _worker(self) -> Worker | None:
         return next((each for each in self.desk.fleet.workers if each.status.id == self.selected), None)
 
     def _shown(self) -> CacheFigures:
-        return CacheFigures(self.desk.fleet, worker) if (worker := self._worker()) else self._fleet()
+        return self._fleet().narrowed_to(worker) if (worker := self._worker()) else self._fleet()
 
     def _ask(self) -> None:
         is_held = self.desk.session.frozen_for_s is not None and self._requests != Requests()

@@ -10,10 +10,10 @@ from stoker_console.ui.drawing.palette import GOOD, MUTED, STRONG, WARNING
 from stoker_console.ui.listing import Listing
 from stoker_console.ui.log_feed import Entry, LogFeed
 from stoker_console.ui.panels.logs import Columns, Look, columns_for, printed_rows, record_page, scrolled_rows
-from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_console.ui.screens.page import Page
 from stoker_console.ui.screens.subject import subject_bindings
+from stoker_core.words import counted
 from stoker_fleet.action import Verb
 from stoker_fleet.config import AGENT_ID
 from stoker_fleet.incident import Incident

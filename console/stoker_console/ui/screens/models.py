@@ -5,7 +5,7 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from stoker_console.ui.drawing.lines import Line
-from stoker_console.ui.figures.lead import operations_of, split_of
+from stoker_console.ui.figures.lead import model_status, operations_of, split_of
 from stoker_console.ui.forms import reload_form, scale_form
 from stoker_console.ui.listing import Listing
 from stoker_console.ui.panels.canary import is_in_canary
@@ -48,8 +48,8 @@ class ModelsScreen(ListScreen[str]):
 
     def text_to_copy(self) -> str | None:
         """The id of its newest version."""
-        status = self._status(self.selected)
-        version = status and (status.candidate or status.current)
+        status = self._status(self.selected or "")
+        version = status.candidate or status.current
         return version.id if version else self.selected
 
     def row_keys(self) -> list[str]:
@@ -76,7 +76,7 @@ class ModelsScreen(ListScreen[str]):
     def action_change_back(self) -> None:
         if self.selected:
             status = self._status(self.selected)
-            candidate = status.candidate.id if status and status.candidate else None
+            candidate = status.candidate.id if status.candidate else None
             self.desk.controls.propose(Rollback(self.selected, away_from=candidate))
 
     def action_change_size(self) -> None:
@@ -97,11 +97,10 @@ class ModelsScreen(ListScreen[str]):
         split = split_with(self.desk.fleet.view, model)
         return split.model if split else model
 
-    def _status(self, model: str | None) -> ModelStatus | None:
-        lead = self.desk.fleet.view.lead
-        return next((each for each in lead.models if each.name == model), None) if lead else None
+    def _status(self, model: str) -> ModelStatus:
+        return model_status(self.desk.fleet.view, model)
 
     def _words(self, model: str) -> str:
         status = self._status(model)
-        versions = filter(None, (status.candidate, status.current, status.previous)) if status else ()
+        versions = filter(None, (status.candidate, status.current, status.previous))
         return " ".join([model, *(f"{version.id} {version.source}" for version in versions)])

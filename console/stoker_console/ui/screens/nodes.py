@@ -27,6 +27,7 @@ class NodesScreen(ListScreen[str]):
         Binding("C", "change_state('cordon')", "cordon", tooltip="cordon or uncordon the node", id="node.cordon"),
         Binding("D", "change_state('drain')", "drain", tooltip="drain it", id="node.drain"),
         Binding("R", "change_state('restart')", "restart", tooltip="restart its workers", id="node.restart"),
+        Binding("P", "change_lead", "promote", show=False, tooltip="promote it: hand it the lead", id="node.promote"),
     ]
 
     def __init__(self, desk: Desk) -> None:
@@ -74,6 +75,10 @@ class NodesScreen(ListScreen[str]):
     def action_change_state(self, verb: str) -> None:
         if chosen := self._marked() or list(filter(None, [self.selected])):
             self.desk.controls.act(Verb(verb), chosen)
+
+    def action_change_lead(self) -> None:
+        if self.selected:
+            self.desk.controls.promote(self.selected)
 
     def _marked(self) -> list[str]:
         return [node.id for node in self.desk.fleet.view.nodes if self._listing.is_marked(node)]

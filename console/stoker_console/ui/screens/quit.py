@@ -2,8 +2,8 @@
 
 from stoker_console.ui.drawing.lines import Line, wrapped
 from stoker_console.ui.drawing.palette import WARNING
-from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.screens.confirm import ConfirmDialog
+from stoker_core.words import counted
 from stoker_fleet.view import FleetView
 
 

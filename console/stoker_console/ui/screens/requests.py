@@ -20,11 +20,11 @@ from stoker_console.ui.figures.requests import (
     workers_of,
 )
 from stoker_console.ui.listing import Listing
-from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.panels.requests.table import empty_box, requests_box
 from stoker_console.ui.panels.requests.timeline import SUSPECTS_ROWS, suspects_box, timeline_box, timeline_rows
 from stoker_console.ui.polled import Polled
 from stoker_console.ui.screens.base import NEEDS_A_GATEWAY, Desk, ListScreen
+from stoker_core.words import counted
 from stoker_fleet.tracing import WINDOW_S, Outcome, RequestRecord, RequestsQuery, Selection, selected
 from stoker_fleet.view import STALE_AFTER_S
 

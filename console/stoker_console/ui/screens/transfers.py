@@ -11,13 +11,13 @@ from stoker_console.ui.drawing.palette import MUTED, STRONG, WARNING
 from stoker_console.ui.figures.requests import missing_gateways, trace_reports, typical_s
 from stoker_console.ui.figures.transfers import Cell, Grid
 from stoker_console.ui.listing import Listing
-from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.panels.requests.grid import DETAIL_ROWS, details_box, fits, grid_box, grid_height
 from stoker_console.ui.panels.requests.paths import paths_box
 from stoker_console.ui.panels.requests.table import empty_box
 from stoker_console.ui.polled import Polled
 from stoker_console.ui.screens.base import Desk, ListScreen
 from stoker_console.ui.screens.subject import subject_bindings
+from stoker_core.words import counted
 from stoker_fleet.action import Verb
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.tracing import ANY, WINDOW_S, TransferPath

@@ -9,7 +9,8 @@ from stoker_console.ui.drawing.palette import BAD, BADGE, MUTED, STRONG, TEXT, W
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.cache import CacheFigures
 from stoker_console.ui.figures.cache_health import disk_words, lease_words, top_writer, writer_words
-from stoker_console.ui.panels.cache.marks import LEASED, OWNERLESS, fill_styles, known
+from stoker_console.ui.panels.cache.marks import LEASED, OWNERLESS, fill_styles
+from stoker_console.ui.panels.marks import figure_mark
 from stoker_core.cache_report import TierName
 
 _PAGE_DISKS = 12
@@ -114,7 +115,7 @@ def _disks(cache: CacheFigures, width: int) -> list[Line]:
             else text("rejoining", WARNING)
             if disk.rejoining
             else text("in use"),
-            known(size(disk.volume_free_bytes)),
+            figure_mark(size(disk.volume_free_bytes)),
             *(text(f"{n:,}", WARNING if n else TEXT) for n in (disk.write_errors, disk.checksum_failures)),
         ]
         for disk in cache.disks[:_PAGE_DISKS]

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from rich.cells import cached_cell_len
 
-from stoker_console.formatting import UNKNOWN, count, duration, percent
+from stoker_console.formatting import UNKNOWN, count, count_of, duration, percent
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.bars import SOLID, meter, parts_bar
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
@@ -16,9 +16,8 @@ from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.cache import PEERS, CacheFigures, Source, hit_share, tier_of
 from stoker_console.ui.figures.workers import Worker
-from stoker_console.ui.panels.cache.marks import CAUSES, by_cause, fill_bar, hits_bar, known, source_style
-from stoker_console.ui.panels.marks import ROLE_STYLES, stale_mark, state_mark, utc_clock
-from stoker_console.ui.panels.workers import MARK
+from stoker_console.ui.panels.cache.marks import CAUSES, by_cause, fill_bar, hits_bar, source_style
+from stoker_console.ui.panels.marks import ROLE_STYLES, figure_mark, stale_mark, state_mark, utc_clock
 from stoker_core.cache_report import TierName
 from stoker_fleet.routes import HotPrefix, Reason, RouteRecord
 
@@ -77,8 +76,8 @@ def workers_box(fleet: CacheFigures, listed: WorkerRows, selected: int, width: i
         if cache.now is None:
             if worker and worker.node.stale and worker.node.age_s is not None:
                 return line + space() + state_mark(worker) + space() + stale_mark(worker.node.age_s)
-            return line + space() + (state_mark(worker) if worker and not worker.ready else known(UNKNOWN))
-        line += fit_right(known(percent(hit_share(cache.recent))), 5)
+            return line + space() + (state_mark(worker) if worker and not worker.ready else figure_mark(UNKNOWN))
+        line += fit_right(figure_mark(percent(hit_share(cache.recent))), 5)
         if hits_columns:
             idle = cache.recent and not cache.recent.prompt_tokens_per_s
             line += space() + fit(
@@ -101,17 +100,15 @@ def workers_box(fleet: CacheFigures, listed: WorkerRows, selected: int, width: i
     rows: list[Line] = [[]] * len(listed.workers)
     shown = window(len(rows), selected, height - LIST_FRAME_ROWS)
     for index in shown:
-        rows[index] = row(CacheFigures(fleet.fleet, worker) if (worker := listed.workers[index]) else fleet)
-    lines = list_box([heading, *rows], selected, width, height, (text("Workers", STRONG), text(listed.note, MUTED)))
-    for at, index in enumerate(shown, 2):
-        if (worker := listed.workers[index]) and listed.is_marked(worker):
-            lines[at] = [*text(MARK, BRAND + STRONG), lines[at][0].split_cells(1)[1], *lines[at][1:]]
-    return lines
+        rows[index] = row(fleet.narrowed_to(worker) if (worker := listed.workers[index]) else fleet)
+    marked = [index for index in shown if (worker := listed.workers[index]) and listed.is_marked(worker)]
+    top = (text("Workers", STRONG), text(listed.note, MUTED))
+    return list_box([heading, *rows], selected, width, height, top, marked=marked)
 
 
 def prefixes_box(cache: CacheFigures, width: int, height: int, hint: str = "") -> list[Line]:
     indexed = [each.indexed_blocks for each in cache.routing]
-    note = hint or (f"{count(max(indexed))} blocks indexed" if indexed else "")
+    note = hint or (f"{count_of(max(indexed), 'block')} indexed" if indexed else "")
     lines = prefix_lines(cache, width - FRAME_COLUMNS, height - LIST_FRAME_ROWS)
     return box(lines, width, height, (text("Hottest prefixes", STRONG), text(note, MUTED) if note else []))
 

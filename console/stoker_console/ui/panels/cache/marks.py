@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import astuple
 from rich.style import Style
 
-from stoker_console.formatting import UNKNOWN, byte_rate, percent
+from stoker_console.formatting import byte_rate, percent
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.bars import EMPTY, HOLLOW, SOLID, parts_bar
 from stoker_console.ui.drawing.chart import Bar, chart, round_ceiling
@@ -44,10 +44,6 @@ def source_style(source: Source) -> Style:
 
 def by_cause(misses: Misses) -> dict[str, int]:
     return dict(zip(CAUSES, astuple(misses), strict=True))
-
-
-def known(figure: str, style: Style = palette.TEXT) -> Line:
-    return text(figure, MUTED if figure == UNKNOWN else style)
 
 
 def fill_parts(tier: TierSample) -> tuple[int, int, int]:

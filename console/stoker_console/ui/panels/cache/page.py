@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Callable
 
-from stoker_console.formatting import UNKNOWN, count, duration, percent, size
-from stoker_console.route_words import BECAUSE, describe_bid
+from stoker_console.formatting import UNKNOWN, count, count_of, duration, percent, size
+from stoker_console.route_words import describe_route
 from stoker_console.ui.drawing.lines import Line, hanging, text
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, MUTED, STRONG, TEXT
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.cache import CacheFigures, tier_of
 from stoker_console.ui.panels.cache.health import health_sections
 from stoker_console.ui.panels.cache.lists import Requests, prefix_lines
-from stoker_console.ui.panels.cache.marks import by_cause, fill_parts, known
-from stoker_console.ui.panels.marks import utc_clock
+from stoker_console.ui.panels.cache.marks import fill_parts
+from stoker_console.ui.panels.marks import figure_mark, utc_clock
 from stoker_console.ui.panels.notices import warning_lines
 from stoker_core.cache_report import TierName, TierReport
-from stoker_fleet.routes import MAX_HOT_PREFIXES, RouteRecord
+from stoker_fleet.routes import MAX_HOT_PREFIXES
 
 _PAGE_REQUESTS = 20
 _PAGE_WARNINGS = 4  # `e` has them all
@@ -49,7 +49,7 @@ def requests_page(cache: CacheFigures, requests: Requests, width: int) -> list[L
         return [*lines, [], *hanging(text("× ", BAD), requests.error, width, BAD)]
     for record in requests.of(cache)[:_PAGE_REQUESTS]:
         lines += [[], text(f"{utc_clock(record.at)} ", MUTED) + text(record.request_id, STRONG)]
-        lines += [row for sentence in _story(record) for row in hanging(text("  "), sentence, width)]
+        lines += [row for sentence in describe_route(record) for row in hanging(text("  "), sentence, width)]
     return lines if len(lines) > 1 else [*lines, [], text("no requests yet", MUTED)]
 
 
@@ -59,7 +59,7 @@ def _title(cache: CacheFigures) -> Line:
 
 def _tiers(cache: CacheFigures, width: int) -> list[Line]:
     columns = [_ROWS, *(_tier(cache, name) for name in TierName), _peers(cache)]
-    rows = [[text(label, MUTED), *map(known, figures)] for label, *figures in zip(*columns, strict=True)]
+    rows = [[text(label, MUTED), *map(figure_mark, figures)] for label, *figures in zip(*columns, strict=True)]
     return table(["", *(name.upper() for name in TierName), "PEERS"], rows, width, range(1, len(columns)))
 
 
@@ -90,7 +90,7 @@ def _routing(cache: CacheFigures) -> str:
         return UNKNOWN
     reasons = sum((Counter(report.reasons) for report in cache.routing), Counter())
     facts = [
-        f"{count(max(report.indexed_blocks for report in cache.routing))} blocks indexed",
+        f"{count_of(max(report.indexed_blocks for report in cache.routing), 'block')} indexed",
         f"resyncs: {sum(report.resyncs for report in cache.routing)}",
         *(f"{percent(amount / reasons.total())} by {reason}" for reason, amount in reasons.most_common()),
     ]
@@ -103,19 +103,9 @@ def _store(cache: CacheFigures, width: int) -> list[Line]:
             text(process.id),
             text(node.id),
             text(f"was {process.state}" if node.stale else process.state, BAD if process.error else TEXT),
-            known(str(process.pid or UNKNOWN)),
+            figure_mark(str(process.pid or UNKNOWN)),
             text(process.error or "", BAD),
         ]
         for node, process in cache.store_processes
     ]
     return table(["CLUSTER STORE", "NODE", "STATE", "PID", ""], rows, width)
-
-
-def _story(record: RouteRecord) -> list[str]:
-    missed = ", ".join(f"{amount:,} {cause}" for cause, amount in by_cause(record.misses).items() if amount)
-    decoder = f" {record.decode} decoded it." if record.decode != record.chosen.worker else ""
-    return [
-        f"Went to {record.chosen.worker}: {BECAUSE[record.reason]}.{decoder}",
-        f"Found {record.cached_tokens:,} of {record.prompt_tokens:,} tokens{missed and f'; missed {missed}'}.",
-        *(f"• {describe_bid(bid)}" for bid in (record.chosen, record.runner_up) if bid),
-    ]

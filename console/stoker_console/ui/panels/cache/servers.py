@@ -11,8 +11,7 @@ from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.cache import CacheFigures
 from stoker_console.ui.figures.workers import Worker, kv_shares
 from stoker_console.ui.panels.cache.lists import LIST_FRAME_ROWS, WorkerRows
-from stoker_console.ui.panels.cache.marks import known as figure_mark
-from stoker_console.ui.panels.marks import ROLE_STYLES, state_mark
+from stoker_console.ui.panels.marks import ROLE_STYLES, figure_mark, state_mark
 from stoker_fleet import known
 
 _HEADINGS = ("WORKER", "STATE", "KV IN USE", "", "HITS", "CACHED", "COMPUTED", "PREEMPTED")

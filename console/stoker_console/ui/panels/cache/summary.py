@@ -1,6 +1,6 @@
 """Where prompts' tokens were found, and why the rest were not."""
 
-from stoker_console.formatting import UNKNOWN, count, duration, percent
+from stoker_console.formatting import UNKNOWN, count, count_of, duration, percent
 from stoker_console.ui.drawing.bars import SOLID, meter
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, Captions, box
 from stoker_console.ui.drawing.chart import AXIS_COLUMNS, axis, round_ceiling, stacked_chart
@@ -19,8 +19,9 @@ from stoker_console.ui.drawing.lines import (
 )
 from stoker_console.ui.drawing.palette import BRAND, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.cache import CacheFigures, Source, hit_share
-from stoker_console.ui.panels.cache.marks import CAUSES, GRADIENTS, by_cause, hits_bar, known, source_style
-from stoker_console.ui.panels.marks import counted, role_mark, stale_mark, state_mark
+from stoker_console.ui.panels.cache.marks import CAUSES, GRADIENTS, by_cause, hits_bar, source_style
+from stoker_console.ui.panels.marks import figure_mark, role_mark, silence_mark, state_mark
+from stoker_core.words import counted
 
 SHORT_SUMMARY_ROWS = 5
 TALL_SUMMARY_ROWS = 7
@@ -71,15 +72,15 @@ def misses_box(cache: CacheFigures, width: int, height: int) -> list[Line]:
     lines: list[Line] = [[]] * ((rows - len(CAUSES)) // 2)
     for cause, style in reversed(CAUSES.items()):
         share = tokens[cause] / total if total else None
-        line = fit_right(known(percent(share), STRONG), 4) + text(f" {SOLID} ", style) + fit(text(cause), 11)
+        line = fit_right(figure_mark(percent(share), STRONG), 4) + text(f" {SOLID} ", style) + fit(text(cause), 11)
         line += fit_right(text(count(tokens[cause]), MUTED), 5) + space(2)
         lines.append(line if charted else line + meter(share, columns, style))
-    bottom: Captions = (text(f"{count(total)} tokens computed", MUTED), [])
+    bottom: Captions = (text(f"{count_of(total, 'token')} computed", MUTED), [])
     if not charted:
         return box(lines, width, height, top, bottom)
     scale = traffic.time_scale(columns)
     stacks = [
-        [amount / period.seconds for amount in by_cause(period.total.misses).values()] if period.seconds else None
+        [amount / period.seconds for amount in by_cause(period.misses).values()] if period.seconds else None
         for period in traffic.history(scale, at_least_s=6)
         for _ in range(scale.bar_columns)
     ]
@@ -104,11 +105,11 @@ def misses_line(cache: CacheFigures, width: int) -> Line:
 
 
 def wire_mark(cache: CacheFigures, width: int) -> Line:
-    return clip(text("wire ", MUTED) + known(", ".join(cache.wires) or UNKNOWN), width)
+    return clip(text("wire ", MUTED) + figure_mark(", ".join(cache.wires) or UNKNOWN), width)
 
 
 def _source(cache: CacheFigures, source: Source, figure_columns: int = 0) -> Line:
-    share = known(percent(hit_share(cache.recent, source)), STRONG)
+    share = figure_mark(percent(hit_share(cache.recent, source)), STRONG)
     if figure_columns:
         return fit_right(share, figure_columns) + text(f" {SOLID} {source}", source_style(source))
     return share + text(f" {source}", source_style(source))
@@ -119,7 +120,7 @@ def _why_no_rate(cache: CacheFigures) -> str:
 
 
 def _prompts(cache: CacheFigures) -> Line:
-    return known(count(cache.recent.prompt_tokens_per_s if cache.recent else None)) + text(" prompt tok/s", MUTED)
+    return figure_mark(count(cache.recent.prompt_tokens_per_s if cache.recent else None)) + text(" prompt tok/s", MUTED)
 
 
 def _misses_window(cache: CacheFigures) -> Line:
@@ -132,7 +133,7 @@ def _misses_window(cache: CacheFigures) -> Line:
 
 def _captions(cache: CacheFigures, width: int) -> Captions:
     if worker := cache.worker:
-        age = stale_mark(worker.node.age_s) if worker.node.stale and worker.node.age_s is not None else []
+        age = silence_mark(worker.node)
         scope = [clip(text(worker.status.id, BRAND + STRONG), width // 3), state_mark(worker), age, role_mark(worker)]
     elif cache.reporting < len(cache.workers):
         reporting = f"{cache.reporting:,} of {counted(len(cache.workers), 'worker')} reporting"

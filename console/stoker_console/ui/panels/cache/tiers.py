@@ -34,12 +34,13 @@ from stoker_console.ui.panels.cache.marks import (
     fill_styles,
     flow,
     history_chart,
-    known,
     of_tier,
     source_style,
 )
 from stoker_console.ui.panels.cache.summary import wire_mark
+from stoker_console.ui.panels.marks import figure_mark
 from stoker_core.cache_report import TierName
+from stoker_core.words import noun_for
 from stoker_fleet.cache_history import CacheSample, TierSample
 from stoker_fleet.state import State
 
@@ -168,7 +169,7 @@ def _tier_box(cache: CacheFigures, name: TierName, width: int, height: int) -> l
     rows = max(height - FRAME_ROWS - 2 - len(troubles), 1)
     charts = [[text("fill ", MUTED) + fill_figure(tier), *_fill_chart(cache, name, columns, rows)]]
     for plot in plots:
-        label = text(f"{plot.label} ", MUTED) + known(plot.figure, STRONG)
+        label = text(f"{plot.label} ", MUTED) + figure_mark(plot.figure, STRONG)
         charts.append([label, *history_chart(cache, plot.value, GRADIENTS[name], columns, rows, plot.ceiling)])
     cells = [*split_width(inner - columns, [1] * len(plots)), columns]
     body = beside(*([fit(line, cell) for line in chart] for chart, cell in zip(charts, cells, strict=True)))
@@ -220,5 +221,9 @@ def _fill_chart(cache: CacheFigures, name: TierName, width: int, height: int) ->
 
 def _troubles(cache: CacheFigures, name: TierName) -> Line:
     failed, dropped = cache.troubles[name]
-    parts = [figure(count(n), label, WARNING) for n, label in ((failed, "failed reads"), (dropped, "dropped")) if n]
+    parts = [
+        figure(count(n), label, WARNING)
+        for n, label in ((failed, noun_for(failed, "failed read")), (dropped, "dropped"))
+        if n
+    ]
     return joined(parts, 40)

@@ -12,6 +12,7 @@ from stoker_console.ui.drawing.bars import HOLLOW, SOLID, meter, parts_bar
 from stoker_console.ui.drawing.lines import Line, fit, fit_right, space, text
 from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, TEXT, WARNING, pressure
 from stoker_console.ui.figures.nodes import MemorySplit, Trouble
+from stoker_console.ui.panels.marks import figure_mark
 
 Row = TypeVar("Row")
 
@@ -56,14 +57,10 @@ def name_width(names: Sequence[str], least: int, most: int) -> int:
     return max(least, min(most, max((cell_len(name[:most]) for name in names), default=0)))
 
 
-def value(shown: str) -> Line:
-    return text(shown, MUTED if shown == UNKNOWN else TEXT)
-
-
 def gauge(share: float | None, width: int, *, scarce: bool = False) -> Line:
     """A busy processor is doing its job; only what is `scarce` turns red as it fills."""
     bar = meter(share, width - 5, pressure(share) if scarce else GOOD) + space() if width >= 9 else []
-    return bar + fit_right(value(percent(share)), 4)
+    return bar + fit_right(figure_mark(percent(share)), 4)
 
 
 def memory_bar(split: MemorySplit | None, total_bytes: int | None, width: int) -> Line:
@@ -77,7 +74,7 @@ def memory_columns(split_of: Callable[[Row], MemorySplit | None], from_columns: 
     def column(index: int, name: str) -> Column[Row]:
         def cell(row: Row, _: int) -> Line:
             split = split_of(row)
-            return value(size(part_sizes(split)[index] if split else None))
+            return figure_mark(size(part_sizes(split)[index] if split else None))
 
         return Column(name.upper(), 8, cell, right=True, from_columns=from_columns)
 

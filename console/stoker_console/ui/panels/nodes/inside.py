@@ -9,9 +9,16 @@ from stoker_console.ui.drawing.palette import BAD, BRAND, GOOD, MUTED, STRONG, T
 from stoker_console.ui.figures import nodes as figures
 from stoker_console.ui.figures.nodes import MemorySplit
 from stoker_console.ui.figures.workers import Worker
-from stoker_console.ui.panels.marks import ROLE_STYLES, counted, stale_mark, state_mark, utc_clock
+from stoker_console.ui.panels.marks import (
+    ROLE_STYLES,
+    figure_mark,
+    silence_mark,
+    state_mark,
+    utc_clock,
+)
 from stoker_console.ui.panels.nodes import cells
-from stoker_console.ui.panels.nodes.cells import Column, value
+from stoker_console.ui.panels.nodes.cells import Column
+from stoker_core.words import counted
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.known import memory_bytes
 from stoker_fleet.state import WorkerStatus
@@ -55,7 +62,7 @@ def journal_box(node: NodeView, width: int, height: int) -> list[Line]:
 def _node_box(node: NodeView, facts: Sequence[str], body: list[Line], more: int, width: int, height: int) -> list[Line]:
     """Its worst trouble takes the bottom edge."""
     inner, troubles = width - FRAME_COLUMNS, figures.node_troubles(node)
-    age = stale_mark(node.age_s) if node.stale and node.age_s is not None else []
+    age = silence_mark(node)
     name = clip(text(node.id, BRAND + STRONG), inner // 3)
     title = joined([name, age, *(text(fact, MUTED) for fact in facts)], inner)
     legend = cells.memory_legend()
@@ -85,11 +92,11 @@ def _gpu_columns(node: NodeView, now: float, width: int) -> list[Column[GpuStatu
 
     def used(gpu: GpuStatus, room: int) -> Line:
         total = text(f" of {size(gpu.memory_total_bytes)}", MUTED) if room > 7 and gpu.memory_total_bytes else []
-        return value(size(gpu.memory_used_bytes)) + total
+        return figure_mark(size(gpu.memory_used_bytes)) + total
 
     def power(gpu: GpuStatus, room: int) -> Line:
         limit = text(f" of {gpu.power_limit_w:.0f}", MUTED) if room > 6 and gpu.power_limit_w else []
-        return value(cells.watts(gpu.power_w)) + limit
+        return figure_mark(cells.watts(gpu.power_w)) + limit
 
     names = [",".join(gpu.workers) for gpu in figures.gpus_of(node)]
     return [
@@ -157,6 +164,6 @@ def _worker_columns(node: NodeView, width: int) -> list[Column[WorkerStatus]]:
         Column("PID", 8, lambda worker, _: text(str(worker.pid or UNKNOWN), MUTED), right=True, from_columns=110),
         Column("BUSY", 19 if width >= 150 else 4, busy, right=width < 150),
         Column("RAM", 8, bar, grows=1),
-        Column("USED", 8, lambda worker, _: value(size(memory_bytes(worker))), right=True),
+        Column("USED", 8, lambda worker, _: figure_mark(size(memory_bytes(worker))), right=True),
         *cells.memory_columns(figures.worker_memory, from_columns=110),
     ]

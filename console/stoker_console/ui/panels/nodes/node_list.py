@@ -3,13 +3,12 @@
 from collections.abc import Callable, Container, Sequence
 
 from stoker_console.formatting import UNKNOWN, duration, size
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
-from stoker_console.ui.drawing.lines import Line, fit, joined, restyled, space, text, window
-from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, GOOD, MUTED, SELECTED, STRONG, TEXT, WARNING
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_row
+from stoker_console.ui.drawing.lines import Line, joined, restyled, text, window
+from stoker_console.ui.drawing.palette import BAD, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures import nodes as figures
-from stoker_console.ui.panels.marks import counted
 from stoker_console.ui.panels.nodes.cells import Column, gauge, name_width, tabulate, temperature, trouble_mark, watts
-from stoker_console.ui.panels.workers import MARK
+from stoker_core.words import counted
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.view import FleetView, NodeView
 
@@ -41,11 +40,11 @@ def nodes_box(
     heading, *rows = tabulate(_columns(view, inner), [nodes[index] for index in shown], inner)
     empty = [] if nodes else [text("no node matches the filter" if view.nodes else "no nodes", MUTED)]
     position = text(f"{selected + 1} of {len(nodes)}", MUTED) if len(shown) < len(nodes) else []
-    lines = box([heading, *empty], width, height, (text("Nodes", STRONG), _totals(view, inner - 10)), ([], position))
+    lead = text(f"the lead is {view.lead_id}", MUTED) if view.lead_id and len(view.nodes) > 1 else []
+    top = (text("Nodes", STRONG), _totals(view, inner - 10))
+    lines = box([heading, *empty], width, height, top, (lead, position))
     for at, (index, row) in enumerate(zip(shown, rows, strict=True), 2):
-        body = (text("►", BRAND) if index == selected else space()) + fit(row, inner) + space()
-        edge = text(MARK, BRAND + STRONG) if nodes[index].id in marks else text("│", FAINT)
-        lines[at] = edge + (restyled(body, SELECTED) if index == selected else body) + text("│", FAINT)
+        lines[at] = list_row(row, width, index == selected, nodes[index].id in marks)
     return lines
 
 

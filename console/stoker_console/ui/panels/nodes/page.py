@@ -1,14 +1,15 @@
 """All that is known of one node."""
 
-from stoker_console.formatting import UNKNOWN, count, duration, percent, size
+from stoker_console.formatting import UNKNOWN, count, count_of, duration, percent, size
 from stoker_console.ui.drawing.lines import Line, fit, hanging, joined, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, BRAND, MUTED, STRONG, WARNING
 from stoker_console.ui.figures import nodes as figures
 from stoker_console.ui.figures.nodes import MemorySplit
 from stoker_console.ui.figures.workers import Worker
-from stoker_console.ui.panels.marks import counted, stale_mark, state_mark, utc_moment
+from stoker_console.ui.panels.marks import silence_mark, state_mark, utc_moment
 from stoker_console.ui.panels.nodes.cells import watts
 from stoker_console.ui.panels.nodes.node_list import node_mark
+from stoker_core.words import counted
 from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import NodeView
@@ -19,7 +20,7 @@ _Facts = list[tuple[str, str | None]]  # one whose value is None is left out
 
 
 def node_page(node: NodeView, now: float, width: int) -> list[Line]:
-    age = stale_mark(node.age_s) if node.stale and node.age_s is not None else []
+    age = silence_mark(node)
     lines = [joined([text(node.id, BRAND + STRONG), node_mark(node), age], width)]
     for trouble in figures.node_troubles(node):
         lines += wrapped(f"{'×' if trouble.severe else '▲'} {trouble.full}", width, BAD if trouble.severe else WARNING)
@@ -63,7 +64,7 @@ def _gpu_facts(node: NodeView, gpu: GpuStatus) -> _Facts:
     energy = f"; {count(gpu.energy_j / 3.6e6)} kWh since the driver loaded" if gpu.energy_j else ""
     utilisation = percent(None if gpu.utilisation_percent is None else gpu.utilisation_percent / 100)
     remap = "failed" if gpu.remap_failed else "pending" if gpu.remap_pending else "none pending"
-    links = f"{gpu.nvlinks_up} of {gpu.nvlinks} up, {count(gpu.nvlink_errors)} errors" if gpu.nvlinks else "none"
+    links = f"{gpu.nvlinks_up} of {gpu.nvlinks} up, {count_of(gpu.nvlink_errors, 'error')}" if gpu.nvlinks else "none"
     return [
         ("UUID", gpu.uuid or UNKNOWN),
         ("PCI", gpu.pci_address or UNKNOWN),

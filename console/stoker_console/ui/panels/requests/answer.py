@@ -6,6 +6,7 @@ from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
 from stoker_console.ui.drawing.lines import Line, clip, hanging, space, text, wrapped
 from stoker_console.ui.drawing.palette import BAD, BRAND, GOOD, MUTED, STRONG, WARNING
 from stoker_console.ui.panels.requests.marks import PHASE_STYLES
+from stoker_core.words import counted
 from stoker_fleet.tracing import Phase
 from stoker_fleet.trial import Trial
 
@@ -48,5 +49,5 @@ def _state(attempt: Attempt) -> Line:
     return {
         "failed": text("× failed", BAD),
         "stopped": text("○ stopped", MUTED),
-        "length": text(f"✓ cut at {attempt.trial.max_tokens} tokens", GOOD),
+        "length": text(f"✓ cut at {counted(attempt.trial.max_tokens, 'token')}", GOOD),
     }.get(attempt.ending, text("✓ complete", GOOD))

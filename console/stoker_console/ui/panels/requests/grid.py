@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from stoker_console.formatting import byte_rate, duration, plain, size
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_row
 from stoker_console.ui.drawing.lines import (
     Line,
     figure,
@@ -20,9 +20,9 @@ from stoker_console.ui.drawing.lines import (
 )
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, FAINT, GOOD, MUTED, STRONG, TEXT, WARNING
 from stoker_console.ui.figures.transfers import Cell, Grid, Heat
-from stoker_console.ui.panels.marks import ROLE_STYLES, counted
-from stoker_console.ui.panels.requests.table import picked_row
+from stoker_console.ui.panels.marks import ROLE_STYLES
 from stoker_core.protocol import Role
+from stoker_core.words import counted
 from stoker_fleet.tracing import ANY, WINDOW_S
 
 DETAIL_ROWS = FRAME_ROWS + 2
@@ -86,7 +86,7 @@ def grid_box(
     (headings, *rows), hidden = grid_rows(grid, shown, width - FRAME_COLUMNS, cursor)
     title = text("KV transfers", STRONG) + text(f" by {'node' if grid.by_node else 'worker'}", MUTED)
     beyond = [
-        text(f"+{amount} {noun}{'s' * (amount > 1)}", MUTED)
+        text(f"+{counted(amount, noun)}", MUTED)
         for amount, noun in ((len(senders) + 1 - len(shown), "row"), (hidden, "column"))
         if amount
     ]
@@ -94,7 +94,7 @@ def grid_box(
     drawn = box([headings], width, height, top, (legend(), joined(beyond, width)))
     for offset, (sender, row) in enumerate(zip(shown, rows, strict=True), 2):
         if offset < height - 1:
-            drawn[offset] = picked_row(row, width, sender == cursor[0], sender in marks)
+            drawn[offset] = list_row(row, width, sender == cursor[0], sender in marks)
     return drawn
 
 
@@ -107,7 +107,7 @@ def verdict(grid: Grid) -> str:
         return f"Nothing stands out: the usual pull takes {duration(grid.usual_s)}."
     who = " ".join(f"{way} {end}" for way, end in zip(("from", "to"), grid.worst, strict=True) if end != ANY)
     if grid.heat(grid.worst) is Heat.FAILING:
-        return f"{total.failed:,} of {counted(total.count, 'pull')} {who} failed, and were recomputed."
+        return f"{total.failed:,} of {counted(total.count, 'pull')} {who} failed; their KV was recomputed."
     return f"Pulls {who} take {duration(total.seconds.percentile_s(50))}; the usual is {duration(grid.usual_s)}."
 
 

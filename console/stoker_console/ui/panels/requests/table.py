@@ -4,9 +4,9 @@ from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from stoker_console.formatting import count, duration, percent
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, Captions, box
-from stoker_console.ui.drawing.lines import Line, fit, fit_centre, fit_right, restyled, space, text, window, wrapped
-from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, SELECTED, TEXT, WARNING
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, Captions, box, list_row
+from stoker_console.ui.drawing.lines import Line, fit, fit_centre, fit_right, space, text, window, wrapped
+from stoker_console.ui.drawing.palette import BAD, MUTED, TEXT, WARNING
 from stoker_console.ui.figures.requests import slowest_phase, workers_of
 from stoker_console.ui.panels.marks import utc_clock
 from stoker_console.ui.panels.requests.marks import outcome_mark, phase_bar, phase_legend, phase_mark
@@ -85,15 +85,8 @@ def requests_box(
     position = text(f"{selected + 1} of {len(records)}", MUTED)
     drawn = box([headings], width, height, top, (phase_legend(inner), position))
     for index, row in zip(shown, rows, strict=True):
-        drawn[2 + index - shown.start] = picked_row(row, width, index == selected, records[index].key in marks)
+        drawn[2 + index - shown.start] = list_row(row, width, index == selected, records[index].key in marks)
     return drawn
-
-
-def picked_row(row: Line, width: int, selected: bool, marked: bool = False) -> Line:
-    """One row of a box, with the cursor and the mark in its margins."""
-    mark = text("●", BRAND) if marked else space()
-    line = (text("►", BRAND) if selected else mark) + fit(row, width - FRAME_COLUMNS) + mark
-    return text("│", FAINT) + (restyled(line, SELECTED) if selected else line) + text("│", FAINT)
 
 
 def empty_box(sentences: Sequence[str], width: int, height: int, top: Captions) -> list[Line]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stoker_console.formatting import duration, size
 from stoker_console.route_words import BECAUSE, describe_bid
-from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box
+from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_row
 from stoker_console.ui.drawing.lines import (
     Line,
     clip,
@@ -22,7 +22,7 @@ from stoker_console.ui.drawing.palette import BAD, BRAND, FAINT, MUTED, STRONG, 
 from stoker_console.ui.figures.requests import Suspect, slowest_span
 from stoker_console.ui.panels.marks import utc_clock
 from stoker_console.ui.panels.requests.marks import PHASE_GLYPHS, PHASE_STYLES, outcome_mark, phase_mark
-from stoker_console.ui.panels.requests.table import picked_row
+from stoker_core.words import counted, noun_for
 from stoker_fleet.tracing import Outcome, RequestRecord, Span
 
 SUSPECTS_ROWS = FRAME_ROWS + 2
@@ -39,7 +39,7 @@ def summary(record: RequestRecord, width: int) -> list[Line]:
         figure(duration(record.elapsed_s), "so far" if record.outcome is Outcome.RUNNING else "in all"),
     ]
     tokens = [
-        figure(f"{record.prompt_tokens:,}", "prompt tokens"),
+        figure(f"{record.prompt_tokens:,}", noun_for(record.prompt_tokens, "prompt token")),
         figure(f"{record.cached_tokens:,}", "cached") if record.ttft_s is not None else [],
         figure(f"{record.output_tokens:,}", "out"),
         text(record.tenant, MUTED),
@@ -106,12 +106,12 @@ def timeline_box(
     shown = window(len(spans), focus, max(room - len(above) - len(below), min(_LEAST_SPAN_ROWS, room - len(above))))
     title = text("Request ", MUTED) + clip(text(record.id, STRONG), inner - 38)
     state = text(f"{utc_clock(record.arrived_at)} UTC  ", MUTED) + outcome_mark(record.outcome)
-    more = text(f"{len(spans) - len(shown)} more lines", MUTED) if len(shown) < len(spans) else []
+    more = text(counted(len(spans) - len(shown), "more line"), MUTED) if len(shown) < len(spans) else []
     drawn = box(
         [*above, *spans[shown.start : shown.stop], *below], width, height, (title, state), (warning or [], more)
     )
     if selected is not None and focus in shown and (row := 1 + len(above) + focus - shown.start) < height - 1:
-        drawn[row] = picked_row(spans[focus], width, selected=True)
+        drawn[row] = list_row(spans[focus], width, selected=True)
     return drawn
 
 

@@ -1,0 +1,29 @@
+"""Wording that the console and the command line share."""
+
+import re
+
+from msgspec.structs import replace
+
+from stoker_console.request_cancelling import preview_cancel
+from stoker_console.route_words import describe_route
+from stoker_console.ui.figures.cache_health import TopWriter, writer_words
+from stoker_console.ui.panels.requests import timeline
+from stoker_console.ui.panels.usage import unpriced_note
+from stoker_fleet.routes import Bid
+from stoker_fleet.usage_report import UsageRow
+from support import cache_views, request_views
+
+
+def words(lines):
+    return "\n".join("".join(segment.text for segment in line) for line in lines)
+
+
+def test_one_of_anything_is_not_a_plural():
+    bid = Bid("w-0", 1, 0)
+    route = replace(cache_views.route_records()[0], prompt_tokens=1, cached_tokens=0, chosen=bid, runner_up=None)
+    request = request_views.request(1, prompt_tokens=1, output_tokens=1)
+    one = UsageRow(requests=1, input_tokens=1, unpriced_tokens=1)
+    said = [*describe_route(route), *preview_cancel([request]).effects, writer_words(TopWriter("ana", 1))]
+    said += [words(timeline.summary(request, 200)), words(unpriced_note(one))]
+    found = re.findall(r"\b1 (?:prompt )?(token\w*)", "\n".join(said))
+    assert found == ["token"] * 6
