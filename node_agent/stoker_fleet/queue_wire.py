@@ -95,6 +95,7 @@ class Pull(Struct, frozen=True):
     outcomes: list[Outcome] = []
     holding: list[LeaseId] = []  # this renews them
     wanted: dict[str, Annotated[int, Meta(ge=0, le=MAX_HELD_ITEMS)]] = {}  # items, by model
+    missed_grant: bool = False  # its last pull had no answer, so it never had the items that it does not name
 
 
 class LeasedItem(Struct, frozen=True, array_like=True):

@@ -97,6 +97,30 @@ def test_every_item_has_its_own_result_and_is_billed_once(tmp_path, seed):
     assert storm.billed == 180
 
 
+def test_grants_that_never_arrive_are_not_held_against_an_item(tmp_path):
+    desk, lost = Desk(tmp_path), []
+
+    async def ask_lead(pull):
+        desk.now += 600
+        grant = desk.send(over_the_wire(pull))
+        if grant.items and len(lost) < 30:
+            lost.append(grant)
+            raise StokerError("the lead's disk was too slow")
+        return grant
+
+    async def run(origin, item):
+        return success(item)
+
+    async def scenario():
+        desk.add("b", 1)
+        task = asyncio.create_task(Puller("g", ask_lead, lambda: {"chat": 1}, run).run())
+        await asyncio.sleep(60)
+        task.cancel()
+
+    run_in_virtual_time(scenario())
+    assert len(lost) == 30 and desk.look_up("b").responses[0].succeeded
+
+
 def test_the_work_of_a_cancelled_batch_stops(tmp_path):
     desk, stopped = Desk(tmp_path), []
 

@@ -101,7 +101,7 @@ def test_a_lease_outlasts_the_lead_but_not_a_silent_holder_whose_late_result_is_
 
 def test_only_faults_use_up_attempts(desk):
     desk.add("b", 1)
-    for turn in range(40):  # no room, or a gateway that restarts without it
+    for turn in range(22):  # no room, or a gateway that restarts without it, one time short of too often
         (item,) = desk.pull(1).items
         desk.pull(outcomes=[Outcome(item.lease, Ending.RETURNED)] if turn % 2 else [])
         assert turn < 8 or not desk.pull(1).items
@@ -127,6 +127,22 @@ def test_tenants_share_a_model_however_much_each_has_queued(desk):
         last = desk.pull(1, outcomes=map(success, last)).items
         turns.append(last[0].batch)
     assert Counter(turns) == {"ana-0": 3, "bo": 3}
+
+
+def test_an_item_that_keeps_stopping_gateways_fails_and_those_leased_with_it_do_not(desk):
+    desk.add("b", 6)
+    crashes = 0
+    for _ in range(30):
+        desk.wait(600)  # all are due at once, so that no spread of their pauses parts them
+        items = desk.pull(10).items  # it names no lease: the gateway has restarted
+        if any(item.position == 2 for item in items):
+            crashes += 1
+        elif items:
+            desk.pull(outcomes=map(success, items))
+    responses = desk.look_up("b").responses
+    assert [each.succeeded for each in responses] == [True, True, False, True, True, True]
+    assert crashes == 12 and b"A gateway was lost 12 times" in responses[2].content
+    assert desk.status.unbilled_items == 5
 
 
 def test_pause_and_throttle_outlast_a_restart(desk):

@@ -3,6 +3,9 @@
 import heapq
 import math
 import secrets
+from typing import NamedTuple
+
+import msgspec
 
 from stoker_agent.queue.records import LEASED, Records
 from stoker_agent.queue.shelf import Shelf
@@ -13,7 +16,18 @@ MAX_ATTEMPTS = 3  # that end in a fault
 _FAULT_PAUSE_S = 2.0  # it doubles
 _RETURN_PAUSE_S = 1.0
 _FREE_LOSSES = 3  # of leases; after these, the item may be what brings gateways down, so it is tried ever more rarely
-_LONGEST_PAUSE_S = 600.0
+ALONE_AFTER_LOSSES = 9  # a gateway holds one such item at most, so that none fails for having been leased with another
+MAX_LOSSES = 12
+_STOPS_GATEWAYS = msgspec.json.encode(
+    {"code": 5001, "message": f"A gateway was lost {MAX_LOSSES} times while running this request, so it is given up."}
+)
+
+
+class _Waiting(NamedTuple):
+    id: int
+    batch: int
+    position: int
+    losses: int
 
 
 class Leases:
@@ -31,8 +45,11 @@ class Leases:
         for outcome in pull.outcomes:
             self._take(outcome, now)
         held, holding = self._held_by(pull.gateway), set(pull.holding)
-        for lease in held - holding:  # it has restarted, or never got the grant
-            self._lose(lease, now)
+        for lease in held - holding:
+            if pull.missed_grant:
+                self._release(lease, 0.0)
+            else:  # it has restarted
+                self._lose(lease, now)
         grant, settings = Grant(revoked=sorted(holding - held)), self._records.settings()
         if settings.paused_by is None and any(pull.wanted.values()) and not self._shelf.is_full():
             query = f"SELECT lane, count(*) FROM {LEASED} WHERE lease IS NOT NULL GROUP BY lane"
@@ -65,10 +82,13 @@ class Leases:
                 self._shelf.settle(item_id, outcome.content, tokens, now)
 
     def _lose(self, lease: int, now: float) -> None:
-        beyond = self._records.value("SELECT losses FROM pending WHERE lease = ?", lease) - _FREE_LOSSES
+        ((item_id, losses),) = self._records.rows("SELECT id, losses FROM pending WHERE lease = ?", lease)
+        if losses + 1 >= MAX_LOSSES:
+            self._shelf.settle(item_id, _STOPS_GATEWAYS, None, now)
+            return
         # The spread parts an item that crashes gateways from those that were only leased with it.
-        pause_s = min(2.0 ** min(beyond, 16), _LONGEST_PAUSE_S) * (0.5 + lease % 1000 / 2000)
-        self._release(lease, now + pause_s if beyond >= 0 else 0.0, losses=1)
+        pause_s = 2.0 ** (losses - _FREE_LOSSES) * (0.5 + lease % 1000 / 2000)
+        self._release(lease, now + pause_s if losses >= _FREE_LOSSES else 0.0, losses=1)
 
     def _release(self, lease: int, not_before: float, faults: int = 0, losses: int = 0) -> None:
         changes = "lease = NULL, holder = NULL, not_before = ?, faults = faults + ?, losses = losses + ?"
@@ -81,27 +101,31 @@ class Leases:
         full = self._shelf.full_tenants()
         lanes = sorted((running.get(lane, 0), turn, lane, model) for lane, turn, model, who in rows if who not in full)
         turn = max((row[1] for row in rows), default=0)
+        query = f"SELECT 1 FROM {LEASED} WHERE lease IS NOT NULL AND holder = ? AND losses >= ? LIMIT 1"
+        has_suspect = bool(records.value(query, pull.gateway, ALONE_AFTER_LOSSES))
         while lanes and len(grant.items) < most and carried_bytes < CARRIED_BYTES:
             count, _, lane, model = heapq.heappop(lanes)
-            if wanted.get(model) and self._lease_next(grant, lane, pull.gateway, now):
+            if wanted.get(model) and (item := self._next_of(lane, now, suspects=not has_suspect)):
+                self._lease(grant, item, pull.gateway)
+                has_suspect |= item.losses >= ALONE_AFTER_LOSSES
                 wanted[model] -= 1
                 carried_bytes += len(grant.items[-1].body)
                 turn += 1
                 records.rows("UPDATE lanes SET turn = ? WHERE id = ?", turn, lane)
                 heapq.heappush(lanes, (count + 1, turn, lane, model))
 
-    def _lease_next(self, grant: Grant, lane: int, holder: str, now: float) -> bool:
-        records = self._records
-        query = """SELECT id, batch, position FROM pending INDEXED BY waiting
-                   WHERE lane = ? AND lease IS NULL AND not_before <= ? ORDER BY id LIMIT 1"""
-        if not (rows := records.rows(query, lane, now)):
-            return False
-        (item_id, number, position), lease = rows[0], secrets.randbits(63)
-        records.rows("UPDATE pending SET lease = ?, holder = ? WHERE id = ?", lease, holder, item_id)
-        name, origin = self._shelf.origin(number)
+    def _next_of(self, lane: int, now: float, *, suspects: bool) -> _Waiting | None:
+        query = """SELECT id, batch, position, losses FROM pending INDEXED BY waiting
+                   WHERE lane = ? AND lease IS NULL AND not_before <= ? AND losses < ? ORDER BY id LIMIT 1"""
+        rows = self._records.rows(query, lane, now, 2**31 - 1 if suspects else ALONE_AFTER_LOSSES)
+        return _Waiting(*rows[0]) if rows else None
+
+    def _lease(self, grant: Grant, item: _Waiting, holder: str) -> None:
+        records, lease = self._records, secrets.randbits(63)
+        records.rows("UPDATE pending SET lease = ?, holder = ? WHERE id = ?", lease, holder, item.id)
+        name, origin = self._shelf.origin(item.batch)
         if name not in grant.origins:
             grant.origins[name] = origin
-            records.rows("UPDATE batches SET state = ? WHERE id = ?", BatchState.RUNNING.value, number)
-        body = records.value("SELECT body FROM bodies WHERE item = ?", item_id)
-        grant.items.append(LeasedItem(lease, name, position, body))
-        return True
+            records.rows("UPDATE batches SET state = ? WHERE id = ?", BatchState.RUNNING.value, item.batch)
+        body = records.value("SELECT body FROM bodies WHERE item = ?", item.id)
+        grant.items.append(LeasedItem(lease, name, item.position, body))

@@ -38,6 +38,7 @@ class Puller:
         self._running: dict[int, _Running] = {}  # by lease, as are the outcomes
         self._outcomes: dict[int, Outcome] = {}
         self._ended = asyncio.Event()
+        self._missed_grant = False
         self.error: str | None = None
 
     @property
@@ -76,13 +77,14 @@ class Puller:
             else:
                 kept.append(outcome.lease)
         try:
-            grant = await self._ask_lead(Pull(self._gateway_id, sent, [*self._running, *kept], wanted))
+            pull = Pull(self._gateway_id, sent, [*self._running, *kept], wanted, self._missed_grant)
+            grant = await self._ask_lead(pull)
         except StokerError as error:
             if self.error is None:
                 log.warning("cannot pull queued work: %s", error)
-            self.error = str(error)
+            self.error, self._missed_grant = str(error), True
             return
-        self.error = None
+        self.error, self._missed_grant = None, False
         for lease in [*(outcome.lease for outcome in sent), *grant.revoked]:
             self._outcomes.pop(lease, None)
             if running := self._running.pop(lease, None):
