@@ -1,6 +1,7 @@
 """Workers AI's routes over a scripted backend, with Cloudflare's own client where it has a call for them."""
 
 import json
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import aiohttp
@@ -32,8 +33,9 @@ class EchoingBatches:
     async def submit(self, target, body):
         return ["submit", target.account, target.model, len(json.loads(body)["requests"])]
 
+    @asynccontextmanager
     async def poll(self, target, request_id):
-        return ["poll", target.caller.tenant, request_id]
+        yield json.dumps(["poll", target.caller.tenant, request_id]).encode()
 
     async def cancel(self, target, request_id):
         return ["cancel", target.caller.tenant, request_id]

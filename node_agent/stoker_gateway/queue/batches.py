@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import uuid
-from contextlib import suppress
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
@@ -24,12 +26,16 @@ from stoker_fleet.queue_wire import (
     Origin,
     Response,
 )
-from stoker_gateway.backend import RequestError
+from stoker_gateway.backend import RequestError, Usage
+from stoker_gateway.openai_api.answers import usage_json
+from stoker_gateway.refusals import overloaded
 from stoker_gateway.workers_ai.batches import Target
 from stoker_gateway.workers_ai.errors import error_entry
 
 log = logging.getLogger(__name__)
 
+MAX_UNREAD_BYTES = 512 * 2**20  # of results on their way to clients, of which one tenant may hold half
+_RESPONSE_BYTES = 192  # about so many go around one item's content and reference
 _TIMEOUT_S = 60.0
 _RETRY_PAUSES_S = (0.25, 0.5, 1.0, 2.0, 4.0)  # they outlast a restart of the lead
 _CALLS_AT_ONCE = 4  # each may carry a whole batch, in the memory of both ends
@@ -53,6 +59,7 @@ class LeadBatches:
     def __init__(self, lead: AgentLink) -> None:
         self._lead = lead
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._unread_bytes: Counter[str] = Counter()  # by tenant
 
     async def submit(self, target: Target, body: bytes) -> dict[str, object]:
         account, session = _label(target.account), target.session and _label(target.session)
@@ -64,11 +71,21 @@ class LeadBatches:
             raise RequestError(429, message, code="queue_full", retry_after_s=_RETRY_FULL_AFTER_S)
         return {"status": BatchState.QUEUED.value, "request_id": batch.id, "model": target.asked_as}
 
-    async def poll(self, target: Target, request_id: str) -> dict[str, object] | Raw:
+    @asynccontextmanager
+    async def poll(self, target: Target, request_id: str) -> AsyncIterator[bytes]:
+        tenant = target.caller.tenant
         answer = await self._look_up(target, request_id, cancel=False)
         if not answer.responses:
-            return _progress(request_id, answer)
-        return Raw(await asyncio.to_thread(_results, request_id, answer))
+            yield msgspec.json.encode(_progress(request_id, answer))
+            return
+        held = Counter({tenant: sum(map(_bytes_of, answer.responses))})
+        self._unread_bytes += held  # before anything is awaited, so that the next turn sees it
+        try:
+            results = await asyncio.to_thread(_results, request_id, answer)
+            del answer
+            yield results
+        finally:
+            self._unread_bytes -= held
 
     async def cancel(self, target: Target, request_id: str) -> dict[str, object]:
         return _progress(request_id, await self._look_up(target, request_id, cancel=True))
@@ -100,7 +117,14 @@ class LeadBatches:
 
     async def _ask_once(self, path: str, body: object, answer_type: type[Answer]) -> Answer:
         async with self._turns:
+            if isinstance(body, BatchLookUp) and not body.cancel:
+                self._require_room_for_results(body.tenant)
             return await self._lead.ask(path, body, answer_type, _TIMEOUT_S)
+
+    def _require_room_for_results(self, tenant: str) -> None:
+        """Before the lead is asked, since it may drop a batch early once it has given out its results."""
+        if self._unread_bytes[tenant] >= MAX_UNREAD_BYTES // 2 or self._unread_bytes.total() >= MAX_UNREAD_BYTES:
+            raise overloaded("the results of earlier polls are still being read")
 
 
 def _items_of(body: bytes) -> list[NewItem]:
@@ -133,15 +157,14 @@ def _progress(request_id: str, answer: BatchAnswer) -> dict[str, object]:
     return {"status": answer.state.value, "request_id": request_id, "model": answer.asked_as, **counts}
 
 
+def _bytes_of(response: Response) -> int:
+    return len(response.content or b"") + len(response.reference or "") + _RESPONSE_BYTES
+
+
 def _results(request_id: str, answer: BatchAnswer) -> bytes:
     """As in Workers AI, a finished batch has no `status`."""
     tokens = answer.tokens
-    usage = {
-        "prompt_tokens": tokens.input,
-        "completion_tokens": tokens.output,
-        "total_tokens": tokens.input + tokens.output,
-        "prompt_tokens_details": {"cached_tokens": tokens.cached},
-    }
+    usage = usage_json(Usage(tokens.input, tokens.cached, tokens.output))
     responses = [_response(position, response) for position, response in enumerate(answer.responses)]
     state = _progress(request_id, answer) if answer.state is BatchState.CANCELLED else {}
     return msgspec.json.encode({**state, "responses": responses, "usage": usage})

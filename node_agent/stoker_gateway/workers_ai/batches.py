@@ -1,5 +1,6 @@
 """The seam between `/ai/run` and whatever keeps queued work."""
 
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,6 +25,7 @@ class Batches(Protocol):
 
     async def submit(self, target: Target, body: bytes) -> object: ...
 
-    async def poll(self, target: Target, request_id: str) -> object: ...
+    def poll(self, target: Target, request_id: str) -> AbstractAsyncContextManager[bytes]:
+        """This one gives JSON, which may be large. Stay inside until the client has it."""
 
     async def cancel(self, target: Target, request_id: str) -> object: ...

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -15,7 +16,7 @@ from stoker_gateway.openai_api.bodies import read_body
 from stoker_gateway.openai_api.decoding import decode_body
 from stoker_gateway.openai_api.errors import render_errors
 from stoker_gateway.openai_api.exchange import Exchange, addressed
-from stoker_gateway.openai_api.headers import new_request_id, session_key
+from stoker_gateway.openai_api.headers import REQUEST_ID_HEADER, new_request_id, public_request_id, session_key
 from stoker_gateway.openai_api.routes import CallerOf, add_openai_routes
 from stoker_gateway.refusals import invalid, unknown_model
 from stoker_gateway.workers_ai.answers import answer_for
@@ -26,6 +27,7 @@ from stoker_gateway.workers_ai.parsing import parse_input
 MAX_ACCOUNT_CHARS = 128
 _PREFIXES = ("/client/v4/accounts/{account}/ai", "/ai")
 _ENVELOPED_PATH = re.compile(r"(/client/v4/accounts/[^/]+)?/ai/(?!v1/)")
+_PIECE_BYTES = 64 * 2**10
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -78,8 +80,10 @@ class _Routes:
             raise RequestError(413, message, code="request_too_large")
         outline = decode_body(body, _OUTLINE_DECODER)
         if outline.request_id is not None and outline.requests == outline.prompt == outline.messages == _ABSENT:
-            ask = self._batches.cancel if outline.cancel else self._batches.poll
-            return json_response(envelope(await ask(target, outline.request_id)))
+            if outline.cancel:
+                return json_response(envelope(await self._batches.cancel(target, outline.request_id)))
+            async with self._batches.poll(target, outline.request_id) as result:
+                return await _send_in_pieces(request, result)
         if target.model not in self._backend.models():  # only now: a batch's results outlast its model
             raise unknown_model(target.asked_as, [*self._backend.models(), *self._aliases])
         if queued:
@@ -95,6 +99,20 @@ class _Routes:
         if len(account) > MAX_ACCOUNT_CHARS or not account.isprintable():
             raise invalid("account", f"it must be at most {MAX_ACCOUNT_CHARS} printable characters")
         return Target(self._caller_of(request), account, self._aliases.get(name, name), name, session_key(request))
+
+
+async def _send_in_pieces(request: web.Request, result: bytes) -> web.StreamResponse:
+    """In its envelope, and with no second copy in the socket's buffer."""
+    head, tail = msgspec.json.encode(envelope(None)).split(b"null")
+    response = web.StreamResponse(headers={REQUEST_ID_HEADER: public_request_id(request, new_request_id())})
+    response.content_type, response.content_length = "application/json", len(head) + len(result) + len(tail)
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write(head)
+        for start in range(0, len(result), _PIECE_BYTES):
+            await response.write(result[start : start + _PIECE_BYTES])
+        await response.write_eof(tail)
+    return response
 
 
 def _is_queued(request: web.Request) -> bool:
