@@ -1,14 +1,16 @@
 """The seam between the client APIs and whatever generates: requests and text, with no workers in sight."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from stoker_core.protocol import Sampling
 from stoker_fleet.routes import RouteRecord
 from stoker_gateway.tracing.trace import Trace
 
 ANONYMOUS = "anonymous"
+
+Result = TypeVar("Result")
 
 
 class RequestError(Exception):
@@ -107,6 +109,19 @@ class BareText(str):
 Prompt = Chat | str | list[int]
 
 
+class Memo:
+    """What has been worked out from one prompt, so that it is not done again for each choice."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+
+    async def once(self, key: Hashable, work: Callable[[], Awaitable[Result]]) -> Result:
+        if key not in self._results:
+            self._results[key] = await work()
+        result: Result = self._results[key]
+        return result
+
+
 @dataclass(frozen=True)
 class GenerationRequest:
     id: str
@@ -127,10 +142,17 @@ class GenerationRequest:
     choice: int = 0  # which of several answers to one prompt it is; only the first pays for the prompt
     schema: Schema | None = None  # the answer's text is JSON that follows it
     seeded: bool = False  # the client chose `sampling.seed`
+    memo: Memo | None = field(default=None, compare=False, repr=False)  # that several choices share
 
     @property
     def cache_tenant(self) -> str:
         return Caller(self.tenant).cache_tenant
+
+    @property
+    def affinity(self) -> bytes:
+        """Requests with the same one take the same side of a split or a canary: a session's, and all choices."""
+        first_choice_id = self.id.removesuffix(f"-{self.choice}") if self.choice else self.id
+        return (self.session or first_choice_id).encode(errors="replace")
 
 
 @dataclass(frozen=True)

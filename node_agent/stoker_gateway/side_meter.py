@@ -8,7 +8,8 @@ from stoker_fleet.histogram import gaps_s
 from stoker_fleet.traffic import VersionTraffic
 from stoker_gateway.backend import Delta, RequestError
 
-_NO_ROOM = 429
+# Errors under 500 that another side would not have given. The rest are the client's mistakes, or a lack of room.
+_OWN_FAULTS = ("request_crashes_workers", "unsupported_parameter", "images_not_supported")
 
 
 class SideMeter:
@@ -42,6 +43,6 @@ def metered(side: VersionTraffic | None) -> Iterator[SideMeter]:
     try:
         yield SideMeter(side)
     except RequestError as error:
-        if side and error.status != _NO_ROOM:
+        if side and (error.status >= 500 or error.code in _OWN_FAULTS):
             side.failed += 1
         raise

@@ -92,7 +92,7 @@ class SplitBackend:
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
         side = None
         if split := await self._split_for(request):
-            model = self._splits.choose(split, _key_of(request), request.cache_tenant)
+            model = self._splits.choose(split, request.affinity, request.cache_tenant)
             side = None if request.background else self._splits.side(split, model)
             request = replace(request, model=model)
         with metered(side) as meter:
@@ -124,8 +124,3 @@ class SplitVocabulary:
     async def _side(self, model: str, tenant: str) -> str:
         split = await self._splits.settled(model)
         return self._splits.choose(split, None, tenant) if split else model
-
-
-def _key_of(request: GenerationRequest) -> bytes:
-    first_choice_id = request.id.removesuffix(f"-{request.choice}") if request.choice else request.id
-    return (request.session or first_choice_id).encode(errors="replace")

@@ -57,6 +57,20 @@ def test_a_flood_is_refused_at_once_and_what_is_let_in_does_not_wait(times):
     simulate(scenario)
 
 
+def test_a_flood_refuses_nothing_that_belongs_to_an_admitted_request():
+    async def scenario(world):
+        await world.add(Role.MIXED)
+        await arrivals(world, 60, 18, max_tokens=20)
+        flood, admitted = [], []
+        for _ in range(3):
+            admitted += [world.send(world.prompt(30), max_tokens=20, admitted=True) for _ in range(8)]
+            flood += await arrivals(world, 60, 2, max_tokens=20)
+        await world.finish()
+        assert served(admitted) == admitted and 0 < len(served(flood)) < len(flood) / 2
+
+    simulate(scenario)
+
+
 def test_a_line_that_waits_for_its_only_worker_is_no_flood():
     async def scenario(world):
         worker = await world.add(Role.MIXED)

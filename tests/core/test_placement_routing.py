@@ -13,9 +13,10 @@ from stoker_fleet.release import Release
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.stored import Version
 from stoker_gateway.backend import GenerationRequest, RequestError
-from stoker_gateway.dispatch.directory import Directory, ServedModel
+from stoker_gateway.dispatch.directory import Directory
 from stoker_gateway.dispatch.versions import Versions
 from stoker_gateway.native.backend import NativeBackend
+from stoker_gateway.native.models import ServedModel, ServedModels
 from stoker_gateway.routing.index import PromptKeys
 from stoker_gateway.routing.load import WorkerLoad
 from support.simulator import simulate
@@ -202,14 +203,15 @@ def test_a_version_that_only_a_reserved_worker_runs_is_not_chosen_for_others():
 def test_a_model_with_only_reserved_workers_is_refused_at_once_and_a_reserved_pool_sets_no_strangers_limit():
     async def scenario(world):
         spec = GatewaySpec(GatewayEntry("http://127.0.0.1:1"), ["toy"], "n", {"n": "http://127.0.0.1:1"})
-        directory = Directory(spec, None, world.dispatcher)
-        directory._models["toy"] = {"toy": ServedModel("toy", None, 9, 4096, {"own": 2000, "shared": 500})}
+        served = ServedModels(None, world.dispatcher)
+        directory = Directory(spec, None, world.dispatcher, served)
+        served._models["toy"] = {"toy": ServedModel("toy", None, 9, 4096, {"own": 2000, "shared": 500})}
         own = WorkerStatus("own", "n", "toy", Role.MIXED, State.READY, reserved_for="acme")
         request = GenerationRequest("id", "toy", [1], Sampling(), 1, tenant="other")
 
         directory._note_places([own], all_heard=True)
         with pytest.raises(RequestError) as refusal:
-            await anext(NativeBackend(["toy"], directory, world.dispatcher, None).generate(request))
+            await anext(NativeBackend(["toy"], directory, world.dispatcher, None, served).generate(request))
         assert (refusal.value.status, refusal.value.code) == (403, "model_reserved")
         assert not directory.is_closed_to("toy", "acme")
 
@@ -217,6 +219,6 @@ def test_a_model_with_only_reserved_workers_is_refused_at_once_and_a_reserved_po
         assert not directory.is_closed_to("toy", "other")
         directory._note_places([own, WorkerStatus("shared", "n", "toy", Role.MIXED, State.DOWN)], all_heard=True)
         assert not directory.is_closed_to("toy", "other")
-        assert [directory.choose("toy", b"", who).limit_tokens for who in ("acme", "other")] == [2000, 500]
+        assert [served.choose("toy", b"", who).limit_tokens for who in ("acme", "other")] == [2000, 500]
 
     simulate(scenario)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import prometheus_client
 import pytest
+from msgspec import structs
 
 from stoker_core.external import nominal_format
 from stoker_core.protocol import Engine, ExternalOffer, Forward, Offer, Relayed, Role, Sampling
@@ -20,6 +21,7 @@ from stoker_gateway.dispatch.tally import Tally
 from stoker_gateway.external.backend import ExternalBackend
 from stoker_gateway.images.sources import Fetcher
 from stoker_gateway.metrics import MeasuredBackend, TrafficLog
+from stoker_gateway.openai_api.exchange import generate_whole
 from stoker_gateway.tenants.limits import LimitedBackend
 from stoker_gateway.tenants.meter import MeteredBackend
 from stoker_gateway.tenants.outbox import Outbox
@@ -40,11 +42,12 @@ def usage(output_tokens, **more):
 class Gateway:
     def __init__(self, folder, *chunks, tokens_per_minute=10**9):
         self.chunks, self.forwards, self.uses = chunks, [], []
-        dispatcher, server = Dispatcher(0.1, 8), ExternalOffer(Engine.VLLM, "m")
+        dispatcher, server = Dispatcher(30, 8), ExternalOffer(Engine.VLLM, "m")
+        self.dispatcher = dispatcher
         offer = Offer(3, "w", "m", "v", Role.MIXED, nominal_format("v"), 0, 1024, 8192, 8, 2048, external=server)
         self.worker, self._link = dispatcher.join(offer, self._receive)
         spec = GatewaySpec(GatewayEntry("http://127.0.0.1:1"), ["m"], "n", {"n": "http://127.0.0.1:1"})
-        self.directory, self.traffic = Directory(spec, None, dispatcher), TrafficLog()
+        self.directory, self.traffic = Directory(spec, None, dispatcher, None), TrafficLog()
         self.outbox = Outbox("n", folder, self._credit)
         external = ExternalBackend(["m"], self.directory, dispatcher, Tally(dispatcher.versions))
         metered = MeteredBackend(
@@ -145,6 +148,43 @@ async def test_what_no_server_should_see_is_refused(tmp_path, prompt):
     with pytest.raises(RequestError) as caught:
         await gateway.ask(prompt=prompt)
     assert (caught.value.status, gateway.forwards) == (400, [])
+
+
+async def test_a_retry_goes_ahead_of_a_line_that_has_filled_meanwhile(tmp_path):
+    gateway = Gateway(tmp_path, word(), FINISH)
+    dispatcher, calls = gateway.dispatcher, []
+    gateway.worker.requests = 8
+    _, failing = dispatcher.join(
+        structs.replace(gateway.worker.offer, worker_id="failing", max_running=1), calls.append
+    )
+    retried = asyncio.create_task(gateway.ask(id="retried"))
+    while not isinstance(calls[-1], Forward):
+        await asyncio.sleep(0.001)
+    line = [asyncio.create_task(gateway.ask(id=f"new{number}")) for number in range(8)]
+    while dispatcher.admission.waiting < 8:
+        await asyncio.sleep(0.001)
+    failing.receive(Relayed(calls[-1].request_id, 500, b"{}", last=True))
+    while sum(isinstance(call, Forward) for call in calls) < 2:
+        await asyncio.sleep(0.001)
+    gateway.worker.requests = 7
+    dispatcher.reconsider()
+    assert (await retried).finish_reason and gateway.forwards[0].request_id == "retried-2/0"
+    for task in line:
+        task.cancel()
+
+
+async def test_several_choices_fetch_their_images_once(tmp_path, monkeypatch):
+    fetches = []
+
+    async def fetch(_, images):
+        fetches.append(images)
+        return {image.url: b"pixels" for image in images}
+
+    monkeypatch.setattr(Fetcher, "fetch", fetch)
+    gateway, images = Gateway(tmp_path, word(), FINISH), (ImageUrl("http://images.invalid/a", "messages"),)
+    request = replace(REQUEST, prompt=Chat([{"role": "user", "content": [{"type": "image"}]}], images=images))
+    await generate_whole(gateway.backend, request, 3)
+    assert len(fetches) == 1 and [b"cGl4ZWxz" in forward.body for forward in gateway.forwards] == [True] * 3
 
 
 async def test_a_new_gateway_that_has_met_a_server_does_not_wait_for_it(tmp_path):

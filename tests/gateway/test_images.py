@@ -25,11 +25,11 @@ from stoker_core.images import Patching
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.pixels import pack, unpack
 from stoker_gateway.backend import Chat, ImageUrl, RequestError
-from stoker_gateway.dispatch.directory import ServedModel
 from stoker_gateway.images import decoding, preparing, sources
 from stoker_gateway.images.framing import WholeFraming, framing_for
 from stoker_gateway.images.reader import ImageReader
 from stoker_gateway.native import prompts
+from stoker_gateway.native.models import ServedModel
 from stoker_gateway.routing.index import PromptKeys
 from support.giants import KIMI
 from support.pictures import chat_of, data_url, file_of, scribble

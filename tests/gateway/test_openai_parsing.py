@@ -19,7 +19,8 @@ from stoker_gateway.openai_api.schema import (
     MAX_TOOLS,
     ChatBody,
 )
-from stoker_gateway.openai_api.tools import MAX_NESTING, MAX_TOOLS_BYTES
+from stoker_gateway.openai_api.tools import MAX_TOOLS_BYTES
+from stoker_gateway.refusals import MAX_NESTING
 
 quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 HELLO = {"role": "user", "content": "hi"}

@@ -7,9 +7,9 @@ import pytest
 from stoker_core.kv_format import CacheGroup, KvFormat
 from stoker_core.protocol import Sampling
 from stoker_gateway.backend import Chat, GenerationRequest, RequestError
-from stoker_gateway.dispatch.directory import ServedModel
 from stoker_gateway.native import prompts
 from stoker_gateway.native.backend import NativeBackend
+from stoker_gateway.native.models import ServedModel
 from stoker_gateway.routing import index
 
 KV_FORMAT = KvFormat("", "bfloat16", 16, (CacheGroup("full", 1, 1, 8),))
@@ -49,9 +49,8 @@ async def test_long_prompts_neither_delay_nor_crowd_out_a_short_one(model, monke
 
 async def test_queued_prompts_do_not_crowd_out_a_clients(model, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_WAITING", 1)
-    backend = NativeBackend(
-        ["m"], SimpleNamespace(choose=lambda *_: model, require_open_to=lambda *_: None), None, None
-    )
+    fleet = SimpleNamespace(choose=lambda *_: model, require_open_to=lambda *_: None)
+    backend = NativeBackend(["m"], fleet, None, None, fleet)
 
     def first_token(prompt, *, background):
         return anext(backend.generate(GenerationRequest("id", "m", prompt, Sampling(), 5000, background=background)))

@@ -13,6 +13,7 @@ from stoker_gateway import side_meter
 from stoker_gateway.backend import GenerationRequest, RequestError
 from stoker_gateway.dispatch.versions import point_of
 from stoker_gateway.openai_api.choices import generate_choices
+from stoker_gateway.refusals import too_long, unsupported
 from stoker_gateway.splitting import SplitBackend, Splits
 from support.scripted_backend import ScriptedBackend, delta
 
@@ -62,6 +63,12 @@ async def test_a_session_and_the_choices_of_a_request_stay_together():
     assert len({side for n in range(20) for side in await gateway.sides_of(id=f"r{n}", session="one")}) == 1
 
 
+async def test_the_choices_of_a_request_take_one_side_of_a_canary():
+    gateway = Gateway(0)
+    await gateway.sides_of(4)
+    assert [request.affinity for request in gateway.inner.requests] == [b"id"] * 4
+
+
 @pytest.mark.parametrize(
     ("percent", "open_sides", "taker"),
     [(99, {"old"}, "old"), (1, {"new"}, "new"), (100, {"old"}, "new"), (0, {"new"}, "old"), (100, set(), "new")],
@@ -76,7 +83,7 @@ async def test_probes_stay_and_only_clients_requests_are_tallied_until_the_next_
     gateway = Gateway(100)
     assert await gateway.sides_of(version="v1") == {"old"}
     assert await gateway.sides_of(background=True) == await gateway.sides_of() == {"new"}
-    for status in (429, 400, 502):
+    for status in (429, 400, 503, 502):
         gateway.inner.script = [RequestError(status, "no")]
         await gateway.sides_of()
     (side,) = gateway.splits.sides()
@@ -105,6 +112,22 @@ def test_the_queues_room_follows_the_shares(percent, open_sides, room):
     gateway = Gateway(percent)
     gateway.open = open_sides
     assert gateway.splits.room("old", {"old": 90, "new": 18}.get) == room
+
+
+@pytest.mark.parametrize(
+    ("error", "failed"),
+    [
+        (too_long("it is"), 0),
+        (RequestError(400, "the server refused", code="refused_by_server"), 0),
+        (RequestError(413, "too large"), 0),
+        (unsupported("min_tokens", "this side lacks it"), 1),
+        (RequestError(422, "it stopped a worker", code="request_crashes_workers"), 1),
+    ],
+)
+def test_a_clients_mistake_is_not_held_against_a_side(error, failed):
+    with pytest.raises(RequestError), side_meter.metered(side := VersionTraffic("old", "new", 0)):
+        raise error
+    assert side.failed == failed
 
 
 def test_late_counts_give_one_ttft_and_a_gap_for_each_token(monkeypatch):

@@ -48,7 +48,7 @@ class Admission:
     Queued work has lines of its own, which the puller bounds, and which move only while no other request waits.
     So has each tenant with reserved workers, which overflows to shared ones only while nobody else waits for them.
 
-    In a flood, only the first of a line waits. Were it refused too, no large request would ever find room.
+    In a flood, only the first new request of a line waits. Were it refused too, no large request would ever find room.
     """
 
     def __init__(self, router: Router, versions: Versions, max_wait_s: float, max_waiting: int) -> None:
@@ -82,10 +82,13 @@ class Admission:
             self._held -= 1
 
     async def admit(self, demand: Demand) -> Route:
-        """A resumed request has lost its worker. It goes first, and needs only a live worker, not room."""
+        """A resumed request has lost its worker. It goes first, and needs only a live worker, not room.
+
+        One that was admitted before goes ahead of the new ones.
+        """
         owner, resumed = demand.tenant if self._router.has_own(demand) else "", demand.resumed
         line = _Line(demand.background, demand.model, demand.version, owner)
-        is_new, flood = not (resumed or demand.background), self._floods[demand.model, owner]
+        is_new, flood = demand.is_new, self._floods[demand.model, owner]
         if is_new:
             flood.arrive(self._now_s())
         goes_first = resumed or not (self._queues.get(line) or self._gives_way(line))
@@ -95,7 +98,8 @@ class Admission:
             self._drain_flood(demand, line)  # before the line can be found full
             self._require_a_place(owner)
         waiter, queue = _Waiter(demand, line, asyncio.Event(), self._now_s()), self._queues[line]
-        queue.insert(0 if resumed else len(queue), waiter)
+        place = 0 if resumed else sum(not each.demand.is_new for each in queue) if demand.admitted else len(queue)
+        queue.insert(place, waiter)
         wait_s = RESUME_WAIT_S if resumed else BACKGROUND_WAIT_S if demand.background else self._max_wait_s
         self.offer_room()
         if is_new:
@@ -158,7 +162,8 @@ class Admission:
         if demand.resumed or demand.background:
             return self._router.route(demand)
         flood, now_s = self._floods[line.model, line.owner], self._now_s()
-        if route := self._router.route(replace(demand, in_flood=True) if flood.is_on(now_s) else demand):
+        route = self._router.route(replace(demand, in_flood=True) if flood.is_on(now_s) else demand)
+        if route and demand.is_new:
             flood.admit(now_s)
         return route
 
@@ -169,8 +174,9 @@ class Admission:
         if not self._router.can_serve(newcomer):
             flood.note_outage(now_s)
             return
-        flood.look(now_s, len(queue), now_s - queue[0].since_s)
-        while flood.is_on(now_s) and len(queue) > 1 and not queue[-1].demand.resumed:
+        oldest = next((waiter for waiter in queue if waiter.demand.is_new), queue[0])
+        flood.look(now_s, len(queue), now_s - oldest.since_s)
+        while flood.is_on(now_s) and len(queue) > 1 and queue[-2].demand.is_new:
             waiter = queue.pop()
             waiter.turned_away = True
             waiter.granted.set()

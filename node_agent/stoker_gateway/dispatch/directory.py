@@ -1,25 +1,22 @@
-"""Keeps a connection to every serving worker, and knows what each model needs."""
+"""Keeps a connection to every serving worker."""
 
 import asyncio
 import logging
-from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import aiohttp
 import msgspec
 
 from stoker_core.channel import HEARTBEAT_S, Channel
 from stoker_core.errors import StokerError
-from stoker_core.kv_format import KvFormat
-from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer, TextFiles
+from stoker_core.protocol import MAX_MESSAGE_BYTES, PROTOCOL_VERSION, FromWorker, Offer
 from stoker_fleet.client.agent_link import LINK_ERRORS, AgentLink, describe_failure
 from stoker_fleet.control import GatewaySpec
 from stoker_fleet.state import SERVING_STATES, NodeStatus, WorkerStatus
 from stoker_fleet.view import refresh_s_for
 from stoker_gateway.backend import RequestError
 from stoker_gateway.dispatch.dispatcher import Dispatcher
-from stoker_gateway.images.reader import ImageReader
 from stoker_gateway.routing.load import Place
-from stoker_gateway.text.codec import TextCodec
 
 log = logging.getLogger(__name__)
 
@@ -30,44 +27,34 @@ _PAUSE_PER_AGENT_S = 0.001  # a look at all agents for each message of any would
 _DECODER: msgspec.msgpack.Decoder[FromWorker] = msgspec.msgpack.Decoder(FromWorker)
 
 
-@dataclass
-class ServedModel:
-    """One version. It outlives its workers, so that requests can wait for one to come back."""
+class Learner(Protocol):
+    """Keeps what a backend needs to know of each version."""
 
-    version: str
-    codec: TextCodec
-    vocab_size: int
-    context_tokens: int
-    kv_tokens: dict[str, int] = field(default_factory=dict)  # each worker's pool, as of its last start
-    kv_formats: dict[str, KvFormat] = field(default_factory=dict)  # likewise
-    images: ImageReader = field(default_factory=ImageReader)
+    async def learn(self, url: str, offer: Offer) -> None:
+        """Just before that worker joins. A `StokerError` keeps it out."""
 
-    def note(self, offer: Offer) -> None:
-        self.kv_tokens[offer.worker_id], self.kv_formats[offer.worker_id] = offer.kv_tokens, offer.kv_format
-
-    @property
-    def limit_tokens(self) -> int:
-        return min(self.context_tokens, max(self.kv_tokens.values()))
+    def forget(self) -> None:
+        """Workers and versions may have left the fleet."""
 
 
 class Directory:
     """Agents say where workers are. While an agent is away, what it last said stands."""
 
-    def __init__(self, spec: GatewaySpec, session: aiohttp.ClientSession, dispatcher: Dispatcher) -> None:
-        self._node_id, self._lead_id = spec.node, spec.lead
-        self._image_hosts = spec.settings.image_hosts
+    def __init__(
+        self, spec: GatewaySpec, session: aiohttp.ClientSession, dispatcher: Dispatcher, learner: Learner
+    ) -> None:
+        self._node_id = spec.node
         refresh_s = refresh_s_for(len(spec.nodes))
         self._agents = [AgentLink(node_id, url, session, refresh_s) for node_id, url in spec.nodes.items()]
         self._followers: dict[AgentLink, asyncio.Task[None]] = {}
         self._heard = asyncio.Event()
         self._session = session
         self._dispatcher = dispatcher
+        self._learner = learner
         self._wanted: dict[str, str] = {}  # worker id by URL
         self._connections: dict[str, asyncio.Task[None]] = {}
         self._refusals: dict[str, str] = {}
         self._learning = asyncio.Lock()
-        self._models: dict[str, dict[str, ServedModel]] = {}  # by name and version
-        self._owners: dict[str, str] = {}  # of reserved workers, by id
         self._only_for: dict[str, set[str]] = {}  # the owners of each model that has no shared worker
         self._settled_at_s = 0.0
 
@@ -75,11 +62,6 @@ class Directory:
     def statuses(self) -> list[NodeStatus]:
         """Of the agents that answer."""
         return [agent.status for agent in self._agents if agent.status and not agent.error]
-
-    @property
-    def lead_status(self) -> NodeStatus | None:
-        """As last heard."""
-        return next((agent.status for agent in self._agents if agent.node_id == self._lead_id), None)
 
     @property
     def warnings(self) -> list[str]:
@@ -90,15 +72,6 @@ class Directory:
         idle = [f"{worker_id} takes no traffic: {conflict}" for worker_id, conflict in unreleased if conflict]
         full = [f"{w.id} caches more blocks than this gateway indexes" for w in router.workers if w.index.full]
         return [*self._refusals.values(), *idle, *full, *router.refused_pairs()]
-
-    def choose(self, name: str, key: bytes, tenant: str = "") -> ServedModel | None:
-        """With no worker open, any version will do to wait on."""
-        known, chosen = self._models.get(name, {}), self._dispatcher.versions.choose(name, key, tenant)
-        model = known[chosen] if chosen else next(reversed(known.values()), None)
-        if model and self._owners:  # another tenant's pool says nothing of how long this one's prompts may be
-            usable = {each: size for each, size in model.kv_tokens.items() if self._owners.get(each, tenant) == tenant}
-            return replace(model, kv_tokens=usable or model.kv_tokens)
-        return model
 
     async def settle(self, name: str) -> None:
         """Waits for a new gateway to meet the model's workers. It may be back before a load balancer missed it."""
@@ -123,12 +96,6 @@ class Directory:
         if self.is_closed_to(name, tenant):
             message = "Every worker of this model is reserved for another tenant."
             raise RequestError(403, message, code="model_reserved", param="model")
-
-    def version(self, name: str, version: str, tenant: str = "") -> ServedModel | None:
-        """None unless a worker that is open to the tenant has it."""
-        offers = (worker.offer for worker in self._dispatcher.router.workers if worker.open and worker.takes(tenant))
-        served = any((offer.model, offer.version) == (name, version) for offer in offers)
-        return self._models[name].get(version) if served else None
 
     def set_nodes(self, nodes: dict[str, str]) -> None:
         """Each agent's URL, by node id. Connections to workers are left as they are."""
@@ -163,14 +130,14 @@ class Directory:
         workers = [worker for status in statuses for worker in status.workers]
         self._note_places(workers, all_heard=len(statuses) == len(self._agents))
         self._dispatcher.reconsider()
+        self._learner.forget()
         self._wanted = {w.url: w.id for w in workers if w.url and w.state in SERVING_STATES}
         self._wanted |= {w.replacement.url: w.id for w in workers if w.replacement and w.replacement.url}
 
     def _note_places(self, workers: list[WorkerStatus], *, all_heard: bool) -> None:
         self._dispatcher.place({w.id: Place(w.zone, w.reserved_for) for w in workers})
-        self._owners = {worker.id: worker.reserved_for for worker in workers if worker.reserved_for}
         owners: dict[str, set[str]] = {}
-        for worker in workers if self._owners and all_heard else ():
+        for worker in workers if self._dispatcher.owners and all_heard else ():
             owners.setdefault(worker.model, set()).add(worker.reserved_for)
         self._only_for = {model: tenants for model, tenants in owners.items() if "" not in tenants}
 
@@ -199,30 +166,12 @@ class Directory:
         ):
             offer = _read_offer(await socket.receive())
             async with self._learning:
-                await self._learn_model(url, offer)
+                if conflict := self._dispatcher.conflict(offer):
+                    raise StokerError(conflict)
+                await self._learner.learn(url, offer)
             deadline.reschedule(None)
             self._refusals.pop(url, None)
             await self._serve_through(offer, Channel(socket))
-
-    async def _learn_model(self, url: str, offer: Offer) -> None:
-        if conflict := self._dispatcher.conflict(offer):
-            raise StokerError(conflict)
-        if offer.external:
-            return
-        if known := self._models.get(offer.model, {}).get(offer.version):
-            known.note(offer)
-            return
-        async with self._session.get(f"{url}/v1/text-files") as response:
-            response.raise_for_status()
-            text_files = msgspec.json.decode(await response.read(), type=TextFiles)
-        codec = await asyncio.to_thread(TextCodec, text_files.files)
-        images = await asyncio.to_thread(ImageReader, offer.patching, text_files.files, self._image_hosts)
-        joined = {worker.offer.version for worker in self._dispatcher.router.workers}
-        versions = {version: each for version, each in self._models.get(offer.model, {}).items() if version in joined}
-        sizes = (offer.vocab_size, offer.context_tokens)
-        versions[offer.version] = ServedModel(offer.version, codec, *sizes, images=images)
-        versions[offer.version].note(offer)
-        self._models[offer.model] = versions
 
     async def _serve_through(self, offer: Offer, channel: Channel) -> None:
         worker, link = self._dispatcher.join(offer, channel.send, channel.close)

@@ -47,7 +47,8 @@ class Dispatcher:
         self.admission = Admission(self.router, self.versions, max_wait_s, max_waiting)
         self._links: dict[WorkerLoad, WorkerLink] = {}
         self._hang_ups: dict[WorkerLoad, Callable[[], None]] = {}
-        self._known_ids: set[str] = set()
+        self.known_ids: set[str] = set()  # of workers that have joined, for as long as they are in the fleet
+        self.owners: dict[str, str] = {}  # of reserved workers, by id
         self._places: dict[str, Place] = {}  # by worker
         self._begun: Counter[tuple[str, str]] = Counter()  # flights that have had a worker, by model and version
         self._trial = asyncio.Lock()  # one at a time, or a crash would again have several suspects
@@ -59,18 +60,21 @@ class Dispatcher:
         return None if self._begun[offer.model, offer.version] else self.versions.conflict(offer)
 
     def place(self, places: Mapping[str, Place]) -> None:
-        """Before those workers join. One that is left out keeps its place for as long as it is connected."""
+        """Before those workers join. One that is left out keeps its place while connected, and is then forgotten."""
         self._places = dict(places)
+        self.owners = {worker_id: place.reserved_for for worker_id, place in places.items() if place.reserved_for}
+        self.known_ids &= places.keys() | {worker.id for worker in self.router.workers}
+        self.ledger.keep_only(self.known_ids)
         for worker in self.router.workers:
             worker.zone, worker.reserved_for = places.get(worker.id) or (worker.zone, worker.reserved_for)
 
     def join(
         self, offer: Offer, send: Callable[[ToWorker], None], hang_up: Callable[[], None] = lambda: None
     ) -> tuple[WorkerLoad, WorkerLink]:
-        returned_s = self._now_s() if offer.worker_id in self._known_ids else None
+        returned_s = self._now_s() if offer.worker_id in self.known_ids else None
         worker = WorkerLoad(offer, returned_s=returned_s, index=WorkerIndex(self.router.ghosts))
         worker.zone, worker.reserved_for = self._places.get(offer.worker_id, Place())
-        self._known_ids.add(offer.worker_id)
+        self.known_ids.add(offer.worker_id)
         link = self._links[worker] = WorkerLink(offer.worker_id, send, worker.index)
         self._hang_ups[worker] = hang_up
         self.router.workers.append(worker)

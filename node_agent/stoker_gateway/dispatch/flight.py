@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stoker_core.protocol import TRIAL_TOKENS, Finish, Logprobs, Output, Peer, Sampling, Submit, Ticket
-from stoker_gateway.backend import Placement
+from stoker_gateway.backend import GenerationRequest, Placement
 from stoker_gateway.routing.index import PromptKeys
 from stoker_gateway.routing.load import RESERVED_OUTPUT_TOKENS, Demand, WorkerLoad
 from stoker_gateway.routing.route import Route
@@ -33,6 +33,27 @@ class Job:
     grammar: str = ""
     background: bool = False
     waits: bool = True
+    admitted: bool = False  # as in `Demand`
+
+    @staticmethod
+    def of(request: GenerationRequest, version: str, prompt: PromptKeys, max_tokens: int) -> "Job":
+        """With what any engine needs."""
+        return Job(
+            id=request.id,
+            model=request.model,
+            version=version,
+            prompt=prompt.token_ids,
+            keys=prompt,
+            max_tokens=max_tokens,
+            sampling=request.sampling,
+            session=request.session.encode(errors="replace") if request.session else None,
+            open_ended=request.max_tokens is None,
+            public_id=request.public_id,
+            trace=request.trace,
+            background=request.background,
+            waits=request.waits,
+            admitted=request.choice > 0,
+        )
 
 
 class Tokens(NamedTuple):
@@ -125,4 +146,5 @@ class Flight:
             answering=sent > 0,
             background=job.background,
             waits=job.waits,
+            admitted=job.admitted,
         )

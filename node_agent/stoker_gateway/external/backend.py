@@ -5,12 +5,13 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from stoker_core.protocol import Refusal
-from stoker_gateway.backend import Chat, Delta, GenerationRequest, Placement, RequestError
-from stoker_gateway.dispatch.admission import SupersededError
+from stoker_gateway.backend import Chat, Delta, GenerationRequest, Memo, Placement, RequestError
+from stoker_gateway.dispatch.backend import Attempt, WorkerBackend
 from stoker_gateway.dispatch.directory import Directory
 from stoker_gateway.dispatch.dispatcher import Dispatcher
 from stoker_gateway.dispatch.flight import Flight, Job
@@ -23,21 +24,20 @@ from stoker_gateway.external.hand_offs import begin, server_of
 from stoker_gateway.external.legs import Legs
 from stoker_gateway.external.outline import outline
 from stoker_gateway.images.sources import Fetcher, is_inline
-from stoker_gateway.refusals import overloaded, unavailable, unsupported
+from stoker_gateway.refusals import overloaded, unsupported
 from stoker_gateway.routing.load import RESERVED_OUTPUT_TOKENS
 from stoker_gateway.routing.route import Route
 
 log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 4
-_MAX_VERSIONS_TRIED = 8
 _NOTICE_S = 1.5  # for an adapter to see that its server is out, and say so
 _CLIENTS_FAULT = (400, 413, 422)
 _NO_ROOM = (429, 503)
 _NO_TOKENIZER = "another engine serves it, so the gateway does not have its tokenizer"
 
 
-class ExternalBackend:
+class ExternalBackend(WorkerBackend):
     def __init__(
         self,
         names: Sequence[str],
@@ -46,37 +46,9 @@ class ExternalBackend:
         tally: Tally,
         image_hosts: Sequence[str] = (),
     ) -> None:
-        self._names = list(names)
-        self._directory = directory
-        self._dispatcher = dispatcher
-        self._tally = tally
+        super().__init__(names, directory, dispatcher, tally)
         self._image_hosts = image_hosts
         self._threads = ThreadPoolExecutor(4, "outline")  # the bound on open bodies bounds their queue
-
-    def models(self) -> list[str]:
-        return self._names
-
-    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        self._directory.require_open_to(request.model, request.cache_tenant)
-        images = request.prompt.images if isinstance(request.prompt, Chat) else ()
-        fetched = await Fetcher(self._image_hosts).fetch([image for image in images if not is_inline(image)])
-        require_sendable(request, fetched)
-        shape = None
-        for _ in range(_MAX_VERSIONS_TRIED):
-            job = await self._job(request)
-            shape = shape or self._tally.arrival(job)
-            with (
-                suppress(SupersededError),
-                self._tally.attempt(job, shape, in_canary=request.version is None) as progress,
-            ):
-                async with aclosing(self._run(request, job, fetched)) as deltas:
-                    async for delta in deltas:
-                        progress.note(delta)
-                        if not delta.finish_reason:
-                            yield delta
-                yield delta  # after the workers are released
-                return
-        raise unavailable(f"its version changed {_MAX_VERSIONS_TRIED} times while this request waited")
 
     async def tokenize(self, model: str, prompt: Chat | str, cache_tenant: str) -> tuple[list[int], int]:
         raise unsupported("model", _NO_TOKENIZER)
@@ -84,29 +56,26 @@ class ExternalBackend:
     async def spell(self, model: str, token_ids: Sequence[int]) -> list[bytes]:
         raise unsupported("model", _NO_TOKENIZER)
 
-    async def _job(self, request: GenerationRequest) -> Job:
-        """With no worker open it has no version, and is superseded by the first that opens."""
-        name, tenant, key = request.model, request.cache_tenant, (request.session or request.id)
-        version = request.version or self._dispatcher.versions.choose(name, key.encode(errors="replace"), tenant) or ""
+    async def _prepare(self, request: GenerationRequest, memo: Memo) -> Attempt:
+        """With no worker open its job has no version, and is superseded by the first that opens."""
+        fetched = await memo.once("images", partial(self._fetch_images, request))
+        name, tenant = request.model, request.cache_tenant
+        version = request.version or self._dispatcher.versions.choose(name, request.affinity, tenant) or ""
         workers = (worker for worker in self._dispatcher.router.workers if worker.takes(tenant))
         offers = [worker.offer for worker in workers if (worker.offer.model, worker.offer.version) == (name, version)]
         room_tokens = min((min(offer.kv_tokens, offer.context_tokens) for offer in offers), default=2)
         output_tokens = min(request.max_tokens or RESERVED_OUTPUT_TOKENS, RESERVED_OUTPUT_TOKENS, room_tokens // 2)
-        kv_format = offers[0].kv_format if offers else None
-        work = self._threads.submit(outline, request.prompt, tenant, room_tokens - output_tokens, kv_format)
-        keys = await asyncio.wrap_future(work)
-        return Job(
-            id=request.id,
-            model=name,
-            version=version,
-            prompt=keys.token_ids,
-            keys=keys,
-            max_tokens=output_tokens,
-            sampling=request.sampling,
-            session=request.session.encode(errors="replace") if request.session else None,
-            background=request.background,
-            waits=request.waits,
-        )
+        shape = (room_tokens - output_tokens, offers[0].kv_format if offers else None)
+        work = partial(outline, request.prompt, tenant, *shape)
+        keys = await memo.once(shape, lambda: asyncio.wrap_future(self._threads.submit(work)))
+        job = Job.of(request, version, keys, output_tokens)
+        return Attempt(job, self._run(request, job, fetched))
+
+    async def _fetch_images(self, request: GenerationRequest) -> dict[str, bytes]:
+        images = request.prompt.images if isinstance(request.prompt, Chat) else ()
+        fetched = await Fetcher(self._image_hosts).fetch([image for image in images if not is_inline(image)])
+        require_sendable(request, fetched)
+        return fetched
 
     async def _run(
         self, request: GenerationRequest, job: Job, fetched: dict[str, bytes]
@@ -136,10 +105,8 @@ class ExternalBackend:
                 if answering or attempt == MAX_ATTEMPTS or not (has_other or _may_come_back(error)):
                     raise _failure(error, what) from error
                 request.trace.retry(what)
-            if has_other:
-                demand = elsewhere
-            else:
-                demand = replace(demand, avoid=frozenset())
+            demand = replace(demand, avoid=elsewhere.avoid if has_other else frozenset(), admitted=True)
+            if not has_other:
                 await asyncio.sleep(_NOTICE_S)
 
     async def _follow(

@@ -2,63 +2,33 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
-from stoker_gateway.backend import Chat, Delta, GenerationRequest
-from stoker_gateway.dispatch.admission import SupersededError
-from stoker_gateway.dispatch.directory import Directory, ServedModel
+from stoker_gateway.backend import Chat, Delta, GenerationRequest, Memo
+from stoker_gateway.dispatch.backend import Attempt, WorkerBackend
+from stoker_gateway.dispatch.directory import Directory
 from stoker_gateway.dispatch.dispatcher import Dispatcher
 from stoker_gateway.dispatch.flight import Job
 from stoker_gateway.dispatch.tally import Tally
 from stoker_gateway.native.answer import Answer
+from stoker_gateway.native.models import ServedModel, ServedModels
 from stoker_gateway.native.prompts import PromptReader
 from stoker_gateway.native.steering import GrammarWriter, sampling_for
-from stoker_gateway.refusals import invalid, overloaded, too_long, unavailable, unknown_model
+from stoker_gateway.refusals import invalid, overloaded, too_long, unavailable
 from stoker_gateway.routing.index import PromptKeys
 
-_MAX_VERSIONS_TRIED = 8
 
-
-class NativeBackend:
-    def __init__(self, names: Sequence[str], directory: Directory, dispatcher: Dispatcher, tally: Tally) -> None:
-        self._names = list(names)
-        self._directory = directory
-        self._dispatcher = dispatcher
-        self._tally = tally
+class NativeBackend(WorkerBackend):
+    def __init__(
+        self, names: Sequence[str], directory: Directory, dispatcher: Dispatcher, tally: Tally, served: ServedModels
+    ) -> None:
+        super().__init__(names, directory, dispatcher, tally)
+        self._served = served
         # Queued work has threads of its own, so that a batch neither delays nor crowds out a client's prompt.
         self._prompts, self._queued_prompts = PromptReader(), PromptReader()
         self._grammars, self._queued_grammars = GrammarWriter(), GrammarWriter()
-
-    def models(self) -> list[str]:
-        return self._names
-
-    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Delta, None]:
-        shape = None
-        prompts = self._queued_prompts if request.background else self._prompts
-        grammars = self._queued_grammars if request.background else self._grammars
-        for _ in range(_MAX_VERSIONS_TRIED):
-            model = await self._find(request.model, request)
-            asked = _as_taken_by(model, request)
-            prompt = await prompts.read(model, asked.prompt, request.cache_tenant)
-            job = _job(asked, model, prompt, await grammars.write(asked, model, prompt.token_ids))
-            request.trace.prompt_tokens = len(job.prompt)
-            shape = shape or self._tally.arrival(job)
-            answer = Answer(model.codec, asked, job.prompt)
-            with (
-                suppress(SupersededError),
-                self._tally.attempt(job, shape, in_canary=request.version is None) as progress,
-            ):
-                async with aclosing(self._dispatcher.run(job)) as stream:
-                    async for tokens in stream:
-                        delta = answer.extend(tokens)
-                        progress.note(delta)
-                        if delta.finish_reason:
-                            break
-                        yield delta
-                yield delta  # after the workers are released, so that a stop string ends their work at once
-                return
-        raise unavailable(f"its version changed {_MAX_VERSIONS_TRIED} times while this request waited")
 
     async def tokenize(self, model: str, prompt: Chat | str, cache_tenant: str) -> tuple[list[int], int]:
         served = await self._find(model, tenant=cache_tenant)
@@ -73,26 +43,50 @@ class NativeBackend:
             pieces[0] = pieces[0].removeprefix(b" ")
         return pieces
 
-    async def _find(self, name: str, request: GenerationRequest | None = None, tenant: str = "") -> ServedModel:
-        if name not in self._names:
-            raise unknown_model(name, self._names)
-        tenant = request.cache_tenant if request else tenant
-        if request:
-            self._directory.require_open_to(name, tenant)
-        if request and request.version is not None:
-            if pinned := self._directory.version(name, request.version, tenant):
-                return pinned
-            raise unavailable(f"no worker takes requests for version {request.version}")
-        key = (request.session or request.id).encode(errors="replace") if request else b""
-        if (model := self._directory.choose(name, key, tenant)) is None:
-            if request and (request.background or not request.waits):
-                raise overloaded("no worker has loaded the model yet")
-            await self._directory.settle(name)
-            await self._dispatcher.admission.hold(name)
-            model = self._directory.choose(name, key, tenant)
-        if model is None:
-            raise unavailable("no worker has loaded it yet")
-        return model
+    async def _prepare(self, request: GenerationRequest, memo: Memo) -> Attempt:
+        model = await self._version_for(request)
+        request = _as_taken_by(model, request)
+        prompt, grammar = await memo.once(model.version, partial(self._read, request, model))
+        max_tokens = _output_budget(model, len(prompt.token_ids), request.max_tokens)
+        job = replace(
+            Job.of(request, model.version, prompt, max_tokens),
+            sampling=sampling_for(request, model, max_tokens),
+            grammar=grammar,
+            stop_token_ids=frozenset() if request.ignore_eos else model.codec.eos_token_ids,
+        )
+        request.trace.prompt_tokens = len(job.prompt)
+        return Attempt(job, self._run(job, Answer(model.codec, request, job.prompt)))
+
+    async def _read(self, request: GenerationRequest, model: ServedModel) -> tuple[PromptKeys, str]:
+        """The prompt, and the answer's grammar."""
+        prompts = self._queued_prompts if request.background else self._prompts
+        grammars = self._queued_grammars if request.background else self._grammars
+        prompt = await prompts.read(model, request.prompt, request.cache_tenant)
+        return prompt, await grammars.write(request, model, prompt.token_ids)
+
+    async def _run(self, job: Job, answer: Answer) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._dispatcher.run(job)) as stream:
+            async for tokens in stream:
+                yield answer.extend(tokens)
+
+    async def _version_for(self, request: GenerationRequest) -> ServedModel:
+        name, tenant = request.model, request.cache_tenant
+        if request.version is None:
+            return await self._find(name, request.affinity, tenant, waits=request.waits and not request.background)
+        if pinned := self._served.version(name, request.version, tenant):
+            return pinned
+        raise unavailable(f"no worker takes requests for version {request.version}")
+
+    async def _find(self, name: str, key: bytes = b"", tenant: str = "", *, waits: bool = True) -> ServedModel:
+        if model := self._served.choose(name, key, tenant):
+            return model
+        if not waits:
+            raise overloaded("no worker has loaded the model yet")
+        await self._directory.settle(name)
+        await self._dispatcher.admission.hold(name)
+        if model := self._served.choose(name, key, tenant):
+            return model
+        raise unavailable("no worker has loaded it yet")
 
 
 def _as_taken_by(model: ServedModel, request: GenerationRequest) -> GenerationRequest:
@@ -100,27 +94,6 @@ def _as_taken_by(model: ServedModel, request: GenerationRequest) -> GenerationRe
     if isinstance(prompt, Chat) and prompt.plain_text and not model.codec.takes_chats:
         return replace(request, prompt=prompt.plain_text)
     return request
-
-
-def _job(request: GenerationRequest, model: ServedModel, prompt: PromptKeys, grammar: str) -> Job:
-    max_tokens = _output_budget(model, len(prompt.token_ids), request.max_tokens)
-    return Job(
-        id=request.id,
-        model=request.model,
-        version=model.version,
-        prompt=prompt.token_ids,
-        keys=prompt,
-        max_tokens=max_tokens,
-        sampling=sampling_for(request, model, max_tokens),
-        grammar=grammar,
-        stop_token_ids=frozenset() if request.ignore_eos else model.codec.eos_token_ids,
-        session=request.session.encode(errors="replace") if request.session else None,
-        public_id=request.public_id,
-        open_ended=request.max_tokens is None,
-        trace=request.trace,
-        background=request.background,
-        waits=request.waits,
-    )
 
 
 def _output_budget(model: ServedModel, prompt_tokens: int, max_tokens: int | None) -> int:

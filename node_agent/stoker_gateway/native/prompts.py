@@ -1,14 +1,12 @@
 """Tokenizes and hashes prompts, away from the event loop that relays every stream."""
 
-import asyncio
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from stoker_core.images import Image
 from stoker_core.kv_format import KvFormat
 from stoker_gateway.backend import Chat, Prompt, RequestError
-from stoker_gateway.dispatch.directory import ServedModel
-from stoker_gateway.refusals import overloaded
+from stoker_gateway.native.lane import Lane
+from stoker_gateway.native.models import ServedModel
 from stoker_gateway.routing.index import PromptKeys
 
 MAX_WAITING = 1024  # in each lane
@@ -16,31 +14,21 @@ MAX_WAITING_WITH_IMAGES = 64  # each may hold tens of megabytes
 LONG_FROM = 32_768  # characters, or token ids
 
 
-class _Lane:
-    def __init__(self, name: str, threads: int) -> None:
-        self.threads = ThreadPoolExecutor(threads, name)
-        self.prompts = 0
-
-
 class PromptReader:
     """Long prompts and those with images have threads of their own, so that a short one never waits for them."""
 
     def __init__(self) -> None:
-        self._short, self._long = _Lane("short-prompt", 2), _Lane("long-prompt", 4)
-        self._pictured = _Lane("image-prompt", 4)
+        waiters = "prompts are waiting to be tokenized"
+        self._short = Lane("short-prompt", 2, MAX_WAITING, waiters)
+        self._long = Lane("long-prompt", 4, MAX_WAITING, waiters)
+        self._pictured = Lane("image-prompt", 4, MAX_WAITING_WITH_IMAGES, waiters)
 
     async def read(self, model: ServedModel, prompt: Prompt, tenant: str = "") -> PromptKeys:
         pictured = prompt if isinstance(prompt, Chat) and prompt.images else None
         lane = self._pictured if pictured else self._long if _length(prompt) >= LONG_FROM else self._short
-        if lane.prompts >= (MAX_WAITING_WITH_IMAGES if pictured else MAX_WAITING):
-            raise overloaded(f"{lane.prompts} prompts are waiting to be tokenized")
-        lane.prompts += 1
-        try:
+        with lane.place():
             fetched = await model.images.fetch(pictured) if pictured else {}
-            kv_formats = set(model.kv_formats.values())
-            return await asyncio.wrap_future(lane.threads.submit(_read, model, prompt, fetched, tenant, kv_formats))
-        finally:
-            lane.prompts -= 1
+            return await lane.run(_read, model, prompt, fetched, tenant, set(model.kv_formats.values()))
 
 
 def _length(prompt: Prompt) -> int:

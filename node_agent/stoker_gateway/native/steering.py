@@ -1,17 +1,16 @@
 """What a request asks of the sampler, in one model's tokens: a grammar, biases and a least length."""
 
-import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
 from stoker_core.protocol import Sampling
 from stoker_gateway.backend import Chat, GenerationRequest, Tools
 from stoker_gateway.chat.grammar import answer_grammar, needs_grammar
-from stoker_gateway.dispatch.directory import ServedModel
 from stoker_gateway.native.answer import thinking_of
-from stoker_gateway.refusals import invalid, overloaded
+from stoker_gateway.native.lane import Lane
+from stoker_gateway.native.models import ServedModel
+from stoker_gateway.refusals import invalid
 
 MAX_WAITING = 1024
 _BAN = -100.0
@@ -21,8 +20,7 @@ class GrammarWriter:
     """Schemas are checked on threads of their own, so that no prompt waits for one."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(2, "grammar")
-        self._waiting = 0
+        self._lane = Lane("grammar", 2, MAX_WAITING, "schemas are waiting to be checked")
 
     async def write(self, request: GenerationRequest, model: ServedModel, prompt: Sequence[int]) -> str:
         tools = _tools_of(request)
@@ -30,14 +28,9 @@ class GrammarWriter:
             return ""
         if request.ignore_eos:
             raise invalid("ignore_eos", "an answer that follows a schema or must call a tool ends when it is whole")
-        if self._waiting >= MAX_WAITING:
-            raise overloaded(f"{self._waiting} schemas are waiting to be checked")
-        arguments = model.codec.dialect, tools, request.schema, thinking_of(model.codec, request, prompt)
-        self._waiting += 1
-        try:
-            return await asyncio.wrap_future(self._threads.submit(answer_grammar, *arguments))
-        finally:
-            self._waiting -= 1
+        thinking = thinking_of(model.codec, request, prompt)
+        with self._lane.place():
+            return await self._lane.run(answer_grammar, model.codec.dialect, tools, request.schema, thinking)
 
 
 def sampling_for(request: GenerationRequest, model: ServedModel, max_tokens: int) -> Sampling:

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from stoker_gateway.backend import Backend, Delta, GenerationRequest, Usage
+from stoker_gateway.backend import Backend, Delta, GenerationRequest, Memo, Usage
 from stoker_gateway.tracing.trace import Trace
 
 
 def generate_choices(backend: Backend, request: GenerationRequest, count: int) -> AsyncGenerator[Delta, None]:
     """Each delta has the usage of all choices so far, with the prompt counted once. One failure ends them all."""
-    return backend.generate(request) if count == 1 else _interleave(backend, request, count)
+    return backend.generate(request) if count == 1 else _interleave(backend, replace(request, memo=Memo()), count)
 
 
 async def _interleave(backend: Backend, request: GenerationRequest, count: int) -> AsyncGenerator[Delta, None]:

@@ -1,6 +1,7 @@
 """The record of where requests went and why, and of what they missed."""
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Set
 from itertools import islice
 
 from stoker_core.cache_report import TierName
@@ -78,6 +79,10 @@ class RouteLedger:
         )
         self._records.append(record)
         return record
+
+    def keep_only(self, worker_ids: Set[str]) -> None:
+        for worker_id in self._misses.keys() - worker_ids:
+            del self._misses[worker_id]
 
     def find(self, query: RoutesQuery) -> list[RouteRecord]:
         newest = (record for record in reversed(self._records) if query.request_id in ("", record.request_id))

@@ -87,6 +87,7 @@ class Demand:
     session: bytes | None = None  # requests that share one prefer the same worker
     avoid: frozenset[WorkerLoad] = field(default_factory=frozenset)
     resumed: bool = False  # it has begun, so neither load nor a cordon may turn it away
+    admitted: bool = False  # a retry, or a further choice, of a request that was let in. It still needs room
     one_worker: bool = False
     answering: bool = False  # the client has tokens, so the request must stay on its version
     background: bool = False
@@ -97,6 +98,11 @@ class Demand:
     @property
     def tenant(self) -> str:
         return self.prompt.tenant
+
+    @property
+    def is_new(self) -> bool:
+        """Only these make a flood, and only these are turned away by one or by a full line."""
+        return not (self.resumed or self.admitted or self.background)
 
     @property
     def reserved_tokens(self) -> int:

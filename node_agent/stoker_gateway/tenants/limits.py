@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
-from stoker_fleet.api_keys import KeyTerms
+from stoker_fleet.api_keys import MAX_KEYS, KeyTerms
 from stoker_gateway.backend import Backend, Chat, Delta, GenerationRequest, Prompt, RequestError
 from stoker_gateway.tenants.meter import billed_tokens
 
@@ -65,6 +65,8 @@ class LimitedBackend:
         if terms is None or not (terms.requests_per_minute or terms.tokens_per_minute):
             return {}
         if key_id not in self._allowances:
+            if len(self._allowances) >= 2 * MAX_KEYS:  # then half are of keys that the lead has dropped
+                self._allowances = {key: each for key, each in self._allowances.items() if self._terms_of(key)}
             limits = {"requests": terms.requests_per_minute, "tokens": terms.tokens_per_minute}
             self._allowances[key_id] = {unit: Allowance(n, self._now_s()) for unit, n in limits.items() if n}
         return self._allowances[key_id]

@@ -40,7 +40,8 @@ class Tenants:
     def around(self, backend: Backend) -> Backend:
         """Outside the fleet's own measures: a key that meets its limit is no sign of overload, and pages nobody."""
         metered = MeteredBackend(backend, self.outbox)
-        self._limited = LimitedBackend(metered, self.keys.terms_of, metered.count_refusal, on_spend=self.sharing.spend)
+        on_spend = self.sharing.spend if self._shares else lambda *_: None
+        self._limited = LimitedBackend(metered, self.keys.terms_of, metered.count_refusal, on_spend=on_spend)
         return self._limited
 
     async def share_limits(self, statuses: Callable[[], list[NodeStatus]]) -> None:

@@ -42,7 +42,7 @@ class LiveRequest:
     trace: Trace
     arrived_at: float
     waiting_since_s: float | None  # for its next token; None while the client has yet to take the last
-    cancel: Callable[[], None] = lambda: None
+    cancel: Callable[[], None] | None = None  # while it is live
     cancelled: bool = False  # by an operator
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -85,6 +85,7 @@ class RequestBook:
     def close(self, live: LiveRequest, outcome: Outcome, error: str | None) -> None:
         if self._live.pop(live.key, None) is None:
             return
+        live.cancel = None  # it refers to `live`, and the cycle would keep the request's task until a collection
         record = self._record(live, outcome, live.trace.end(counts=outcome is not Outcome.INVALID), error)
         self._recent.append(record)
         self.count_computed(live.tenant, live.output_tokens)
@@ -96,7 +97,7 @@ class RequestBook:
 
     def cancel(self, key: str) -> RequestRecord | None:
         """As it was, or None if it is not live."""
-        if (live := self._live.get(key)) is None or live.cancelled:
+        if (live := self._live.get(key)) is None or live.cancel is None:
             return None
         record, live.cancelled = self._snapshot(live), True
         live.cancel()
