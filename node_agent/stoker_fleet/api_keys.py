@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from stoker_core.words import counted
 from stoker_fleet.operation import Actor
 
 KEYS_VERSION = 1
@@ -120,7 +121,7 @@ def digest_of(secret: str) -> str:
 
 def limit_words(terms: KeyTerms) -> str:
     limits = ((terms.requests_per_minute, "request"), (terms.tokens_per_minute, "token"))
-    words = " and ".join(f"{limit:,} {unit}{'s' * (limit != 1)}" for limit, unit in limits if limit)
+    words = " and ".join(counted(limit, unit) for limit, unit in limits if limit)
     return f"{words} a minute" if words else "no limits"
 
 

@@ -1,5 +1,6 @@
 """What a change would do, in the words that the console and the command line both show."""
 
+import shlex
 from dataclasses import dataclass
 
 from stoker_fleet.forecast import Forecast
@@ -13,3 +14,8 @@ class Preview:
     command: str
     name_to_type: str | None = None  # the model that would be left with no worker
     forecast: Forecast | None = None
+
+
+def command(*words: object) -> str:
+    """As an operator would type it."""
+    return shlex.join(["stoker", *map(str, words)])

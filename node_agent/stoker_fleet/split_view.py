@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stoker_core.errors import StokerError
+from stoker_core.words import named
 from stoker_fleet import canary
 from stoker_fleet.abilities import refuse_if_watching
 from stoker_fleet.operation import CanarySide
@@ -106,8 +107,7 @@ def _warnings(view: FleetView, now: Split | None, wanted: Split) -> list[str]:
     if now and now.to == wanted.to and now.percent < wanted.percent and (so_far := compare(view, now)).verdict == "bad":
         warnings.append(so_far.advice)
     if away := [node.id for node in view.nodes if node.error]:
-        more = f" and {len(away) - _MOST_UNREACHABLE:,} more" if len(away) > _MOST_UNREACHABLE else ""
-        warnings.append(f"{', '.join(away[:_MOST_UNREACHABLE])}{more} cannot be reached, and will not record it")
+        warnings.append(f"{named(away, _MOST_UNREACHABLE)} cannot be reached, and will not record it")
     return warnings
 
 

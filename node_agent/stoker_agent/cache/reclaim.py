@@ -9,6 +9,7 @@ from stoker_agent.node import Node
 from stoker_agent.workers.process import WorkerProcess
 from stoker_core.cache_report import Reclaimed
 from stoker_core.errors import StokerError
+from stoker_core.words import counted
 from stoker_fleet.action import Action
 from stoker_fleet.client.agent_link import LINK_ERRORS, describe_failure
 from stoker_fleet.event import by
@@ -48,6 +49,6 @@ async def reclaim(node: Node, session: aiohttp.ClientSession, action: Action) ->
 
 
 def _describe(found: Reclaimed) -> str:
-    blocks = f"{found.blocks:,} leaked KV block{'s' * (found.blocks != 1)}"
-    leases = f" and {found.leases:,} expired lease{'s' * (found.leases != 1)}" if found.leases else ""
+    blocks = counted(found.blocks, "leaked KV block")
+    leases = f" and {counted(found.leases, 'expired lease')}" if found.leases else ""
     return f"reclaimed {blocks}{leases}; a leak is a bug, so please report it"

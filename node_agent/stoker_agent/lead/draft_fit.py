@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from stoker_agent.lead.crew import Crew
-from stoker_agent.lead.fit import Drafted, gib
+from stoker_agent.lead.fit import Drafted
 from stoker_agent.lead.placing import Wanted
 from stoker_agent.lead.proposal import served_by
 from stoker_core.errors import StokerError
 from stoker_core.parallel.draft_needs import NO_DRAFT, DraftNeeds
 from stoker_core.parallel.layout import Layout
 from stoker_core.speculation.settings import NGRAM
+from stoker_fleet.sizes import about_size
 from stoker_fleet.speculation import DRAFT_FIT_PATH, DraftFit, DraftQuery
 from stoker_fleet.state import WorkerStatus
 
@@ -50,7 +51,9 @@ def draft_effects(needs: DraftNeeds | None) -> list[str]:
         return ["Its draft could not be read in advance, so it is neither checked nor counted here"]
     if needs == NO_DRAFT:
         return []
-    return [f"On each worker, its draft takes {gib(needs.fixed_bytes)} more, and {needs.kv_share:.1%} of the KV pool"]
+    return [
+        f"On each worker, its draft takes {about_size(needs.fixed_bytes)} more, and {needs.kv_share:.1%} of the KV pool"
+    ]
 
 
 def require_no_overlap(crew: Crew, worker_id: str, model: str) -> None:

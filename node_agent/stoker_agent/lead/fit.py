@@ -10,6 +10,7 @@ from stoker_core.memory_plan import GPU_USABLE_SHARE
 from stoker_core.parallel.draft_needs import NO_DRAFT, DraftNeeds
 from stoker_core.report import WorkerReport
 from stoker_fleet.config import FleetConfig
+from stoker_fleet.sizes import about_size
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import FleetView
 
@@ -63,8 +64,8 @@ def fit(
         if len(reports) * weight_bytes > room_bytes:
             what = "the weights and their draft" if new_draft.fixed_bytes else "the weights"
             raise StokerError(
-                f"{what} take {gib(weight_bytes)}, and {device} of {host} has room for "
-                f"{gib(room_bytes // len(reports))} in place of {next(iter(reports))}'s"
+                f"{what} take {about_size(weight_bytes)}, and {device} of {host} has room for "
+                f"{about_size(room_bytes // len(reports))} in place of {next(iter(reports))}'s"
             )
     return [Target(worker.id, worker.node, worker.id in beside, _is_broken(worker)) for worker in workers]
 
@@ -86,7 +87,3 @@ def load_s(workers: Sequence[WorkerStatus], weight_bytes: int, drafted: Drafted 
     return max(
         (predict(worker.report) for worker in workers if worker.report and worker.report.weight_bytes), default=None
     )
-
-
-def gib(size_bytes: int) -> str:
-    return f"{size_bytes / 2**30:,.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:,.1f} MiB"

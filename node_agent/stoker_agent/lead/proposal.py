@@ -1,13 +1,12 @@
 """What the lead makes of a request for a change, before anything is done."""
 
-import shlex
 from dataclasses import dataclass
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.placing import Wanted
 from stoker_agent.lead.plans import Plan
 from stoker_core.protocol import Role
-from stoker_fleet.preview import Preview
+from stoker_fleet.preview import Preview, command
 from stoker_fleet.state import WorkerStatus
 
 
@@ -18,12 +17,8 @@ class Proposal:
     models: list[str]
 
 
-def command(crew: Crew, model: str, *words: object) -> str:
-    return shlex.join(["stoker", *map(str, words), *(["--name", model] if len(crew.config.models) > 1 else [])])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def model_command(crew: Crew, model: str, *words: object) -> str:
+    return command(*words, *(["--name", model] if len(crew.config.models) > 1 else []))
 
 
 def pool_sizes(roles: list[Role]) -> dict[Role, int]:

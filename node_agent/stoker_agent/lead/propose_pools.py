@@ -8,10 +8,11 @@ from stoker_agent.lead.draft_fit import draft_effects
 from stoker_agent.lead.external_rules import check_roles, is_external
 from stoker_agent.lead.fit import UNDRAFTED, Drafted, load_s
 from stoker_agent.lead.plans import Growth, Reshuffle, RoleMove, Seat, Shrinkage
-from stoker_agent.lead.proposal import Proposal, counted, pool_sizes, running, served_by
+from stoker_agent.lead.proposal import Proposal, pool_sizes, running, served_by
 from stoker_core.errors import StokerError
 from stoker_core.launch import device_of, each_device
 from stoker_core.protocol import Role
+from stoker_core.words import counted
 from stoker_fleet.operation import AUTOPILOT, LEAD, Rebalance, Scale
 from stoker_fleet.planning.scaling import choose_to_add, choose_to_retire
 from stoker_fleet.preview import Preview

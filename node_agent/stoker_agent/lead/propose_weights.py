@@ -1,22 +1,23 @@
 """Proposals that change which weights workers hold."""
 
 import math
-import shlex
 
 from stoker_agent.lead.crew import Crew
 from stoker_agent.lead.draft_fit import ask_draft_needs, draft_effects, require_no_overlap, serving_draft
 from stoker_agent.lead.external_rules import check_reloadable, check_restorable, describe_swaps
-from stoker_agent.lead.fit import UNDRAFTED, Drafted, fit, gib, load_s
+from stoker_agent.lead.fit import UNDRAFTED, Drafted, fit, load_s
 from stoker_agent.lead.placing import Target, Wanted, lacks_folder
 from stoker_agent.lead.plans import Reassignment, Withdrawal
-from stoker_agent.lead.proposal import Proposal, command, counted, pool_sizes, running, served_by
+from stoker_agent.lead.proposal import Proposal, model_command, pool_sizes, running, served_by
 from stoker_agent.lead.rollout import Canary, Rollout
 from stoker_core.errors import StokerError
 from stoker_core.external import external_version
 from stoker_core.protocol import Role
+from stoker_core.words import counted
 from stoker_fleet.operation import Move, Operation, Reload, Rollback
-from stoker_fleet.preview import Preview
+from stoker_fleet.preview import Preview, command
 from stoker_fleet.previews.direct import describe_pools, empty_pool_warning
+from stoker_fleet.sizes import about_size
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.stored import SourceFacts, Version
 
@@ -45,7 +46,7 @@ async def _look_at_source(crew: Crew, change: Reload, old: Version) -> tuple[Wan
     facts = await _describe(crew, crew.workers(change.model), change.source)
     wanted = Wanted(facts.source, None, facts.weight_bytes)
     draft = await ask_draft_needs(crew, change.model, wanted, crew.workers(change.model))
-    fetching = f"Each node first fetches and checks {gib(facts.weight_bytes)} of {facts.family} weights"
+    fetching = f"Each node first fetches and checks {about_size(facts.weight_bytes)} of {facts.family} weights"
     return wanted, Drafted(draft, draft), fetching
 
 
@@ -88,7 +89,7 @@ def propose_withdrawal(crew: Crew, change: Rollback, operation: Operation, rollo
         f"Their running requests ({running(changed)}) finish on the new version; no KV crosses versions",
     ]
     summary, warning = f"Roll {change.model} back to version {old.id}", f"This ends the rollout of {change.model}"
-    preview = Preview(summary, effects, warning, command(crew, change.model, "rollback"), change.model)
+    preview = Preview(summary, effects, warning, model_command(crew, change.model, "rollback"), change.model)
     return Proposal(preview, Withdrawal(change.model, operation.id), [change.model])
 
 
@@ -129,7 +130,7 @@ async def propose_move(crew: Crew, change: Move) -> Proposal:
         effects.append(f"Predicted load time: {seconds:.0f} s, once its node has the files")
     stranded = worker.model if worker.state is State.READY and not any(left.values()) else None
     warning = f"No worker will be left to serve {stranded}" if stranded else empty_pool_warning(left)
-    words = shlex.join(["stoker", "move", worker.id, "--to", change.model])
+    words = command("move", worker.id, "--to", change.model)
     preview = Preview(f"Move {worker.id} from {worker.model} to {change.model}", effects, warning, words, stranded)
     return Proposal(preview, plan, [change.model, worker.model])
 
@@ -219,7 +220,7 @@ def _rollout_proposal(
     effects.append(f"Running requests ({running(workers)}) finish on version {plan.old.id}, which a failure restores")
     if plan.drain_s != _DEFAULTS.drain_s:
         words = [*words, "--drain-for", f"{plan.drain_s:g}"]
-    preview = Preview(summary, effects, _rollout_warning(crew, plan, workers), command(crew, plan.model, *words))
+    preview = Preview(summary, effects, _rollout_warning(crew, plan, workers), model_command(crew, plan.model, *words))
     return Proposal(preview, plan, [plan.model])
 
 

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from stoker_core.cache_report import TierName
+from stoker_core.words import counted, named
 from stoker_fleet.cache_change import CacheChange, CacheVerb
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.memory import Baseline
 from stoker_fleet.diagnosis.scene import RECENT_S, Scene
-from stoker_fleet.diagnosis.words import command, counted, named, size
+from stoker_fleet.diagnosis.words import size
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
+from stoker_fleet.preview import command
 from stoker_fleet.routes import Misses
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.traffic import HISTORY_S

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from stoker_fleet.diagnosis import remedies
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.scene import Scene
-from stoker_fleet.diagnosis.words import command, duration
+from stoker_fleet.diagnosis.words import duration
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.operation import CanarySide, Operation, OperationState, Probe, Reload
+from stoker_fleet.preview import command
 
 _JUST_ENDED_S = 5.0  # the lead may undo a rollout between two looks
 

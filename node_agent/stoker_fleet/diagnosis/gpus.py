@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from stoker_core.words import counted, named
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis import remedies
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.scene import Scene
-from stoker_fleet.diagnosis.words import counted, named
 from stoker_fleet.gpu import GpuStatus, Recovery
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.state import NodeStatus, WorkerStatus

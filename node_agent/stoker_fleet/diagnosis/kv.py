@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 from stoker_core.cache_report import KvReport
 from stoker_core.protocol import Role
+from stoker_core.words import counted, named
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis import remedies
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.scene import RECENT_S, Scene
-from stoker_fleet.diagnosis.words import command, counted, duration, named
+from stoker_fleet.diagnosis.words import duration
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.operation import Scale
+from stoker_fleet.preview import command
 from stoker_fleet.state import SERVING_STATES, WorkerStatus
 
 _FULL_SHARE, _RELIEVED_SHARE = 0.85, 0.7

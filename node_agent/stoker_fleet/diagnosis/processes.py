@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 
+from stoker_core.words import counted, named
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis import remedies
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.memory import CRASHES_IN_A_LOOP
 from stoker_fleet.diagnosis.scene import Scene
-from stoker_fleet.diagnosis.words import command, counted, duration, named
+from stoker_fleet.diagnosis.words import duration
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.leadership import Leadership
 from stoker_fleet.operation import OperationState, Reload
+from stoker_fleet.preview import command
 from stoker_fleet.state import State, WorkerStatus
 from stoker_fleet.view import NodeView
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from stoker_core.words import counted
 from stoker_fleet.diagnosis import remedies
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.scene import Scene
-from stoker_fleet.diagnosis.words import command, counted, duration
+from stoker_fleet.diagnosis.words import duration
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.operation import Scale
+from stoker_fleet.preview import command
 from stoker_fleet.previews.queue import queue_command
 from stoker_fleet.queue import LATE_AFTER_S, Backlog, QueueChange, QueueStatus, QueueVerb
 

@@ -3,9 +3,9 @@
 from stoker_fleet.abilities import is_external, refusal
 from stoker_fleet.action import Action, Verb
 from stoker_fleet.diagnosis.scene import Scene
-from stoker_fleet.diagnosis.words import command
 from stoker_fleet.incident import Remedy
 from stoker_fleet.operation import Rebalance, Rollback, Scale
+from stoker_fleet.preview import command
 from stoker_fleet.previews.direct import advised_command
 from stoker_fleet.state import WorkerStatus
 

@@ -4,9 +4,10 @@ from collections.abc import Container, Iterable
 from functools import cached_property
 
 from stoker_core.protocol import Role
+from stoker_core.words import counted
 from stoker_fleet.diagnosis.finding import Key
 from stoker_fleet.diagnosis.memory import Memory, Work
-from stoker_fleet.diagnosis.words import counted, duration
+from stoker_fleet.diagnosis.words import duration
 from stoker_fleet.incident import IncidentKind
 from stoker_fleet.operation import Advice, LeadStatus, ModelStatus
 from stoker_fleet.previews.direct import describe_pools

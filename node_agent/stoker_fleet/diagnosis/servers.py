@@ -2,13 +2,13 @@
 
 from collections.abc import Container, Iterator
 
+from stoker_core.words import counted, named
 from stoker_fleet import known
 from stoker_fleet.abilities import refusal
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis import remedies
 from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.scene import RECENT_S, Scene
-from stoker_fleet.diagnosis.words import counted, named
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.state import SERVING_STATES, State, WorkerStatus
 

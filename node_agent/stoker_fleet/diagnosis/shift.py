@@ -8,9 +8,10 @@ from stoker_fleet.diagnosis.finding import Finding
 from stoker_fleet.diagnosis.kv import held_share
 from stoker_fleet.diagnosis.memory import WORK_KEPT_S, Baseline, Work
 from stoker_fleet.diagnosis.scene import RECENT_S, Scene
-from stoker_fleet.diagnosis.words import command, ratio
+from stoker_fleet.diagnosis.words import ratio
 from stoker_fleet.incident import IncidentKind, Remedy, Severity
 from stoker_fleet.operation import AutopilotMode, Rebalance
+from stoker_fleet.preview import command
 from stoker_fleet.state import WorkerStatus
 from stoker_fleet.view import Targets
 

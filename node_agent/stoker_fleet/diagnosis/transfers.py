@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
+from stoker_core.words import named
 from stoker_fleet.action import Verb
 from stoker_fleet.diagnosis import remedies
 from stoker_fleet.diagnosis.finding import Finding, Key
 from stoker_fleet.diagnosis.scene import Scene
-from stoker_fleet.diagnosis.words import duration, named, size
+from stoker_fleet.diagnosis.words import duration, size
 from stoker_fleet.histogram import Histogram
 from stoker_fleet.incident import IncidentKind, Severity
 from stoker_fleet.state import State

@@ -1,10 +1,5 @@
 """Figures as incidents word them."""
 
-import shlex
-from collections.abc import Sequence
-
-_MOST_NAMED = 4
-
 
 def duration(seconds: float) -> str:
     if seconds < 1:
@@ -26,16 +21,3 @@ def ratio(value: float) -> str:
         return f"{times:.0f}" if times >= 3 else f"{times:.1f}".removesuffix(".0")
 
     return f"{side(value)}:1" if value >= 1 else f"1:{side(1 / value)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def named(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
-
-
-def command(*words: object) -> str:
-    return shlex.join(["stoker", *map(str, words)])

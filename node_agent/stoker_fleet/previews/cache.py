@@ -3,12 +3,14 @@
 import shlex
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 from stoker_core.cache_report import KvReport, TierName
 from stoker_core.errors import StokerError
 from stoker_core.launch import each_device
 from stoker_core.memory_plan import GPU_USABLE_SHARE
 from stoker_core.report import WorkerReport
+from stoker_core.words import named, noun_for
 from stoker_fleet.cache_change import CacheChange, CacheVerb, pool_has_size
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews.direct import RESTART_DRAIN_S
@@ -16,7 +18,7 @@ from stoker_fleet.sizes import about_size, spell_size
 from stoker_fleet.state import SERVING_STATES, HostStatus, State, WorkerStatus
 from stoker_fleet.view import FleetView, NodeView
 
-_MOST_NAMES = 6
+_names = partial(named, most=6)
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def _trim(change: CacheChange, workers: list[_Serving]) -> tuple[str, list[str]]
     effects += [_hit_loss(change, tiers, workers), _what_stays(tiers, workers)]
     if TierName.DISK in tiers and any(each.kv.tiers.disk.full for each in workers):
         effects.append("The full disk tier rejoins over a minute, and then keeps within its volume's free space")
-    what = f"the {' and '.join(tiers) if len(tiers) < 3 else 'device, host and disk'} {_plural(len(tiers), 'tier')}"
+    what = f"the {' and '.join(tiers) if len(tiers) < 3 else 'device, host and disk'} {noun_for(len(tiers), 'tier')}"
     if change.verb is CacheVerb.FLUSH:
         return f"Flush {what} of {subject}", effects
     return f"Trim {what} of {subject} to the most recently used {change.keep_share * 100:g}%", effects
@@ -222,9 +224,7 @@ def _check_device_fit(size: int, workers: list[_Serving]) -> None:
             raise StokerError(f"{each.status.id} is being replaced or retired; wait for that operation to end")
     for (hostname, device), group in sharers.items():
         free = [each.report.device_free_bytes for each in group if each.report.device_free_bytes is not None]
-        totals = [
-            gpu.memory_total_bytes or 0 for gpu in group[0].host.gpus if f"cuda:{gpu.index}" in each_device(device)
-        ]
+        totals = [gpu.memory_total_bytes or 0 for gpu in group[0].host.gpus if gpu.device in each_device(device)]
         spare = max(0, min(free, default=0) - int(sum(totals) * (1 - GPU_USABLE_SHARE)))
         room = (spare + sum(each.kv.tiers.device.capacity_bytes for each in group)) // len(group)
         if free and size > room:
@@ -258,15 +258,6 @@ def _is_on(kv: KvReport, tier: TierName) -> bool:
 def _span(sizes: list[int]) -> str:
     ends = [min(sizes), max(sizes)] if sizes else []
     return " to ".join(dict.fromkeys(about_size(end) if any(ends) else "off" for end in ends)) or "unknown"
-
-
-def _names(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
-
-
-def _plural(count: int, noun: str) -> str:
-    return noun if count == 1 else f"{noun}s"
 
 
 def _command(change: CacheChange) -> str:

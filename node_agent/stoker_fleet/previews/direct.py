@@ -2,10 +2,12 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import partial
 
 from stoker_core.errors import StokerError
 from stoker_core.external import Ability
 from stoker_core.protocol import Role
+from stoker_core.words import named
 from stoker_fleet import known
 from stoker_fleet.abilities import refusal, refuse_if_watching
 from stoker_fleet.action import Action, Verb
@@ -20,7 +22,7 @@ DISRUPTIVE_VERBS = (Verb.CORDON, Verb.DRAIN, Verb.RESTART)
 
 Subject = tuple[str, WorkerStatus | None]  # a node's id, and one of its workers or else all of them
 
-_MOST_NAMES = 8
+_some = partial(named, most=8)
 _AUTOPILOT_EFFECTS = {
     AutopilotMode.OFF: ["It gives no advice and changes nothing"],
     AutopilotMode.ADVISE: ["It says what it would change, and changes nothing"],
@@ -120,12 +122,12 @@ def _able(fleet: FleetView, verb: Verb, subjects: Sequence[Subject]) -> list[Sub
     """A node stands for those of its workers that the verb applies to."""
     refuse_if_watching(fleet.watch_only)
     able: list[Subject] = []
-    for node_id, named in subjects:
-        workers = [named] if named else [each for each in fleet.workers if each.node == node_id]
+    for node_id, chosen in subjects:
+        workers = [chosen] if chosen else [each for each in fleet.workers if each.node == node_id]
         reasons = {each.id: reason for each in workers if (reason := refusal(fleet, each, verb))}
         if reasons and len(reasons) == len(workers):
             raise StokerError(reasons[workers[0].id])
-        able += [(node_id, each) for each in workers if each.id not in reasons] if reasons else [(node_id, named)]
+        able += [(node_id, each) for each in workers if each.id not in reasons] if reasons else [(node_id, chosen)]
     return able
 
 
@@ -214,11 +216,6 @@ def _native_effects(verb: Verb, targets: list[WorkerStatus], stranded: str | Non
             _running(running, "finish in place" if stranded else "move with their KV if there is room"),
         ],
     }[verb]
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def preview_autopilot(now: AutopilotMode, mode: AutopilotMode) -> Preview:

@@ -1,7 +1,7 @@
 """What a change to the async queue would do."""
 
-from stoker_fleet.diagnosis.words import command, counted
-from stoker_fleet.preview import Preview
+from stoker_core.words import counted
+from stoker_fleet.preview import Preview, command
 from stoker_fleet.queue import QueueChange, QueueStatus, QueueVerb
 
 
