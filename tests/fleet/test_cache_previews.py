@@ -13,6 +13,7 @@ from stoker_core.cache_report import KvReport, PeerReport, TierBudget, TierName,
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
 from stoker_fleet.cache_change import CacheChange, CacheVerb
+from stoker_fleet.gpu import GpuStatus
 from stoker_fleet.previews.cache import preview_cache_change, sizes_after
 from support import fleet_views as views
 from support.fleet_views import GIB, MIB
@@ -39,6 +40,17 @@ def fleet(last=None):
     """Two nodes on one host, which has 8 GiB."""
     second = [worker("c"), last or worker("d")]
     return views.fleet(views.node("n0", [worker("a"), worker("b")]), views.node("n1", second))
+
+
+def test_a_resize_leaves_a_margin_on_the_card_that_the_worker_really_has():
+    """Under CUDA_VISIBLE_DEVICES=1, the workers' cuda:0 is the driver's second card."""
+    cards = [GpuStatus(0, memory_total_bytes=80 * GIB), GpuStatus(1, memory_total_bytes=4 * GIB, device="cuda:0")]
+    on_gpu = replace(worker("a"), report=replace(worker("a").report, device="cuda:0"))
+    node = views.node("n0", [on_gpu])
+    node = dataclasses.replace(node, status=replace(node.status, host=replace(node.status.host, gpus=cards)))
+    assert "Resize" in preview_cache_change(views.fleet(node), CacheChange(RESIZE, "a", DEVICE, 2 * GIB)).summary
+    with pytest.raises(StokerError, match="does not fit"):
+        preview_cache_change(views.fleet(node), CacheChange(RESIZE, "a", DEVICE, 3 * GIB))
 
 
 def test_a_trim_counts_what_goes_and_what_requests_hold():

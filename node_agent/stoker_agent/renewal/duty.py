@@ -104,7 +104,7 @@ class RenewalDuty:
         check_reachable(old, new, node.id)
         await asyncio.to_thread(check_can_start, old, new, node.id)
         entry = entry_of(new, node.id)
-        gpu_order = node.machine.gpu_order() if entry and has_groups(new, entry) else ()
+        gpu_order = await asyncio.to_thread(node.machine.gpu_order) if entry and has_groups(new, entry) else ()
         plan = plan_node(old, new, node.id, node.store.workers, gpu_order)
         return replace(plan, needed=renewal.text != self._file.text)
 
