@@ -41,7 +41,8 @@ _DRIVER_ACTIONS = {  # NVML_GPU_RECOVERY_ACTION_*
     6: Recovery.RESET_GPU,  # its bus
     7: Recovery.RESTART_HOST,
 }
-_MESSAGE = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})[.0-9]*\): (\d{1,6}),")
+# After the address may come its function, or a MIG instance.
+_MESSAGE = re.compile(r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4,8}):([0-9a-fA-F]{2}):([0-9a-fA-F]{2})[^)]*\): (\d{1,6}),")
 _NEW_ACTION = re.compile(r" to 0x([0-9a-fA-F]{1,8})")
 
 

@@ -210,6 +210,11 @@ def test_a_154_says_what_to_do():
     assert (address, xid.code, xid.recovery) == ("0018:01:00", 154, Recovery.RESTART_HOST)
 
 
+@pytest.mark.parametrize("where", ["0000:3b:00", "PCI:0000:3B:00.0", "PCI:0000:3b:00 GPU-I:05 GPU-CI:00"])
+def test_each_way_in_which_the_driver_names_a_gpu_is_read(where):
+    assert parse_kernel_message(f"NVRM: Xid ({where}): 94, pid=7", 1.0) == ("0000:3b:00", xid_of(94, 1.0))
+
+
 def test_no_damage_to_the_kernel_log_breaks_its_reader(tmp_path):
     chance, record = random.Random(0), f"4,1,1000,-;{FELL_OFF.format(bus=1)}\n".encode()
     damaged = []

@@ -109,3 +109,14 @@ async def test_pinned_memory_is_given_back_on_its_own_gpu_while_it_is_mapped_and
     del part
     *where, thread = unpinned.get(timeout=10)
     assert where == [device, b"kv"] and thread is not threading.current_thread()
+
+
+@pytest.mark.parametrize("where", [pytest.param("cuda:0", marks=ON_GPU)])
+def test_a_block_that_lies_past_two_to_the_31_words_goes_in_and_out(where):
+    kv_format = KvFormat("any", "bfloat16", 16, (CacheGroup("kv", 16, 8, 128),))
+    last = 4 * 2**31 // kv_format.block_bytes + 1
+    store, blocks = KvStore(kv_format, last + 1, torch.device(where)), [[last, 1]]
+    data, back = bytearray(random.Random(0).randbytes(2 * store.block_bytes)), bytearray(2 * store.block_bytes)
+    store.write_blocks(blocks, [memoryview(data)])
+    store.read_blocks(blocks, [memoryview(back)])
+    assert as_the_model_sees_them(store, blocks) == data == back
