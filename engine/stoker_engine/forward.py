@@ -41,13 +41,17 @@ class Forward:
 
 
 class GraphedForward(Forward):
-    """Steps that only decode are padded to a bucket of rows. Each in use gets a graph, and another for drafts."""
+    """Steps that only decode are padded to a bucket of rows. Each in use gets a graph, and another for drafts.
+
+    Padding follows from the plan alone, since a worker's ranks must agree on it even if a capture fails on one.
+    """
 
     def __init__(
         self, model: Decoder, caches: Sequence[Sequence[LayerCache]], graphs: Graphs, most_rows: int, pulse: Pulse
     ) -> None:
         super().__init__(model, caches)
         self._graphs, self._most_rows, self._pulse = graphs, most_rows, pulse
+        self._most_captured_rows = graphs.bucket(most_rows)
         self._runs = Counter[_Shape]()
         self._replays: dict[_Shape, Replay] = {}
         self._inputs: Tensor | None = None
@@ -65,7 +69,7 @@ class GraphedForward(Forward):
         rows = len(x)
         shape = _Shape(rows, has_drafts=batch.groups[0].attention.max_query_length > 1)
         self._runs[shape] += 1
-        if self._runs[shape] <= PLAIN_RUNS:
+        if self._runs[shape] <= PLAIN_RUNS or (rows > self._most_captured_rows and shape not in self._replays):
             return self._run_plainly(x, batch)
         assert self._inputs is not None
         inputs, outputs = self._inputs[:rows].copy_(x), None if self._outputs is None else self._outputs[:rows]
@@ -77,8 +81,8 @@ class GraphedForward(Forward):
         elif replay := self._graphs.capture(partial(self._run_into, inputs, batch, outputs), largest_bytes):
             self._replays[shape] = replay
         else:
-            self._most_rows = max((each.rows for each in self._replays if each.rows < rows), default=0)
-            log.warning("decode steps of over %d rows get no graph here, and will be slower", self._most_rows)
+            self._most_captured_rows = most = max((each.rows for each in self._replays if each.rows < rows), default=0)
+            log.warning("decode steps of over %d rows get no more graphs here, and will be slower", most)
         return outputs
 
     def _run_plainly(self, x: Tensor, batch: Batch) -> Tensor | None:

@@ -117,6 +117,17 @@ def test_padding_is_neither_cached_nor_counted_among_the_experts_tokens(model_fo
     torch.testing.assert_close(seen[0][1], seen[1][1], atol=1e-4, rtol=0)
 
 
+@needs_compiler
+def test_a_failed_capture_changes_neither_the_tokens_nor_the_padding_that_other_ranks_expect(tiny_model, monkeypatch):
+    expected, captures = generate(start(tiny_model, graphs=False), varied_requests())[0], []
+    monkeypatch.setattr(CpuGraphs, "bucket", CudaGraphs.bucket)
+    monkeypatch.setattr(CpuGraphs, "capture", lambda _, step, *__: captures.append(step()))
+    engine = start(tiny_model)
+    assert generate(engine, varied_requests())[0] == expected
+    assert len(captures) == 1
+    assert len(engine.runner.launch(next(decode_plans(engine.kv_format, 5, 1))).batch.real) == 8
+
+
 def decode_plans(kv_format, streams, steps):
     """From position 0, over several blocks."""
     for step in range(steps):
