@@ -16,7 +16,7 @@ from stoker_engine.penalties import Penalties
 from stoker_engine.steering import Steering
 from stoker_kernels.interface import Draws, Kernels
 
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows, and gives the top token anyway
+GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows, and gives the top token anyway
 _NO_KEY = bytes(8)
 _pack_seed_and_position = struct.Struct("<QQ").pack
 
@@ -62,7 +62,7 @@ class Sampler:
 
     def join(self, joined: Joined) -> None:
         slot, sampling = joined.slot, joined.sampling
-        greedy = sampling.temperature < _GREEDY_BELOW
+        greedy = sampling.temperature < GREEDY_BELOW
         self._temperatures[slot], self._top_ps[slot] = 0 if greedy else sampling.temperature, sampling.top_p
         self._top_ks[slot] = min(sampling.top_k, self._vocab_size)
         self._seeds[slot] = None if greedy else sampling.seed % 2**64

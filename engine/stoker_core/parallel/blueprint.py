@@ -111,17 +111,17 @@ def require_divisible(config: ModelConfig, layout: Layout, block_size: int) -> N
 
 def draw(config: ModelConfig, storage: Storage, place: Place, cast: str | None) -> Blueprint:
     manifest = Manifest(storage, cast)
-    drafter = _Drafter(config, manifest, place)
-    shape, vocabulary = (config.vocab_size, config.hidden_size), drafter.share(config.vocab_size, "the vocabulary")
+    planner = _Planner(config, manifest, place)
+    shape, vocabulary = (config.vocab_size, config.hidden_size), planner.share(config.vocab_size, "the vocabulary")
     embedding = manifest.table(EMBEDDING, shape, vocabulary) if place.is_first_stage else None
-    layers = [drafter.layer(number) for number in place.layers]
+    layers = [planner.layer(number) for number in place.layers]
     head = None
     if place.is_last_stage:
         if config.tied_head:
             logits = Product((HeldMatrix(embedding or manifest.table(EMBEDDING, shape, vocabulary)),))
         else:
             logits = manifest.product([Slice.of_rows("lm_head", shape, vocabulary)])
-        head = (drafter.norm("model.norm"), logits)
+        head = (planner.norm("model.norm"), logits)
     tower = draw_tower(config.vision, config.hidden_size, storage, cast) if config.vision and not place.rank else None
     return Blueprint(place, vocabulary, embedding, layers, head, manifest.held + (tower.held if tower else []), tower)
 
@@ -129,7 +129,7 @@ def draw(config: ModelConfig, storage: Storage, place: Place, cast: str | None) 
 def layer_bytes(config: ModelConfig, storage: Storage, layout: Layout, number: int, cast: str | None) -> int:
     """On the first rank of a stage, whose slices are never the smaller ones."""
     manifest = Manifest(storage, cast)
-    _Drafter(config, manifest, Place(layout, 0, range(number, number + 1))).layer(number)
+    _Planner(config, manifest, Place(layout, 0, range(number, number + 1))).layer(number)
     return sum(held.size_bytes for held in manifest.held)
 
 
@@ -137,12 +137,12 @@ def draw_eagle_layers(config: ModelConfig, manifest: Manifest, names: Sequence[s
     """The first one's attention takes a token's embedding and a state side by side."""
     place = Place(Layout(), 0, range(config.layers))
     return [
-        _Drafter(config, manifest, place, attention_inputs=1 if number else 2).layer(number, name)
+        _Planner(config, manifest, place, attention_inputs=1 if number else 2).layer(number, name)
         for number, name in enumerate(names)
     ]
 
 
-class _Drafter:
+class _Planner:
     def __init__(self, config: ModelConfig, manifest: Manifest, place: Place, attention_inputs: int = 1) -> None:
         self._config = config
         self._manifest = manifest

@@ -56,11 +56,11 @@ def tower_activation_bytes(vision: Vision, hidden_size: int, element_bytes: int)
 
 
 def draw_tower(vision: Vision, hidden_size: int, storage: Storage, cast: str | None) -> TowerPlan:
-    drafter = _Drafter(vision, storage, cast)
-    return drafter.kimi(hidden_size) if vision.kind == "kimi" else drafter.idefics3(hidden_size)
+    planner = _Planner(vision, storage, cast)
+    return planner.kimi(hidden_size) if vision.kind == "kimi" else planner.idefics3(hidden_size)
 
 
-class _Drafter:
+class _Planner:
     def __init__(self, vision: Vision, storage: Storage, cast: str | None) -> None:
         self._vision, self._storage, self._cast = vision, storage, cast
         self._merged_width = vision.merged_side**2 * vision.width

@@ -13,10 +13,8 @@ from torch import Tensor
 from stoker_core.parallel.overhead import SAMPLED_ROWS
 from stoker_core.speculation.proposer import Ask
 from stoker_engine.bus import upload
-from stoker_engine.sampler import noise_key
+from stoker_engine.sampler import GREEDY_BELOW, noise_key
 from stoker_kernels.interface import Draws, Kernels
-
-_GREEDY_BELOW = 1e-5
 
 
 class Guesser:
@@ -34,7 +32,7 @@ class Guesser:
     def _draw(self, logits: Tensor, asks: Sequence[Ask], step: int) -> Tensor:
         settings = [ask.sampling for ask in asks]
         temperatures = np.array([each.temperature for each in settings], np.float32)
-        temperatures[temperatures < _GREEDY_BELOW] = 0
+        temperatures[temperatures < GREEDY_BELOW] = 0
         if self._target_ids is not None:
             if not temperatures.any():
                 return self._target_ids[logits.argmax(dim=1)]

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker_kernels.gpu.spans import STAGES, absorb_spans, padded, span_keys
-from stoker_kernels.gpu.tiles import BUSY_PROGRAMS, power_of_two_from, table_of
+from stoker_kernels.gpu.spans import STAGES, absorb_spans, span_keys
+from stoker_kernels.gpu.tiles import BUSY_PROGRAMS, padded, power_of_two_from, table_of
 from stoker_kernels.interface import AttentionBatch, LayerCache
 
 PIECE_STEP_KEYS = tl.constexpr(128)  # a multiple of every span

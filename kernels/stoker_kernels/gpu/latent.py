@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stoker_kernels.formats import merge
-from stoker_kernels.gpu.tiles import BUSY_PROGRAMS, MIN_DOT_SIDE, first_tile, power_of_two_from, run_of, table_of
+from stoker_kernels.gpu.tiles import BUSY_PROGRAMS, MIN_DOT_SIDE, first_tile, padded, run_of, table_of
 from stoker_kernels.interface import AttentionBatch, Partial
 
 MAX_SPLITS = 64
@@ -102,7 +102,7 @@ def latent_attention(
     exact = max(query.element_size(), cache.element_size()) == 4
     # Hopper's warp-group products need 64 queries, whose sums leave next to no registers: none to widen 8-bit keys in.
     most_queries = 64 if cache.element_size() == 2 and heads <= 64 else 32
-    tile_queries = MIN_DOT_SIDE if exact else max(MIN_DOT_SIDE, min(most_queries, power_of_two_from(heads)))
+    tile_queries = MIN_DOT_SIDE if exact else min(most_queries, padded(heads))
     span_keys = MIN_DOT_SIDE if exact or tile_queries == 64 else 32
     tiles = tokens * heads // tile_queries
     splits = max(1, min(MAX_SPLITS, BUSY_PROGRAMS // max(1, tiles), batch.max_context_length // MIN_SPLIT_KEYS))
@@ -112,8 +112,8 @@ def latent_attention(
         latent_attention_kernel[(tiles + sequences, splits)](
             out, log_totals, query, cache, batch.query_starts, batch.block_tables, batch.table_rows, visible,
             scale * _LOG2_E, sequences, batch.block_tables.stride(0), tokens, *query.stride()[:2], cache.stride(0),
-            HEADS=heads, LATENT=latent_size, WIDTH=width, PADDED_LATENT=_padded(latent_size),
-            PADDED_ROPE=_padded(width - latent_size), BLOCK_SLOTS=cache.shape[1], TILE_QUERIES=tile_queries,
+            HEADS=heads, LATENT=latent_size, WIDTH=width, PADDED_LATENT=padded(latent_size),
+            PADDED_ROPE=padded(width - latent_size), BLOCK_SLOTS=cache.shape[1], TILE_QUERIES=tile_queries,
             SPAN_KEYS=span_keys, num_warps=8, num_stages=2, enable_fp_fusion=True,
         )  # fmt: skip
     if splits == 1:
@@ -158,18 +158,14 @@ def expanded_attention_kernel(
 def expanded_attention(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Partial:
     (rows, heads, width), value_width = query.shape, values.shape[2]
     out = Partial(query.new_empty(rows, heads, value_width), query.new_empty(rows, heads, dtype=torch.float32))
-    main = max(MIN_DOT_SIDE, power_of_two_from(width) // 2)
+    main = padded(-(-width // 2))
     tile_rows, span_keys = (32, 32) if query.element_size() == 4 else (128, 64)
     if rows:
         expanded_attention_kernel[(-(-rows // tile_rows), heads)](
             *out, query, keys, values, visible, scale * _LOG2_E, rows,
             *query.stride()[:2], *keys.stride()[:2], *values.stride()[:2],
-            HEADS=heads, MAIN=main, WIDTH=width, PADDED_REST=_padded(width - main),
-            VALUE_WIDTH=value_width, PADDED_VALUE=_padded(value_width), TILE_ROWS=tile_rows, SPAN_KEYS=span_keys,
+            HEADS=heads, MAIN=main, WIDTH=width, PADDED_REST=padded(width - main),
+            VALUE_WIDTH=value_width, PADDED_VALUE=padded(value_width), TILE_ROWS=tile_rows, SPAN_KEYS=span_keys,
             num_warps=8, num_stages=2, enable_fp_fusion=True,
         )  # fmt: skip
     return out
-
-
-def _padded(size: int) -> int:
-    return power_of_two_from(max(MIN_DOT_SIDE, size))

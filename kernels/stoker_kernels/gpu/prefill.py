@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from stoker_kernels.gpu.spans import STAGES, absorb_spans, padded, span_keys
-from stoker_kernels.gpu.tiles import first_tile, run_of, table_of
+from stoker_kernels.gpu.spans import STAGES, absorb_spans, span_keys
+from stoker_kernels.gpu.tiles import first_tile, padded, run_of, table_of
 from stoker_kernels.interface import AttentionBatch, LayerCache
 
 

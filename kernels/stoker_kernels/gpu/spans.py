@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from stoker_kernels.gpu.tiles import MIN_DOT_SIDE, power_of_two_from
+from stoker_kernels.gpu.tiles import MIN_DOT_SIDE, padded
 
 STAGES = 5  # half go to looking blocks up, so keys and values are fetched two spans ahead
 
@@ -41,10 +41,6 @@ def absorb_spans(
         mixed = tl.dot(weights.to(q.dtype), v.to(q.dtype), mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
     return peak, total, mixed
-
-
-def padded(head_dim: int) -> int:
-    return max(MIN_DOT_SIDE, power_of_two_from(head_dim))
 
 
 def span_keys(head_dim: int, element_bytes: int) -> int:

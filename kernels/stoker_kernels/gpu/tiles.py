@@ -37,3 +37,8 @@ def table_of(sequence, block_tables, table_rows, table_stride):
 
 def power_of_two_from(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+def padded(size: int) -> int:
+    """As a side of a product."""
+    return max(MIN_DOT_SIDE, power_of_two_from(size))
