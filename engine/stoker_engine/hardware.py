@@ -1,11 +1,6 @@
-"""Which device, cores and memory a worker takes, when it shares its host with others."""
+"""Which device and cores a worker takes, when it shares its host with others."""
 
-import fcntl
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
@@ -16,7 +11,6 @@ from stoker_core.launch import WorkerSpec
 from stoker_core.parallel.footprint import Setup
 
 _FIRST_WITH_FP8 = (8, 9)
-_RESIDENT = "resident"
 
 
 @dataclass(frozen=True)
@@ -61,37 +55,6 @@ def choose_hardware(spec: WorkerSpec, gpu_count: int, local_rank: int = 0) -> Ha
     return Hardware(torch.device("cuda", gpus[local_rank]), threads, max(1, sharers))
 
 
-@contextmanager
-def memory_share(
-    ledger: Path, sharers: int, free_bytes: Callable[[], int], own_bytes: Callable[[], int] | None
-) -> Iterator[int]:
-    """Give this worker's share of a device; allocate it inside the block.
-
-    Workers start together and restart alone, so free memory by itself would give each a different answer. They take
-    turns, and each notes what it took. Adding back what live peers hold gives all of them the same total.
-    Host memory is taken page by page, so with no `own_bytes` a worker's resident size stands in for its note.
-    """
-    ledger.mkdir(parents=True, exist_ok=True)
-    with (ledger / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        free = free_bytes()
-        peers_bytes = sum(_live_claim_bytes(claim) for claim in ledger.glob("*.claim"))
-        yield min(free, (free + peers_bytes) // sharers)
-        (ledger / f"{os.getpid()}.claim").write_text(
-            f"{psutil.Process().create_time()} {own_bytes() if own_bytes else _RESIDENT}"
-        )
-
-
-def _live_claim_bytes(claim: Path) -> int:
-    with suppress(psutil.Error, ValueError):
-        started_at, size_bytes = claim.read_text().split()
-        holder = psutil.Process(int(claim.stem))
-        if abs(holder.create_time() - float(started_at)) < 2 and holder.status() != psutil.STATUS_ZOMBIE:
-            return holder.memory_info().rss if size_bytes == _RESIDENT else int(size_bytes)
-    claim.unlink()
-    return 0
-
-
 def require_fp8_if_needed(setup: Setup, capability: tuple[int, int]) -> None:
     """Or Triton would refuse, and only after the weights have been read."""
     if capability >= _FIRST_WITH_FP8:
@@ -99,7 +62,8 @@ def require_fp8_if_needed(setup: Setup, capability: tuple[int, int]) -> None:
     lack = "needs a GPU of compute capability {}.{} or later, and this one has {}.{}".format(
         *_FIRST_WITH_FP8, *capability
     )
-    if setup.config.quantisation and setup.config.quantisation.kind == "fp8":
-        raise StokerError(f"an FP8 checkpoint {lack}: use 16-bit or INT4 weights")
+    for what, config in (("checkpoint", setup.config), ("draft", setup.draft and setup.draft.config)):
+        if config and config.quantisation and config.quantisation.kind == "fp8":
+            raise StokerError(f"an FP8 {what} {lack}: use 16-bit or INT4 weights")
     if setup.kv_dtype == "float8":
         raise StokerError(f'kv_dtype = "float8" {lack}: leave it out')

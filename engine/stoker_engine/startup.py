@@ -1,15 +1,9 @@
 """From a worker's spec to a runner that is ready for its first step."""
 
 import logging
-import math
 import os
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -20,19 +14,16 @@ from stoker_core.errors import StokerError
 from stoker_core.kv_format import KvFormat
 from stoker_core.launch import WorkerSpec
 from stoker_core.parallel.advice import require_fit
-from stoker_core.parallel.draft import feature_rows
 from stoker_core.parallel.footprint import Footprint, Setup, footprint
-from stoker_core.parallel.overhead import CONTEXT_BYTES, NCCL_BYTES
-from stoker_core.protocol import Sampling
 from stoker_core.report import OnProgress, Progress, RankReport
 from stoker_core.scheduling.limits import Limits
-from stoker_core.scheduling.plan import Joined, Plan, Work
 from stoker_core.speculation.settings import NGRAM
 from stoker_engine.arena import Arena
 from stoker_engine.batch import BatchBuilder
 from stoker_engine.forward import Forward, GraphedForward
-from stoker_engine.hardware import Hardware, choose_hardware, memory_share, require_fp8_if_needed
+from stoker_engine.hardware import Hardware, choose_hardware, require_fp8_if_needed
 from stoker_engine.kv_store import KvStore
+from stoker_engine.memory_share import share_of_memory, wait_for_predecessor
 from stoker_engine.models.decoder import Decoder
 from stoker_engine.models.layers import Parts
 from stoker_engine.ranks.links import Links, Meeting
@@ -41,14 +32,12 @@ from stoker_engine.runner import Runner
 from stoker_engine.sampler import Sampler
 from stoker_engine.shard_reader import ShardReader
 from stoker_engine.speculation.loading import Caches, DraftLoader, tap_for
+from stoker_engine.warm_up import warm_up
 from stoker_engine.weights import Weights, torch_dtype
 from stoker_kernels.interface import Graphs
 from stoker_kernels.select import Selection, select_kernels
 
 log = logging.getLogger(__name__)
-
-_PREDECESSOR_S = 15.0
-_WARM_UP_TOKENS = {"cpu": (4, 1), "cuda": (256, 16, 1)}  # query lengths that select different compiled kernels
 
 
 @dataclass(frozen=True)
@@ -106,8 +95,6 @@ def start_engine(
     setup = Setup.of(checkpoint, spec, device.type, draft)
     if device.type == "cuda" and selection.kernels.name == "triton":
         require_fp8_if_needed(setup, torch.cuda.get_device_capability(device))
-        if draft:
-            require_fp8_if_needed(replace(setup, config=draft.config), torch.cuda.get_device_capability(device))
     links = Links.join(layout, meeting, spec.host, device) if meeting else Links(layout, 0, device)
     if draft and not links.all_have(draft.identity):
         raise StokerError(f"cannot speculate with {draft.source}: the worker's hosts have different drafts")
@@ -118,9 +105,9 @@ def start_engine(
     weights = Weights(device, arena)
 
     if spec.spans and device.type == "cuda":
-        _wait_for_predecessor(hardware)
+        wait_for_predecessor(hardware)
     links.open()
-    with _share_of_memory(hardware, spec, arena.settle() if arena else 0) as share_bytes:
+    with share_of_memory(hardware, spec.peer_dir, own.overhead, arena.settle() if arena else 0) as share_bytes:
         kv_blocks = _pool_blocks(planned, spec, device, share_bytes)
         parts = Parts(config, weights, selection.kernels, links, torch_dtype(setup.activation_dtype))
         model = Decoder(parts, own.blueprint)
@@ -138,18 +125,13 @@ def start_engine(
     batches = BatchBuilder(setup.model_kv_format, own.kv, config.latent, limits.max_running, max_tokens, device)
     samples = rank == layout.sampling_rank
     sampler = Sampler(selection.kernels, limits.max_running, config.vocab_size, device) if samples else None
-    graphs = selection.graphs if _wants_graphs(spec, device) else None
+    # Graphs bring padding, on which all ranks must agree, and one host may have fallen back to the reference.
+    graphs = selection.graphs if links.least(int(bool(selection.graphs) and _wants_graphs(spec, device))) else None
     forward_of = partial(_forward, graphs, limits.max_running // layout.pp)
     drafter = loader.drafter(store.layers, max_tokens, forward_of) if loader else None
     runner = Runner(model, store, batches, forward_of(links.pulse, model, store.layers), sampler, links.pulse, drafter)
     on_progress(Progress("warming up"))
-    lengths = [*_WARM_UP_TOKENS[device.type]]
-    if config.mixture and device.type == "cuda":  # only a full step gives each expert enough rows for the large tiles
-        lengths.append(max(limits.step_tokens.values()))
-    most_tokens = min(max_tokens, kv_format.chunk_tokens or max_tokens)
-    if draft and draft.eagle:  # a tap has room for a step, which may be shorter than a probe
-        most_tokens = min(most_tokens, feature_rows(limits))
-    _warm_up(runner, kv_format, config.vocab_size, [min(length, most_tokens) for length in lengths])
+    warm_up(runner, planned, max_tokens)
     name = f"rank {rank} of {layout} is " if meeting else ""
     log.info("%sserving on %s with %s kernels and %d KV blocks", name, device, selection.kernels.name, kv_blocks)
     return Engine(runner, planned, kv_blocks, hardware, selection, rank, spec.host)
@@ -180,14 +162,14 @@ def _pool_blocks(planned: Footprint, spec: WorkerSpec, device: torch.device, sha
 
 
 def _prepare(hardware: Hardware, spec: WorkerSpec) -> Selection:
+    if hardware.device.type == "cuda":  # first, since Triton goes by the current device
+        torch.cuda.set_device(hardware.device)
     try:
         selection = select_kernels(hardware.device, hardware.threads, spec.kernels)
     except ValueError as error:
         raise StokerError(str(error)) from error
     if selection.warning:
         log.warning("%s", selection.warning)
-    if hardware.device.type == "cuda":
-        torch.cuda.set_device(hardware.device)
     # Other kernels bring their own threads, which torch's would only compete with.
     torch.set_num_threads(hardware.threads if selection.kernels.name == "reference" else 1)
     return selection
@@ -198,58 +180,3 @@ def _wants_graphs(spec: WorkerSpec, device: torch.device) -> bool:
     if spec.own_layout.tp > 1:
         return device.type == "cuda" and spec.graphs is True
     return spec.graphs is not False
-
-
-def _wait_for_predecessor(hardware: Hardware) -> None:
-    """An agent sees off its own host's ranks before new ones load, but cannot see those of other hosts."""
-    deadline_s = time.monotonic() + _PREDECESSOR_S
-    while hardware.free_bytes() < 0.9 * hardware.total_bytes() / hardware.sharers and time.monotonic() < deadline_s:
-        time.sleep(0.1)
-
-
-@contextmanager
-def _share_of_memory(hardware: Hardware, spec: WorkerSpec, early_bytes: int) -> Iterator[int]:
-    device = hardware.device
-    with tempfile.TemporaryDirectory() as private_dir:
-        ledger = Path(spec.peer_dir or private_dir) / str(device).replace(":", "-")
-        if device.type == "cpu":
-            with memory_share(ledger, hardware.sharers, hardware.free_bytes, None) as share_bytes:
-                yield share_bytes + early_bytes  # which the weights have taken already
-            return
-        with memory_share(
-            ledger,
-            hardware.sharers,
-            free_bytes=hardware.free_bytes,
-            own_bytes=lambda: torch.cuda.memory_reserved(device),
-        ) as share_bytes:
-            try:
-                # The plan counts the context and NCCL's buffers, which are no longer free.
-                taken_bytes = CONTEXT_BYTES + (NCCL_BYTES if spec.own_layout.ranks > 1 else 0)
-                yield share_bytes + min(taken_bytes, hardware.total_bytes() - hardware.free_bytes())
-            except torch.OutOfMemoryError as error:
-                raise StokerError(f"the model does not fit in {share_bytes / 2**30:.1f} GiB of {device}") from error
-
-
-def _warm_up(runner: Runner, kv_format: KvFormat, vocab_size: int, lengths: list[int]) -> None:
-    if name := runner.model.not_finite():
-        raise StokerError(f"the probe failed: {name} holds NaN or infinite values")
-    for length in lengths:
-        _probe(runner, kv_format, vocab_size, length)
-    if runner.fuse.failure:
-        raise StokerError(runner.fuse.failure)
-    if runner.model.tally:
-        runner.model.tally.reset()
-
-
-def _probe(runner: Runner, kv_format: KvFormat, vocab_size: int, length: int) -> None:
-    """Refuse weights that compute nonsense, and compile kernels before the first request, not during it.
-
-    No block has a name yet, so any may be written.
-    """
-    token_ids = [index * vocab_size // length for index in range(length)]
-    blocks = [list(range(kv_format.blocks_for(length))) for _ in kv_format.layout]
-    # Penalties make float32 scores, which have a sampling kernel of their own.
-    joined = Joined(0, Sampling(logprobs=0, presence_penalty=float(length > 1)), token_ids, length)
-    for sampled in runner.execute(Plan([joined], [Work(0, 0, token_ids, blocks, samples=True)])).values():
-        if not sampled.logprobs or not math.isfinite(sampled.logprobs[0].chosen):
-            raise StokerError("the probe failed: these weights give NaN or infinite logits")

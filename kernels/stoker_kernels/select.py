@@ -11,6 +11,7 @@ from stoker_kernels.interface import Graphs, Kernels
 from stoker_kernels.reference import ReferenceKernels
 
 CHOICES = ("auto", "reference", "cpu", "cpu_bf16", "triton")
+_OLDEST_ARCHITECTURE = 80  # Ampere, the first with bfloat16
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ def _select_triton(device: torch.device) -> Selection:
     if device.type != "cuda":
         raise _UnavailableError(f"the device is {device.type}; use a CUDA device, or start with TRITON_INTERPRET=1")
     try:
-        start_driver()
+        target = start_driver()
     except Exception as error:  # Triton raises RuntimeError, CalledProcessError or AssertionError, by cause
         raise _UnavailableError(
             f"Triton cannot start ({error}); it needs the NVIDIA driver, a C compiler and Python's headers"
         ) from error
+    if target.backend != "cuda" or int(target.arch) < _OLDEST_ARCHITECTURE:
+        raise _UnavailableError("the Triton kernels need an NVIDIA GPU of compute capability 8.0 or later")
     return Selection(TritonKernels(), None, CudaGraphs(device))

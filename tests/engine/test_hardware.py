@@ -12,7 +12,8 @@ from stoker_core.launch import WorkerSpec
 from stoker_core.memory_plan import kv_blocks
 from stoker_core.parallel.footprint import Setup
 from stoker_core.protocol import Role
-from stoker_engine.hardware import choose_hardware, memory_share, require_fp8_if_needed
+from stoker_engine.hardware import choose_hardware, require_fp8_if_needed
+from stoker_engine.memory_share import memory_share
 from support.giants import DEEPSEEK, KIMI
 
 MIB_BLOCKS = KvFormat("", "bfloat16", 16, (CacheGroup("full", 16, 8, 128),))

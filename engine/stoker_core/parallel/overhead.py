@@ -1,5 +1,7 @@
 """What a rank needs besides weights and KV."""
 
+from collections.abc import Mapping
+
 from stoker_core.checkpoint.architecture import Latent, ModelConfig
 from stoker_core.parallel.layout import Layout, Place
 from stoker_core.parallel.tower import tower_activation_bytes
@@ -12,8 +14,6 @@ ABSORBED_ROWS = 2048  # that read latents as they are cached
 EXPANDED_TOKENS = 8192  # of a latent context, expanded to keys and values
 
 _MIB = 2**20
-CONTEXT_BYTES = 768 * _MIB
-NCCL_BYTES = 768 * _MIB
 _SAMPLER_BYTES_PER_LOGIT = 48  # float32 copies, a sort with its int64 indices, and the noise
 _PENALTY_BYTES_PER_LOGIT = 5
 _SPLIT_QUERIES = 2 * 264 * 64  # the most partial results of a long latent context that is split over a GPU
@@ -25,12 +25,22 @@ def gpu_allowance(layout: Layout, device_bytes: int) -> dict[str, int]:
     """Set aside, not measured."""
     several = layout.ranks > 1
     return {
-        "CUDA context": CONTEXT_BYTES,
+        "CUDA context": 768 * _MIB,
         "graphs": min(512 * _MIB, device_bytes // 64),
-        "NCCL": NCCL_BYTES if several else 0,
+        "NCCL": 768 * _MIB if several else 0,
         "KV staging": 128 * _MIB if several else min(512 * _MIB, device_bytes // 32),
         "fragmentation": min(512 * _MIB, device_bytes // 64),
     }
+
+
+def driver_bytes(overhead: Mapping[str, int]) -> int:
+    """The part of a GPU's allowance that lies outside torch's allocator from the start."""
+    return overhead["CUDA context"] + overhead["NCCL"]
+
+
+def driver_growth_bytes(overhead: Mapping[str, int]) -> int:
+    """The part that the driver may take later, as it loads kernels and graphs."""
+    return overhead["graphs"] // 2
 
 
 def activation_bytes(config: ModelConfig, place: Place, limits: Limits, element_bytes: int) -> int:

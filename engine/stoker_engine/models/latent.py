@@ -13,7 +13,7 @@ from stoker_engine.batch import GroupBatch, LongRows
 from stoker_engine.models.attention import Positions
 from stoker_engine.models.layers import Linear, Parts, RmsNorm
 from stoker_kernels.formats import merge, unpack
-from stoker_kernels.interface import LayerCache, Partial
+from stoker_kernels.interface import LayerCache, Packed, Partial
 
 _NORM_EPS = 1e-6  # in the reference, whatever the config says
 
@@ -76,12 +76,14 @@ class LatentAttention:
 
     def _expanded(self, query: Tensor, positions: Tensor, long: LongRows, latents: Tensor) -> Tensor:
         sizes, block_size = self._sizes, latents.shape[1] * self._links.width
+        # A GPU would compile a packed product anew for a last span of few tokens.
+        up = unpack(self._kv_up, query.dtype) if isinstance(self._kv_up, Packed) else self._kv_up
         total: Partial | None = None
         for start in range(0, long.context_length, EXPANDED_TOKENS):
             count = min(EXPANDED_TOKENS, long.context_length - start)
             own = latents[long.table[start // block_size : -(-(start + count) // block_size)]].to(query.dtype)
             span = self._links.gather_all(own).permute(1, 2, 0, 3).reshape(-1, sizes.cached_dim)[:count]
-            expanded = self._kernels.linear(span[:, : sizes.kv_rank], self._kv_up).view(count, self._heads, -1)
+            expanded = self._kernels.linear(span[:, : sizes.kv_rank], up).view(count, self._heads, -1)
             shared_key = span[:, None, sizes.kv_rank :].expand(-1, self._heads, -1)
             keys = torch.cat([expanded[..., : sizes.plain_dim], shared_key], dim=2)
             visible = (positions + 1 - start).clamp(0, count).int()

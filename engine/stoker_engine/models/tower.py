@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stoker_core.checkpoint.vision import Vision
 from stoker_core.images import Image
@@ -13,6 +14,8 @@ from stoker_engine.bus import download
 from stoker_engine.models.layers import Parts, is_finite
 
 _ROPE_THETA = 10_000.0
+# Not cuDNN's, which torch prefers on some GPUs: it compiles anew for each size of image.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Tower:
@@ -93,7 +96,8 @@ class Tower:
             mixed = self._kernels.expanded_attention(query, keys, values, visible, qkv.shape[-1] ** -0.5).mixed
         else:
             query, keys, values = qkv.permute(1, 2, 0, 3)[:, None].unbind()
-            mixed = F.scaled_dot_product_attention(query, keys, values)[0].transpose(0, 1)
+            with sdpa_kernel(_ATTENTION_BACKENDS):
+                mixed = F.scaled_dot_product_attention(query, keys, values)[0].transpose(0, 1)
         return mixed.reshape(len(x), -1)
 
     def _widen(self, x: Tensor, block: BlockPlan) -> Tensor:

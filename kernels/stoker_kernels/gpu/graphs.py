@@ -23,7 +23,7 @@ class CudaGraphs:
         return min(power_of_two_from(rows), -(-rows // step) * step)
 
     def capture(self, step: Callable[[], None], largest_bytes: int = 0) -> Replay | None:
-        """Without `torch.cuda.graph`, which would wait for the device, collect garbage and empty the allocator."""
+        """Without `torch.cuda.graph`, which would also free the pinned buffers that steps and copies reuse."""
         usual, graph = torch.cuda.current_stream(self._stream.device), torch.cuda.CUDAGraph()
 
         def step_with_room() -> None:
@@ -36,6 +36,7 @@ class CudaGraphs:
             step_with_room()  # a capture runs nothing; and here, cuBLAS gets its workspace outside the pool
             usual.wait_stream(self._stream)
             try:
+                torch.cuda.empty_cache()  # during a capture, the allocator cannot give up cached blocks to make room
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads go on copying KV
                 try:
                     step_with_room()

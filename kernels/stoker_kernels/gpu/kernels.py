@@ -5,6 +5,7 @@ import math
 import torch.nn.functional as F
 import triton
 from torch import Tensor
+from triton.backends.compiler import GPUTarget
 
 from stoker_kernels.gpu import rowwise, sampling
 from stoker_kernels.gpu.decode import attend_streams
@@ -31,9 +32,9 @@ def is_interpreted() -> bool:
     return not isinstance(rowwise.rms_norm_kernel, triton.JITFunction)
 
 
-def start_driver() -> None:
+def start_driver() -> GPUTarget:
     """Make Triton build its launcher now, so that a host without a compiler finds out before its first request."""
-    triton.runtime.driver.active.get_current_target()
+    return triton.runtime.driver.active.get_current_target()
 
 
 class TritonKernels:

@@ -94,5 +94,6 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     out = logits.new_empty(rows, dtype=torch.int64)
     if rows:
         tile = min(_TILE_LOGITS, power_of_two_from(width))
-        sample_kernel[(rows,)](out, logits, *draws, logits.stride(0), WIDTH=width, TILE=tile, num_warps=16)
+        stride = logits.stride(0) if rows > 1 else width  # a lone row's is arbitrary, and would cause a compilation
+        sample_kernel[(rows,)](out, logits, *draws, stride, WIDTH=width, TILE=tile, num_warps=16)
     return out

@@ -1,0 +1,109 @@
+"""Whole workers start and serve as they would on `cuda:0`, as far as that can be told with no values."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from stoker_core.protocol import Sampling, Submit
+from stoker_core.scheduling.plan import mask_key
+from stoker_kernels.select import select_kernels
+from support.absent_gpu import CONTEXT_BYTES, CUDA, TOTAL_BYTES, AbsentGpu
+from support.checkpoints import write_tiny_checkpoint
+from support.eagle import HEADS, write_tiny_head, write_tiny_target
+from support.families import write_variant
+from support.generating import GREEDY, generate, mixed_requests, speculation_for, start
+from support.sighted import SIGHTED, sighted_requests, write_sighted
+
+pytestmark = pytest.mark.usefixtures("own_torch_threads")
+
+SETTINGS = [
+    Sampling(0),
+    Sampling(0.9, 0.95, 40, 7, presence_penalty=0.5),
+    Sampling(seed=3, logprobs=2, logit_bias=((9, 1.0),), min_tokens=4),
+]
+REQUESTS = [
+    replace(request, sampling=SETTINGS[index % 3], max_tokens=4 + 3 * index)
+    for index, request in enumerate(mixed_requests())
+]
+LONG_PROMPT = Submit("long", [7] * 1000, 1000, 2, GREEDY)
+
+
+@pytest.fixture
+def gpu():
+    return AbsentGpu()
+
+
+def serve(gpu, folder, requests, **settings):
+    """Gives the calls that its launches made. The last stream of each step has a grammar's mask."""
+    with gpu:
+        engine = start(folder, device="cuda:0", kv_device_bytes=2**23, **settings)
+        warmed, launch, calls = set(gpu.compiled), engine.runner.launch, []
+
+        def masked(plan):
+            plan.masks = {mask_key(plan.work[-1].slot, guesses): b"\x55" * 36 for guesses in range(4)}
+            gpu.calls.clear()
+            launched = launch(plan)
+            calls.extend(gpu.calls)
+            return launched
+
+        engine.runner.launch = masked
+        for some, budget in ((requests, 37), ([LONG_PROMPT], 1024)):
+            speculation = speculation_for(engine, 3) if "speculate" in settings else None
+            tokens = generate(engine, some, budget, speculation=speculation)[0]
+            assert [len(tokens[each.request_id]) for each in some] == [each.max_tokens for each in some]
+    assert engine.runner.fuse.failure is None
+    assert not [name for name, *_ in gpu.compiled - warmed], "a request waited for these to compile"
+    return calls
+
+
+@pytest.mark.parametrize("name", ["granite", "deepseek-fp8", "scout"])
+def test_after_the_warm_up_no_step_compiles_or_waits(gpu, variants, monkeypatch, name):
+    monkeypatch.setattr("stoker_engine.models.latent.EXPANDED_TOKENS", 992)  # the long prompt's last span has 8
+    calls = serve(gpu, write_variant(variants, name)[0], REQUESTS)
+    assert set(calls) == {"empty_cache", "capture", "replay"}
+    assert all(calls[index - 1] == "empty_cache" for index, call in enumerate(calls) if call == "capture")
+
+
+@pytest.mark.parametrize("kind", SIGHTED)
+def test_nor_does_an_image(gpu, variants, kind):
+    folder = write_sighted(variants, kind)
+    assert "wait" not in serve(gpu, folder, sighted_requests(folder, max_tokens=2))
+
+
+@pytest.mark.parametrize("draft", ["original", "kimi", "experts"])
+def test_a_drafter_compiles_nothing_after_the_warm_up(gpu, tmp_path, draft):
+    target = write_tiny_target(tmp_path / "target")
+    if draft in HEADS:
+        write_tiny_head(tmp_path / "draft", target, **HEADS[draft])
+    else:  # so many that only a long step gives each more than a small tile
+        write_tiny_checkpoint(tmp_path / "draft", "qwen3_moe", num_experts=32, num_experts_per_tok=1)
+    assert "wait" in serve(gpu, target, REQUESTS, speculate=str(tmp_path / "draft")), "guesses were read"
+
+
+@pytest.mark.parametrize("sharers", [1, 2])
+def test_allocators_that_share_a_gpu_leave_room_for_each_other_and_the_driver(gpu, tiny_model, sharers):
+    gpu.free_bytes = TOTAL_BYTES - sharers * CONTEXT_BYTES
+    with gpu:
+        start(tiny_model, device="cuda:0", peer_count=sharers)
+    assert 2**27 <= gpu.free_bytes / sharers - gpu.allowed_bytes <= 2**30
+
+
+def test_a_gpu_older_than_ampere_gets_the_reference_with_the_reason():
+    with AbsentGpu(capability=(7, 5)):
+        selection = select_kernels(CUDA, 1)
+    assert selection.kernels.name == "reference" and "8.0 or later" in selection.warning
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x + torch.ones(2),
+        lambda x: torch.nn.functional.linear(x, x.bfloat16()),
+        lambda x: torch.cuda.CUDAGraph().capture_begin(None, "") or x.sum().item(),
+        lambda x: torch.cuda.CUDAGraph().capture_begin(None, "") or torch.ones(2).to(CUDA),
+    ],
+    ids=["two devices", "two dtypes", "a read in a capture", "an upload in a capture"],
+)
+def test_the_stand_in_refuses_what_cuda_would(gpu, fault):
+    with gpu, pytest.raises((AssertionError, RuntimeError), match=r"two devices|dtype|capture"):
+        fault(torch.ones(2, 2, device=CUDA))
