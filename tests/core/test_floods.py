@@ -60,15 +60,16 @@ def test_a_flood_is_refused_at_once_and_what_is_let_in_does_not_wait(times):
 def test_a_flood_refuses_nothing_that_belongs_to_an_admitted_request():
     async def scenario(world):
         await world.add(Role.MIXED)
-        await arrivals(world, 60, 18, max_tokens=20)
+        await arrivals(world, 60, 6, max_tokens=20)
         flood, admitted = [], []
-        for _ in range(3):
+        for _ in range(2):
             admitted += [world.send(world.prompt(30), max_tokens=20, admitted=True) for _ in range(8)]
             flood += await arrivals(world, 60, 2, max_tokens=20)
         await world.finish()
         assert served(admitted) == admitted and 0 < len(served(flood)) < len(flood) / 2
+        assert {call.ended_s - call.started_s for call in flood if call.outcome != "length"} == {0}
 
-    simulate(scenario)
+    simulate(scenario, max_wait_s=4)
 
 
 def test_a_line_that_waits_for_its_only_worker_is_no_flood():
