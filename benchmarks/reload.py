@@ -1,4 +1,4 @@
-"""How long the demo fleet takes to reload whole under its traffic, and what clients notice."""
+"""How long a prefill and a decode worker take to reload under traffic, and what clients notice."""
 
 import json
 import shutil
