@@ -29,6 +29,7 @@ class Launched:
     slots: list[int]
     drawn: list[Drawn]
     expert_counts: Tensor | None
+    layer_ends: list[Fence]
     fence: Fence
     began_s: float
     plan: Plan
@@ -95,13 +96,16 @@ class Runner:
         sample = self._sample_drafts if any(work.drafted for work in sampling) else self._sample
         drawn = [] if logits is None else sample(logits, sampling, masks)
         expert_counts = self.model.tally.take_if_due() if self.model.tally else None
-        slots = [work.slot for work in sampling]
-        self._latest = Launched(slots, drawn, expert_counts, Fence(x.device), began_s, plan, batch)
+        slots, layer_ends = [work.slot for work in sampling], self.model.take_layer_ends()
+        self._latest = Launched(slots, drawn, expert_counts, layer_ends, Fence(x.device), began_s, plan, batch)
         return self._latest
 
     def finish(self, step: Launched) -> StepResult:
         """In the order of the launches, from any one thread. The step's KV is written once it returns."""
         with self.pulse.waits(self.store.device.type == "cuda"):  # a GPU that stands in a collective shows only here
+            for layer_end in step.layer_ends:
+                layer_end.wait()
+                self.pulse.device_layers += 1
             step.fence.wait()
         if self.model.tally and step.expert_counts is not None:
             self.model.tally.add(step.expert_counts)

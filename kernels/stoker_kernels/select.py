@@ -11,7 +11,7 @@ from stoker_kernels.interface import Graphs, Kernels
 from stoker_kernels.reference import ReferenceKernels
 
 CHOICES = ("auto", "reference", "cpu", "cpu_bf16", "triton")
-_OLDEST_ARCHITECTURE = 80  # Ampere, the first with bfloat16
+_OLDEST_ARCHITECTURE = 80  # Ampere; the tiles overflow the shared memory of older ones
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ import torch
 from msgspec.structs import replace
 
 from stoker_core.protocol import Sampling, Submit
-from stoker_core.scheduling.plan import mask_key
+from stoker_core.scheduling.plan import Joined, Plan, Work, mask_key
+from stoker_engine.bus import Fence
 from stoker_kernels.select import select_kernels
 from support.absent_gpu import CONTEXT_BYTES, CUDA, TOTAL_BYTES, AbsentGpu
 from support.checkpoints import write_tiny_checkpoint
@@ -56,18 +57,22 @@ def serve(gpu, folder, requests, **settings):
     return calls
 
 
+def without_captures(calls):
+    """A capture must follow the emptying of the allocator, and that a wait."""
+    return " ".join(calls).replace("wait empty_cache capture", "").split()
+
+
 @pytest.mark.parametrize("name", ["granite", "deepseek-fp8", "scout"])
 def test_after_the_warm_up_no_step_compiles_or_waits(gpu, variants, monkeypatch, name):
     monkeypatch.setattr("stoker_engine.models.latent.EXPANDED_TOKENS", 992)  # the long prompt's last span has 8
     calls = serve(gpu, write_variant(variants, name)[0], REQUESTS)
-    assert set(calls) == {"empty_cache", "capture", "replay"}
-    assert all(calls[index - 1] == "empty_cache" for index, call in enumerate(calls) if call == "capture")
+    assert "capture" in calls and set(without_captures(calls)) == {"replay"}
 
 
 @pytest.mark.parametrize("kind", SIGHTED)
 def test_nor_does_an_image(gpu, variants, kind):
     folder = write_sighted(variants, kind)
-    assert "wait" not in serve(gpu, folder, sighted_requests(folder, max_tokens=2))
+    assert not without_captures(serve(gpu, folder, sighted_requests(folder, max_tokens=2)))
 
 
 @pytest.mark.parametrize("draft", ["original", "kimi", "experts"])
@@ -77,7 +82,19 @@ def test_a_drafter_compiles_nothing_after_the_warm_up(gpu, tmp_path, draft):
         write_tiny_head(tmp_path / "draft", target, **HEADS[draft])
     else:  # so many that only a long step gives each more than a small tile
         write_tiny_checkpoint(tmp_path / "draft", "qwen3_moe", num_experts=32, num_experts_per_tok=1)
-    assert "wait" in serve(gpu, target, REQUESTS, speculate=str(tmp_path / "draft")), "guesses were read"
+    calls = serve(gpu, target, REQUESTS, speculate=str(tmp_path / "draft"))
+    assert "wait" in without_captures(calls), "guesses were read"
+
+
+def test_a_long_step_shows_progress_while_only_the_device_works(gpu, tiny_model, monkeypatch):
+    progress = []
+    with gpu:
+        runner = start(tiny_model, device="cuda:0").runner
+        joined, work = Joined(0, GREEDY, [7] * 2048, 2048), Work(0, 0, [7] * 2048, [list(range(128))], True)
+        launched = runner.launch(Plan([joined], [work]))
+        monkeypatch.setattr(Fence, "wait", lambda _: progress.append(runner.pulse.progress))
+        runner.finish(launched)
+    assert [each - progress[0] for each in progress] == [0, 1, 2], "one for each of its two layers"
 
 
 @pytest.mark.parametrize("sharers", [1, 2])

@@ -10,6 +10,7 @@ from torch import Tensor
 from stoker_core.parallel.blueprint import EMBEDDING, Blueprint, ExpertsPlan, LatentPlan, LayerPlan
 from stoker_core.parallel.layout import slice_of
 from stoker_engine.batch import Batch, ImageRows
+from stoker_engine.bus import Fence
 from stoker_engine.models.attention import Attention, Positions
 from stoker_engine.models.experts import Count, ExpertTally, RoutedExperts
 from stoker_engine.models.latent import LatentAttention
@@ -18,6 +19,9 @@ from stoker_engine.models.rope import RotaryAngles
 from stoker_engine.models.tap import Tap
 from stoker_engine.models.tower import Tower
 from stoker_kernels.interface import LayerCache
+
+# A GPU may still be seconds from the end of such a step once all of it is launched. No graph has so many rows.
+_LONG_STEP_ROWS = 1024
 
 
 class Layer:
@@ -58,6 +62,7 @@ class Decoder:
         self._head = blueprint.head and (RmsNorm(parts, blueprint.head[0]), Linear(parts, blueprint.head[1]))
         self._tower = Tower(parts, config.vision, blueprint.tower) if config.vision and blueprint.tower else None
         self.tap: Tap | None = None
+        self._layer_ends: list[Fence] = []
 
     @property
     def embedding(self) -> Tensor:
@@ -94,7 +99,8 @@ class Decoder:
         links, scale = self._links, self._config.residual_scale
         positions = Positions(batch.positions, self._angles(batch.positions), self._config.interleaving)
         layer_caches = [iter(group) for group in caches]
-        residual = torch.zeros_like(x)
+        residual, is_long = torch.zeros_like(x), x.is_cuda and len(x) >= _LONG_STEP_ROWS
+        self._layer_ends = []
         if self.tally:
             self.tally.begin_step(batch.real)
         for layer in self._layers:
@@ -105,6 +111,8 @@ class Decoder:
             x = layer.mlp(layer.mlp_norm.after_adding(_scaled(links.sum(x), scale), residual))
             x = _scaled(links.sum(x), scale)
             links.pulse.layers += 1
+            if is_long:
+                self._layer_ends.append(Fence(x.device))
         if self._head is None:
             return residual.add_(x)
         if not batch.sampling:
@@ -113,6 +121,11 @@ class Decoder:
             x, residual = x[batch.sample_rows], residual[batch.sample_rows]
         logits = self._head[1](self._head[0].after_adding(x, residual))
         return self._whole_vocabulary(_scaled(logits, self._config.logit_scale))
+
+    def take_layer_ends(self) -> list[Fence]:
+        """Of the latest `outputs`, if that was a long step on a GPU."""
+        taken, self._layer_ends = self._layer_ends, []
+        return taken
 
     def pass_on(self, outputs: Tensor | None) -> Tensor | None:
         """The outputs go to the next stage, or come back if they are logits."""

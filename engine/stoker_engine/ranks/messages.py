@@ -66,10 +66,11 @@ class Pulse(Struct):
     busy_s: float = 0.0
     tower_layers: int = 0  # apart from `layers`, which the ranks of a stage pass together
     of_draft: "Pulse | None" = None  # likewise
+    device_layers: int = 0  # of long steps, that a GPU has finished; `layers` were only launched
 
     @property
     def progress(self) -> int:
-        return self.layers + self.tower_layers + (self.of_draft.layers if self.of_draft else 0)
+        return self.layers + self.device_layers + self.tower_layers + (self.of_draft.layers if self.of_draft else 0)
 
     @contextmanager
     def waits(self, really: bool = True) -> Iterator[None]:

@@ -34,7 +34,7 @@ class CudaGraphs:
         self._stream.wait_stream(usual)
         with torch.cuda.stream(self._stream):
             step_with_room()  # a capture runs nothing; and here, cuBLAS gets its workspace outside the pool
-            usual.wait_stream(self._stream)
+            self._stream.synchronize()  # or `empty_cache` would wait instead, with the allocator locked
             try:
                 torch.cuda.empty_cache()  # during a capture, the allocator cannot give up cached blocks to make room
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")  # other threads go on copying KV
