@@ -18,7 +18,7 @@ from stoker_core.speculation.proposer import Ask
 from stoker_engine.models.eagle import EagleHead
 from stoker_engine.speculation.guesser import Guesser
 from stoker_gateway.routing.index import PromptKeys
-from support.checkpoints import write_tiny_checkpoint
+from support.checkpoints import edit_tensors, write_tiny_checkpoint
 from support.eagle import HEADS, ReferenceHead, write_tiny_head, write_tiny_target
 from support.generating import GREEDY, generate, mixed_requests, speculation_for, start
 from support.oracle import oracle_for
@@ -60,7 +60,7 @@ class Bench:
         def noting(guesser, logits, asks, step):
             picked = pick(guesser, logits, asks, step)
             for ask, row, token_id in zip(asks, logits, picked, strict=False):
-                self._latest.setdefault(ask.slot, []).append((row.clone(), token_id))
+                self._latest.setdefault(ask.slot, []).append((row.to("cpu", copy=True), token_id))
             return picked
 
         monkeypatch.setattr(Guesser, "pick", noting)
@@ -124,6 +124,20 @@ def test_drafts_match_the_reference_and_change_no_answer(bench, family, name):
     tokens, _, counters = generate(engine, requests, blocks=13, speculation=speculation)
     assert not engine.runner.fuse.failure and tokens == expected
     assert counters.hit_tokens and speculation.report().accepted_tokens
+    own.assert_drafts_match()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["model", "original", "kimi"])
+def test_so_do_drafts_on_a_gpu(tmp_path, monkeypatch, name):
+    """In float32, which the target's embedding decides."""
+    target = write_tiny_target(tmp_path / "target")
+    edit_tensors(target, lambda tensors: {key: each.float() for key, each in tensors.items()})
+    own, requests = Bench(tmp_path / "draft", target, name, monkeypatch), mixed_requests(max_tokens=20)
+    expected, engine = own.expect(requests), own.engine(device="cuda:0")
+    assert generate(engine, requests, speculation=own.speculation(engine))[0] == expected
+    assert not engine.runner.fuse.failure
     own.assert_drafts_match()
 
 
