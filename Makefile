@@ -79,7 +79,7 @@ routers: .routers/sglang-router/installed .routers/vllm-router/installed
 gpu-deps: install
 	rm -rf .gpu-deps
 	$(PIP_INSTALL) -c constraints.txt --target .gpu-deps --no-compile --only-binary :all: \
-		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-		aiohttp llguidance msgspec nvidia-ml-py pillow prometheus-client psutil pytest pytest-asyncio pytest-timeout \
-		sqlite-utils tomli-w xxhash
+		--python-version $(GPU_PYTHON) $(foreach each,_2_31 _2_28 2014,--platform manylinux$(each)_x86_64) \
+		aiohttp llguidance msgspec nvidia-ml-py pillow prometheus-client psutil sqlite-utils tomli-w xxhash \
+		hypothesis jsonschema openai pytest pytest-asyncio pytest-timeout
 	rm -rf .gpu-deps/pip
