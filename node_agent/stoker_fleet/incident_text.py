@@ -41,10 +41,6 @@ def incident_record(incident: Incident) -> dict[str, Any]:
     return record | {"remedy": remedy_text(incident.remedy), "remedy_command": incident.remedy.command}
 
 
-def can_be_applied(remedy: Remedy) -> bool:
-    return remedy.has_fix
-
-
 def in_order(older: Iterable[Incident], current: Iterable[Incident]) -> list[Incident]:
     """Each once: the open ones, most pressing first, then the closed ones, newest first.
 

@@ -9,7 +9,7 @@ from stoker_console.node_actions import subject_of_remedy
 from stoker_core.errors import StokerError
 from stoker_fleet.config import FleetConfig
 from stoker_fleet.incident import Incident
-from stoker_fleet.incident_text import can_be_applied, remedy_text
+from stoker_fleet.incident_text import remedy_text
 from stoker_fleet.view import FleetView
 
 
@@ -17,7 +17,7 @@ def apply_remedy(config: FleetConfig, view: FleetView, incident: Incident, manne
     remedy = incident.remedy
     if incident.closed_at is not None:
         raise StokerError(f"{incident.id} has closed, so it needs no remedy")
-    if not can_be_applied(remedy):
+    if not remedy.has_fix:
         raise StokerError(f"{incident.id} takes a person: {remedy_text(remedy)}")
     manner.say(f"For {incident.id}: {incident.summary}")
     if remedy.action:

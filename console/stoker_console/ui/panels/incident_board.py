@@ -16,7 +16,7 @@ from stoker_console.ui.panels.logs import last_rows
 from stoker_console.ui.panels.marks import key_hint, role_mark, state_mark, utc_moment
 from stoker_core.words import counted
 from stoker_fleet.incident import Incident, IncidentKind
-from stoker_fleet.incident_text import can_be_applied, kind_name
+from stoker_fleet.incident_text import kind_name
 from stoker_fleet.known import kv_share, queued, running
 from stoker_fleet.view import FleetView
 
@@ -126,7 +126,7 @@ def _story_box(board: Board, incident: Incident, width: int, height: int, with_h
 
 
 def _is_fixable(incident: Incident) -> bool:
-    return incident.closed_at is None and can_be_applied(incident.remedy)
+    return incident.closed_at is None and incident.remedy.has_fix
 
 
 def _worker_table(workers: Sequence[Worker], width: int) -> list[Line]:
