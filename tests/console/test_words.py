@@ -4,14 +4,17 @@ import re
 
 from msgspec.structs import replace
 
+from stoker_console.cli.read import status_json
 from stoker_console.request_cancelling import preview_cancel
 from stoker_console.route_words import describe_route
 from stoker_console.ui.figures.cache_health import TopWriter, writer_words
+from stoker_console.ui.figures.warnings import list_warnings
 from stoker_console.ui.panels.requests import timeline
 from stoker_console.ui.panels.usage import unpriced_note
 from stoker_fleet.routes import Bid
 from stoker_fleet.usage_report import UsageRow
-from support import cache_views, request_views
+from support import cache_views, node_views, request_views
+from support import fleet_views as views
 
 
 def words(lines):
@@ -27,3 +30,11 @@ def test_one_of_anything_is_not_a_plural():
     said += [words(timeline.summary(request, 200)), words(unpriced_note(one))]
     found = re.findall(r"\b1 (?:prompt )?(token\w*)", "\n".join(said))
     assert found == ["token"] * 6
+
+
+def test_status_has_every_warning_of_the_console():
+    view = views.fleet(node_views.broken_node(), cache_views.troubled_fleet().nodes[0])
+    printed = status_json(view)["warnings"]
+    assert {f"{each.subject}: {each.text}" for each in list_warnings(view)} == set(printed)
+    for fact in ("GPU 3: ", "w-0: disk tier: /mnt/nvme0 is full", "w-3: down: OOM", "exited with status 1"):
+        assert fact in str(printed)

@@ -98,7 +98,7 @@ def summarize(view: FleetView, target: str | None) -> CacheSummary:
     )
 
 
-def cluster_cache_problems(view: FleetView) -> list[str]:
+def _cluster_cache_problems(view: FleetView) -> list[str]:
     processes = [(node.id, each) for node in view.nodes if node.status for each in node.status.cluster_cache]
     return [f"{each.id} on {node_id}: {each.error}" for node_id, each in processes if each.error]
 
@@ -156,7 +156,7 @@ def _warnings(view: FleetView, workers: list[WorkerStatus]) -> list[str]:
             lines += [f"{worker.id}: {w}" for name in TierName if (w := worker.report.kv.tiers[name].warning)]
         elif worker.node not in silent:
             lines.append(f"{worker.id} is {worker.state}, so it has no figures")
-    return lines + cluster_cache_problems(view)
+    return lines + _cluster_cache_problems(view)
 
 
 def _leak(worker: Worker) -> str:

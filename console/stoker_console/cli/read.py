@@ -8,7 +8,6 @@ import msgspec
 import typer
 
 from stoker_console.cli.autopilot import autopilot_lines
-from stoker_console.cli.cache_summary import cluster_cache_problems
 from stoker_console.cli.common import FleetOption, JsonOption, fleet_of, print_json, require_an_agent
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.cli.speculation import speculation_json
@@ -17,6 +16,7 @@ from stoker_console.ui.drawing.lines import text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures.fleet_files import file_problem
 from stoker_console.ui.figures.lead import is_simulated, lead_problem, running_operations, steps_words
+from stoker_console.ui.figures.warnings import reported_by
 from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
 from stoker_fleet import known
@@ -133,20 +133,9 @@ def _current_report(worker: WorkerStatus) -> WorkerReport | None:
 
 def _warnings(view: FleetView) -> list[str]:
     lines = [f"{node.id} at {node.url}: {node.error}" for node in view.nodes if node.error]
-    for node in view.nodes:
-        if node.status and node.status.recorder.error:
-            lines.append(f"{node.id}: history is not being recorded: {node.status.recorder.error}")
-        # If nobody leads for want of the store, the next line says so once.
-        if view.acting_lead and node.status and node.status.leadership and node.status.leadership.store_error:
-            lines.append(f"{node.id}: {node.status.leadership.store_error}")
     lines += filter(None, (lead_problem(view), file_problem(view)))
-    for gateway in view.gateways:
-        problems = [gateway.error, *(gateway.report.warnings if gateway.report else [])]
-        lines += [f"gateway {gateway.url}: {problem}" for problem in problems if problem]
-    for worker in view.workers:
-        problems = [worker.error, *(worker.report.warnings if worker.report else [])]
-        lines += [f"{worker.id}: {problem}" for problem in problems if problem]
-    return lines + cluster_cache_problems(view)
+    reported = (each for node in view.nodes if node.status for each in reported_by(view, node))
+    return lines + [f"{each.subject}: {each.text}" for each in reported]
 
 
 def _print_status(view: FleetView) -> None:

@@ -24,7 +24,7 @@ def list_warnings(view: FleetView) -> list[FleetWarning]:
     """Severe ones first. Subjects that say the same thing share one entry."""
     subjects: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for node in view.nodes:
-        for warning in _silence(node) if node.stale else _reported(node):
+        for warning in _silence(node) if node.stale else reported_by(view, node):
             subjects[warning.text, warning.severe].append(warning.subject)
     warnings = [
         FleetWarning(names[0] if len(names) == 1 else f"{names[0]} +{len(names) - 1}", text, severe)
@@ -54,14 +54,19 @@ def _silence(node: NodeView) -> Iterator[FleetWarning]:
         yield FleetWarning(node.id, f"silent for {duration(node.age_s)}")
 
 
-def _reported(node: NodeView) -> Iterator[FleetWarning]:
+def reported_by(view: FleetView, node: NodeView) -> Iterator[FleetWarning]:
+    """For `stoker status` too."""
     if node.status and (gateway := node.status.gateway):
+        name = f"gateway on {node.id}" if len(view.gateways) > 1 else "gateway"
         if gateway.state in (State.DOWN, State.STALLED):
-            yield _failure("gateway", gateway.state, gateway.error)
+            yield _failure(name, gateway.state, gateway.error)
         elif gateway.report:
-            yield from (FleetWarning("gateway", text) for text in gateway.report.warnings)
+            yield from (FleetWarning(name, text) for text in gateway.report.warnings)
     if node.status and (error := node.status.recorder.error):
         yield FleetWarning(node.id, f"history is not being recorded: {error}")
+    leadership = node.status.leadership if node.status else None
+    if leadership and leadership.store_error and view.acting_lead:  # else `lead_problem` says so, once
+        yield FleetWarning(node.id, leadership.store_error)
     for worker in node.workers:
         yield from _of_worker(worker)
     for process in node.status.cluster_cache if node.status else ():
@@ -75,6 +80,8 @@ def _reported(node: NodeView) -> Iterator[FleetWarning]:
 def _of_worker(worker: WorkerStatus) -> Iterator[FleetWarning]:
     if worker.state in (State.DOWN, State.STALLED):
         yield _failure(worker.id, worker.state, worker.error)
+    elif worker.error:
+        yield FleetWarning(worker.id, worker.error, severe=True)
     elif worker.report and (texts := worker_warnings(worker.report)):
         yield from (FleetWarning(worker.id, text) for text in texts)
     if worker.replacement and worker.replacement.error:
