@@ -10,7 +10,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/pytest -n $(TEST_JOBS) --dist loadfile
 
-.PHONY: install demo test test-full lint bench peers llama routers gpu-deps
+.PHONY: install demo test test-full matrix lint bench peers llama routers gpu-deps
 
 install: .venv/installed
 
@@ -49,6 +49,10 @@ llama: .llama/installed
 # In the order of their names: xdist's own would start the files with one long test last.
 test-full: .venv/installed-dev .triton-3.6/installed .llama/installed
 	$(PYTEST) -m full --no-loadscope-reorder
+
+# Every pair of features, one fleet at a time. SEED draws other rows.
+matrix: .venv/installed-dev
+	$(BIN)/pytest tests/matrix --verbose --matrix $(SEED)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
