@@ -27,9 +27,10 @@ class Chat:
     alphabet: str  # a bias keeps a random model to it, so that no answer ends early
 
     def parts(self, row):
-        """Their texts are alike where their pictures differ, so a cache that overlooked pictures would mix them up."""
+        """No two prompts share a block. Kimi's have the same tokens, so only their pixels can tell them apart."""
         if row.input == "image":
-            return [scribble(200, 60, self.seed), "What is in this picture, and what is not?"]
+            opening = "" if row.cache == "latent" else str(self.seed)  # SmolVLM's markers alone would fill a block
+            return [opening, scribble(200, 60, self.seed), "What is in this picture, and what is not?"]
         return ["".join(random.Random(self.seed).choices(string.ascii_lowercase, k=80 + 11 * self.seed))]
 
     def body(self, row):
