@@ -1,5 +1,6 @@
 """The demo's captions on the console."""
 
+import contextvars
 from contextlib import asynccontextmanager
 
 from stoker_console.demo.captions import Caption
@@ -22,7 +23,7 @@ async def watching():
 
 async def test_it_turns_to_a_captions_screen_only_until_a_key_is_pressed():
     async with watching() as operator:
-        operator.app.tell(FIX)
+        contextvars.Context().run(operator.app.tell, FIX)  # the story runs beside the app, not in it
         await operator.until(lambda screen: "DEMO 3/5" in screen and operator.app.current_mode == "Incidents")
         for words in (FIX.headline, FIX.detail, "A  previews it"):
             assert words in operator.screen()

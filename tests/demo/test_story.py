@@ -164,9 +164,16 @@ def headlines(printed):
     return list(dict.fromkeys(re.findall(r"^ *\d+ s  (\S+  .*?)\. ", printed, re.MULTILINE)))
 
 
-@pytest.mark.parametrize("token_s", [CORE_TOKEN_S / 3, CORE_TOKEN_S * 3], ids=["a fast core", "a busy one"])
-def test_every_chapter_happens(monkeypatch, capsys, token_s):
-    world = told(monkeypatch, token_s=token_s)
+class SlowReader(Narrator):
+    def time_to_act_s(self, asked_for_s):
+        return 40 - asked_for_s  # longer than an incident outlasts its cause
+
+
+@pytest.mark.parametrize(
+    ("token_s", "audience"), [(CORE_TOKEN_S / 3, Narrator), (CORE_TOKEN_S * 3, SlowReader)], ids=["fast", "slow"]
+)
+def test_every_chapter_happens(monkeypatch, capsys, token_s, audience):
+    world = told(monkeypatch, audience=audience, token_s=token_s)
     printed, fleet = capsys.readouterr().out, world.fleet
     assert world.story.missed == []
     assert headlines(printed) == [

@@ -15,6 +15,7 @@ Ask = Callable[[Request], Awaitable[Reply]]
 
 _JOINING_S = 2.0
 _PAUSE_AFTER_ERROR_S = 2.0
+_DOCUMENT_SCALE = Scale(0.2, 0.2)  # of one that is followed to disk
 _STORY_S = 6.0  # so that a wait for a place in the batch is well over the target
 _PROFILE_STORY_TOKENS = 256
 _LONGEST_STORY_SCALE = 0.95  # a full batch of these still fits the KV pool
@@ -28,7 +29,7 @@ class Habit:
     think_s: float  # at most
 
 
-READING = Habit(2, Profile.SUMMARIZE, Scale(0.2, 0.2), 0.2)
+READING = Habit(2, Profile.SUMMARIZE, Scale(0.1, 0.2), 0.2)
 # Too many for one decode worker. With two, a place is left for the user's own request.
 WRITING = Habit(2 * BATCH_STREAMS - 1, Profile.WRITE, Scale(0.05, 0.5), 0.2)
 CHATTING = Habit(2, Profile.AGENT, Scale(), 6.0)
@@ -48,7 +49,7 @@ class Crowd:
         await asyncio.gather(*map(self._be_a_client, range(WRITING.clients)))
 
     def new_document(self) -> Request:
-        return next(converse(READING.profile, self._chance, READING.scale))
+        return next(converse(READING.profile, self._chance, _DOCUMENT_SCALE))
 
     async def ask(self, request: Request) -> Reply:
         self.in_flight += 1

@@ -30,12 +30,8 @@ class DemoApp(ConsoleApp):
 
     def tell(self, caption: Caption) -> None:
         before, self._caption, self._told_s = self._caption, caption, time.monotonic()
-        if not self.is_running or not self.shown:
-            return
-        if self._pressed_s is None and caption.screen != self.current_mode:
-            self.go(caption.screen)
-        elif before is None or before.headline != caption.headline:  # its figures follow with the next poll
-            self.shown.redraw()
+        if before is None or before.headline != caption.headline:  # its figures follow with the next poll
+            self.call_later(self._turn_to, caption)  # screens can be made only in the app's own task
 
     def time_to_act_s(self, asked_for_s: float) -> float:
         if not self.shown or self.desk.bar:  # a dialog is open, or something is half typed
@@ -49,6 +45,12 @@ class DemoApp(ConsoleApp):
             if self._caption and self._caption.chapter is None and self._pressed_s - self._told_s > _LAST_CAPTION_S:
                 self._caption = None
         await super().on_event(event)
+
+    def _turn_to(self, caption: Caption) -> None:
+        if self._pressed_s is None and caption.screen != self.current_mode:
+            self.go(caption.screen)
+        elif self.shown:
+            self.shown.redraw()
 
     def _banner(self, width: int) -> list[Line]:
         return caption_box(self._caption, width) if self._caption and not self.desk.session.replay else []
