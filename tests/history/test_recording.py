@@ -12,7 +12,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from stoker_agent.recorder.fleet_changes import journal_fleet_changes
+from stoker_agent.recorder.fleet_changes import forget_addresses, journal_fleet_changes
 from stoker_agent.recorder.recorder import Recorder
 from stoker_agent.store import open_store
 from stoker_core.errors import StokerError
@@ -237,3 +237,13 @@ def test_changes_to_the_fleet_file_are_journalled_without_their_secrets(tmp_path
         "nodes[node-0].workers[w-9] was added",
     ]
     assert journal_of("node-1") == lines[:-1]
+
+
+def test_a_local_fleets_new_ports_are_no_change_to_its_file(tmp_path):
+    before = Studio(tmp_path).config
+    nodes = tuple(replace(node, url=f"http://127.0.0.1:{9000 + index}") for index, node in enumerate(before.nodes))
+    for fleet in (before, replace(before, nodes=nodes, targets=Targets(ttft_ms=800.0))):
+        with open_store(tmp_path / "node") as store:
+            forget_addresses(store)
+            journal_fleet_changes(fleet, "node-0", store, Scrubber([]))
+    assert [event.text for event in store.events] == ["fleet file: targets.ttft_ms changed from unset to 800"]

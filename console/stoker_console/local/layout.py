@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from stoker_agent.lead.ledger import abandon_operations
 from stoker_agent.node import stop_leftovers
 from stoker_agent.placement import node_directories
+from stoker_agent.recorder.fleet_changes import forget_addresses
 from stoker_agent.store import open_store
 from stoker_core.errors import StokerError
 from stoker_core.host import expand_home
@@ -173,6 +174,7 @@ def _stop_earlier_fleet(directory: Path) -> None:
         with open_store(node) as store:
             asyncio.run(stop_leftovers(store))
             store.forget_changes()  # the flags say what runs
+            forget_addresses(store)
             abandon_operations(node, time.time())
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -45,6 +46,17 @@ def journal_fleet_changes(fleet: FleetConfig, node_id: str, store: NodeStore, sc
         lines[_MOST_LINES - 1 :] = [f"{len(lines) - _MOST_LINES + 1} more changes"]
     for line in lines:
         store.journal(node_id, f"{FLEET_FILE}: {scrubber.text(line)}", FLEET_FILE)
+
+
+def forget_addresses(store: NodeStore) -> None:
+    """For a fleet that takes free ports at each start. They would head every incident's list of what changed."""
+    with suppress(msgspec.DecodeError):
+        saved = msgspec.json.decode(store.exchange_settings("") or "", type=Settings)
+        store.exchange_settings(json.dumps({path: value for path, value in saved.items() if not _is_address(path)}))
+
+
+def _is_address(path: str) -> bool:
+    return path == "cluster_cache.master" or (path.startswith("nodes[") and path.endswith(".url"))
 
 
 def differences(before: Settings, now: Settings) -> list[str]:
