@@ -51,6 +51,6 @@ def test_a_draft_decides_whether_new_weights_fit_beside_the_old_or_at_all():
 
     assert is_beside(10 * GIB, Drafted()) and not is_beside(10 * GIB, Drafted(draft, draft))
     assert not is_beside(25 * GIB, Drafted(draft, draft))  # the old draft makes room for the new
-    with pytest.raises(StokerError, match=r"the weights and their draft take 36\.0 GiB"):
+    with pytest.raises(StokerError, match=r"the weights and their draft take 36 GiB"):
         is_beside(25 * GIB, Drafted(new=draft))
     assert [load_s(workers, 30 * GIB, each) for each in (Drafted(), Drafted(draft, draft))] == [60, 40]
