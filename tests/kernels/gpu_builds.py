@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from stoker_kernels.gpu.kernels import TritonKernels
 from stoker_kernels.interface import AttentionBatch, Draws, Experts, LayerCache, Packed, Routing
 
-SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # an A100 has more, but an A10, L4 or L40S gets the same tiles
 FP8 = torch.float8_e4m3fn
 
 

@@ -64,17 +64,24 @@ def prefill_attention_kernel(
     tl.store(out + out_offsets, (mixed / total[:, None]).to(out.dtype.element_ty), mask=query_mask)
 
 
+def _tile(head_dim: int, element_bytes: int) -> tuple[int, int]:
+    """Its queries, and the keys of a span."""
+    keys, is_wide = span_keys(head_dim, element_bytes), padded(head_dim) > 128
+    if element_bytes == 4:  # exact float32 products run outside the tensor cores, and need far more registers
+        return 16 if is_wide else 32, min(keys, 32)
+    # Two warp groups, each with the 64 rows of one of Hopper's products, unless the sums would not fit.
+    queries = 64 if is_wide else 128
+    if cuda_capability_geq(9) and not cuda_capability_geq(12):
+        return queries, keys
+    # Other tensor cores take their keys through registers, and may have only 99 KiB of shared memory.
+    return queries, min(keys, 16 if is_wide else 32)
+
+
 def attend_prompts(out: Tensor, query: Tensor, cache: LayerCache, batch: AttentionBatch, scale_log2: float) -> None:
     (tokens, heads, head_dim), (_, kv_heads, block_size, _) = query.shape, cache.keys.shape
     group, sequences = heads // kv_heads, batch.context_lengths.shape[0]
     element_bytes = max(query.element_size(), cache.keys.element_size())
-    keys = span_keys(head_dim, element_bytes)
-    if element_bytes == 4:  # exact float32 products run outside the tensor cores, and need far more registers
-        queries, keys = 32, min(keys, 32)
-    else:  # two warp groups, each with the 64 rows of one of Hopper's products, unless the sums would not fit
-        queries = 128 if padded(head_dim) <= 128 else 64
-        if not cuda_capability_geq(9):  # older tensor cores take their keys through registers
-            keys = min(keys, 32)
+    queries, keys = _tile(head_dim, element_bytes)
     prefill_attention_kernel[((tokens * group // queries + sequences) * kv_heads,)](
         out, query, cache.keys, cache.values, batch.query_starts, batch.context_lengths, batch.block_tables,
         batch.table_rows, scale_log2, sequences, batch.block_tables.stride(0), *query.stride()[:2],
