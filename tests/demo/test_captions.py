@@ -2,6 +2,7 @@
 
 import contextvars
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from stoker_console.demo.captions import Caption
 from stoker_console.ui.demo_app import HANDS_OFF_S, DemoApp
@@ -40,3 +41,13 @@ async def test_the_fix_is_left_to_a_person_who_is_at_the_keys():
         assert app.time_to_act_s(1000.0) < 0
         await operator.pilot.press("down")
         assert app.time_to_act_s(1000.0) > 0
+
+
+async def test_the_incident_of_a_caption_is_selected_though_another_was():
+    earlier, new = views.incident("old", closed_at=views.NOW - 60), views.incident("new")
+    async with watching() as operator:
+        operator.serve(views.with_incidents(views.busy_fleet(), earlier))
+        await operator.press("6", sees="►old")
+        operator.source.current = views.with_incidents(views.busy_fleet(), earlier, new)
+        operator.app.tell(replace(FIX, subject="new"))
+        await operator.sees("►new")

@@ -19,6 +19,7 @@ class Caption:
     detail: str
     keys: tuple[Key, ...] = ()
     screen: str = "Fleet"  # where it can be seen
+    subject: str | None = None  # the row there
 
     @property
     def label(self) -> str:

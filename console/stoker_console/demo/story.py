@@ -106,7 +106,8 @@ class Story:
             headline = f"An incident names the fix: {incident.remedy.text}"
             latency = self._suffer(view)
             aside = f"If you press nothing, the demo applies it in {left_s:.0f} s." if left_s > 0 else latency
-            self._audience.tell(Caption(3, headline, f"{incident.cause}. {aside}", _FIX_KEYS, "Incidents"))
+            detail = f"{incident.cause}. {aside}"
+            self._audience.tell(Caption(3, headline, detail, _FIX_KEYS, "Incidents", incident.id))
             if left_s <= 0:
                 await self._apply(incident.remedy)
                 return

@@ -47,10 +47,11 @@ class DemoApp(ConsoleApp):
         await super().on_event(event)
 
     def _turn_to(self, caption: Caption) -> None:
+        if caption.subject:  # or an earlier run's incident could be the one that `A` is for
+            self._navigation.screen_of(caption.screen).reveal(caption.subject)
+        self.poll()
         if self._pressed_s is None and caption.screen != self.current_mode:
             self.go(caption.screen)
-        elif self.shown:
-            self.shown.redraw()
 
     def _banner(self, width: int) -> list[Line]:
         return caption_box(self._caption, width) if self._caption and not self.desk.session.replay else []
