@@ -13,7 +13,7 @@ BATCH_STREAMS = 8
 TARGETS = Targets(ttft_ms=2000)
 MAX_WAIT_S = 120.0  # on a slow machine, the story is still of a queue and not of refusals
 _MIB = 2**20
-CACHE = CacheOptions(device=ByteCount(128 * _MIB), host=ByteCount(160 * _MIB), disk=ByteCount(1024 * _MIB))
+CACHE = CacheOptions(device=ByteCount(128 * _MIB), host=ByteCount(136 * _MIB), disk=ByteCount(512 * _MIB))
 
 
 def demo_options(port: int | None, state_dir: Path) -> LocalOptions:

@@ -156,9 +156,9 @@ class Story:
     async def _comes_back(self, document: _Document) -> bool:
         def words(view: FleetView) -> Caption:
             left_bytes = document.bytes_to_go(view)
-            fate = f"leaves memory after {size(left_bytes)} more" if left_bytes > 0 else "is now only there"
+            fate = f"is pushed out of memory after {size(left_bytes)} more" if left_bytes > 0 else "is now only on disk"
             written = size(figures.tier(view, TierName.DISK).written_bytes)
-            detail = f"Memory holds only the latest prompts, and {written} has gone to disk. An early document {fate}."
+            detail = f"New KV goes down to RAM and disk: {written} so far. An early document {fate}."
             return Caption(5, "The KV cache spills to disk", detail, _CACHE_KEYS, "Cache")
 
         self._crowd.habit = READING
