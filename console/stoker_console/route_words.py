@@ -13,6 +13,14 @@ BECAUSE = {
     Reason.SPREAD: "the workers were equal, and it was its turn",
     Reason.TURN: "it was its turn in the round-robin",
 }
+BRIEFLY = {
+    Reason.ONLY: "only choice",
+    Reason.CACHE: "best cache",
+    Reason.SESSION: "its session",
+    Reason.LOAD: "least load",
+    Reason.SPREAD: "a tie",
+    Reason.TURN: "its turn",
+}
 
 
 def describe_route(record: RouteRecord) -> list[str]:

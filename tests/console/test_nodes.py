@@ -128,7 +128,14 @@ async def test_the_lead_is_handed_over_by_key_or_from_the_palette_and_only_where
         operator.serve(dataclasses.replace(rack, nodes=tuple(map(led, rack.nodes, leaderships)), lead_id="node-0"))
         await operator.burst("kP", sees="node-0 leads already")
         await operator.burst("jjP", sees="node-2 cannot lead")
-        await operator.burst("k\x10promote\n", sees="$ stoker promote node-1")
+        await operator.burst("k\x10", sees="► All about the node")  # and none of Textual's own
+        await operator.burst("promote\n", sees="$ stoker promote node-1")
         assert operator.source.promoted == []
         await operator.burst("y", sees="stepped down for node-1")
         assert operator.source.promoted == ["node-1"]
+
+
+def test_zones_leave_room_for_the_trouble_at_80_columns():
+    nodes = [node_views.changed(node, zone="rack-1") for node in node_views.rack().nodes]
+    assert "GPU 3 Xid 79 +2" in words(nodes_body(views.fleet(*nodes), nodes, 0, (), 80, 20))
+    assert "Zone         rack-1" in words(node_page(nodes[0], views.NOW, 70))

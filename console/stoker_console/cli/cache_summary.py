@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from stoker_console.cli.output import UNFOLDED_COLUMNS, Output
 from stoker_console.formatting import UNKNOWN, duration, percent, size
-from stoker_console.route_words import describe_misses
+from stoker_console.route_words import BRIEFLY, describe_misses
 from stoker_console.ui.drawing.lines import Line, text
 from stoker_console.ui.drawing.table import table
 from stoker_console.ui.figures import cache_health
@@ -194,7 +194,7 @@ def print_summary(view: FleetView, summary: CacheSummary) -> None:
         output.draw([[], *_worker_table(summary.workers)])
     output.say("", *_health(summary), _misses(total.misses), *_troubles(total))
     if summary.routing.policies and summary.target is None:
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in summary.routing.reasons.items())
+        reasons = ", ".join(f"{count:,} {BRIEFLY[reason]}" for reason, count in summary.routing.reasons.items())
         output.say(f"Routing by {' and '.join(summary.routing.policies)}; what decided: {reasons or 'nothing yet'}")
     if summary.hot_prefixes:
         output.draw([[], *_prefix_table(summary.hot_prefixes, view.at)])

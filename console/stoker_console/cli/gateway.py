@@ -71,6 +71,8 @@ def resume(
 
 def _gateways(config: FleetConfig, node: str) -> list[str]:
     """The nodes that have one, of which `node` must be."""
+    if config.simulation:
+        raise StokerError("a simulated fleet's gateway cannot be drained: its agents do not take that order")
     nodes = [each.id for each in config.nodes if each.gateway]
     if node not in nodes:
         raise unknown_name("gateway on", node, nodes)

@@ -43,7 +43,7 @@ def in_a_worker(
                 try:
                     await flow(asker, *arguments, **options)
                 except StokerError as error:  # from a preview, so the fleet has not been asked
-                    asker.tell(f"Nothing was changed: {error}", "error")
+                    asker.tell(f"{error}. Nothing was changed", "error")
 
         asker.app.run_worker(run)  # type: ignore[arg-type]  # it takes an async function too
         asker.app.finish_before_next_key(_until_set(begun))

@@ -56,6 +56,12 @@ class FleetFigures:
         return list_warnings(self.view)
 
     @cached_property
+    def unexplained_warnings(self) -> list[FleetWarning]:
+        """Those whose subject no open incident is about."""
+        covered = {name for each in self.view.open_incidents for name in (each.subject, *each.workers)}
+        return [warning for warning in self.warnings if warning.subject not in covered]
+
+    @cached_property
     def events(self) -> list[Event]:
         """Newest first."""
         return self.view.events[::-1]

@@ -9,7 +9,6 @@ from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, FAINT, GOOD, MU
 from stoker_console.ui.figures.changes import last_change
 from stoker_console.ui.figures.fleet import FleetFigures
 from stoker_console.ui.figures.lead import lead_problem
-from stoker_console.ui.figures.warnings import FleetWarning
 from stoker_console.ui.panels.header import Session
 from stoker_console.ui.panels.marks import CHANGING, key_hint, utc_clock
 from stoker_console.ui.panels.notices import warning_line, warning_lines
@@ -28,7 +27,7 @@ _BADGE_COLUMNS = 7
 def attention_rows(fleet: FleetFigures, width: int, *, printed: bool = False) -> int:
     """With room for all that there is to say, frame included."""
     incidents = fleet.view.open_incidents[: None if printed else TOP_INCIDENTS]
-    warnings = len(warning_lines(fleet.warnings, width - FRAME_COLUMNS) if printed else _unexplained(fleet))
+    warnings = len(warning_lines(fleet.warnings, width - FRAME_COLUMNS) if printed else fleet.unexplained_warnings)
     return FRAME_ROWS + max(1, 2 * len(incidents) + bool(incidents) + warnings)
 
 
@@ -38,7 +37,7 @@ def attention_box(fleet: FleetFigures, session: Session, width: int, height: int
     shown = incidents[: None if session.printed else min(rows, TOP_INCIDENTS)]
     offered = not (session.readonly or session.printed)
     body = _incident_lines(shown, view.at, inner, rows, offered)
-    warnings = fleet.warnings if session.printed else _unexplained(fleet)
+    warnings = fleet.warnings if session.printed else fleet.unexplained_warnings
     room = rows - len(body)
     in_full = warning_lines(warnings[:room], inner)
     body += in_full if len(in_full) <= room else [warning_line(warning) for warning in warnings[:room]]
@@ -65,11 +64,6 @@ def events_box(events: Sequence[Event], width: int, height: int) -> list[Line]:
         for event in shown
     ]
     return box(body or [text("nothing yet", MUTED)], width, height, (text("Events", STRONG), text("UTC", MUTED)))
-
-
-def _unexplained(fleet: FleetFigures) -> list[FleetWarning]:
-    covered = {name for each in fleet.view.open_incidents for name in (each.subject, *each.workers)}
-    return [warning for warning in fleet.warnings if warning.subject not in covered]
 
 
 def _incident_lines(incidents: Sequence[Incident], now: float, width: int, rows: int, offered: bool) -> list[Line]:

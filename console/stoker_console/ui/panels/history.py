@@ -7,7 +7,7 @@ from itertools import pairwise
 from stoker_console.formatting import duration
 from stoker_console.ui.drawing.bars import meter
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
-from stoker_console.ui.drawing.lines import Line, clip, joined, text, width_of
+from stoker_console.ui.drawing.lines import Line, clip, text, width_of
 from stoker_console.ui.drawing.palette import BRAND, MUTED, STRONG, WARNING
 from stoker_console.ui.figures.lead import elapsed_s, finished_steps, lead_problem, steps_words
 from stoker_console.ui.panels.marks import CHANGING
@@ -66,4 +66,5 @@ def _tally(operation: Operation, width: int) -> Line:
     if total and operation.ended_at is None:
         return meter(done / total, min(total, width // 3), CHANGING) + text(f" {steps_words(operation)}", MUTED)
     states = Counter(step.state for step in operation.steps)
-    return joined([text(f"{amount:,} {state}", MUTED) for state, amount in sorted(states.items())], width)
+    tallies = ", ".join(f"{amount:,} {state}" for state, amount in sorted(states.items()))
+    return text(f"steps: {tallies}", MUTED) if tallies else []

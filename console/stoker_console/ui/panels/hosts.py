@@ -80,7 +80,8 @@ def _gpu_summary(gpus: Sequence[GpuStatus], width: int) -> Line:
 
 def _host_line(host: Host, name_width: int, width: int) -> Line:
     status = host.status
-    line = fit(text(status.hostname), name_width)
+    name = status.hostname if len(status.hostname) <= name_width else status.hostname.partition(".")[0]
+    line = fit(text(name), name_width)
     if host.stale_for_s is not None:
         return line + space() + stale_mark(host.stale_for_s)
     gauges = [("CPU", _cpu_share(status), GOOD), ("RAM", _ram_share(status), pressure(_ram_share(status)))]

@@ -119,6 +119,8 @@ def _trend(title: str, samples: Sequence[float], gradient: Gradient, width: int,
     padded = [*[None] * QUEUE_TREND_SAMPLES, *samples][-QUEUE_TREND_SAMPLES:]
     bars = [Bar(padded[((column + 1) * len(padded) - 1) // columns]) for column in range(columns)]
     ceiling = round_ceiling(max(samples, default=0))
-    body = beside(axis(rows, ceiling, count), chart(bars, rows, ceiling, gradient, None))
+    body = beside(
+        axis(rows, ceiling, count if any(samples) else lambda _: ""), chart(bars, rows, ceiling, gradient, None)
+    )
     span = text(duration(QUEUE_TREND_SAMPLES * QUEUE_TREND_STEP_S), MUTED)
     return box(body, width, height, (text(title, STRONG), span))

@@ -70,7 +70,7 @@ def draw_tile(tile: Tile, traffic: Traffic, width: int, height: int) -> list[Lin
     else:
         footnote = text("partial", WARNING) if traffic.partial else widest_that_fits(tile.footnotes, inner)
     span = duration(traffic.time_scale(columns).span_s)
-    captions = [text(f"{tile.plotted} over {span}", MUTED), text(f"-{span}", MUTED)]
+    captions = [text(f"{tile.plotted}, last {span}", MUTED), text(f"-{span}", MUTED)]
     bottom = (footnote, widest_that_fits(captions, inner - width_of(footnote) - 2) if traffic.window.seconds else [])
     return box(stats + plot, width, height, top, bottom, BAD if tile.alarming and not stale else FAINT)
 

@@ -232,7 +232,9 @@ def _why_idle(worker: Worker, width: int) -> Line:
         return _replacement(worker, width)
     if status.state is State.LOADING:
         return _progress((status.report and status.report.loading) or Progress("starting"), width)
-    return text(status.error or "no reason given", BAD if status.error else MUTED)
+    if not status.error:
+        return text("no reason given", MUTED)
+    return text(status.error.removeprefix("restarts halted: ") if status.state is State.DOWN else status.error, BAD)
 
 
 def _progress(progress: Progress, width: int) -> Line:

@@ -38,7 +38,7 @@ def palette_entries(screen: FleetScreen, commands: Sequence[Command]) -> list[En
     actions: dict[str, Entry] = {}
     for node, binding, enabled, _ in screen.active_bindings.values():
         meaning = binding.tooltip or tooltips.get(binding.action) or binding.description
-        if enabled and meaning and binding.id != "app.palette" and (binding.id or node is screen):
+        if enabled and meaning and binding.id not in (None, "app.palette"):  # Textual's own have no id
             entry = Entry(meaning, key_name(binding.key), binding.action, node, binding.description)
             actions.setdefault(binding.action, entry)
     shared = {each.action for each in FleetScreen.described_bindings()}

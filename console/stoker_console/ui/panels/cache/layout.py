@@ -52,9 +52,10 @@ def cache_body(scene: CacheScene, width: int, height: int) -> list[Line]:
 
 
 def _warnings(cache: CacheFigures, width: int, rows: int) -> list[Line]:
-    lines = [fit(space() + warning_line(warning), width) for warning in cache.warnings[:rows]]
-    if hidden := len(cache.warnings) - len(lines):
-        lines[-1] = spread(space() + warning_line(cache.warnings[rows - 1]), text(f"+{hidden} more: e ", MUTED), width)
+    warnings = cache.warnings if cache.worker else cache.fleet.unexplained_warnings
+    lines = [fit(space() + warning_line(warning), width) for warning in warnings[:rows]]
+    if hidden := len(warnings) - len(lines):
+        lines[-1] = spread(space() + warning_line(warnings[rows - 1]), text(f"+{hidden} more: e ", MUTED), width)
     return lines
 
 

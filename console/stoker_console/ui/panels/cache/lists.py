@@ -8,6 +8,7 @@ from typing import TypeVar
 from rich.cells import cached_cell_len
 
 from stoker_console.formatting import UNKNOWN, count, count_of, duration, percent
+from stoker_console.route_words import BRIEFLY
 from stoker_console.ui.drawing import palette
 from stoker_console.ui.drawing.bars import SOLID, meter, parts_bar
 from stoker_console.ui.drawing.boxes import FRAME_COLUMNS, FRAME_ROWS, box, list_box
@@ -30,14 +31,6 @@ _ROOMY_COLUMNS = 56
 _CLOCK_FROM_COLUMNS = 68
 _WHOLE_FROM_COLUMNS = 96
 _PREFIX_ID_CHARS = 8
-_REASONS = {
-    Reason.ONLY: "only choice",
-    Reason.CACHE: "best cache",
-    Reason.SESSION: "its session",
-    Reason.LOAD: "least load",
-    Reason.SPREAD: "a tie",
-    Reason.TURN: "its turn",
-}
 
 
 @dataclass(frozen=True)
@@ -81,7 +74,10 @@ def workers_box(fleet: CacheFigures, listed: WorkerRows, selected: int, width: i
         if hits_columns:
             idle = cache.recent and not cache.recent.prompt_tokens_per_s
             line += space() + fit(
-                text("no prompts", MUTED) if idle else hits_bar(cache, hits_columns - 2), hits_columns - 1
+                text("no prompts" if hits_columns > 10 else "none", MUTED)
+                if idle
+                else hits_bar(cache, hits_columns - 2),
+                hits_columns - 1,
             )
         for each in tiers:
             tier = tier_of(cache.now, each)
@@ -196,7 +192,7 @@ def _found(record: RouteRecord, width: int) -> Line:
 def _why(record: RouteRecord, cache: CacheFigures) -> Line:
     if cache.worker and cache.worker.status.id != record.chosen.worker:
         return text("decoded here", MUTED)
-    return text(_REASONS[record.reason], BRAND if record.reason is Reason.CACHE else palette.TEXT)
+    return text(BRIEFLY[record.reason], BRAND if record.reason is Reason.CACHE else palette.TEXT)
 
 
 def _costs(record: RouteRecord, *, named: bool) -> Line:

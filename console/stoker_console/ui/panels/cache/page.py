@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from stoker_console.formatting import UNKNOWN, count, count_of, duration, percent, size
-from stoker_console.route_words import describe_route
+from stoker_console.route_words import BRIEFLY, describe_route
 from stoker_console.ui.drawing.lines import Line, hanging, text
 from stoker_console.ui.drawing.palette import BAD, BADGE, BRAND, MUTED, STRONG, TEXT
 from stoker_console.ui.drawing.table import table
@@ -92,7 +92,7 @@ def _routing(cache: CacheFigures) -> str:
     facts = [
         f"{count_of(max(report.indexed_blocks for report in cache.routing), 'block')} indexed",
         f"resyncs: {sum(report.resyncs for report in cache.routing)}",
-        *(f"{percent(amount / reasons.total())} by {reason}" for reason, amount in reasons.most_common()),
+        *(f"{percent(amount / reasons.total())} {BRIEFLY[reason]}" for reason, amount in reasons.most_common()),
     ]
     return " · ".join(facts)
 

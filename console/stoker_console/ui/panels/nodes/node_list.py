@@ -72,8 +72,8 @@ def _columns(view: FleetView, width: int) -> list[Column[NodeView]]:
     with_zones: list[Column[NodeView]] = [Column("ZONE", name_width(zones, 4, width // 8), _figure(_zone))]
     with_gpus: list[Column[NodeView]] = [
         Column("GPUS", max(4, gpu_count), _figure(_gpu_marks)),
-        Column("POWER", 6, _figure(_power), right=True, from_columns=72),
-        Column("TEMP", 4, _figure(_hottest), right=True, from_columns=90),
+        Column("POWER", 6, _figure(_power), right=True, from_columns=84 if zones else 72),
+        Column("TEMP", 4, _figure(_hottest), right=True, from_columns=102 if zones else 90),
     ]
     return [
         Column("NODE", name_width([node.id for node in view.nodes], 6, width // 6), lambda node, _: text(node.id)),

@@ -45,6 +45,7 @@ def _host_facts(node: NodeView) -> _Facts:
     host = status.host
     return [
         ("Host", host.hostname + (" (simulated)" if host.simulated else "")),
+        ("Zone", status.zone or None),
         ("Agent", f"{node.url}, pid {status.pid}"),
         ("Gateway", f"{status.gateway.url}, {status.gateway.state}" if status.gateway else None),
         ("CPU", f"{percent(figures.cpu_share(node))} of {counted(host.cores, 'core')}"),
