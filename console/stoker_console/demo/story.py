@@ -125,7 +125,7 @@ class Story:
 
     async def _recovery(self) -> None:
         def words(view: FleetView) -> Caption:
-            detail = f"A worker changed role with its weights and cache in place. {self._suffer(view)}"
+            detail = f"A worker changed role in place; the incident closes by itself. {self._suffer(view)}"
             return Caption(4, f"The fleet is now {figures.pools(view)}", detail, _FLEET_KEYS)
 
         def has_recovered(view: FleetView) -> bool:
