@@ -103,6 +103,7 @@ def test_a_worker_of_one_rank_is_described_as_earlier_agents_did_so_that_it_is_a
         ('tp = 2\nspans = ["a"]', "spans must name other nodes, each once; there are: b, c"),
         ('tp = 3\nspans = ["b"]', "TP3 cannot be divided evenly among 2 nodes"),
         ('tp = 2\nspans = ["c"]', "on loopback"),
+        ("pp = 2\noverlap = true", "overlap = true is only for a worker with one rank, and PP2 has 2"),
     ],
 )
 def test_a_fleet_file_with_an_impossible_layout_is_refused(tmp_path, keys, message):

@@ -128,6 +128,8 @@ def _layout_problem(fleet: FleetConfig, node: NodeEntry, worker: config.WorkerEn
     others = {other.id: other for other in fleet.nodes if other is not node}
     if fleet.simulation and layout.ranks > 1:
         return "tp, pp and ep are not simulated"
+    if worker.overlap and layout.ranks > 1:
+        return f"overlap = true is only for a worker with one rank, and {layout} has {layout.ranks}"
     if len(set(worker.spans) & others.keys()) < len(worker.spans):
         return f"spans must name other nodes, each once; there are: {', '.join(others) or 'none'}"
     if layout.ranks % (1 + len(worker.spans)):
