@@ -240,6 +240,7 @@ def _with_process(status: WorkerStatus, shown: WorkerProcess) -> WorkerStatus:
         role=report.role if report else status.role,
         state=state,
         url=shown.url,
+        device=(report.device if report else None) or status.device,
         pid=process.pid if process else None,
         restarts=max(0, shown.incarnation - 1),
         crashes=shown.supervisor.crashes,
