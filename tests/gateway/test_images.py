@@ -209,12 +209,13 @@ def test_base64_may_be_wrapped_escaped_or_unpadded(kimi):
         assert kimi.encode(ImageUrl(f"DATA:image/jpeg;BASE64,{digits}", "here")) == kimi.encode(PNG)
 
 
-def test_a_file_is_decoded_once_until_others_take_its_room(kimi, monkeypatch):
+def test_a_file_is_decoded_once_until_others_take_its_room(kimi, variants, monkeypatch):
     decoded, other = [], file_of(scribble(120, 90, seed=1))
-    monkeypatch.setattr(preparing, "decode", lambda file, param: decoded.append(file) or decoding.decode(file, param))
     monkeypatch.setattr(preparing, "KEPT_BYTES", len(kimi.encode(PNG)[1][0].packed) + 8000)
-    for file in (PNG, other, other, PNG):
-        kimi.encode(file)
+    monkeypatch.setattr(preparing, "decode", lambda file, param: decoded.append(file) or decoding.decode(file, param))
+    cramped = Reading(write_sighted(variants, "kimi"))
+    for file in (PNG, PNG, other, other, PNG):
+        cramped.encode(file)
     assert decoded == [PNG, other, PNG]
 
 
