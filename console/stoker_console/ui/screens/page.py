@@ -37,3 +37,5 @@ class Page(Dialog[None]):
 
     def action_scroll_text(self, rows: int) -> None:
         self._frame.scroll_relative(y=rows, animate=False)
+        # A scroll during the page's first layout can move the scrollbar and leave the text where it was.
+        self._frame.call_after_refresh(self.refresh, layout=True)
