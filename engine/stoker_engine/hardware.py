@@ -9,6 +9,7 @@ from stoker_core.errors import StokerError
 from stoker_core.host import available_memory_bytes, even_share, total_memory_bytes
 from stoker_core.launch import WorkerSpec
 from stoker_core.parallel.footprint import Setup
+from stoker_core.words import counted
 
 _FIRST_WITH_FP8 = (8, 9)
 
@@ -45,7 +46,7 @@ def choose_hardware(spec: WorkerSpec, gpu_count: int, local_rank: int = 0) -> Ha
         return Hardware(torch.device("cpu"), threads, spec.peer_count)
     if max(gpus) >= gpu_count:
         raise StokerError(
-            f"the device {spec.device} was asked for, but torch {torch.__version__} sees {gpu_count} GPUs"
+            f"the device {spec.device} was asked for, but torch {torch.__version__} sees {counted(gpu_count, 'GPU')}"
         )
     if spec.device == "auto":
         count = len(spec.auto_gpus(gpu_count))

@@ -11,6 +11,7 @@ from stoker_agent.endpoint import endpoint
 from stoker_agent.gateway import ManagedGateway
 from stoker_core.errors import StokerError
 from stoker_core.launch import json_response
+from stoker_core.words import counted
 from stoker_fleet.client.request_client import CANCEL_PATH, REQUESTS_PATH, TRANSFERS_PATH, TRIAL_PATH
 from stoker_fleet.tracing import RequestCancel, RequestRecord, RequestsQuery, TransferPath
 from stoker_fleet.trial import Trial, TrialDelta
@@ -51,7 +52,8 @@ class RequestDesk:
 
     async def _cancel_and_journal(self, cancel: RequestCancel) -> bool:
         if record := await self._gateway.cancel(cancel):
-            text = f"request {record.key} cancelled after {record.elapsed_s:.1f} s and {record.output_tokens} tokens"
+            after = f"{record.elapsed_s:.1f} s and {counted(record.output_tokens, 'token')}"
+            text = f"request {record.key} cancelled after {after}"
             self._node.store.journal(self._node.id, text, cancel.actor)
             self._node.announce()
         return record is not None

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from stoker_core.errors import StokerError
 from stoker_core.protocol import Role
+from stoker_core.words import counted
 from stoker_fleet.forecast import Forecast, SplitForecast
 from stoker_fleet.planning.hardware import survey
 from stoker_fleet.planning.outlook import Crew, Outlook, crew_of, predict
@@ -129,7 +130,7 @@ def _caveats(situation: Situation, load: Workload, best: Outlook) -> Iterator[st
     if load.ended:
         yield f"This is for the traffic that ended {load.silent_s:.0f} s ago."
     if load.requests < _FEW_REQUESTS:
-        yield f"It rests on only {load.requests} requests."
+        yield f"It rests on only {counted(load.requests, 'request')}."
     most_streams = max(hardware.most_streams for hardware in situation.hardware.values())
     if best.streams > _FAR_BEYOND * most_streams:
         yield f"It expects batches of {best.streams:.0f} streams, and none above {most_streams} has been measured."

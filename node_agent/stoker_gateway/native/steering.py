@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stoker_core.protocol import Sampling
+from stoker_core.words import counted
 from stoker_gateway.backend import Chat, GenerationRequest, Tools
 from stoker_gateway.chat.grammar import answer_grammar, needs_grammar
 from stoker_gateway.native.answer import thinking_of
@@ -38,7 +39,7 @@ def sampling_for(request: GenerationRequest, model: ServedModel, max_tokens: int
     if any(token_id >= model.vocab_size for token_id, _ in sampling.logit_bias):
         raise invalid("logit_bias", f"token ids must be from 0 to {model.vocab_size - 1}")
     if sampling.min_tokens > max_tokens:
-        raise invalid("min_tokens", f"the answer can have at most {max_tokens} tokens")
+        raise invalid("min_tokens", f"the answer can have at most {counted(max_tokens, 'token')}")
     if tools.offered and not tools.allowed and call_token_id is not None:
         return replace(sampling, logit_bias=tuple((dict(sampling.logit_bias) | {call_token_id: _BAN}).items()))
     return sampling
