@@ -24,7 +24,7 @@ from stoker_core.tiers.host import HostTier
 from stoker_fleet.config import FleetConfig, ModelEntry
 from stoker_fleet.diagnosis.diagnosis import Diagnosis
 from stoker_fleet.operation import AutopilotMode, LeadStatus, ModelStatus, Rebalance
-from stoker_fleet.state import GatewayReport, GatewayStatus, HostStatus, NodeStatus, State, WorkerStatus
+from stoker_fleet.state import GatewayReport, GatewayStatus, HostStatus, NodeStatus, Pin, State, WorkerStatus
 from stoker_fleet.traffic import RequestShape, TrafficSample
 from stoker_fleet.view import FleetView, NodeView
 from support.simulator import now_s, simulate
@@ -46,7 +46,7 @@ class Fleet:
         self.pilot = Pilot(
             FleetConfig(version=1, targets=demo.TARGETS, models=(ModelEntry("toy", "toy"),), nodes=()), self
         )
-        self._unanswered = []
+        self._unanswered, self._pins = [], {}
 
     async def start(self, token_s=CORE_TOKEN_S, disk_bytes=demo.CACHE.disk):
         for role in demo.ROLES:
@@ -73,7 +73,7 @@ class Fleet:
         for worker in self.world.workers:
             if worker.id in roles:
                 worker.service.set_duty(Duty(roles[worker.id]))
-        self.mode = AutopilotMode.OFF  # as the pins of an operator's move leave it nothing to advise
+        self._pins = dict.fromkeys(roles, Pin.MOVED)
 
     async def ask(self, request):
         words = " ".join(message.content for message in request.messages).split()
@@ -128,7 +128,8 @@ class Fleet:
             self.traffic[int(now_s())].ttft.add(call.token_times_s[0] - call.started_s)
         reports = {worker.id: replace(worker.report, device_name="core") for worker in self.world.workers}
         workers = [
-            WorkerStatus(key, "node", "toy", each.role, State.READY, report=each) for key, each in reports.items()
+            WorkerStatus(key, "node", "toy", each.role, State.READY, report=each, pin=self._pins.get(key))
+            for key, each in reports.items()
         ]
         gateway = GatewayStatus("", State.READY, report=GatewayReport(waiting=self.world.dispatcher.admission.waiting))
         lead = LeadStatus(self.mode, [ModelStatus("toy", None, advice=self.pilot.advice("toy")[0])], [])

@@ -1,8 +1,10 @@
 """The demo's clients. Each waits for its answer, and takes up a new habit between two requests."""
 
 import asyncio
+import math
 import random
 import statistics
+from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
@@ -13,9 +15,10 @@ from stoker_console.load.schedule import Request
 
 Ask = Callable[[Request], Awaitable[Reply]]
 
-_JOINING_S = 2.0
+_LOOK_S = 0.25
 _PAUSE_AFTER_ERROR_S = 2.0
 _DOCUMENT_SCALE = Scale(0.2, 0.2)  # of one that is followed to disk
+_TIMED_PROMPTS = 4
 _STORY_S = 6.0  # so that a wait for a place in the batch is well over the target
 _PROFILE_STORY_TOKENS = 256
 _LONGEST_STORY_SCALE = 0.95  # a full batch of these still fits the KV pool
@@ -43,6 +46,7 @@ class Crowd:
         self.last_failure: Failure | None = None
         self._ask, self._chance = ask, chance
         self._story_scale = WRITING.scale
+        self._steps_s: deque[float] = deque(maxlen=_TIMED_PROMPTS)
 
     async def run(self) -> None:
         """Until cancelled."""
@@ -58,14 +62,23 @@ class Crowd:
         finally:
             self.in_flight -= 1
         self.last_failure = reply.failure or self.last_failure
+        if reply.first_token_s and (computed := (reply.prompt_tokens or 0) - (reply.cached_tokens or 0)):
+            self._steps_s.append(reply.first_token_s / math.ceil(computed / BATCH_STREAMS))
         return reply
 
     async def _be_a_client(self, rank: int) -> None:
         while True:
-            if rank < self.habit.clients:
-                await self._converse(self.habit)
-            else:
-                await asyncio.sleep(self._chance.uniform(0, _JOINING_S))
+            if rank >= (habit := self.habit).clients:
+                await asyncio.sleep(_LOOK_S)
+                continue
+            if habit is WRITING:
+                await asyncio.sleep(self._story_s() * rank / habit.clients)
+            while self.habit is habit:
+                await self._converse(habit)
+
+    def _story_s(self) -> float:
+        """Writers join over this long. All at once, they would come in waves, which a forecast takes for bursts."""
+        return min(self._steps_s, default=0.0) * WRITING.scale.output * _PROFILE_STORY_TOKENS
 
     async def _converse(self, habit: Habit) -> None:
         for request in converse(habit.profile, self._chance, self._story_scale if habit is WRITING else habit.scale):
