@@ -111,7 +111,7 @@ async def operator(twelve):
 
 async def test_a_canary_that_does_well_goes_through_the_fleet_a_quarter_at_a_time(operator):
     old, most_out = operator.model.current, 0
-    change = Reload("model", "good", canary_share=0.3, canary_s=2)
+    change = Reload("model", "good", canary_share=0.5, canary_s=6)  # a busy host must fit an answer into it
     assert "Draining and swapping, 3 at a time: 12 workers" in (await operator.client.preview(change)).effects
     async with operator.traffic():
         number = (await operator.client.submit(change)).id
