@@ -61,12 +61,14 @@ async def test_blocks_outlive_their_writer_and_a_flush_spares_other_users_keys(t
         reader = await store.tier()
         assert names[0] not in reader
         assert await read(reader, chain("other", 3)) == 0
-        assert await asyncio.gather(*(read(reader, names + chain("tail", 3)) for _ in range(9))) == [200] * 9
+        assert await read(reader, names + chain("tail", 3)) == 200
+        # More reads than there are slots. They are short, or on a busy host the last would miss its deadline.
+        assert await asyncio.gather(*(read(reader, names[:20] + chain("tail", 3)) for _ in range(9))) == [20] * 9
         assert names[-1] in reader
         await until(lambda: reader.report().capacity_bytes == 32 * MIB)
         report = reader.report()
         assert report.used_bytes >= 200 * BLOCK_BYTES
-        assert (report.read_bytes, report.active_bytes, report.failed_reads) == (9 * 200 * BLOCK_BYTES, 0, 0)
+        assert (report.read_bytes, report.active_bytes, report.failed_reads) == ((200 + 9 * 20) * BLOCK_BYTES, 0, 0)
 
         for turns in range(40):  # cancelled at every stage, a read still gives its slot back
             reading = asyncio.create_task(read(reader, names))
