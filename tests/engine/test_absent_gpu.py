@@ -1,5 +1,7 @@
 """Whole workers start and serve as they would on `cuda:0`, as far as that can be told with no values."""
 
+import shutil
+
 import pytest
 import torch
 from msgspec.structs import replace
@@ -9,7 +11,7 @@ from stoker_core.scheduling.plan import Joined, Plan, Work, mask_key
 from stoker_engine.bus import Fence
 from stoker_kernels.select import select_kernels
 from support.absent_gpu import CONTEXT_BYTES, CUDA, TOTAL_BYTES, AbsentGpu
-from support.checkpoints import write_tiny_checkpoint
+from support.checkpoints import edit_tensors, write_tiny_checkpoint
 from support.eagle import HEADS, write_tiny_head, write_tiny_target
 from support.families import write_variant
 from support.generating import GREEDY, generate, mixed_requests, speculation_for, start
@@ -63,9 +65,12 @@ def without_captures(calls):
 
 
 @pytest.mark.parametrize("name", ["granite", "deepseek-fp8", "scout"])
-def test_after_the_warm_up_no_step_compiles_or_waits(gpu, variants, monkeypatch, name):
+def test_after_the_warm_up_no_step_compiles_or_waits(gpu, variants, tmp_path, monkeypatch, name):
     monkeypatch.setattr("stoker_engine.models.latent.EXPANDED_TOKENS", 992)  # the long prompt's last span has 8
-    calls = serve(gpu, write_variant(variants, name)[0], REQUESTS)
+    folder = shutil.copytree(write_variant(variants, name)[0], tmp_path / name)
+    # The embedding decides the activations' dtype, and only in 16 bits do products have two tilings.
+    edit_tensors(folder, lambda old: {key: each.bfloat16() if "embed" in key else each for key, each in old.items()})
+    calls = serve(gpu, folder, REQUESTS)
     assert "capture" in calls and set(without_captures(calls)) == {"replay"}
 
 
