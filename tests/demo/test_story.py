@@ -192,6 +192,8 @@ def test_every_chapter_happens(monkeypatch, capsys, token_s, audience):
     assert [(each.kind, each.closed_at is not None) for each in fleet.incidents.values()] == [("traffic_shift", True)]
     stories = [call.token_times_s[0] - call.started_s for call in world.calls if call.job.max_tokens > 64]
     assert max(stories) > demo.TARGETS.ttft_ms / 1000 > max(stories[-10:])
+    worst_s = float(re.search(r"went from ([\d.]+) s", printed)[1])
+    assert demo.TARGETS.ttft_ms / 1000 <= worst_s <= 1.1 * max(stories)  # the writers' wait, and no document's
     from_disk = sum(worker.report.kv.tiers.disk.hit_tokens for worker in world.workers)
     assert from_disk > 100
     assert f"{from_disk} tokens came from disk" in printed

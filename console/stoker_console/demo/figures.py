@@ -43,22 +43,22 @@ def tier(view: FleetView, name: TierName, worker_id: str | None = None) -> TierR
     )
 
 
-def recent_ttft(view: FleetView) -> Histogram:
-    """Over the span by which the rules judge it."""
-    return Histogram.merged(sample.ttft for sample in view.traffic if sample.second > view.at - RECENT_S)
+def recent_ttft(view: FleetView, since: float = 0.0) -> Histogram:
+    """Over the span by which the rules judge it, or the part of that after a Unix time."""
+    return Histogram.merged(sample.ttft for sample in view.traffic if sample.second > max(since, view.at - RECENT_S))
 
 
 def meets_target(view: FleetView) -> bool:
     p90_s = recent_ttft(view).percentile_s(90)
-    return p90_s is not None and p90_s <= _target_s(view)
+    return p90_s is not None and p90_s <= target_s(view)
 
 
 def latency(view: FleetView) -> str:
     if (p90_s := recent_ttft(view).percentile_s(90)) is None:
         return f"No answer has begun in the last {RECENT_S:g} s."
     side = "within" if meets_target(view) else "over"
-    return f"p90 time to first token is {duration(p90_s)}, {side} its {duration(_target_s(view))} target."
+    return f"p90 time to first token is {duration(p90_s)}, {side} its {duration(target_s(view))} target."
 
 
-def _target_s(view: FleetView) -> float:
+def target_s(view: FleetView) -> float:
     return (view.targets.ttft_ms or 0) / 1000

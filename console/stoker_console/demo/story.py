@@ -55,7 +55,8 @@ class Story:
         self._chapter = 1
         self._first_decoders = figures.pool_size(fleet.view(), Role.DECODE)
         self._documents: list[_Document] = []
-        self._worst_s = 0.0
+        self._queued_at: float | None = None  # when writers began to wait
+        self._worst_s = 0.0  # their p90 since then
         self._outcomes: list[str] = []
 
     async def tell(self) -> None:
@@ -93,10 +94,12 @@ class Story:
             detail = f"{figures.waiting(view)} of {WRITING.clients} clients wait for room in the decode pool."
             return Caption(2, "Traffic shifts to short prompts and long answers", f"{detail} {self._suffer(view)}")
 
+        def is_named(view: FleetView) -> bool:
+            """On a slow machine, the first chapter's documents can open it before any writer has waited."""
+            return bool(figures.shift_incident(view)) and self._worst_s > figures.target_s(view)
+
         self._chapter, self._crowd.habit = 2, WRITING
-        await self._until(
-            lambda view: bool(figures.shift_incident(view)) or self._is_fixed(view), words, "no incident named a fix"
-        )
+        await self._until(lambda view: is_named(view) or self._is_fixed(view), words, "no incident named a fix")
 
     async def _fix(self) -> None:
         """It waits for as long as a person is at the keys."""
@@ -133,8 +136,9 @@ class Story:
 
         self._chapter, self._crowd.habit = 4, WRITING
         await self._until(has_recovered, words, "latency did not come back within its target")
-        now_s = figures.recent_ttft(self._fleet.view()).percentile_s(90)
-        outcome = f"p90 time to first token went from {duration(max(self._worst_s, now_s or 0))} to {duration(now_s)}."
+        now_s = figures.recent_ttft(self._fleet.view()).percentile_s(90) or 0
+        change = f"went from {duration(self._worst_s)} to" if self._worst_s > now_s else "is"  # if fixed early
+        outcome = f"p90 time to first token {change} {duration(now_s)}."
         self._outcomes.append(outcome)
         detail = f"Under the same clients, {outcome} The TTFT tile covers a whole minute, so it follows later."
         await self._stay(_READ_S, lambda _: Caption(4, "Latency has recovered", detail, _FLEET_KEYS))
@@ -213,7 +217,10 @@ class Story:
 
     def _suffer(self, view: FleetView) -> str:
         """The latency in words. The worst is kept, to compare the recovery with."""
-        self._worst_s = max(self._worst_s, figures.recent_ttft(view).percentile_s(90) or 0)
+        if self._queued_at is None and figures.waiting(view) > READING.clients:
+            self._queued_at = view.at
+        if self._queued_at is not None:
+            self._worst_s = max(self._worst_s, figures.recent_ttft(view, self._queued_at).percentile_s(90) or 0)
         return figures.latency(view)
 
     async def _until(self, has_happened: Check, words: Words, if_not: str) -> None:
