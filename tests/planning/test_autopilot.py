@@ -68,6 +68,14 @@ async def test_it_only_advises_by_default_and_says_nothing_when_off():
     assert fleet.pilot.advice(MODEL) == (None, None)
 
 
+async def test_advice_goes_as_soon_as_it_is_followed():
+    fleet = piloted(1, 4, mode=AutopilotMode.ADVISE)
+    await fleet.run(DOCUMENTS, 15)
+    advice, _ = fleet.pilot.advice(MODEL)
+    await fleet.begin(advice.change, advice.reason)
+    assert fleet.pilot.advice(MODEL) == (None, None)
+
+
 async def test_it_says_so_when_there_are_no_targets():
     fleet = piloted(1, 4, targets=None)
     await fleet.run(DOCUMENTS, 10)

@@ -19,6 +19,7 @@ from stoker_console.ui.figures.lead import is_simulated, lead_problem, running_o
 from stoker_console.ui.figures.warnings import reported_by
 from stoker_core.protocol import Role
 from stoker_core.report import WorkerReport
+from stoker_core.words import counted
 from stoker_fleet import known
 from stoker_fleet.client.fleet_client import read_fleet
 from stoker_fleet.split_view import splits_of
@@ -217,6 +218,7 @@ def _worker_cells(worker: WorkerStatus) -> list[str]:
         figures = [*(UNKNOWN if count is None else f"{count:,}" for count in counts), kv]
     server = " at ".join(filter(None, (known.engine_words(worker), known.server_url(worker))))
     notes = [server, worker.pin, "retiring" if worker.retiring else None, "restarts halted" if worker.halted else None]
+    notes.append(f"crashed {counted(worker.crashes, 'time')}" if worker.crashes else None)
     notes.append(worker.reserved_for and f"reserved for {worker.reserved_for}")
     if replacement := worker.replacement:
         how = f"failed: {replacement.error}" if replacement.error else replacement.progress.phase

@@ -36,6 +36,7 @@ class Pilot:
         self._helm = helm
         self._autopilots = defaultdict[str, Autopilot](lambda: Autopilot(config.autopilot, config.targets))
         self._verdicts: dict[str, Verdict] = {}
+        self._judged_after: dict[str, int | None] = {}  # the newest operation that each verdict knew of
         self._refusals: dict[str, tuple[float, str]] = {}  # until when each is heeded, in Unix time
         self._thinking_s = 0.0
 
@@ -66,7 +67,9 @@ class Pilot:
         )
 
     def advice(self, model: str) -> tuple[Advice | None, str | None]:
-        return Verdict() if self._helm.mode is AutopilotMode.OFF else self._verdicts.get(model, Verdict())
+        verdict = self._verdicts.get(model, Verdict())
+        is_outdated = verdict.advice and self._judged_after.get(model) != self._newest_operation()
+        return Verdict() if is_outdated or self._helm.mode is AutopilotMode.OFF else verdict
 
     def choose_roles(self, change: Rebalance, *, by_autopilot: bool) -> dict[str, Role]:
         """Only those that must change. Raises `StokerError` if there are too few workers, or pins forbid it."""
@@ -92,6 +95,7 @@ class Pilot:
         verdict = await self._consider(model, view)
         if self._newest_operation() != newest:  # an operator got in first
             return Verdict()
+        self._judged_after[model] = newest
         if verdict.advice is None or self._helm.mode is not AutopilotMode.ACT:
             return verdict
         autopilot.forget()
