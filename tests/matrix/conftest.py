@@ -1,4 +1,8 @@
+import pytest
+
 from matrix.rows import SEED, SLICE, pairwise_rows
+
+pytest.register_assert_rewrite("matrix.chats")
 
 
 def pytest_addoption(parser):
