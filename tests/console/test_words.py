@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from stoker_console.cli.read import status_json
+from stoker_console.cli.read import _print_status, status_json
 from stoker_console.request_cancelling import preview_cancel
 from stoker_console.route_words import describe_route
 from stoker_console.ui.figures.cache_health import TopWriter, writer_words
@@ -38,3 +38,12 @@ def test_status_has_every_warning_of_the_console():
     assert {f"{each.subject}: {each.text}" for each in list_warnings(view)} == set(printed)
     for fact in ("GPU 3: ", "w-0: disk tier: /mnt/nvme0 is full", "w-3: down: OOM", "exited with status 1"):
         assert fact in str(printed)
+
+
+def test_status_notes_how_often_a_worker_has_crashed(capsys):
+    workers = [views.worker(f"w-{crashes}", crashes=crashes) for crashes in range(3)]
+    _print_status(views.fleet(views.node("node-0", workers)))
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
+    assert "crashed" not in rows["w-0"]
+    assert rows["w-1"].rstrip().endswith("crashed 1 time")
+    assert rows["w-2"].rstrip().endswith("crashed 2 times")
