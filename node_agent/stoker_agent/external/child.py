@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
@@ -79,9 +80,11 @@ class Child:
         command = [fill(part, values) for part in spec.command]
         self._program = command[0]
         try:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, env=environment_for(spec, values, token)
-            )
+            environment = environment_for(spec, values, token)
+            # Popen would say "Permission denied" of a missing program, if any folder on the PATH is closed to us.
+            if os.sep not in self._program and not shutil.which(self._program, os.F_OK, environment.get("PATH")):
+                raise StokerError(f"cannot run {self._program}: No such file on the PATH")
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment)
         except (OSError, ValueError) as error:
             raise StokerError(f"cannot run {self._program}: {getattr(error, 'strerror', None) or error}") from None
         self.pid = self._process.pid
