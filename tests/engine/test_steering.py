@@ -81,6 +81,8 @@ async def test_for_200_schemas_every_finished_answer_validates(tiny_model, codec
 async def test_overlap_graphs_preemption_and_moves_change_no_token(tiny_model, codec, device):
     requests = schema_requests(codec, varied_schemas(8), 60)
     requests += [request("free", seed=1), request("held", min_tokens=20, logit_bias=((END_OF_TURN, 50),))]
+    # These two overflow the pool by themselves, whenever the others' grammars finish compiling.
+    requests += [request(f"long-{seed}", max_tokens=90, seed=seed, min_tokens=90) for seed in (2, 3)]
     requests = [replace(each, background=index % 3 == 0) for index, each in enumerate(requests)]
     async with worker(tiny_model, graphs=False, device=device) as client:
         expected = [(await client.ask(each))[0].token_ids for each in requests]
@@ -98,7 +100,7 @@ async def test_overlap_graphs_preemption_and_moves_change_no_token(tiny_model, c
     for answer, schema in zip(crowded, varied_schemas(8), strict=False):
         if answer.ending is not Finish.LENGTH:
             assert_valid(text_of(codec, answer), schema)
-    assert len(crowded[-1].token_ids) == 21
+    assert len(crowded[-3].token_ids) == 21  # "held"
 
 
 async def test_steered_greedy_tokens_and_their_logprobs_are_those_of_transformers(tiny_model, codec):

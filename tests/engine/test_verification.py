@@ -136,7 +136,9 @@ async def test_a_drafter_that_breaks_the_grammar_at_each_position_changes_nothin
         request(seed, grammar_for(schema), 80, seed=seed, logit_bias=bias, min_tokens=9 * (seed % 2))
         for seed, schema in enumerate(schemas)
     ]
-    requests += [request("free", seed=9), request("greedy", temperature=0)]
+    # These two overflow the pool by themselves, whenever the others' grammars finish compiling.
+    long = {"max_tokens": 100, "min_tokens": 100}
+    requests += [request("free", seed=9, **long), request("greedy", temperature=0, **long)]
     async with worker(tiny_model) as client:
         expected = await client.ask(*requests)
     known = {each.request_id: answer.token_ids for each, answer in zip(requests, expected, strict=True)}
