@@ -11,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing import get_context
 from multiprocessing.managers import BaseManager
@@ -28,7 +28,7 @@ from tokenizers import Tokenizer
 from ceilings import Ceilings
 from live_fleet import SMALL_MODEL, spread
 from stoker_core.checkpoint.source import open_checkpoint
-from stoker_core.errors import StokerError
+from stoker_kernels.cpu.build import load_library
 
 MODELS = (SMALL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct")
 MARK = 1.2
@@ -125,9 +125,8 @@ def compare(model: str, arguments: argparse.Namespace, ceilings: Ceilings, scrat
         expected = reference_tokens(checkpoint.folder, prompt := text[:65])
         print(model)
         ours, met, peer_is_known = {}, [], False
-        for kernels in ("cpu", "cpu_bf16"):
-            with suppress(StokerError) if ours else nullcontext():
-                ours[kernels] = apart(processes).stoker(model, kv_device_bytes=pool_bytes, kernels=kernels, **settings)
+        for kernels in ("cpu", "cpu_bf16") if load_library().stoker_has_pairs() else ("cpu",):
+            ours[kernels] = apart(processes).stoker(model, kv_device_bytes=pool_bytes, kernels=kernels, **settings)
         for engine in ours.values():
             agreed = agreeing_tokens(engine, prompt, expected)
             print(f"  {engine.features()}; the first {agreed} of {CHECKED_TOKENS} greedy tokens are the reference's")

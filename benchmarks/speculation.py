@@ -8,6 +8,7 @@ the proposer's own time, and the target's time for as many rows, which is timed 
 
 import argparse
 import asyncio
+import dataclasses
 import gc
 import os
 import statistics
@@ -166,6 +167,7 @@ async def run(options: argparse.Namespace) -> bool:
     gc.freeze()
     print(f"{options.model} with {options.speculate}, length {order}, on {on.engine.hardware.name}; tokens a second")
     chosen = [case for case in cases() if case.name in options.cases]
+    chosen = [dataclasses.replace(case, target=options.mark or case.target) for case in chosen]
     async with asyncio.TaskGroup() as tasks:
         stepping = [tasks.create_task(each.service.run()) for each in (off, on)]
         for each in (off, on):
@@ -186,6 +188,7 @@ def main() -> int:
     parser.add_argument("--cases", nargs="+", choices=[case.name for case in cases()], default=USUAL_CASES)
     parser.add_argument("--tokens", type=int, choices=range(16, 513), default=128, metavar="16..512")
     parser.add_argument("--batches", type=int, choices=range(1, 25), metavar="1..24", help="of each case; else all")
+    parser.add_argument("--mark", type=float, help="the least gain in every case; else each one's own, for ngram")
     parser.add_argument("--kv-mib", type=int, default=512, help="for each of the two engines")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
