@@ -1,5 +1,6 @@
 """What this process may use of its host: cores and memory, inside a container too, and its home."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -41,6 +42,12 @@ def huge_page_memory(size_bytes: int) -> mmap.mmap:
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def return_freed_memory() -> None:
+    """Gives the kernel the holes in the C heap, which glibc keeps resident. Other C libraries have no such call."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def allow_open_files() -> None:

@@ -7,6 +7,7 @@ swap the partial results. Many rows of one sequence instead gather its latents a
 import torch
 from torch import Tensor
 
+from stoker_core.host import return_freed_memory
 from stoker_core.parallel.blueprint import LatentPlan
 from stoker_core.parallel.overhead import EXPANDED_TOKENS
 from stoker_engine.batch import GroupBatch, LongRows
@@ -90,6 +91,8 @@ class LatentAttention:
             part = self._kernels.expanded_attention(query, keys, expanded[..., sizes.plain_dim :], visible, self._scale)
             total = part if total is None else _combine(total, part)
         assert total
+        if query.is_cpu and long.context_length > EXPANDED_TOKENS:
+            return_freed_memory()  # aligned tensors seldom fit the last span's holes, so the heap grows with each
         return total.mixed
 
 
