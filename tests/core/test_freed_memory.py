@@ -1,8 +1,5 @@
-import platform
 import subprocess
 import sys
-
-import pytest
 
 # In a process of its own, whose heap no other test has used. Every other piece stays, so the heap cannot shrink.
 HOLES = """
@@ -17,7 +14,6 @@ print(before - psutil.Process().memory_info().rss)
 """
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps its holes")
 def test_holes_in_the_heap_go_back_to_the_kernel():
     returned_bytes = int(subprocess.run([sys.executable, "-c", HOLES], capture_output=True, check=True).stdout)
     assert returned_bytes > 24 * 2**20  # of 32, less the pages that a hole shares with its neighbours
