@@ -227,3 +227,10 @@ async def test_untrusted_text_and_a_tiny_terminal_harm_no_screen():
             assert "\x1b" not in operator.screen() and "[/x]" in operator.screen()
             await operator.pilot.resize_terminal(8, 3)
             await operator.pilot.resize_terminal(80, 24)
+
+
+async def test_a_yes_typed_before_its_question_is_no_answer():
+    async with console(views.led_fleet()) as operator:
+        await operator.burst("yyyyR", sees=ASKED)
+        await operator.press("escape", sees="? help")
+        assert operator.source.actions == []

@@ -67,7 +67,8 @@ async def test_each_worker_of_a_fleet_has_only_its_own_keys():
         operator.assert_screen_is("servers")
         assert keys() == {"cordon", "drain"}
         await operator.burst("Rrj", sees="►own-41002")
-        assert keys() == {"role", "cordon", "drain", "restart"}
+        await operator.pilot.pause()
+        assert keys() == {"role", "cordon", "drain", "restart"}  # and R has not come back to act on this row
         await operator.burst("D", sees="finish in place")
 
 

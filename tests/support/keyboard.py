@@ -21,12 +21,25 @@ _PATIENCE_S = float(os.environ.get("SCREEN_PATIENCE_S", 110))
 _CONTROL_KEYS = {"\n": "enter", "\t": "tab", "\x1b": "escape", " ": "space", "\x10": "ctrl+p", "\x7f": "backspace"}
 
 
+def _text_within(regions, strip, row):
+    line, end = "", 0
+    for region in sorted(each for each in regions if row in each.line_range):
+        start = max(region.x, end)
+        line += " " * (start - end) + strip.crop(start, region.right).text
+        end = max(end, region.right)
+    return line
+
+
 class Operator:
     def __init__(self, pilot, source):
         self.pilot, self.source, self.app = pilot, source, pilot.app
 
     def screen(self):
-        return "".join(strip.text.rstrip() + "\n" for strip in self.app.screen._compositor.render_strips())
+        """Without what shows dimly behind a dialog, which Textual gives only if it happens to have it cached."""
+        screen = self.app.screen
+        regions = [each.region for each in screen.query(".dialog, Toast")] if screen.is_modal else [screen.region]
+        strips = screen._compositor.render_strips()
+        return "".join(_text_within(regions, strip, row).rstrip() + "\n" for row, strip in enumerate(strips))
 
     async def until(self, condition):
         """Waits on what is shown, not on time. A wait that never ends fails with the screen."""

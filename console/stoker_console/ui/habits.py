@@ -147,6 +147,8 @@ class HabitsApp(App[None]):
             if isinstance(screen.focused, Input | TextArea):
                 return isinstance(event, events.Key) and self._edit(screen, event.key)
             if isinstance(event, events.Key):
+                if (active := screen.active_bindings.get(event.key)) is None or not active.enabled:
+                    event.stop()  # or it bubbles back late, and acts on a row or dialog that later keys have reached
                 return await self._press(screen, event.key)
             if not self.shown or event.text[:1] not in (":", "/"):
                 return False
