@@ -78,12 +78,26 @@ async def test_a_rebalance_is_chosen_previewed_and_watched():
         assert operator.source.submitted == [(Rebalance("chat", 1, 5), None)]
 
 
+@pytest.mark.parametrize(
+    ("keys", "ttft", "inter_token", "keeps_up"),
+    [("k", "310 ms → 620 ms", "71 ms → 34 ms", True), ("jj", "310 ms → ≥220 ms", "71 ms → ≥300 ms", False)],
+)
+async def test_a_rebalance_is_previewed_with_its_predicted_latencies(keys, ttft, inter_token, keeps_up):
+    async with console(views.led_fleet()) as operator:
+        await operator.press("2", sees="on target")
+        await operator.press(*keys, "enter", sees=ASKED)
+        shown = operator.screen()
+        assert f"Predicted p90 TTFT: {ttft}" in shown and f"Predicted p90 inter-token latency: {inter_token}" in shown
+        assert ("would not keep up" not in shown) == keeps_up
+
+
 async def test_with_too_little_data_it_says_so_and_still_offers_each_split():
     async with console(views.led_fleet()) as operator:
         operator.source.outlook = Forecast(caveat="only 3 requests so far")
         await operator.press("2", sees="only 3 requests so far")
         assert "5P + 1D" in operator.screen() and "best" not in operator.screen()
-        await operator.press("m", sees="►1M")
+        await operator.press("k", "enter", sees="No prediction: only 3 requests so far")
+        await operator.press("escape", "m", sees="►1M")
 
 
 async def test_advice_is_applied_from_the_first_screen_once_its_preview_is_there():

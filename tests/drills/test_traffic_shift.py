@@ -41,8 +41,9 @@ async def test_a_shift_is_rebalanced_with_no_stream_cut(tiny_model, tmp_path):
                 await operator.press("enter", sees="the decode pool is too small")
                 for fact in (r"Prefill \d+% busy", r"Decode \d+% busy", r"Rebalance 3P1D to [12]P[23]D", "warm-up"):
                     assert re.search(fact, operator.screen())
-                await operator.press("A", sees="$ stoker rebalance --prefill")
-                assert "inter-token" in operator.screen()  # its expected effect
+                await operator.press("A", sees="y confirms")
+                for fact in (r"Predicted p90 inter-token latency: ≥?\d.* → ≥?\d", r"\$ stoker rebalance --prefill"):
+                    assert re.search(fact, operator.screen())
                 await operator.pilot.press("y")
                 await operator.until(lambda _: len(view().pool("model", Role.DECODE)) > 1)
                 await operator.until(lambda _: not view().open_incidents)

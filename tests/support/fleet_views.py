@@ -303,7 +303,7 @@ def forecast():
     figures = [(1, 0.62, 0.034, False), (2, 0.31, 0.071, False), (3, 0.24, 0.12, False), (4, 0.22, 0.3, True)]
     splits = [SplitForecast(n, 6 - n, 0, ttft_s, gap_s, over, n == 1) for n, ttft_s, gap_s, over in figures]
     splits.append(SplitForecast(0, 0, 6, 0.45, 0.088, False, False))
-    return Forecast(12.5, 0.5, {Role.PREFILL: 0.21, Role.DECODE: 0.97}, splits, splits[0])
+    return Forecast(12.5, 0.5, {Role.PREFILL: 0.21, Role.DECODE: 0.97}, splits, splits[0], current=splits[1])
 
 
 def led_fleet(*, reloading=False, history=None, simulated=False, lead_error=None):
@@ -404,7 +404,8 @@ class FakeSource:
 
     async def preview(self, change):
         await self._answer()
-        return Preview(f"Would {change.kind} {change.model}", ["An effect"], None, "stoker …", self.name_to_type)
+        summary, outlook = f"Would {change.kind} {change.model}", self.outlook if change.kind == "rebalance" else None
+        return Preview(summary, ["An effect"], None, "stoker …", self.name_to_type, outlook)
 
     async def submit(self, change, confirm=None):
         await self._answer()

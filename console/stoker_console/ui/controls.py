@@ -11,6 +11,7 @@ from stoker_console.ui.figures.lead import advice_of, lead_problem, model_names,
 from stoker_console.ui.forms import Field, Form, split_form
 from stoker_console.ui.key_controls import KeyControls
 from stoker_console.ui.node_controls import NodeControls
+from stoker_console.ui.panels.forecast import predicted_effects
 from stoker_console.ui.panels.marks import ROLE_STYLES, split_mark
 from stoker_console.ui.panels.notices import manual_remedy
 from stoker_console.ui.screens.choice import ChoiceDialog
@@ -26,7 +27,7 @@ from stoker_fleet.abilities import refusal
 from stoker_fleet.cache_change import CacheChange
 from stoker_fleet.client.agent_link import UnreachableError
 from stoker_fleet.incident import Incident
-from stoker_fleet.operation import AutopilotMode, Change, Move, Operation, Reload, Rollback
+from stoker_fleet.operation import AutopilotMode, Change, Move, Operation, Rebalance, Reload, Rollback
 from stoker_fleet.preview import Preview
 from stoker_fleet.previews.cache import preview_cache_change
 from stoker_fleet.previews.direct import preview_autopilot, preview_cancellation, preview_role_change
@@ -227,6 +228,8 @@ class Controls(NodeControls, KeyControls):
             preview = self._worded(await self._source.preview(change), reason)
             if isinstance(change, Reload | Rollback) and not preview.name_to_type:  # they reach all its workers
                 return replace(preview, name_to_type=change.model)
+            if isinstance(change, Rebalance) and preview.forecast:
+                return replace(preview, effects=preview.effects + predicted_effects(preview.forecast, change))
             return preview
 
         verb = "roll back" if isinstance(change, Rollback) else change.kind

@@ -12,6 +12,7 @@ from stoker_console.ui.figures.lead import Split
 from stoker_console.ui.panels.marks import ROLE_STYLES, split_mark
 from stoker_core.protocol import Role
 from stoker_fleet.forecast import Forecast, SplitForecast
+from stoker_fleet.operation import Rebalance
 from stoker_fleet.planning.splits import NOT_FORECAST
 from stoker_fleet.view import Targets
 
@@ -40,6 +41,18 @@ def list_choices(forecast: Forecast | None, now: Split) -> list[Choice]:
     best = _split(forecast.best) if forecast and forecast.best else None
     ordered = sorted(splits | {now}, key=lambda split: (split.mixed, split.prefill)) if workers else []
     return [Choice(split, predicted.get(split), split == now, split == best) for split in ordered]
+
+
+def predicted_effects(forecast: Forecast, change: Rebalance) -> list[str]:
+    """For a preview that has no room for the table of splits."""
+    now, asked = forecast.current, (change.prefill, change.decode)
+    then = next((each for each in forecast.splits if (each.prefill, each.decode) == asked), None)
+    if now is None or then is None:
+        return [f"No prediction: {forecast.caveat}"] if forecast.caveat else []
+    ttft = " → ".join(_latency(each.ttft_p90_s, each.overloaded) for each in (now, then))
+    gaps = " → ".join(_latency(each.inter_token_p90_s, each.overloaded) for each in (now, then))
+    effects = [f"Predicted p90 TTFT: {ttft}", f"Predicted p90 inter-token latency: {gaps}"]
+    return [*effects, "That split would not keep up with this traffic"] if then.overloaded else effects
 
 
 def traffic_lines(forecast: Forecast, width: int) -> list[Line]:
@@ -112,8 +125,12 @@ class _Scale:
         else:
             style = MUTED if floor else TEXT
             bar = meter(seconds / self.slowest_s if self.slowest_s else 1, self.width, style)
-        value = fit_right(text(("≥" if floor else "") + duration(seconds), style), _VALUE_COLUMNS)
+        value = fit_right(text(_latency(seconds, floor), style), _VALUE_COLUMNS)
         return value + (space() + bar if self.width >= 5 else [])
+
+
+def _latency(seconds: float, floor: bool) -> str:
+    return ("≥" if floor else "") + duration(seconds)
 
 
 def _verdict(predicted: SplitForecast | None) -> Line:
